@@ -1,0 +1,98 @@
+"""Times the contenders of a row in turn, and checks that their results agree."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import opwire
+
+OPWIRE = "opwire"
+ROUNDS = 7
+TURN_SECONDS = 0.08
+# Long enough for the last contender's threads to stop spinning.
+REST_SECONDS = 0.04
+
+# Each does the work once, to the end, and returns a result or a tuple of them.
+Contenders = dict[str, Callable[[], Any]]
+
+
+@dataclass(frozen=True)
+class Row:
+    family: str
+    problem: str
+    # Called only if the row is chosen, so that one row's operands are in memory at a time.
+    prepare: Callable[[], Contenders]
+    # The largest difference allowed, relative to the result's largest element.
+    tolerance: float = 1e-4
+
+
+Rows = Iterator[Row]
+
+
+@dataclass(frozen=True)
+class Result:
+    row: Row
+    seconds: dict[str, float]
+
+    @property
+    def best_peer(self) -> str:
+        return min((name for name in self.seconds if name != OPWIRE), key=self.seconds.__getitem__)
+
+    @property
+    def speedup(self) -> float:
+        return self.seconds[self.best_peer] / self.seconds[OPWIRE]
+
+
+def normal(*shape: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def finished(function: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:
+    """opwire's contender: `function` on resident operands, and the wait for it."""
+    operands = [opwire.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays]
+
+    def run() -> Any:
+        result = function(*operands)
+        opwire.synchronize()
+        return result
+
+    return run
+
+
+def measure(row: Row) -> Result:
+    contenders = row.prepare()
+    _require_agreement(row, contenders)
+    turns: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, run in contenders.items():
+            time.sleep(REST_SECONDS)
+            turns[name].append(_turn(run))
+    return Result(row, {name: statistics.median(times) for name, times in turns.items()})
+
+
+def _turn(run: Callable[[], Any]) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < TURN_SECONDS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _as_arrays(result: Any) -> list[np.ndarray]:
+    parts = result if isinstance(result, tuple | list) else [result]
+    # PyTorch cannot hand NumPy a bfloat16 tensor.
+    return [np.asarray(x.double() if hasattr(x, "double") else x, np.float64) for x in parts]
+
+
+def _require_agreement(row: Row, contenders: Contenders) -> None:
+    ours = _as_arrays(contenders[OPWIRE]())
+    for name in contenders.keys() - {OPWIRE}:
+        for got, expected in zip(ours, _as_arrays(contenders[name]()), strict=True):
+            allowed = row.tolerance * np.abs(expected).max(initial=0)
+            note = f"{row.family} {row.problem}: opwire and {name} disagree"
+            np.testing.assert_allclose(got, expected, 0, allowed, err_msg=note, strict=True)

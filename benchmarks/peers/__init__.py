@@ -1,0 +1,1 @@
+"""What opwire is timed against."""

@@ -1,0 +1,43 @@
+"""PyTorch and ONNX Runtime, in this process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from onnx import helper, numpy_helper
+
+PYTORCH = "PyTorch"
+ONNX_RUNTIME = "ONNX Runtime"
+
+
+def eager(function: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:
+    operands = [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in arrays]
+
+    def run() -> Any:
+        with torch.inference_mode():
+            return function(*operands)
+
+    return run
+
+
+def onnx_node(
+    op: str, x: np.ndarray, *constants: np.ndarray, opset: int = 21, **attrs: Any
+) -> Callable[[], Any]:
+    """One operator. Operands after the first are initialisers, so it may pack them once."""
+    names = [f"constant{number}" for number in range(len(constants))]
+    graph = helper.make_graph(
+        [helper.make_node(op, ["x", *names], ["y"], **attrs)],
+        op,
+        [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
+        [helper.make_empty_tensor_value_info("y")],
+        list(map(numpy_helper.from_array, constants, names)),
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads spin within a run, but not on into the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda: session.run(None, {"x": x})

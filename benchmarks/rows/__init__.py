@@ -1,0 +1,1 @@
+"""Each module has a `rows()` that yields `Row`s."""

@@ -1,0 +1,80 @@
+"""The cost of being remote, against torch.distributed.rpc."""
+
+from functools import partial
+
+import torch
+from torch.distributed import rpc
+
+import opwire
+from benchmarks.harness import OPWIRE, Contenders, Row, Rows, normal
+from benchmarks.peers import torch_rpc as peer
+
+LINKS = 1000
+call = partial(rpc.rpc_sync, peer.WORKER)
+
+
+def operands() -> tuple[list[opwire.Tensor], list[torch.Tensor]]:
+    peer.start()
+    arrays = {"x": normal(16), "y": normal(16, seed=1)}
+    for name, array in arrays.items():
+        call(peer.put, (name, torch.tensor(array)))
+    return list(map(opwire.asarray, arrays.values())), list(map(torch.tensor, arrays.values()))
+
+
+def one_call() -> Contenders:
+    (x, y), local = operands()
+    return {
+        OPWIRE: lambda: (x + y).numpy(),
+        "torch RPC, resident": lambda: call(peer.add_held, ("x", "y")),
+        "torch RPC, by value": lambda: call(torch.add, tuple(local)),
+    }
+
+
+def chain() -> Contenders:
+    (x, y), _ = operands()
+    first, step = (rpc.remote(peer.WORKER, peer.get, (name,)) for name in "xy")
+
+    def ours() -> object:
+        total = x
+        for _ in range(LINKS):
+            total = total + y
+        return total.numpy()
+
+    def by_reference() -> object:
+        total = first
+        for _ in range(LINKS):
+            total = rpc.remote(peer.WORKER, peer.add_references, (total, step))
+        return total.to_here()
+
+    def pipelined() -> object:
+        sources = ["x", *["total"] * (LINKS - 1)]
+        calls = [rpc.rpc_async(peer.WORKER, peer.add_into, ("total", s, "y")) for s in sources]
+        torch.futures.wait_all(calls)
+        return call(peer.get, ("total",))
+
+    return {OPWIRE: ours, "torch RPC, RRefs": by_reference, "torch RPC, pipelined": pipelined}
+
+
+def upload() -> Contenders:
+    peer.start()
+    array = normal(2**26)
+
+    def theirs() -> object:
+        call(peer.put, ("bulk", torch.from_numpy(array)))
+        return array[-8:]
+
+    return {OPWIRE: lambda: opwire.asarray(array)[-8:].numpy(), "torch RPC": theirs}
+
+
+def download() -> Contenders:
+    peer.start()
+    array = normal(2**26)
+    call(peer.put, ("bulk", torch.from_numpy(array)))
+    return {OPWIRE: opwire.asarray(array).numpy, "torch RPC": lambda: call(peer.get, ("bulk",))}
+
+
+def rows() -> Rows:
+    yield Row("wire", "add 16 floats and read them", one_call)
+    yield Row("wire", f"a chain of {LINKS:,} such additions", chain)
+    yield Row("wire", "upload 256 MiB", upload)
+    yield Row("wire", "download 256 MiB", download)

@@ -1,0 +1,15 @@
+"""Tensors that live on a server and feel local. This namespace is the Array API's."""
+
+from opwire import nn as nn
+from opwire.array_api import *
+from opwire.runtime.context import Context as Context
+from opwire.runtime.current import connect as connect
+from opwire.runtime.current import current_context as current_context
+from opwire.runtime.current import memory_stats as memory_stats
+from opwire.runtime.current import synchronize as synchronize
+from opwire.runtime.streams import Event as Event
+from opwire.runtime.streams import Stream as Stream
+from opwire.runtime.streams import current_stream as current_stream
+from opwire.wire.errors import *
+
+__version__ = "0.1.0"

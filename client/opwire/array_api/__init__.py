@@ -1,0 +1,30 @@
+"""`Tensor`, and the functions of the `opwire` namespace."""
+
+import types as _types
+import typing as _typing
+
+from opwire.array_api.tensor import Tensor as Tensor
+
+# isort: split
+from opwire.array_api import dispatch as dispatch
+from opwire.array_api import indexing as indexing
+from opwire.array_api import numpy_interop as numpy_interop
+from opwire.array_api import printing as printing
+from opwire.array_api import reading as reading
+from opwire.array_api import writes as writes
+from opwire.array_api.conversion import *
+from opwire.array_api.creation import *
+from opwire.array_api.data_types import *
+from opwire.array_api.elementwise import *
+from opwire.array_api.indexing import *
+from opwire.array_api.joining import *
+from opwire.array_api.products import *
+from opwire.array_api.reductions import *
+from opwire.array_api.views import *
+
+if not _typing.TYPE_CHECKING:
+    __all__ = [
+        name
+        for name, value in list(globals().items())
+        if not name.startswith("_") and not isinstance(value, _types.ModuleType)
+    ]

@@ -1,0 +1,88 @@
+"""Tensors from host data, and from tensors of another dtype or context."""
+
+from typing import Any
+
+import numpy as np
+
+import opwire.array_api as xp
+from opwire import prims
+from opwire.array_api.arguments import context_for
+from opwire.array_api.catalog import api
+from opwire.array_api.dispatch import bind
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.prims.dtypes import DType, as_dtype
+from opwire.prims.layout import MAX_RANK, dense
+from opwire.runtime.buffers import Buffer
+from opwire.runtime.context import Context
+from opwire.runtime.transfer import upload
+from opwire.wire.messages import MAX_INLINE_BYTES
+from opwire.wire.pieces import Array
+
+__all__ = ["asarray", "astype"]
+
+
+def constant(array: Array, context: Context | None) -> Tensor:
+    """A small read-only tensor that takes no memory in the engine: calls carry its bytes."""
+    layout = dense(as_dtype(array.dtype), array.shape)
+    data = array.astype(layout.dtype, copy=False).tobytes()
+    return Tensor(Buffer(context, data, layout), layout, 0)
+
+
+@api()
+def asarray(
+    obj: Any, /, dtype: Any = None, *, device: Context | None = None, copy: bool | None = None
+) -> Tensor:
+    """A tensor from a tensor, a NumPy array, a number or nested sequences of them.
+
+    Host data is copied before this returns, so it is safe to change afterwards.
+    """
+    wanted = None if dtype is None else as_dtype(dtype)
+    if isinstance(obj, Tensor) and (device is None or context_for(device) is obj.device):
+        if wanted is None or wanted is obj.dtype:
+            return bind(prims.copy, obj) if copy else obj
+        if copy is not False:
+            return bind(prims.cast, obj, dtype=wanted)
+    if copy is False:
+        raise ValueError("copy is False, but a new tensor is needed; pass None to allow one")
+    if isinstance(obj, list | tuple) and _holds_tensors(obj):
+        return asarray(xp.stack(obj), wanted, device=device)
+    array, context = _host_array(obj, wanted), context_for(device)
+    if array.nbytes <= MAX_INLINE_BYTES:
+        return bind(prims.copy, constant(array, context))
+    buffer = upload(context, array)
+    return Tensor(buffer, buffer.layout, 0)
+
+
+@api()
+def astype(x: Tensor, dtype: Any, /, *, copy: bool = True, device: Context | None = None) -> Tensor:
+    """`x` converted to `dtype`. Floats become integers by truncation."""
+    return asarray(x, as_dtype(dtype), device=device, copy=copy or None)
+
+
+def _holds_tensors(items: list[Any] | tuple[Any, ...], depth: int = 0) -> bool:
+    kinds = set(map(type, items))
+    if any(issubclass(kind, Tensor) for kind in kinds):
+        return True
+    nested = (item for item in items if isinstance(item, list | tuple))
+    return (
+        depth < MAX_RANK  # a list may hold itself
+        and not kinds.isdisjoint((list, tuple))
+        and any(_holds_tensors(item, depth + 1) for item in nested)
+    )
+
+
+def _host_array(obj: Any, dtype: DType | None) -> Array:
+    if isinstance(obj, np.ndarray) and type(obj) is not np.ndarray and np.ma.is_masked(obj):
+        raise ValueError("obj has masked elements, which a tensor cannot; pass obj.filled(value)")
+    # Lists go to `dtype` directly, so that large integers never pass through a float.
+    array = np.asarray(obj, dtype if isinstance(obj, list | tuple | int) else None)
+    if array.dtype.kind in "OSU":
+        raise TypeError(
+            f"obj is a {type(obj).__name__} with {array.dtype.name} elements; "
+            "expected numbers that fit 64 bits, in nested sequences or an array"
+        )
+    if dtype is None or dtype == array.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        return (array.real if dtype in dtypes.REAL else array).astype(dtype)

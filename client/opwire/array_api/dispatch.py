@@ -1,0 +1,101 @@
+"""`bind`: the one way in which a primitive is called."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+
+from opwire import prims
+from opwire.array_api import tracing
+from opwire.array_api.tensor import Tensor
+from opwire.prims.core import Attrs, Primitive
+from opwire.prims.layout import Layout, Shape, strided
+from opwire.runtime.batcher import INLINE_BYTE_WEIGHT, INSTRUCTION_WEIGHT
+from opwire.runtime.buffers import Buffer
+from opwire.runtime.current import current_context
+from opwire.runtime.sites import calling_site
+from opwire.wire.calls import Call
+from opwire.wire.errors import LimitError, NotFoundError
+from opwire.wire.messages import Instruction, encode
+
+_MAX_INPUTS = 65536
+
+
+class Prepared(NamedTuple):
+    call: Call
+    signature: Raw
+    outputs: tuple[Layout, ...]
+    weight: int
+
+
+@lru_cache(maxsize=8192, typed=True)
+def prepare(
+    primitive: Primitive, /, *inputs: Layout, order: Shape | None = None, **attrs: Any
+) -> Prepared:
+    """Run the checks that the server will run, once for each distinct call."""
+    if len(inputs) > _MAX_INPUTS:
+        raise LimitError(f"{primitive.name}: got {len(inputs)} tensors; the most is {_MAX_INPUTS}")
+    call = Call(primitive, inputs, attrs, order)
+    signature = encode(call.signature())
+    weight = sum(layout.nbytes for layout in call.outputs) + len(signature) * INLINE_BYTE_WEIGHT
+    return Prepared(call, Raw(signature), call.outputs, INSTRUCTION_WEIGHT + weight)
+
+
+def bind(primitive: Primitive, /, *inputs: Tensor, **attrs: Any) -> Tensor:
+    """Call a primitive that has one output. `order=` lays that out other than row-major."""
+    return bind_all(primitive, inputs, attrs)[0]
+
+
+def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
+    """Offer a call to the transform that traces its inputs, or else queue it."""
+    if primitive is prims.view:
+        return [_view(*inputs, **attrs)]
+    context = None
+    layouts = []
+    operands: list[Any] = []
+    inline_bytes = 0
+    for x in inputs:
+        buffer = x.buffer
+        if buffer.traced is not None:
+            return tracing.offer(primitive, inputs, attrs)
+        if buffer.context is not context and buffer.context is not None:
+            if context is not None:
+                raise tracing.mixed_contexts(context, buffer.context)
+            context = buffer.context
+        handle = buffer.handle
+        if type(handle) is bytes:
+            inline_bytes += len(handle)
+        operands.append((handle, x.offset) if x.offset else handle)
+        layouts.append(x.layout)
+    _, signature, outputs, weight = prepare(primitive, *layouts, **attrs)
+    if context is None:
+        context = current_context()
+    if primitive.name not in context.primitives:
+        raise NotFoundError(f"{context!r} has no primitive {primitive.name}; upgrade the server")
+    handles = []
+    results = []
+    for layout in outputs:
+        handles.append(handle := context.next_number())
+        results.append(Tensor(Buffer(context, handle, layout), layout, 0))
+    context.batcher.queue(
+        context.thread.stream,
+        Instruction(signature, operands, handles, calling_site(3)),
+        weight + inline_bytes * INLINE_BYTE_WEIGHT,
+    )
+    return results
+
+
+def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Write each source, of its target's dtype and shape, into it: all of them or none."""
+    if any(type(target.buffer.handle) is bytes for target in targets):
+        raise ValueError("the target is a constant; write to a copy of it")
+    bind_all(prims.copy_into, [*targets, *sources], {})
+    for target in targets:
+        target.buffer.version += 1
+
+
+def _view(x: Tensor, *, shape: Shape, strides: Shape, offset: int) -> Tensor:
+    if not x.layout.contiguous:
+        x = bind(prims.copy, x)
+    return Tensor(x.buffer, strided(x.dtype, shape, strides), x.offset + offset)

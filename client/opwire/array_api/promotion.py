@@ -1,0 +1,90 @@
+"""Turns operands into tensors of one dtype. The rules are NumPy's: Python numbers are weak."""
+
+from collections.abc import Iterable
+from functools import lru_cache, reduce
+from typing import Any
+
+import numpy as np
+
+from opwire import prims
+from opwire.array_api import conversion
+from opwire.array_api.dispatch import bind
+from opwire.array_api.tensor import Scalar, Tensor, TensorLike
+from opwire.prims import dtypes
+from opwire.prims.dtypes import DType, promote_types
+from opwire.runtime.context import Context
+
+DEFAULT_DTYPES: dict[type, DType] = {
+    bool: dtypes.bool_,
+    int: dtypes.int64,
+    float: dtypes.float64,
+    complex: dtypes.complex128,
+}
+
+
+def scalar(value: Scalar, dtype: DType, context: Context | None = None) -> Tensor:
+    """A read-only tensor of shape () that travels inside the calls that use it."""
+    # Zero is left out of the cache, which could not tell it from negative zero.
+    if context is None and type(value) in (int, float) and value:
+        return _cached_scalar(value, dtype)
+    if isinstance(value, complex) and dtype in dtypes.REAL:
+        raise TypeError(f"{value} is complex; expected a real number for dtype {dtype}")
+    with np.errstate(over="ignore"):
+        return conversion.constant(np.array(value, dtype), context)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _cached_scalar(value: float, dtype: DType) -> Tensor:
+    with np.errstate(over="ignore"):
+        return conversion.constant(np.array(value, dtype), None)
+
+
+def tensor(value: TensorLike, *beside: object) -> Tensor:
+    """`value` as a tensor. Host data goes to the context of the first tensor in `beside`."""
+    if isinstance(value, Tensor):
+        return value
+    context = next((x.buffer.context for x in beside if isinstance(x, Tensor)), None)
+    return conversion.asarray(value, device=context)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    """`x` itself if it has `dtype`, else a converted copy."""
+    return x if x.layout.dtype is dtype else bind(prims.cast, x, dtype=dtype)
+
+
+def inexact(dtype: DType) -> DType:
+    """The dtype in which a function such as `sin` works on `dtype`."""
+    return dtype if dtype in dtypes.INEXACT else dtypes.float64
+
+
+def floating(value: TensorLike) -> Tensor:
+    """`value` as a tensor, with integers and booleans turned to float64."""
+    x = tensor(value)
+    return cast(x, inexact(x.dtype))
+
+
+def common_dtype(strong: Iterable[DType], weak: Iterable[type] = ()) -> DType:
+    """The dtype in which tensors of the `strong` dtypes and numbers of the `weak` types meet."""
+    strong, weak = list(strong), list(weak)
+    dtype = reduce(promote_types, strong or [DEFAULT_DTYPES[kind] for kind in weak])
+    for kind in weak:
+        if kind is complex and dtype in dtypes.FLOATING:
+            dtype = promote_types(dtype, dtypes.complex64)
+        elif (kind is int and dtype is dtypes.bool_) or (
+            kind in (float, complex) and dtype not in dtypes.INEXACT
+        ):
+            dtype = DEFAULT_DTYPES[kind]
+    return dtype
+
+
+def promoted(*values: TensorLike, to_inexact: bool = False) -> list[Tensor]:
+    """The values as tensors of their common dtype. Numbers among them become `scalar`s."""
+    first = next((x for x in values if isinstance(x, Tensor)), None)
+    operands: list[Any] = [x if type(x) in DEFAULT_DTYPES else tensor(x, first) for x in values]
+    dtype = common_dtype(
+        [x.dtype for x in operands if isinstance(x, Tensor)],
+        [type(x) for x in operands if not isinstance(x, Tensor)],
+    )
+    if to_inexact:
+        dtype = inexact(dtype)
+    return [cast(x, dtype) if isinstance(x, Tensor) else scalar(x, dtype) for x in operands]

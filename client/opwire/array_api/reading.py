@@ -1,0 +1,35 @@
+"""Brings tensors' values to this process."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+
+from opwire.array_api import tracing
+from opwire.array_api.tensor import Tensor
+from opwire.runtime.transfer import download
+from opwire.wire.pieces import Array
+
+
+def to_numpy(tensors: Sequence[Tensor], *, as_array: bool = True) -> list[Array]:
+    """The values of tensors of one context, read in one wait.
+
+    `as_array` is False where they are only looked at, which a gradient then allows.
+    """
+    plain = [x if x.buffer.traced is None else tracing.readable(x, as_array=as_array) for x in tensors]
+    context = plain[0].device
+    for x in plain:
+        if x.buffer.context not in (None, context):
+            raise tracing.mixed_contexts(context, x.device)
+    return download(
+        context,
+        [((x.buffer.handle, x.offset) if x.offset else x.buffer.handle, x.layout) for x in plain],
+    )
+
+
+def only_element(x: Tensor) -> Any:
+    if x.size != 1:
+        raise ValueError(
+            f"a tensor of shape {x.shape} is not one number; index it, or use any() or all()"
+        )
+    return to_numpy([x], as_array=False)[0].item()

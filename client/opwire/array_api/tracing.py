@@ -1,0 +1,153 @@
+"""How a transform takes over the calls on its tensors.
+
+A transform traces whole buffers: `buffer.traced` stands for the contents, and tensors stay plain
+strided views of it. Each use of a view is offered to the transform as the `view` primitive, and a
+write replaces the buffer's contents with an `update_view` of them. So every view sees every
+write, as it does outside a transform, while the transform sees only pure calls.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import count
+from typing import Self
+
+from opwire import prims
+from opwire.array_api import dispatch
+from opwire.array_api.tensor import Tensor
+from opwire.prims.core import Attrs, Primitive
+from opwire.prims.layout import Spec, dense
+from opwire.runtime.buffers import Buffer
+from opwire.runtime.context import Context
+
+_levels = count()
+
+
+class UnreadableError(TypeError):
+    """A tensor under a transform was read in a way that would give a wrong result."""
+
+
+class Tracer:
+    """A value under a transform, made of tensors that only outer transforms trace."""
+
+    __slots__ = ("spec", "trace")
+
+    def __init__(self, trace: "Trace", spec: Spec) -> None:
+        self.trace = trace
+        self.spec = spec
+
+
+class Trace(ABC):
+    """One run of a transform. It is active inside its `with` block, and the newest goes first."""
+
+    def __init__(self) -> None:
+        self.level = next(_levels)
+        self.finished = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.finished = True
+
+    @abstractmethod
+    def process(
+        self,
+        primitive: Primitive,
+        inputs: Sequence[Tracer | Tensor],
+        attrs: Attrs,
+        outputs: Sequence[Spec],
+    ) -> Sequence[Tracer | Tensor]:
+        """The results of a checked call with an input that this trace traces.
+
+        A result that it need not trace is returned as a tensor with a buffer of its own.
+        """
+
+    @abstractmethod
+    def plain_value(self, tracer: Tracer, *, as_array: bool) -> Tensor:
+        """The value with this trace taken off, for reading or for use after the trace has ended.
+
+        `as_array` says that it is being read as an array, which code could go on computing with.
+        Raises `UnreadableError` if there is no such value.
+        """
+
+    def tracer_of(self, x: Tensor) -> Tracer | Tensor:
+        """What `x` is to this trace: a tracer, or `x` itself if the trace does not trace it."""
+        settle(x.buffer)
+        whole = x.buffer.traced
+        if whole is None or whole.trace is not self:
+            return x
+        if x.dtype is not whole.spec.dtype:
+            raise TypeError(f"a {whole.spec.dtype} tensor under a transform was read as {x.dtype}")
+        if x.layout.contiguous and x.shape == whole.spec.shape:
+            return whole  # type: ignore[no-any-return]
+        attrs = {"shape": x.shape, "strides": x.layout.strides, "offset": x.offset}
+        return self.process(prims.view, [whole], attrs, [x.layout.spec])[0]
+
+
+def tensor_of(value: Tracer | Tensor, context: Context | None) -> Tensor:
+    """The tensor through which user code and rules see a tracer."""
+    if isinstance(value, Tensor):
+        return value
+    layout = dense(*value.spec)
+    buffer = Buffer(context, None, layout)
+    buffer.traced = value
+    return Tensor(buffer, layout, 0)
+
+
+def mixed_contexts(first: Context, second: Context) -> ValueError:
+    return ValueError(
+        f"the tensors are in different contexts, {first!r} and {second!r}; move one with to_device"
+    )
+
+
+def settle(buffer: Buffer) -> None:
+    """Give a buffer that outlived its transform plain contents again."""
+    while (tracer := buffer.traced) is not None and tracer.trace.finished:
+        value = tracer.trace.plain_value(tracer, as_array=False)
+        buffer.take_contents(dispatch.bind(prims.copy, value).buffer)
+
+
+def readable(x: Tensor, *, as_array: bool) -> Tensor:
+    """A tensor with the values of `x` that no transform traces."""
+    while True:
+        settle(x.buffer)
+        if (whole := x.buffer.traced) is None:
+            return x
+        value = whole.trace.plain_value(whole, as_array=as_array)
+        x = dispatch.bind(prims.view, value, shape=x.shape, strides=x.strides, offset=x.offset)
+
+
+def offer(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
+    context = None
+    for x in inputs:
+        settle(x.buffer)
+        if context is not None and x.buffer.context not in (None, context):
+            raise mixed_contexts(context, x.device)
+        context = context or x.buffer.context
+    traces = [x.buffer.traced.trace for x in inputs if x.buffer.traced is not None]
+    if not traces:
+        return dispatch.bind_all(primitive, inputs, attrs)
+    call = dispatch.prepare(primitive, *(x.layout for x in inputs), **attrs).call
+    if primitive is prims.copy_into:
+        half = len(inputs) // 2
+        _write(inputs[:half], inputs[half:])
+        return []
+    trace: Trace = max(traces, key=lambda trace: trace.level)
+    values = [trace.tracer_of(x) for x in inputs]
+    results = trace.process(primitive, values, call.attrs, [out.spec for out in call.outputs])
+    return [tensor_of(result, context) for result in results]
+
+
+def _write(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if len(sources) > 1:  # all are read before any is written
+        sources = [dispatch.bind(prims.copy, source) for source in sources]
+    for target, source in zip(targets, sources, strict=True):
+        buffer, layout = target.buffer, target.buffer.layout
+        if not layout.contiguous or layout.dtype is not target.dtype:
+            layout = dense(target.dtype, (layout.nbytes // target.dtype.itemsize,))
+        if target.layout.contiguous and target.shape == layout.shape:
+            updated = dispatch.bind(prims.copy, source)
+        else:
+            whole, place = Tensor(buffer, layout, 0), {"strides": target.strides}
+            updated = dispatch.bind(prims.update_view, whole, source, offset=target.offset, **place)
+        buffer.take_contents(updated.buffer)

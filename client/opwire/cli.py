@@ -1,0 +1,92 @@
+"""The `opwire` command."""
+
+import importlib
+import importlib.util
+from contextlib import closing
+from typing import Any, TypeVar
+
+import click
+import msgspec
+
+from opwire import __version__
+from opwire.array_api.catalog import function_list
+from opwire.runtime.rest import Rest
+from opwire.wire.errors import OpwireError
+from opwire.wire.messages import DEFAULT_PORT, FunctionList, Status
+from opwire.wire.units import format_bytes
+
+Answer = TypeVar("Answer")
+
+_SERVER_COMMANDS = ("demo", "serve", "token")
+
+
+class _Commands(click.Group):
+    """Loads the server's subcommands by name, since the client can be installed without them."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*self.commands, *(_SERVER_COMMANDS if _has_service() else ())])
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _SERVER_COMMANDS:
+            return super().get_command(ctx, cmd_name)
+        if not _has_service():
+            raise click.ClickException(
+                f"`opwire {cmd_name}` needs the whole of opwire, and this is opwire-client; "
+                "install the repository's root in its place"
+            )
+        command: click.Command = getattr(importlib.import_module("opwire_service.commands"), cmd_name)
+        return command
+
+
+def _has_service() -> bool:
+    return importlib.util.find_spec("opwire_service") is not None
+
+
+@click.group(cls=_Commands)
+@click.version_option(__version__)
+def main() -> None:
+    """Tensor operators as a service."""
+
+
+_url_option = click.option(
+    "--url",
+    envvar="OPWIRE_URL",
+    default=f"http://127.0.0.1:{DEFAULT_PORT}",
+    show_default=True,
+    show_envvar=True,
+    help="The server. Its token is OPWIRE_TOKEN, or is found if the server is your own.",
+)
+
+
+def _ask(url: str, path: str, answer: type[Answer]) -> Answer:
+    try:
+        with closing(Rest(url, None)) as rest:
+            return rest.call("GET", path, answer)
+    except (OpwireError, ValueError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+@main.command()
+@_url_option
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+def status(url: str, as_json: bool) -> None:
+    """Show a server's device, instruction set and load."""
+    answer = _ask(url, "/v1/status", Status)
+    if as_json:
+        click.echo(msgspec.json.encode(answer))
+        return
+    figures: dict[str, Any] = msgspec.structs.asdict(answer)
+    for name, value in figures.items():
+        label = name.removesuffix("_bytes").replace("_", " ")
+        click.echo(f"{label:<16} {format_bytes(value) if name.endswith('_bytes') else value}")
+
+
+@main.command()
+@click.argument("text", default="")
+@click.option("--url", envvar="OPWIRE_URL", show_envvar=True, help="Ask this server for its list.")
+def ops(text: str, url: str | None) -> None:
+    """List the functions that can be called by name, or those whose name holds TEXT."""
+    listed = _ask(url, "/v1/ops", FunctionList) if url else function_list()
+    for function in listed.ops:
+        if text.lower() in function.name.lower():
+            click.echo(f"{function.name}{function.signature}\n    {function.summary}")

@@ -1,0 +1,6 @@
+"""Network layers as plain functions, with the names and arguments of `torch.nn.functional`."""
+
+from opwire.nn.activations import *
+from opwire.nn.convolution import *
+from opwire.nn.normalization import *
+from opwire.nn.pooling import *

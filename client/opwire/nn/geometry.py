@@ -1,0 +1,35 @@
+"""The window arguments that convolution and pooling share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from opwire.array_api.arguments import integers
+from opwire.array_api.tensor import Tensor
+from opwire.prims.core import require_rank
+from opwire.prims.layout import Shape
+from opwire.prims.window import Padding
+
+# One integer for all spatial axes, or one for each.
+PerAxis: TypeAlias = int | Sequence[int]
+# As `PerAxis`, or a (before, after) pair for each spatial axis.
+PaddingLike: TypeAlias = int | Sequence[int | Sequence[int]]
+
+
+def per_axis(name: str, value: Any, rank: int) -> Shape:
+    values = (value,) if type(value) is int else integers(name, value)
+    if len(values) not in (1, rank):
+        raise ValueError(f"{name} is {value}; expected one integer, or {rank}")
+    return values * (rank // len(values))
+
+
+def padding_pairs(padding: Any, rank: int) -> Padding:
+    if isinstance(padding, list | tuple) and len(padding) == rank:
+        pairs = [per_axis("padding", amount, 2) for amount in padding]
+        return tuple((before, after) for before, after in pairs)
+    return tuple((amount, amount) for amount in per_axis("padding", padding, rank))
+
+
+def over_batch(x: Tensor, rank: int, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function of (N, C, spatial...) to `x`, which may lack the batch axis."""
+    require_rank("x", x.layout.spec, rank + 1, rank + 2)
+    return function(x) if x.ndim == rank + 2 else function(x[None])[0]

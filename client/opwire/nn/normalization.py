@@ -1,0 +1,130 @@
+"""Normalisation. The result has the dtype of `x`, whatever the parameters' is."""
+
+import math
+
+from opwire import prims
+from opwire.array_api.arguments import integer, integers
+from opwire.array_api.catalog import api
+from opwire.array_api.dispatch import bind, bind_all, copy_into
+from opwire.array_api.promotion import cast, floating, scalar, tensor
+from opwire.array_api.tensor import Tensor
+from opwire.nn.geometry import PerAxis
+from opwire.prims import dtypes
+from opwire.prims.core import require_dtype, require_rank, require_shape
+from opwire.prims.layout import Shape
+
+__all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
+
+
+def _parameter(name: str, value: Tensor, x: Tensor, shape: Shape, placed: Shape) -> Tensor:
+    """A parameter of `shape` as the primitives take it: wide, and `placed` to broadcast."""
+    value = tensor(value, x)
+    require_shape(name, value.layout.spec, shape)
+    require_dtype(name, value.layout.spec, dtypes.REAL)
+    return cast(value, dtypes.accumulator(x.dtype)).reshape(placed)
+
+
+def _affine(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, placed: Shape
+) -> tuple[Tensor, Tensor]:
+    wide = dtypes.accumulator(x.dtype)
+    return (
+        scalar(1, wide) if weight is None else _parameter("weight", weight, x, shape, placed),
+        scalar(0, wide) if bias is None else _parameter("bias", bias, x, shape, placed),
+    )
+
+
+def _over_trailing_axes(
+    x: Tensor, shape: PerAxis, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool
+) -> Tensor:
+    trailing = integers("normalized_shape", shape)
+    if not trailing or x.shape[-len(trailing) :] != trailing:
+        raise ValueError(f"normalized_shape is {shape}; expected the last extents of {x.shape}")
+    axes = tuple(range(x.ndim - len(trailing), x.ndim))
+    affine = _affine(x, weight, bias, trailing, trailing)
+    return bind(prims.normalize, x, *affine, axes=axes, eps=eps, center=center)
+
+
+@api("nn")
+def layer_norm(
+    x: Tensor,
+    normalized_shape: PerAxis,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardize over the trailing axes that `normalized_shape` covers, then scale and shift."""
+    return _over_trailing_axes(floating(x), normalized_shape, weight, bias, eps, center=True)
+
+
+@api("nn")
+def rms_norm(
+    x: Tensor, normalized_shape: PerAxis, weight: Tensor | None = None, eps: float = 1e-6
+) -> Tensor:
+    """Divide by the root mean square over the trailing axes, then scale."""
+    return _over_trailing_axes(floating(x), normalized_shape, weight, None, eps, center=False)
+
+
+@api("nn")
+def group_norm(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardize each group of channels in each sample, then scale and shift each channel."""
+    x, groups = floating(x), integer("num_groups", num_groups)
+    require_rank("x", x.layout.spec, 2)
+    batch, channels, *spatial = x.shape
+    if groups < 1 or channels % groups:
+        raise ValueError(f"num_groups is {groups}; expected a divisor of the {channels} channels")
+    grouped = x.reshape(batch, groups, channels // groups, *spatial)
+    affine = _affine(x, weight, bias, (channels,), (groups, channels // groups, *[1] * len(spatial)))
+    axes = tuple(range(2, grouped.ndim))
+    return bind(prims.normalize, grouped, *affine, axes=axes, eps=eps, center=True).reshape(x.shape)
+
+
+@api("nn")
+def batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardize each channel of (N, C, ...), then scale and shift it.
+
+    With `training` the batch's own statistics are used, and the running ones, if given, move
+    towards them in place.
+    """
+    x = floating(x)
+    require_rank("x", x.layout.spec, 2)
+    shape, placed = x.shape[1:2], (x.shape[1], *[1] * (x.ndim - 2))
+    affine = _affine(x, weight, bias, shape, placed)
+    given = {"running_mean": running_mean, "running_var": running_var}
+    running = {name: value for name, value in given.items() if value is not None}
+    statistics = [_parameter(name, value, x, shape, placed) for name, value in running.items()]
+    if len(running) == 1 or not (running or training):
+        raise ValueError("running_mean or running_var is None; expected both, or neither in training")
+    if not training:
+        return bind(prims.standardize, x, *statistics, *affine, eps=eps)
+
+    count = math.prod((x.shape[0], *x.shape[2:]))
+    if count < 2:
+        raise ValueError(f"x has shape {x.shape}; expected more than one value for each channel")
+    attrs = {"axes": (0, *range(2, x.ndim)), "eps": eps, "center": True}
+    result, mean, variance = bind_all(prims.normalize, [x, *affine], attrs)
+    if targets := list(running.values()):
+        if not all(isinstance(target, Tensor) for target in targets):
+            raise TypeError("the running statistics are updated in place; expected tensors")
+        observed = (mean, variance * (count / (count - 1)))
+        updated = [
+            cast(old + float(momentum) * (new.reshape(placed) - old), target.dtype).reshape(shape)
+            for target, old, new in zip(targets, statistics, observed, strict=True)
+        ]
+        copy_into(targets, updated)
+    return result

@@ -1,0 +1,59 @@
+"""Primitives that select elements by the values of other tensors.
+
+The indices broadcast together and address consecutive axes from `axis` on, as in NumPy's
+`x[:, i, j]`. A negative index counts from the end; one out of range fails the call.
+"""
+
+from typing import Literal, TypeAlias
+
+from opwire.prims import dtypes
+from opwire.prims.core import (
+    broadcast_shapes,
+    primitive,
+    require_axes,
+    require_dtype,
+    require_same_dtype,
+    require_shape,
+)
+from opwire.prims.layout import Shape, Spec
+
+ScatterMode: TypeAlias = Literal["set", "add", "mul", "min", "max"]
+
+
+def _selected_shape(x: Spec, indices: tuple[Spec, ...], axis: int) -> Shape:
+    if not indices:
+        raise ValueError("got no indices; expected at least one")
+    require_axes(x, *range(axis, axis + len(indices)))
+    for index in indices:
+        require_dtype("indices", index, dtypes.INTEGRAL)
+    picked = broadcast_shapes(*(index.shape for index in indices))
+    return (*x.shape[:axis], *picked, *x.shape[axis + len(indices) :])
+
+
+@primitive
+def gather(x: Spec, *indices: Spec, axis: int) -> Spec:
+    """The elements of `x` that the indices select."""
+    return Spec(x.dtype, _selected_shape(x, indices, axis))
+
+
+@primitive
+def scatter(x: Spec, updates: Spec, *indices: Spec, axis: int, mode: ScatterMode) -> Spec:
+    """A copy of `x` with `updates` combined into the selected elements.
+
+    Repeated indices all count, and with "set" the last in row-major order wins.
+    """
+    require_same_dtype(x=x, updates=updates)
+    require_shape("updates", updates, _selected_shape(x, indices, axis))
+    if mode in ("min", "max"):
+        require_dtype("x", x, dtypes.ORDERED)
+    return x
+
+
+@primitive
+def flat_nonzero(mask: Spec, *, count: int) -> Spec:
+    """The row-major positions of the first `count` true elements, then zeros if there are fewer.
+
+    The caller reads the count first, so that no primitive's shape depends on its data.
+    """
+    require_dtype("mask", mask, dtypes.BOOLEAN)
+    return Spec(dtypes.int64, (count,))

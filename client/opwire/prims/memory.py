@@ -1,0 +1,91 @@
+"""Primitives that create, move and convert elements."""
+
+from opwire.prims import dtypes
+from opwire.prims.core import (
+    primitive,
+    require_axes,
+    require_dtype,
+    require_same_dtype,
+    require_shape,
+)
+from opwire.prims.dtypes import DType
+from opwire.prims.layout import Shape, Spec, strided
+
+
+@primitive
+def copy(x: Spec) -> Spec:
+    """The elements of `x` in a new buffer. From a broadcast constant, this is a fill."""
+    return x
+
+
+@primitive
+def cast(x: Spec, *, dtype: DType) -> Spec:
+    """`x` converted to `dtype`, as C converts. Complex to real keeps the real part."""
+    return Spec(dtype, x.shape)
+
+
+@primitive
+def arange(start: Spec, step: Spec, *, length: int, dtype: DType) -> Spec:
+    """start + step·i for i below `length`, worked out in the dtype of `start`, then cast."""
+    require_same_dtype(start=start, step=step)
+    require_dtype("start", start, dtypes.NUMERIC)
+    require_shape("start", start, ())
+    require_shape("step", step, ())
+    return Spec(dtype, (length,))
+
+
+@primitive
+def concat(first: Spec, *rest: Spec, axis: int) -> Spec:
+    """The inputs joined along `axis`."""
+    require_axes(first, axis)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for position, x in enumerate(rest, 1):
+        require_same_dtype(**{"arrays[0]": first, f"arrays[{position}]": x})
+        if x.ndim != first.ndim or x.shape[:axis] != before or x.shape[axis + 1 :] != after:
+            raise ValueError(
+                f"arrays[{position}] has shape {x.shape}; "
+                f"expected that of arrays[0], {first.shape}, on every axis but {axis}"
+            )
+    return Spec(first.dtype, (*before, sum(x.shape[axis] for x in (first, *rest)), *after))
+
+
+def _require_inside(x: Spec, shape: Shape, strides: Shape, offset: int) -> None:
+    window = strided(x.dtype, shape, strides)
+    if window.size and (offset + window.lowest < 0 or offset + window.highest >= x.size):
+        raise ValueError(
+            f"shape {shape} with strides {strides} and offset {offset} "
+            f"reaches outside the {x.size} elements of x"
+        )
+
+
+@primitive
+def view(x: Spec, *, shape: Shape, strides: Shape, offset: int) -> Spec:
+    """A strided window on the elements of `x` in row-major order.
+
+    Every reshape, transpose, slice and broadcast is one of these to a transform. The client
+    works views out itself, so this is never sent.
+    """
+    _require_inside(x, shape, strides, offset)
+    return Spec(x.dtype, shape)
+
+
+@primitive
+def update_view(x: Spec, values: Spec, *, strides: Shape, offset: int) -> Spec:
+    """A copy of `x` in which a `view` holds `values`: the pure form of a write."""
+    require_same_dtype(x=x, values=values)
+    _require_inside(x, values.shape, strides, offset)
+    if strided(x.dtype, values.shape, strides).overlaps_itself():
+        raise ValueError(f"strides {strides} name an element twice in shape {values.shape}")
+    return x
+
+
+@primitive
+def copy_into(*tensors: Spec) -> tuple[Spec, ...]:
+    """Write the second half of the inputs into the first half: the only impure primitive."""
+    half, odd = divmod(len(tensors), 2)
+    if odd or not half:
+        raise ValueError(f"got {len(tensors)} inputs; expected targets, then as many sources")
+    for target, source in zip(tensors[:half], tensors[half:], strict=True):
+        require_same_dtype(target=target, source=source)
+        require_shape("source", source, target.shape)
+    return ()

@@ -1,0 +1,19 @@
+"""Matrix products."""
+
+from opwire.prims.core import broadcast_shapes, primitive, require_rank, require_same_dtype
+from opwire.prims.layout import Spec
+
+
+@primitive
+def matmul(x1: Spec, x2: Spec) -> Spec:
+    """(..., M, K) times (..., K, N), with the leading axes broadcast."""
+    require_same_dtype(x1=x1, x2=x2)
+    require_rank("x1", x1, 2)
+    require_rank("x2", x2, 2)
+    if x1.shape[-1] != x2.shape[-2]:
+        raise ValueError(
+            f"x1 has shape {x1.shape} and x2 has shape {x2.shape}; "
+            f"expected x2 to have {x1.shape[-1]} rows, one for each column of x1"
+        )
+    batch = broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+    return Spec(x1.dtype, (*batch, x1.shape[-2], x2.shape[-1]))

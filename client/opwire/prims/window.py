@@ -1,0 +1,97 @@
+"""Primitives that slide a window over the spatial axes of an (N, C, spatial...) tensor.
+
+Output position q and tap t read input position q·stride + t·dilation - padding before.
+"""
+
+from typing import TypeAlias
+
+from opwire.prims import dtypes
+from opwire.prims.core import (
+    primitive,
+    require_dtype,
+    require_rank,
+    require_same_dtype,
+    require_shape,
+)
+from opwire.prims.layout import Shape, Spec, check_shape
+
+# (before, after) for each spatial axis.
+Padding: TypeAlias = tuple[tuple[int, int], ...]
+
+
+def window_positions(
+    extents: Shape, window: Shape, stride: Shape, padding: Padding, dilation: Shape
+) -> Shape:
+    """How many places the window fits along each spatial axis."""
+    for name, values in (("kernel size", window), ("stride", stride), ("dilation", dilation)):
+        if len(values) != len(extents) or not all(1 <= value < 2**31 for value in values):
+            raise ValueError(f"{name} is {values}; expected {len(extents)} positive integers")
+    if len(padding) != len(extents) or any(min(pair) < 0 for pair in padding):
+        raise ValueError(f"padding is {padding}; expected {len(extents)} pairs, none negative")
+    padded = tuple(extent + sum(pair) for extent, pair in zip(extents, padding, strict=True))
+    check_shape(padded)
+    spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(window, dilation, strict=True))
+    if any(span > extent for span, extent in zip(spans, padded, strict=True)):
+        raise ValueError(f"the kernel spans {spans}; expected at most the padded input, {padded}")
+    return tuple(
+        (extent - span) // step + 1
+        for extent, span, step in zip(padded, spans, stride, strict=True)
+    )
+
+
+@primitive
+def conv(
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None = None,
+    *,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    groups: int,
+) -> Spec:
+    """Cross-correlation of `x`, padded with zeros, with an (O, C / groups, kernel...) weight."""
+    require_dtype("x", x, dtypes.FLOATING)
+    require_same_dtype(x=x, weight=weight, bias=bias)
+    require_rank("x", x, 3, 5)
+    require_rank("weight", weight, x.ndim, x.ndim)
+    batch, channels = x.shape[:2]
+    filters, depth = weight.shape[:2]
+    if groups < 1 or channels % groups or filters % groups:
+        raise ValueError(
+            f"groups is {groups}; expected a divisor of the {channels} input channels "
+            f"and the {filters} output channels"
+        )
+    if depth * groups != channels:
+        raise ValueError(
+            f"weight has shape {weight.shape} and x has {channels} channels; "
+            f"expected weight.shape[1] to be {channels // groups}"
+        )
+    if bias is not None:
+        require_shape("bias", bias, (filters,))
+    positions = window_positions(x.shape[2:], weight.shape[2:], stride, padding, dilation)
+    return Spec(x.dtype, (batch, filters, *positions))
+
+
+def _pooled(x: Spec, window: Shape, stride: Shape, padding: Padding, dilation: Shape) -> Spec:
+    require_rank("x", x, 3, 5)
+    positions = window_positions(x.shape[2:], window, stride, padding, dilation)
+    return Spec(x.dtype, (*x.shape[:2], *positions))
+
+
+@primitive
+def max_pool(x: Spec, *, window: Shape, stride: Shape, padding: Padding, dilation: Shape) -> Spec:
+    """The largest element in each window. Padding never wins, and NaN always does."""
+    require_dtype("x", x, dtypes.REAL)
+    return _pooled(x, window, stride, padding, dilation)
+
+
+@primitive
+def avg_pool(
+    x: Spec, *, window: Shape, stride: Shape, padding: Padding, dilation: Shape, counted: Padding
+) -> Spec:
+    """Each window's sum over its number of taps that lie in `x` or in the `counted` padding."""
+    require_dtype("x", x, dtypes.FLOATING)
+    if len(counted) != len(padding) or any(not 0 <= n < 2**48 for pair in counted for n in pair):
+        raise ValueError(f"counted is {counted}; expected {len(padding)} pairs, none negative")
+    return _pooled(x, window, stride, padding, dilation)

@@ -1,0 +1,1 @@
+"""The client's connection to an engine: contexts, streams, batching and transports."""

@@ -1,0 +1,140 @@
+"""Collects a context's instructions and frees into batches, and waits for their replies."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from opwire.runtime.sites import describe_site
+from opwire.runtime.transport import Ticket, Transport
+from opwire.wire.errors import ContextLostError, error_from
+from opwire.wire.messages import Batch, Instruction, Read, Reply, Upload, Wait, encode
+
+# A batch is full at this weight. An instruction weighs a fixed amount, plus the bytes that it
+# allocates, plus more for each byte that it carries.
+_FULL = 64 * 2**20
+INSTRUCTION_WEIGHT = _FULL // 128
+INLINE_BYTE_WEIGHT = 64
+_MAX_FREES = 65536
+# The most batches in flight, well within what a server takes.
+_CREDIT = 64
+_POLL_SECONDS = 15.0
+
+
+class Batcher:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        # Finalizers append here and do nothing else, since they can run at any point.
+        self.freed: deque[int] = deque()
+        self.last_sent = time.monotonic()
+        # Set while the caretaker is in its long sleep.
+        self.dozing = False
+        self.wake = threading.Event()
+        self.closed: str | None = None
+        self._ledger = transport.ledger
+        self._lock = threading.RLock()
+        self._instructions: list[Instruction] = []
+        self._stream = 0
+        self._weight = 0
+        self._next_number = 0
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._instructions or self.freed)
+
+    def queue(self, stream: int, instruction: Instruction, weight: int) -> None:
+        with self._lock:
+            if stream != self._stream or self._weight + weight > _FULL:
+                self._start_batch(stream)
+            self._instructions.append(instruction)
+            self._weight += weight
+        if self.dozing:
+            self.dozing = False
+            self.wake.set()
+
+    def send(
+        self,
+        stream: int,
+        *,
+        uploads: Sequence[Upload] = (),
+        reads: Sequence[Read] = (),
+        after: Sequence[int] = (),
+        wait: Wait = "none",
+    ) -> Ticket:
+        """Send what is queued, with these parts on `stream` after it."""
+        with self._lock:
+            if stream != self._stream or uploads or after:
+                self._start_batch(stream)
+            urgent = bool(reads) or wait != "none"
+            return self._seal(urgent, uploads=uploads, reads=reads, after=after, wait=wait)
+
+    def flush(self, *, even_if_empty: bool = False) -> None:
+        """Send what is queued, unless another thread is sending anyway."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if even_if_empty or self.has_unsent:
+                    self._seal(urgent=False)
+            finally:
+                self._lock.release()
+
+    def wait(self, ticket: Ticket) -> Reply:
+        """The ticket's reply. Raises the error that it carries."""
+        while ticket.reply is None:
+            self._require_usable()
+            self.transport.receive(ticket, _POLL_SECONDS)
+        if failure := ticket.reply.error:
+            raise error_from(failure.code, failure.message + describe_site(failure.site))
+        return ticket.reply
+
+    def close(self, reason: str) -> None:
+        self.closed = reason
+        self._weight = _FULL  # sends the next `queue` down the path that raises
+        self.wake.set()
+
+    def abandon_after_fork(self) -> None:
+        # Another thread may have held these when the process forked.
+        self._lock, self.wake = threading.RLock(), threading.Event()
+        self.close("the context belongs to the parent process; a forked child needs its own")
+
+    def _require_usable(self) -> None:
+        if self.closed is not None:
+            raise ContextLostError(self.closed)
+        if (refusal := self._ledger.refusal) is not None:
+            lost = refusal.code == ContextLostError.code
+            raise ContextLostError(f"{'' if lost else 'a batch was refused: '}{refusal.message}")
+
+    def _start_batch(self, stream: int) -> None:
+        self._require_usable()
+        if self._instructions:
+            self._seal(urgent=False)
+        self._stream = stream
+
+    def _seal(self, urgent: bool, **parts: Any) -> Ticket:
+        ledger = self._ledger
+        self._require_usable()
+        while len(ledger.unanswered) >= _CREDIT:
+            for oldest in list(ledger.unanswered.values())[:1]:
+                self.transport.receive(oldest, 0.05)
+            self._require_usable()
+        batch = Batch(
+            self._next_number,
+            self._stream,
+            instructions=self._instructions,
+            free=_take(self.freed, _MAX_FREES),
+            acknowledge=_take(ledger.to_acknowledge, _MAX_FREES),
+            **{name: part for name, part in parts.items() if part},
+        )
+        ticket = Ticket(batch.number, encode(batch), urgent=urgent)
+        # No call among these four, so Ctrl-C cannot come between them.
+        ledger.unanswered[batch.number] = ticket
+        self._next_number += 1
+        self._instructions = []
+        self._weight = 0
+        self.last_sent = time.monotonic()
+        self.transport.send(ticket)
+        return ticket
+
+
+def _take(queue: deque[int], most: int) -> list[int]:
+    return [queue.popleft() for _ in range(min(len(queue), most))] if queue else []

@@ -1,0 +1,31 @@
+"""The client's side of a buffer: a handle that is freed when its last tensor goes."""
+
+from typing import Any
+
+from opwire.prims.layout import Layout
+from opwire.runtime.context import Context
+
+
+class Buffer:
+    """What the views of one tensor share."""
+
+    __slots__ = ("context", "handle", "layout", "traced", "version")
+
+    def __init__(self, context: Context | None, handle: Any, layout: Layout) -> None:
+        # None only for a constant that may go to any context.
+        self.context = context
+        # A number; or a constant's bytes; or None while `traced` stands for the contents.
+        self.handle = handle
+        self.layout = layout
+        self.traced: Any = None
+        # Counts writes, so that a gradient can tell that a saved tensor has changed.
+        self.version = 0
+
+    def __del__(self) -> None:
+        if type(self.handle) is int:
+            self.context.freed.append(self.handle)  # type: ignore[union-attr]
+
+    def take_contents(self, other: "Buffer") -> None:
+        """Swap contents with a new buffer of the same size, which then frees the old ones."""
+        self.handle, other.handle = other.handle, self.handle
+        self.traced, other.traced = other.traced, self.traced

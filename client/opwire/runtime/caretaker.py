@@ -1,0 +1,44 @@
+"""The thread that sends what an idle program has left queued, and keeps its lease alive."""
+
+import threading
+import time
+
+from opwire.runtime.batcher import Batcher
+from opwire.wire.errors import OpwireError
+
+_TICK_SECONDS = 0.002
+_DOZE_SECONDS = 0.1
+_TICKS_BEFORE_DOZING = 100
+_RETRY_SECONDS = 1.0
+# Proxies commonly drop a connection that is silent for a minute.
+_LONGEST_SILENCE = 20.0
+
+
+def start_caretaker(batcher: Batcher) -> None:
+    threading.Thread(target=_tend, args=(batcher,), name="opwire-caretaker", daemon=True).start()
+
+
+def _tend(batcher: Batcher) -> None:
+    transport = batcher.transport
+    silence = min(transport.info.lease / 4, _LONGEST_SILENCE)
+    idle_ticks = 0
+    while batcher.closed is None:
+        sent_before, had_unsent = batcher.last_sent, batcher.has_unsent
+        if idle_ticks < _TICKS_BEFORE_DOZING:
+            time.sleep(_TICK_SECONDS)
+        else:
+            batcher.dozing = True
+            batcher.wake.wait(_DOZE_SECONDS)
+            batcher.wake.clear()
+        idle_ticks = 0 if batcher.has_unsent or batcher.last_sent != sent_before else idle_ticks + 1
+        try:
+            if had_unsent and batcher.last_sent == sent_before:
+                batcher.flush()
+            elif time.monotonic() - batcher.last_sent > silence:
+                batcher.flush(even_if_empty=True)
+                for oldest in list(transport.ledger.unanswered.values())[:1]:
+                    transport.receive(oldest, 0)
+        except OpwireError:
+            # The program meets the same error at its next call, where it can be handled.
+            time.sleep(_RETRY_SECONDS)
+    transport.close()

@@ -1,0 +1,111 @@
+"""A context: the tensors and streams that one client holds on one engine."""
+
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from itertools import count
+from types import TracebackType
+from typing import Any, Self
+
+import msgspec
+
+from opwire.runtime.batcher import Batcher
+from opwire.runtime.caretaker import start_caretaker
+from opwire.runtime.transport import Transport
+
+CLOSED = "the context is closed, and its tensors are gone; call opwire.connect for a new one"
+
+_open: "weakref.WeakSet[Context]" = weakref.WeakSet()
+
+
+class _ThreadState(threading.local):
+    """Each thread starts on a stream of its own, so threads neither wait nor fail together."""
+
+    def __init__(self, numbers: Iterator[int]) -> None:
+        self.stream = next(numbers)
+        self.outer_streams: list[int] = []
+
+
+class Context:
+    """A connection to an engine, as `opwire.connect` returns it. It is also a tensor's `device`.
+
+    It closes at the end of a `with` block, when nothing refers to it, or when the program exits.
+    """
+
+    def __init__(
+        self, transport: Transport, numbers: Iterator[int] | None = None, *, tended: bool = True
+    ) -> None:
+        numbers = numbers or count(1)
+        self.transport = transport
+        self.batcher = Batcher(transport)
+        self.freed = self.batcher.freed
+        self.primitives = transport.info.primitives
+        # Numbers for handles and streams. None is used twice, so no call waits for one.
+        self.next_number = numbers.__next__
+        self.thread = _ThreadState(numbers)
+        # The context that was current before this one, and is again when this one closes.
+        self.previous: Context | None = None
+        self.entered = False
+        if tended:
+            _open.add(self)
+            start_caretaker(self.batcher)
+
+    def __del__(self) -> None:
+        # Only a flag, since a finalizer can run at any point. The caretaker does the closing.
+        self.batcher.closed = self.batcher.closed or CLOSED
+
+    def __repr__(self) -> str:
+        state = " (closed)" if self.closed else ""
+        return f"<opwire {self.transport.info.device} device at {self.transport.address}{state}>"
+
+    def __enter__(self) -> Self:
+        self.entered = True
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: object, __: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    @property
+    def closed(self) -> bool:
+        return self.batcher.closed is not None
+
+    def close(self) -> None:
+        """Free every tensor of this context, and drop its queued work."""
+        if not self.closed:
+            self.batcher.close(CLOSED)
+            self.transport.close()
+
+    def synchronize(self) -> None:
+        """Wait for all queued work on every stream, and raise the first error among it."""
+        self.batcher.wait(self.batcher.send(self.thread.stream, wait="context"))
+
+    def memory_stats(self) -> dict[str, int]:
+        """Memory figures, once this thread's queued work has run."""
+        self.batcher.wait(self.batcher.send(self.thread.stream))
+        return msgspec.structs.asdict(self.transport.memory_stats())
+
+    def status(self) -> dict[str, Any]:
+        """What the engine is, and how busy."""
+        return msgspec.structs.asdict(self.transport.status())
+
+
+@atexit.register
+def _close_all() -> None:
+    for context in list(_open):
+        context.close()
+
+
+def _abandon_all() -> None:
+    for context in list(_open):
+        context.batcher.abandon_after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_all)

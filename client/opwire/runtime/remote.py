@@ -1,0 +1,211 @@
+"""The transport to a server: batches by WebSocket or REST, and everything else by REST."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from types import NoneType
+
+import msgspec
+
+from opwire.runtime.rest import Rest
+from opwire.runtime.transport import Ledger, Ticket
+from opwire.runtime.websocket import WebSocket
+from opwire.wire.errors import ContextLostError, OpwireError, ServerUnreachableError
+from opwire.wire.messages import (
+    PROTOCOL_VERSION,
+    ContextInfo,
+    MemoryStats,
+    OpenContext,
+    Replies,
+    Reply,
+    Status,
+    UploadState,
+    encode,
+)
+
+_decode_reply = msgspec.msgpack.Decoder(Reply).decode
+
+# How long a POST waits for its own reply. Other threads cannot send meanwhile.
+_POST_WAIT_SECONDS = 0.02
+_REOPEN_SECONDS = 5.0
+_CLOSE_SECONDS = 2.0
+
+
+class RemoteTransport:
+    """Batch numbers span both routes, so whatever a broken one may have lost is sent again."""
+
+    def __init__(self, address: str, token: str | None, route: str) -> None:
+        if route not in ("auto", "websocket", "rest"):
+            raise ValueError(f"transport is {route!r}; expected 'auto', 'websocket' or 'rest'")
+        self.ledger = Ledger()
+        self._rest = Rest(address, token)
+        self.address = self._rest.address
+        self._socket: WebSocket | None = None
+        self._sending = threading.RLock()
+        self._reading = threading.Condition()
+        self._has_reader = False
+        self._closed = False
+        try:
+            opening = encode(OpenContext(PROTOCOL_VERSION))
+            self.info = self._rest.call("POST", "/v1/contexts", ContextInfo, content=opening)
+        except BaseException:
+            self._rest.close()
+            raise
+        self._path = f"/v1/contexts/{self.info.id}"
+        self._reopen_at = float("inf")
+        if route != "rest" and not self._open_socket() and route == "websocket":
+            self.close()
+            raise ServerUnreachableError(f"{self.address} answers, but not to a WebSocket")
+
+    @property
+    def uses_websocket(self) -> bool:
+        return self._socket is not None
+
+    def send(self, ticket: Ticket) -> None:
+        with self._sending:
+            if self._socket is not None and self.ledger.sent == ticket.number:
+                self._send_by_socket(self._socket, ticket)
+            if self.ledger.sent <= ticket.number:
+                self._catch_up()
+
+    def receive(self, ticket: Ticket, timeout: float) -> None:
+        socket = self._socket
+        if socket is not None and self.ledger.sent > ticket.number:
+            self._receive_by_socket(socket, ticket, timeout)
+            if ticket.reply is not None or (timeout < 1 and socket is self._socket):
+                return
+            timeout = 0  # after a long silence, ask whether the server is still there
+        with self._sending:
+            self._catch_up()
+        if ticket.reply is None and (timeout == 0 or self._socket is None):
+            self._exchange("GET", f"/batches/{ticket.number}", timeout)
+
+    def upload(self, handle: int, size: int, pieces: Callable[[int], Iterable[memoryview]]) -> None:
+        path, start = f"{self._path}/uploads/{handle}", 0
+        while start < size:
+            headers = {"content-length": f"{size - start}", "content-type": "application/octet-stream"}
+            request = {"params": {"offset": start}, "headers": headers, "content": pieces(start)}
+            try:
+                start = self._rest.call("PUT", path, UploadState, **request).received
+            except ServerUnreachableError:
+                received = self._rest.call("GET", path, UploadState).received
+                if received == start:
+                    raise
+                start = received
+
+    def download(self, handle: int) -> Iterator[bytes]:
+        path, received = f"{self._path}/downloads/{handle}", 0
+        while True:
+            start = received
+            try:
+                with self._rest.stream("GET", path, params={"offset": start}) as response:
+                    for piece in response.iter_raw():
+                        received += len(piece)
+                        yield piece
+            except ServerUnreachableError:
+                if received == start:
+                    raise
+            else:
+                return
+
+    def memory_stats(self) -> MemoryStats:
+        return self._rest.call("GET", self._path, MemoryStats)
+
+    def status(self) -> Status:
+        return self._rest.call("GET", "/v1/status", Status)
+
+    def close(self) -> None:
+        with self._reading:
+            was_closed, self._closed = self._closed, True
+        if not was_closed:
+            with suppress(OpwireError):  # the lease frees what a lost request does not
+                self._rest.call("DELETE", self._path, NoneType, timeout=_CLOSE_SECONDS)
+            if socket := self._socket:
+                socket.close()
+            self._rest.close()
+
+    def _catch_up(self) -> None:
+        if self._socket is None and time.monotonic() >= self._reopen_at and not self._closed:
+            self._open_socket()
+        while unsent := self.ledger.unsent():
+            ticket = unsent[0]
+            if self._socket is not None:
+                self._send_by_socket(self._socket, ticket)
+            elif encoded := ticket.encoded:
+                wait = _POST_WAIT_SECONDS if ticket.urgent else 0
+                self._exchange("POST", "/batches", wait, encoded)
+                self.ledger.sent = ticket.number + 1
+
+    def _exchange(self, method: str, path: str, timeout: float, body: bytes | None = None) -> None:
+        if self._closed:
+            raise ContextLostError("the context is closed")
+        request = {"params": {"timeout": timeout}, "content": body}
+        try:
+            answer = self._rest.call(method, self._path + path, Replies, **request)
+        except ServerUnreachableError:
+            # Safe, because a batch applies once; a kept connection may simply have gone stale.
+            answer = self._rest.call(method, self._path + path, Replies, **request)
+        for reply in answer.replies:
+            self.ledger.deliver(reply)
+
+    def _open_socket(self) -> bool:
+        url = self._rest.url
+        try:
+            path = f"{url.path.rstrip('/')}{self._path}/socket"
+            self._socket = WebSocket(url.copy_with(path=path), self._rest.token)
+        except OSError:
+            self._reopen_at = max(self._reopen_at, time.monotonic() + _REOPEN_SECONDS)
+            return False
+        # A socket carries the replies of the batches that were sent on it.
+        self.ledger.sent = 0
+        return True
+
+    def _drop_socket(self, socket: WebSocket) -> None:
+        socket.close()
+        with self._sending:
+            if self._socket is socket:
+                self._socket, self.ledger.sent = None, 0
+                self._reopen_at = time.monotonic() + _REOPEN_SECONDS
+
+    def _send_by_socket(self, socket: WebSocket, ticket: Ticket) -> None:
+        try:
+            if encoded := ticket.encoded:
+                socket.send(encoded)
+        except BaseException as error:  # Ctrl-C too may have left half a frame
+            self._drop_socket(socket)
+            if not isinstance(error, OSError):
+                raise
+        else:
+            self.ledger.sent = ticket.number + 1
+
+    def _receive_by_socket(self, socket: WebSocket, ticket: Ticket, timeout: float) -> None:
+        """One waiting thread reads for all of them, and wakes the others as replies come."""
+        deadline = time.monotonic() + timeout
+        while ticket.reply is None and socket is self._socket:
+            reads = False
+            try:
+                with self._reading:
+                    if not self._has_reader:
+                        reads = self._has_reader = True
+                    elif ticket.reply is None and not self._reading.wait(timeout):
+                        return
+                if reads and ticket.reply is None:
+                    if not socket.readable(timeout):
+                        return
+                    self._read(socket)
+            finally:
+                if reads:
+                    with self._reading:
+                        self._has_reader = False
+                        self._reading.notify_all()
+            timeout = max(deadline - time.monotonic(), 0)
+
+    def _read(self, socket: WebSocket) -> None:
+        try:
+            for message in socket.read():
+                self.ledger.deliver(_decode_reply(message))
+        except BaseException as error:  # Ctrl-C too may have lost a reply
+            self._drop_socket(socket)
+            if not isinstance(error, OSError):
+                raise

@@ -1,0 +1,1 @@
+"""The messages and errors that a client and a server exchange."""

@@ -1,0 +1,180 @@
+"""The messages of the protocol, which docs/protocol.md describes."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+PROTOCOL_VERSION = 1
+DEFAULT_PORT = 8470
+MSGPACK = "application/msgpack"
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_INSTRUCTIONS = 16384
+MAX_UNFINISHED_BATCHES = 256
+# The most tensor bytes that one reply carries. Larger reads are downloads.
+MAX_INLINE_BYTES = 2**20
+
+# Clients number handles and streams from 0 up; a server numbers its own from -1 down.
+Number: TypeAlias = Annotated[int, Meta(gt=-(2**53), lt=2**53)]
+Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**53)]
+# A buffer's handle or a constant's bytes, alone or with an offset in elements.
+Operand: TypeAlias = int | bytes | tuple[int | bytes, int]
+Wait: TypeAlias = Literal["none", "stream", "context"]
+
+
+class Message(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """Base of what a client sends. A misspelt field is an error, not a silent default."""
+
+
+class TensorLayout(Message):
+    """How to read a buffer. Strides count elements, and are row-major if left out."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None
+
+
+class Signature(Message):
+    """A call without its operands. `order` lists the first output's axes, outermost first."""
+
+    op: str
+    inputs: list[TensorLayout]
+    attrs: dict[str, Any] = {}
+    order: tuple[int, ...] | None = None
+
+
+class Instruction(Message, array_like=True):
+    """[signature, inputs, new handles for the outputs, a number that its error will carry]."""
+
+    # Left encoded, because the bytes are the key under which the checked call is cached.
+    signature: Raw
+    inputs: list[Operand]
+    outputs: list[Number]
+    site: Number = 0
+
+
+class Upload(Message):
+    """Reserve `size` bytes under a new handle, to be filled by PUT."""
+
+    handle: Number
+    size: Count
+
+
+class Read(Message):
+    """Return a view's bytes in the reply, or hold them for GET under the handle `download`."""
+
+    layout: TensorLayout
+    source: Operand
+    download: Number | None = None
+
+
+class Batch(Message):
+    """Work for one stream. Its uploads, instructions and reads run in that order."""
+
+    number: Count
+    stream: Number = 0
+    uploads: list[Upload] = []
+    instructions: Annotated[list[Instruction], Meta(max_length=MAX_INSTRUCTIONS)] = []
+    reads: list[Read] = []
+    free: list[int] = []
+    after: list[int] = []
+    wait: Wait = "none"
+    acknowledge: list[int] = []
+
+
+class Failure(Struct, omit_defaults=True, frozen=True):
+    """An error: its code, its text, and the site of the instruction that failed, if one did."""
+
+    code: str
+    message: str
+    site: int = 0
+
+
+class ErrorBody(Struct):
+    """The body of every refusal."""
+
+    error: Failure
+
+
+class Reply(Struct, omit_defaults=True):
+    """The outcome of a batch. `failed` says that its stream holds an error for the next wait."""
+
+    number: int
+    finished_at: float = 0.0
+    data: list[bytes] = []
+    error: Failure | None = None
+    failed: bool = False
+    refused: bool = False
+
+
+class Replies(Struct):
+    """Every finished batch that has not been acknowledged."""
+
+    replies: list[Reply]
+
+
+class OpenContext(Message):
+    """A request for a context."""
+
+    protocol: int | None = None
+
+
+class ContextInfo(Struct):
+    """A new context. It ends if `lease` seconds pass with no request."""
+
+    id: str
+    protocol: int
+    device: str
+    lease: float
+    primitives: frozenset[str]
+
+
+class UploadState(Struct):
+    """How many bytes of an upload have arrived."""
+
+    received: int
+    size: int
+
+
+class MemoryStats(Struct):
+    """A context's own `allocated_bytes` and `buffers`, beside the whole server's figures."""
+
+    allocated_bytes: int
+    buffers: int
+    server_allocated_bytes: int
+    server_peak_bytes: int
+    server_reserved_bytes: int
+    limit_bytes: int
+
+
+class Status(Struct):
+    """What a server is and how busy."""
+
+    version: str
+    protocol: int
+    device: str
+    instruction_set: str
+    threads: int
+    contexts: int
+    queued_batches: int
+    allocated_bytes: int
+    peak_bytes: int
+    reserved_bytes: int
+    limit_bytes: int
+    uptime_seconds: float
+
+
+class FunctionInfo(Struct):
+    name: str
+    signature: str
+    summary: str
+
+
+class FunctionList(Struct):
+    """The functions that `POST /v1/ops/{name}` calls."""
+
+    ops: list[FunctionInfo]
+
+
+encode = msgspec.msgpack.Encoder().encode

@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.26)
+project(opwire_kernels LANGUAGES C)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(Threads REQUIRED)
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+file(GLOB KERNELS CONFIGURE_DEPENDS kernels/*.c)
+
+Python_add_library(_detect MODULE WITH_SOABI detect.c)
+install(TARGETS _detect DESTINATION opwire_kernels/cpu)
+
+# One module for each instruction set, so that no code runs before the CPU is known to have it.
+function(add_instruction_set name)
+  Python_add_library(_${name} MODULE WITH_SOABI module.c pool.c ${KERNELS})
+  target_compile_definitions(_${name} PRIVATE INSTRUCTION_SET=${name})
+  # Kernels ask for each fused multiply-add, so that their rounding is not up to the optimiser.
+  target_compile_options(_${name} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno -Wall)
+  target_include_directories(_${name} PRIVATE .)
+  target_link_libraries(_${name} PRIVATE Python::NumPy Threads::Threads m)
+  install(TARGETS _${name} DESTINATION opwire_kernels/cpu)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon)
+else()
+  add_instruction_set(baseline)
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 ${AVX2})
+  add_instruction_set(avx512 ${AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+endif()

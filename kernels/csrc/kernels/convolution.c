@@ -1,0 +1,119 @@
+/* Convolution in float32, as a product of the weights with shifted copies of the input.
+ *
+ * A task takes one sample, one group, `block` output positions and `filter_block` filters. It
+ * stages `planes` copies of each input channel in its scratch, `pitch` floats apart: plane k holds,
+ * for each output position, the input that lies origins[3k..3k+2] from its window's corner. Term j
+ * of the sum then reads the run of positions at offsets[j], so taps that differ by whole output
+ * rows share a plane, which goes `overhang` positions past the block for them.
+ *
+ * `x` may have any strides. `weight`, `bias` and `out` are contiguous; the weights are read where
+ * they lie. Terms are summed in order, so the result does not depend on the blocking. */
+#include "vector.h"
+#include "window.h"
+
+PLAN(conv_plan, const float *x, *weight, *bias; float *out, *scratch;
+     const int64_t *origins, *offsets;
+     int64_t has_bias, groups, channels, filters, terms, positions, sample_stride, channel_stride;
+     int64_t block, filter_block, planes, overhang, pitch, thread_scratch;
+     window_axis depth, height, width;);
+
+/* The tile of sums that is held in registers: filters by vectors of positions. */
+#define TILE_FILTERS 6
+#define TILE_VECTORS (REGISTERS / 8)
+
+INLINE void stage_plane(const conv_plan *p, const float *x, const int64_t *origin, int64_t first,
+                        int64_t count, float *plane, int64_t step) {
+    const window_axis d = p->depth, h = p->height, w = p->width;
+    const int64_t channel_pitch = p->planes * p->pitch, channel_stride = p->channel_stride;
+    const range valid = inside(origin[2] - w.pad, w.step, w.outputs, w.inputs);
+    int64_t row = first / w.outputs, column = first % w.outputs;
+    /* The overhang runs on past the end of the outermost axis. */
+    int flat = d.outputs == 1 && d.taps == 1;
+    int64_t od = flat ? 0 : row / h.outputs, oh = flat ? row : row % h.outputs;
+    for (int64_t at = 0; at < count; at += w.outputs - column, column = 0) {
+        int64_t z = od * d.step + origin[0] - d.pad, y = oh * h.step + origin[1] - h.pad;
+        int64_t begin = most(column, valid.begin), end = least(column + count - at, valid.end);
+        if (z >= 0 && z < d.inputs && y >= 0 && y < h.inputs && begin < end) {
+            const float *from = x + z * d.input_stride + y * h.input_stride +
+                                (begin * w.step + origin[2] - w.pad) * w.input_stride;
+            float *to = plane + at + begin - column;
+            for (int64_t c = 0; c < p->channels; c++)
+                copy_every(to + c * channel_pitch, from + c * channel_stride, step, end - begin);
+        }
+        if (++oh == h.outputs && !flat) oh = 0, od++;
+    }
+}
+
+static void stage(const conv_plan *p, const float *x, int64_t first, int64_t count, float *staged) {
+    int64_t step = p->width.step * p->width.input_stride;
+    memset(staged, 0, sizeof(float) * p->channels * p->planes * p->pitch);
+    for (int64_t k = 0; k < p->planes; k++) {
+        const int64_t *origin = p->origins + 3 * k;
+        float *plane = staged + k * p->pitch;
+        if (step == 1) stage_plane(p, x, origin, first, count, plane, 1);
+        else if (step == 2) stage_plane(p, x, origin, first, count, plane, 2);
+        else stage_plane(p, x, origin, first, count, plane, step);
+    }
+}
+
+/* `filters` of the tile's `rows` are real, and `count` of its positions. */
+INLINE void tile(const conv_plan *p, const float *weight, const float *bias, const float *staged,
+                 float *out, int64_t filters, int64_t count, const int rows, const int vectors) {
+    floats sums[TILE_FILTERS][TILE_VECTORS];
+    const float *weights[TILE_FILTERS];
+    const int64_t terms = p->terms, *offsets = p->offsets;
+    UNROLL for (int r = 0; r < rows; r++) {
+        weights[r] = weight + least(r, filters - 1) * terms;
+        UNROLL for (int v = 0; v < vectors; v++)
+            sums[r][v] = splat(bias ? bias[least(r, filters - 1)] : 0);
+    }
+    for (int64_t j = 0; j < terms; j++) {
+        floats inputs[TILE_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) inputs[v] = load(staged + offsets[j] + v * LANES);
+        UNROLL for (int r = 0; r < rows; r++) {
+            floats w = splat(weights[r][j]);
+            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(w, inputs[v], sums[r][v]);
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++)
+            if (r < filters)
+                store_first(out + r * p->positions + v * LANES, sums[r][v],
+                            v + 1 < vectors ? LANES : count - v * LANES);
+}
+
+INLINE void tile_row(const conv_plan *p, const float *weight, const float *bias, const float *staged,
+                     float *out, int64_t filters, int64_t count, const int rows) {
+    for (int64_t at = 0; at < count;) {
+        /* Tiles of even width, since a narrow one leaves the multipliers idle. */
+        int64_t left = ceil_div(count - at, LANES);
+        int64_t vectors = left >= 2 * TILE_VECTORS ? TILE_VECTORS
+                          : left > TILE_VECTORS    ? (left + 1) / 2
+                                                   : left;
+        int64_t width = least(vectors * LANES, count - at);
+        UNROLL for (int v = 1; v <= TILE_VECTORS; v++)
+            if (v == vectors) tile(p, weight, bias, staged + at, out + at, filters, width, rows, v);
+        at += width;
+    }
+}
+
+KERNEL(conv, conv_plan) {
+    int64_t filter_blocks = ceil_div(p->filters, p->filter_block);
+    int64_t blocks = ceil_div(p->positions, p->block);
+    int64_t filter = task % filter_blocks * p->filter_block;
+    int64_t first = task / filter_blocks % blocks * p->block;
+    int64_t image = task / filter_blocks / blocks, group = image % p->groups;
+    int64_t count = least(p->block, p->positions - first);
+    float *staged = p->scratch + thread * p->thread_scratch;
+    stage(p, p->x + image / p->groups * p->sample_stride + group * p->channels * p->channel_stride,
+          first, count + p->overhang, staged);
+    for (int64_t end = least(filter + p->filter_block, p->filters); filter < end; filter += TILE_FILTERS) {
+        const float *weight = p->weight + (group * p->filters + filter) * p->terms;
+        const float *bias = p->has_bias ? p->bias + group * p->filters + filter : NULL;
+        float *out = p->out + (image * p->filters + filter) * p->positions + first;
+        int64_t filters = least(end - filter, TILE_FILTERS);
+        if (filters == 1) tile_row(p, weight, bias, staged, out, filters, count, 1);
+        else if (filters <= 4) tile_row(p, weight, bias, staged, out, filters, count, 4);
+        else tile_row(p, weight, bias, staged, out, filters, count, TILE_FILTERS);
+    }
+}

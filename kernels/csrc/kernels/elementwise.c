@@ -1,0 +1,76 @@
+/* Elementwise arithmetic and activations, in float32, rounded once to the output's type.
+ * The nest's operands are the inputs, then the output. A task is `chunk` elements. */
+#include "nest.h"
+#include "vector_math.h"
+
+PLAN(unary_plan, const void *x; void *out; int64_t chunk; nest loops;);
+PLAN(binary_plan, const void *x1, *x2; void *out; int64_t chunk; nest loops;);
+
+#define UNARY(name, formula)                                         \
+    KERNEL(map_##name, unary_plan) {                                 \
+        BUFFER(input);                                               \
+        BUFFER(output);                                              \
+        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, BLOCK) {  \
+            const float *from = fetch(&p->loops, &s, 0, p->x, input);\
+            float *to = place(&p->loops, &s, 1, p->out, output);     \
+            FOR_VECTORS(i, n, s.length, {                            \
+                floats x = load_first(from + i, n);                  \
+                store_first(to + i, formula, n);                     \
+            });                                                      \
+            put(&p->loops, &s, 1, p->out, output);                   \
+        }                                                            \
+    }
+
+#define BINARY(name, formula)                                                        \
+    KERNEL(map_##name, binary_plan) {                                                \
+        BUFFER(first);                                                               \
+        BUFFER(second);                                                              \
+        BUFFER(output);                                                              \
+        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, BLOCK) {                  \
+            operand left = fetch_operand(&p->loops, &s, 0, p->x1, first);            \
+            operand right = fetch_operand(&p->loops, &s, 1, p->x2, second);          \
+            float *to = place(&p->loops, &s, 2, p->out, output);                     \
+            FOR_VECTORS(i, n, s.length, {                                            \
+                floats a = load_operand(left, i, n), b = load_operand(right, i, n);  \
+                store_first(to + i, formula, n);                                     \
+            });                                                                      \
+            put(&p->loops, &s, 2, p->out, output);                                   \
+        }                                                                            \
+    }
+
+/* x·gate, with the limit 0 at -inf in place of inf·0. */
+INLINE floats gated(floats x, floats gate) { return choose(gate == 0, gate, x * gate); }
+
+INLINE floats tanh_of_softplus(floats x) {
+    floats e = exponential(below(splat(20), x)), t = e * (e + 2);
+    return t / (t + 2);
+}
+
+INLINE floats twice_gelu_angle(floats x) {
+    const float scale = (float)(M_2_SQRTPI * M_SQRT2); /* 2·sqrt(2/π) */
+    return x * multiply_add(x * x, splat(0.044715f * scale), splat(scale));
+}
+
+UNARY(cast, x)
+UNARY(abs, magnitude(x))
+UNARY(negative, -x)
+UNARY(square, x * x)
+UNARY(reciprocal, 1 / x)
+UNARY(sqrt, square_root(x))
+UNARY(rsqrt, 1 / square_root(x))
+UNARY(exp, exponential(x))
+UNARY(tanh, hyperbolic_tangent(x))
+UNARY(relu, above(splat(0), x))
+UNARY(sigmoid, sigmoid(x))
+UNARY(softplus, softplus(x))
+UNARY(silu, gated(x, sigmoid(x)))
+UNARY(mish, gated(x, tanh_of_softplus(x)))
+UNARY(gelu, gated(x, normal_cdf(x)))
+UNARY(gelu_tanh, gated(x, sigmoid(twice_gelu_angle(x))))
+
+BINARY(add, a + b)
+BINARY(subtract, a - b)
+BINARY(multiply, a * b)
+BINARY(divide, a / b)
+BINARY(maximum, maximum(a, b))
+BINARY(minimum, minimum(a, b))

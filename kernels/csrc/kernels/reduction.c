@@ -1,0 +1,64 @@
+/* Sums, maxima and minima over the `reduced` loops, for every position of the `kept` ones.
+ *
+ * The reduced elements are cut into parts of `part` elements, and the result of part k goes
+ * k·part_stride further into `out`, for a second pass to finish. Results are divided by `divisor`.
+ * A task is one part of `chunk` kept positions. */
+#include "nest.h"
+
+enum { X, OUT };
+
+PLAN(reduce_plan, const void *x; void *out; int64_t chunk, part, part_stride; double divisor;
+     nest kept, reduced;);
+
+typedef floats (*combiner)(floats, floats);
+
+/* How many rows a float32 partial result takes before it moves to the total. */
+#define ROWS 64
+
+INLINE double combined(double total, float part, combiner combine) {
+    return combine == plus ? total + part : combine(splat((float)total), splat(part))[0];
+}
+
+/* With `columns`, neighbouring results share a vector; else the elements of one result do. */
+INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, float identity, int columns) {
+    BUFFER(input);
+    BUFFER(partial);
+    double totals[BLOCK];
+    int64_t chunks = ceil_div(p->kept.size, p->chunk), part = task / chunks;
+    FOR_SPANS(kept, &p->kept, task % chunks * p->chunk, p->chunk, columns ? BLOCK : 1) {
+        for (int64_t i = 0; i < kept.length; i++) totals[i] = identity;
+        int64_t rows = 0;
+        FOR_SPANS(s, &p->reduced, part * p->part, p->part, columns ? 1 : BLOCK) {
+            if (columns) {
+                const float *from = fetch(&p->kept, &kept, X, moved(&p->reduced, &s, X, p->x), input);
+                FOR_VECTORS(i, n, kept.length, {
+                    floats v = load_first(from + i, n);
+                    store(partial + i, rows ? combine(load(partial + i), v) : v);
+                });
+                if (++rows < ROWS && s.left > 1) continue;
+                for (int64_t i = rows = 0; i < kept.length; i++)
+                    totals[i] = combined(totals[i], partial[i], combine);
+            } else {
+                const float *from = fetch(&p->reduced, &s, X, moved(&p->kept, &kept, X, p->x), input);
+                floats result = splat(identity), other = result; /* two in turn hide the latency */
+                FOR_VECTORS(i, n, s.length, {
+                    floats next = combine(other, padded(load_first(from + i, n), n, identity));
+                    other = result;
+                    result = next;
+                });
+                totals[0] = combined(totals[0], fold_lanes(combine(result, other), combine), combine);
+            }
+        }
+        for (int64_t i = 0; i < kept.length; i++) partial[i] = (float)(totals[i] / p->divisor);
+        scatter_floats(partial, p->out, p->kept.types[OUT], kept.at[OUT] + part * p->part_stride,
+                       p->kept.strides[0][OUT], kept.length);
+    }
+}
+
+#define REDUCTION(name, combine, identity)                                          \
+    KERNEL(name##_rows, reduce_plan) { reduce(p, task, combine, identity, 0); }     \
+    KERNEL(name##_columns, reduce_plan) { reduce(p, task, combine, identity, 1); }
+
+REDUCTION(sum, plus, 0)
+REDUCTION(max, maximum, -INFINITY)
+REDUCTION(min, minimum, INFINITY)

@@ -1,0 +1,69 @@
+/* Softmax, or its logarithm, along the middle axis of a contiguous (outer, length, inner) float32
+ * array. A line with NaN or +inf, or all -inf, gives NaN. */
+#include "vector_math.h"
+
+PLAN(softmax_plan, const float *x; float *out; int64_t outer, length, inner, chunk, log;);
+
+/* How many terms a float32 partial sum takes before it moves to a longer total. */
+#define TERMS 256
+
+/* For inner == 1. A task is `chunk` rows. */
+KERNEL(softmax_rows, softmax_plan) {
+    const int64_t length = p->length;
+    FOR_SHARE(row, p->chunk, p->outer) {
+        const float *x = p->x + row * length;
+        float *out = p->out + row * length;
+        floats tops = splat(-INFINITY);
+        FOR_VECTORS(i, n, length, tops = above(padded(load_first(x + i, n), n, -INFINITY), tops));
+        float top = fold_lanes(tops, above);
+        double total = 0;
+        for (int64_t start = 0; start < length; start += TERMS * LANES) {
+            floats sum = {0};
+            FOR_VECTORS(i, n, least(length - start, TERMS * LANES), {
+                floats weight = exponential(padded(load_first(x + start + i, n) - top, n, 0));
+                store_first(out + start + i, weight, n);
+                sum += padded(weight, n, 0);
+            });
+            total += fold_lanes(sum, plus);
+        }
+        float shift = p->log ? logf((float)total) : 0, scale = (float)(1 / total);
+        if (p->log) FOR_VECTORS(i, n, length, store_first(out + i, load_first(x + i, n) - top - shift, n));
+        else FOR_VECTORS(i, n, length, store_first(out + i, load_first(out + i, n) * scale, n));
+    }
+}
+
+/* The vectors in one strip of columns. */
+#define STRIP 16
+
+/* For inner > 1, with a line in each lane. A task is `chunk` strips. */
+KERNEL(softmax_columns, softmax_plan) {
+    const int64_t inner = p->inner, strips = ceil_div(inner, STRIP * LANES);
+    FOR_SHARE(strip, p->chunk, p->outer * strips) {
+        int64_t first = strip % strips * STRIP * LANES, width = least(inner - first, STRIP * LANES);
+        int64_t start = strip / strips * p->length * inner + first, end = start + p->length * inner;
+        floats top[STRIP], sum[STRIP], lost[STRIP];
+        for (int v = 0; v * LANES < width; v++) top[v] = splat(-INFINITY), sum[v] = lost[v] = splat(0);
+        for (int64_t at = start; at < end; at += inner)
+            FOR_VECTORS(i, n, width, top[i / LANES] = above(load_first(p->x + at + i, n), top[i / LANES]));
+        for (int64_t at = start; at < end; at += inner)
+            FOR_VECTORS(i, n, width, {
+                int64_t v = i / LANES;
+                floats weight = exponential(load_first(p->x + at + i, n) - top[v]);
+                store_first(p->out + at + i, weight, n);
+                floats term = weight - lost[v], total = sum[v] + term; /* Kahan's summation */
+                lost[v] = total - sum[v] - term;
+                sum[v] = total;
+            });
+        for (int v = 0; v * LANES < width; v++) {
+            if (!p->log) sum[v] = 1 / sum[v];
+            else for (int lane = 0; lane < LANES; lane++) sum[v][lane] = logf(sum[v][lane]);
+        }
+        for (int64_t at = start; at < end; at += inner)
+            FOR_VECTORS(i, n, width, {
+                int64_t v = i / LANES;
+                floats result = p->log ? load_first(p->x + at + i, n) - top[v] - sum[v]
+                                       : load_first(p->out + at + i, n) * sum[v];
+                store_first(p->out + at + i, result, n);
+            });
+    }
+}

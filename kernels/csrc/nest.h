@@ -1,0 +1,126 @@
+/* Loops over strided operands of float32, float16 or bfloat16, a block of floats at a time. */
+#pragma once
+#include "vector.h"
+
+/* cpu/nests.py has the same three. */
+#define NEST_RANK 8
+#define NEST_OPERANDS 6
+enum element_type { FLOAT32, FLOAT16, BFLOAT16 };
+
+/* Nested loops, the innermost first, with each operand's stride in each. */
+typedef struct {
+    int64_t rank, size, extents[NEST_RANK], strides[NEST_RANK][NEST_OPERANDS], types[NEST_OPERANDS];
+} nest;
+
+/* The longest span: short enough for its buffers to stay in the first-level cache. */
+#define BLOCK 1024
+#define BUFFER(name) _Alignas(64) float name[BLOCK]
+
+/* A run of a nest's innermost loop, and where it starts in each operand. */
+typedef struct {
+    int64_t length, left, at[NEST_OPERANDS], index[NEST_RANK];
+} span;
+
+INLINE void measure_span(const nest *loops, span *s, int64_t longest) {
+    s->length = least(least(loops->extents[0] - s->index[0], s->left), longest);
+}
+
+/* The first span of the `count` elements from `begin` on. */
+INLINE span first_span(const nest *loops, int64_t begin, int64_t count, int64_t longest) {
+    span s = {.left = least(count, loops->size - begin)};
+    for (int loop = 0; begin && loop < loops->rank; begin /= loops->extents[loop++]) {
+        s.index[loop] = begin % loops->extents[loop];
+        for (int k = 0; k < NEST_OPERANDS; k++) s.at[k] += s.index[loop] * loops->strides[loop][k];
+    }
+    measure_span(loops, &s, longest);
+    return s;
+}
+
+INLINE void next_span(const nest *loops, span *s, int64_t longest) {
+    s->left -= s->length;
+    for (int64_t loop = 0, step = s->length; s->left; loop++, step = 1) {
+        int wraps = s->index[loop] + step == loops->extents[loop];
+        if (wraps) step = -s->index[loop];
+        s->index[loop] += step;
+        UNROLL for (int k = 0; k < NEST_OPERANDS; k++) s->at[k] += step * loops->strides[loop][k];
+        if (!wraps) break;
+    }
+    measure_span(loops, s, longest);
+}
+
+#define FOR_SPANS(s, loops, begin, count, longest)               \
+    for (span s = first_span(loops, begin, count, longest); s.length; next_span(loops, &s, longest))
+
+static inline void gather_floats(float *to, const void *base, int64_t type, int64_t at, int64_t stride,
+                          int64_t count) {
+    if (type == FLOAT32) return copy_every(to, (const float *)base + at, stride, count);
+    const uint16_t *from = (const uint16_t *)base + at;
+    FOR_VECTORS(i, n, count, {
+        halves h = {0};
+        if (stride == 1 && n == LANES) memcpy(&h, from + i, sizeof h);
+        else for (int lane = 0; lane < n; lane++) h[lane] = from[(i + lane) * stride];
+        store(to + i, type == FLOAT16 ? from_float16(h) : from_bfloat16(h));
+    });
+}
+
+static inline void scatter_floats(const float *from, void *base, int64_t type, int64_t at, int64_t stride,
+                           int64_t count) {
+    if (type == FLOAT32) {
+        for (int64_t i = 0; i < count; i++) ((float *)base)[at + i * stride] = from[i];
+        return;
+    }
+    uint16_t *to = (uint16_t *)base + at;
+    FOR_VECTORS(i, n, count, {
+        floats v = load_first(from + i, n);
+        halves h = type == FLOAT16 ? to_float16(v) : to_bfloat16(v);
+        if (stride == 1 && n == LANES) memcpy(to + i, &h, sizeof h);
+        else for (int lane = 0; lane < n; lane++) to[(i + lane) * stride] = h[lane];
+    });
+}
+
+INLINE int is_plain(const nest *loops, int operand) {
+    return loops->types[operand] == FLOAT32 && loops->strides[0][operand] == 1;
+}
+
+/* An operand's floats in a span: in place if they lie side by side, else in `buffer`. */
+INLINE const float *fetch(const nest *loops, const span *s, int operand, const void *base,
+                          float *buffer) {
+    if (is_plain(loops, operand)) return (const float *)base + s->at[operand];
+    gather_floats(buffer, base, loops->types[operand], s->at[operand], loops->strides[0][operand],
+                  s->length);
+    return buffer;
+}
+
+/* As `fetch`, but a broadcast operand is one vector. Its vector i is `load(floats + (i & mask))`. */
+typedef struct {
+    const float *floats;
+    int64_t mask;
+} operand;
+
+INLINE operand fetch_operand(const nest *loops, const span *s, int k, const void *base,
+                             float *buffer) {
+    if (loops->strides[0][k]) return (operand){fetch(loops, s, k, base, buffer), -1};
+    if (loops->types[k] == FLOAT32) store(buffer, splat(((const float *)base)[s->at[k]]));
+    else gather_floats(buffer, base, loops->types[k], s->at[k], 0, LANES);
+    return (operand){buffer, 0};
+}
+
+INLINE floats load_operand(operand x, int64_t i, int64_t n) {
+    return load_first(x.floats + (i & x.mask), n);
+}
+
+/* Where to write an output's floats. Follow with `put`, which moves them if need be. */
+INLINE float *place(const nest *loops, const span *s, int operand, void *base, float *buffer) {
+    return is_plain(loops, operand) ? (float *)base + s->at[operand] : buffer;
+}
+
+INLINE void put(const nest *loops, const span *s, int operand, void *base, const float *buffer) {
+    if (!is_plain(loops, operand))
+        scatter_floats(buffer, base, loops->types[operand], s->at[operand],
+                       loops->strides[0][operand], s->length);
+}
+
+/* An operand's base, moved to where a span of an outer nest starts. */
+INLINE void *moved(const nest *outer, const span *s, int operand, const void *base) {
+    return (char *)base + s->at[operand] * (outer->types[operand] == FLOAT32 ? 4 : 2);
+}

@@ -1,0 +1,64 @@
+/* Elementary functions of vectors. Each is within 4 units in the last place unless it says
+ * otherwise, passes NaN on, and gives its limit at the infinities. */
+#pragma once
+#include "vector.h"
+
+#define POLYNOMIAL(x, ...)                                             \
+    ({                                                                 \
+        static const float highest_first[] = {__VA_ARGS__};            \
+        floats x_ = (x), value = splat(highest_first[0]);              \
+        UNROLL for (size_t k = 1; k < sizeof highest_first / 4; k++)   \
+            value = multiply_add(value, x_, splat(highest_first[k]));  \
+        value;                                                         \
+    })
+
+INLINE floats power_of_two(ints n) { return (floats)((words)(n + 127) << 23); }
+
+/* Writes x as n·ln 2 + r with |r| <= (ln 2)/2, and returns exp(r) - 1. */
+INLINE floats reduced_expm1(floats x, ints *n) {
+    const floats rounder = splat(0x1.8p23f); /* sums near this are whole numbers */
+    floats shifted = multiply_add(x, splat((float)M_LOG2E), rounder), whole = shifted - rounder;
+    *n = (ints)((words)shifted - (words)rounder);
+    /* ln 2 in two parts, the first short enough for its product to be exact. */
+    floats r = multiply_add(whole, splat(-0x1.62e4p-1f), x);
+    r = multiply_add(whole, splat((float)(0x1.62e4p-1 - M_LN2)), r);
+    floats series = POLYNOMIAL(r, 1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2);
+    return multiply_add(series, r * r, r);
+}
+
+INLINE floats exponential(floats x) {
+    ints n;
+    floats fraction = reduced_expm1(below(splat(89), above(splat(-105), x)), &n) + 1;
+    /* In two steps, since neither end of the range has a power of two of its own. */
+    return fraction * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+}
+
+INLINE floats hyperbolic_tangent(floats x) {
+    ints n;
+    floats fraction = reduced_expm1(2 * below(splat(10), magnitude(x)), &n);
+    floats scale = power_of_two(n), expm1 = multiply_add(scale, fraction, scale - 1);
+    return (floats)((words)(expm1 / (expm1 + 2)) | ((words)x & 0x80000000));
+}
+
+INLINE floats sigmoid(floats x) {
+    floats small = exponential(-magnitude(x));
+    return choose(x < 0, small, splat(1)) / (1 + small);
+}
+
+INLINE floats softplus(floats x) {
+    /* log(1 + t) is 2·atanh(t / (2 + t)), whose series is short for t <= 1. */
+    floats t = exponential(-magnitude(x)), s = t / (2 + t);
+    floats series = POLYNOMIAL(s * s, 2.f / 13, 2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2);
+    return multiply_add(s, series, above(splat(0), x));
+}
+
+/* The normal distribution's Φ. In the far negative tail its relative error grows to 1e-5. */
+INLINE floats normal_cdf(floats x) {
+    floats size = magnitude(x), t = 4 / (4 + size);
+    /* A least-squares fit to Φ(-|x|)·exp(x²/2) / t, for |x| up to 14.5. */
+    floats fit = POLYNOMIAL(t, 0.0256156046f, -0.152171224f, 0.294550449f, -0.203674018f,
+                            0.200069547f, 0.0337534286f, 0.103506297f, 0.0985549316f,
+                            0.099794969f);
+    floats tail = exponential(-0.5f * size * size) * t * fit;
+    return choose(x < 0, tail, 1 - tail);
+}

@@ -1,0 +1,1 @@
+"""Kernels: the code that computes each primitive. They know no vendor and no network."""

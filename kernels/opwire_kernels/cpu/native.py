@@ -1,0 +1,79 @@
+"""Loads the C kernels for the best instruction set that this CPU has, and fills in their plans."""
+
+import importlib
+import os
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from opwire_kernels.host import usable_cpus
+
+SUPPORTED: list[str] = importlib.import_module("opwire_kernels.cpu._detect").supported.split()
+INSTRUCTION_SET = os.environ.get("OPWIRE_INSTRUCTION_SET") or SUPPORTED[-1]
+if INSTRUCTION_SET not in SUPPORTED:
+    raise ValueError(
+        f"OPWIRE_INSTRUCTION_SET is {INSTRUCTION_SET!r}; this CPU runs {', '.join(SUPPORTED)}"
+    )
+THREADS = usable_cpus()
+
+_module = importlib.import_module(f"opwire_kernels.cpu._{INSTRUCTION_SET}")
+_module.set_threads(THREADS)
+LANES: int = _module.lanes
+KERNELS: dict[str, str] = _module.plan_fields()
+
+NEST_RANK, NEST_OPERANDS = 8, 6
+# The C types that a plan's fields may have, besides pointers.
+_FIELD_TYPES: dict[str, Any] = {
+    "int64_t": np.int64,
+    "double": np.float64,
+    "window_axis": (np.int64, 7),
+    "nest": (np.int64, 2 + NEST_RANK + NEST_RANK * NEST_OPERANDS + NEST_OPERANDS),
+}
+
+# Roughly how many elements one core gets through in the time that it takes to hand over a task.
+GRAIN = 16384
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def share(items: int, cost: int = 1, multiple: int = 1) -> tuple[int, int]:
+    """How many of `items`, each as costly as `cost` elements, make a task; and how many tasks."""
+    tasks = max(1, min(items * cost // (2 * GRAIN), 8 * THREADS))
+    chunk = ceil_div(ceil_div(items, tasks), multiple) * multiple
+    return chunk, ceil_div(items, chunk)
+
+
+def launch(kernel: str, tasks: int, cost: int, /, **fields: Any) -> Callable[..., None]:
+    """A callable that runs `kernel` on arrays, which fill the leading fields left out here.
+
+    `cost` is the work in elements. The GIL is kept only for work too brief to be worth releasing.
+    """
+    plan = np.zeros((), _plan_type(KERNELS[kernel]))
+    names = plan.dtype.names or ()
+    arrays = len(names) - len(fields)
+    if set(names[arrays:]) != set(fields):
+        raise TypeError(f"{kernel} has the fields {names}, and was given {tuple(fields)}")
+    tables = []
+    for name, value in fields.items():
+        if plan.dtype[name] == np.uintp:
+            tables.append(value)
+        plan[name] = value.ctypes.data if plan.dtype[name] == np.uintp else value
+    brief = tasks == 1 and cost < GRAIN
+    return _module.Launch(kernel, plan.tobytes(), tables, arrays, tasks, brief)  # type: ignore[no-any-return]
+
+
+@cache
+def _plan_type(declarations: str) -> np.dtype[Any]:
+    """The layout of a C struct whose fields all take a multiple of 8 bytes."""
+    return np.dtype(
+        [
+            (name, np.uintp if star else _FIELD_TYPES[kind])
+            for kind, names in re.findall(r"(?:const )?(\w+) ([^;]+);", declarations)
+            for star, name in re.findall(r"(\*?)\s*(\w+)", names)
+        ]
+    )

@@ -1,0 +1,47 @@
+"""Plans the loops of csrc/nest.h."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout, Shape, merge_axes
+from opwire_kernels.cpu.native import NEST_OPERANDS, NEST_RANK
+
+# The dtypes that a nest reads and writes as floats, in the order of `enum element_type`.
+NEST_DTYPES = (dtypes.float32, dtypes.float16, dtypes.bfloat16)
+
+
+class Nest(NamedTuple):
+    # (extent, each operand's stride), the innermost loop first.
+    loops: list[tuple[int, Shape]]
+    size: int
+    packed: list[int]
+
+
+def nest(shape: Shape, operands: Sequence[Layout], axes: Iterable[int] | None = None) -> Nest | None:
+    """Loops over `axes` of `shape`, outermost first, for operands that broadcast to it.
+
+    None if they do not merge into few enough.
+    """
+    axes = list(range(len(shape)) if axes is None else axes)
+    strides = [operand.broadcast(shape).strides for operand in operands]
+    loops = merge_axes(*([values[axis] for axis in axes] for values in (shape, *strides)))[::-1]
+    if len(loops) > NEST_RANK:
+        return None
+    loops = loops or [(1, (0,) * len(operands))]
+    size = math.prod(extent for extent, _ in loops)
+    packed = [len(loops), size, *_padded([extent for extent, _ in loops], NEST_RANK)]
+    steps = [step for _, loop in loops for step in _padded(loop, NEST_OPERANDS)]
+    packed += _padded(steps, NEST_RANK * NEST_OPERANDS)
+    types = [NEST_DTYPES.index(x.dtype) if x.dtype in NEST_DTYPES else 0 for x in operands]
+    return Nest(loops, size, packed + _padded(types, NEST_OPERANDS))
+
+
+def memory_order(layout: Layout) -> list[int]:
+    """The axes from the outermost in memory to the innermost."""
+    return sorted(range(layout.ndim), key=lambda axis: -abs(layout.strides[axis]))
+
+
+def _padded(values: Sequence[int], length: int) -> list[int]:
+    return [*values, *[0] * (length - len(values))]

@@ -1,0 +1,62 @@
+import math
+
+import numpy as np
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout, Shape
+from opwire.prims.window import Padding
+from opwire_kernels.cpu.native import LANES, THREADS, launch, share
+from opwire_kernels.cpu.reduction import plan_reduction
+from opwire_kernels.cpu.staging import aligned, plain, staged
+from opwire_kernels.cpu.windows import window_axes
+from opwire_kernels.reference.window import counted_taps
+from opwire_kernels.table import Plan, tuned
+
+# Plans are cached, so their tables have to stay small.
+_MOST_SCALES = 2**20
+
+
+@tuned(prims.max_pool)
+@tuned(prims.avg_pool)
+def _pool(
+    x: Layout,
+    *,
+    out: Layout,
+    window: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    counted: Padding | None = None,
+) -> Plan | None:
+    if dtypes.accumulator(x.dtype) is not dtypes.float32:
+        return None
+    taps, spatial = math.prod(window), tuple(range(2, x.ndim))
+    if window == x.shape[2:] and not any(map(any, padding)):
+        kernel, divisor = ("max", 1) if counted is None else ("sum", taps)
+        return plan_reduction(kernel, x, out=out, axes=spatial, divisor=divisor)
+    scales = [np.ones(3 - len(window))]
+    if counted is not None:
+        if sum(out.shape[2:]) > _MOST_SCALES:
+            return None
+        counts = counted_taps(x.shape[2:], out.shape[2:], window, stride, padding, dilation, counted)
+        scales += [np.where(count, 1 / np.maximum(count, 1), np.nan) for count in counts]
+    depth, height, width = window_axes(plain(x), out, window, stride, padding, dilation)
+    rows = out.size // width.outputs
+    row_cost = width.inputs * depth.taps * height.taps + width.outputs * width.taps
+    chunk, tasks = share(rows, row_cost)
+    line_bytes = aligned(4 * (width.inputs + sum(padding[-1]) + LANES))
+    run = launch(
+        "max_pool" if counted is None else "avg_pool",
+        tasks,
+        rows * row_cost,
+        scales=np.concatenate(scales, dtype=np.float32),
+        rows=rows,
+        chunk=chunk,
+        line=line_bytes // 4,
+        depth=depth,
+        height=height,
+        width=width,
+    )
+    scratch = line_bytes * (THREADS if tasks > 1 else 1)
+    return staged(Plan(run, scratch), (x, out), (plain(x), plain(out)))

@@ -1,0 +1,53 @@
+"""Lets a kernel that takes plain float32 serve 16-bit floats and other strides, through scratch."""
+
+from collections.abc import Callable, Sequence
+
+from opwire import prims
+from opwire.prims.dtypes import accumulator
+from opwire.prims.layout import Layout, dense
+from opwire_kernels.arrays import Array, array_over
+from opwire_kernels.table import Plan, plan_call
+
+
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % 64
+
+
+def plain(layout: Layout, *, keeps_strides: bool = False) -> Layout:
+    """`layout` if it is wide and contiguous, or wide and `keeps_strides`; else one that is."""
+    wide = accumulator(layout.dtype)
+    if wide is layout.dtype and (keeps_strides or layout.contiguous):
+        return layout
+    return dense(wide, layout.shape)
+
+
+def _conversion(source: Layout, target: Layout) -> Callable[..., object]:
+    return plan_call(prims.cast, [source], (target,), {"dtype": target.dtype}).run
+
+
+def staged(plan: Plan, actual: Sequence[Layout], planned: Sequence[Layout]) -> Plan:
+    """Run a plan made for the `planned` layouts on `actual` ones. The last of each is the output."""
+    # Where in the scratch each differing operand goes.
+    places: dict[int, int] = {}
+    size = aligned(plan.scratch)
+    for position, (have, want) in enumerate(zip(actual, planned, strict=True)):
+        if have is not want:
+            places[position] = size
+            size += aligned(want.nbytes)
+    if not places:
+        return plan
+    last = len(actual) - 1
+    loads = {at: _conversion(actual[at], planned[at]) for at in places if at != last}
+    unload = _conversion(planned[last], actual[last]) if last in places else None
+
+    def run(*inputs: Array, out: Array, scratch: Array) -> None:
+        arrays = [*inputs, out]
+        for position, start in places.items():
+            arrays[position] = array_over(scratch[start:], planned[position])
+        for position, load in loads.items():
+            load(inputs[position], out=arrays[position])
+        plan.run(*arrays[:last], out=arrays[last], **({"scratch": scratch} if plan.scratch else {}))
+        if unload:
+            unload(arrays[last], out=out)
+
+    return Plan(run, size, plan.temporaries)

@@ -1,0 +1,82 @@
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.core import Primitive
+from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.table import kernel, wide_copies
+
+_UFUNCS: dict[Primitive, np.ufunc] = {
+    primitive: getattr(np, primitive.name)
+    for primitive in prims.ELEMENTWISE
+    if isinstance(getattr(np, primitive.name, None), np.ufunc)
+}
+for _primitive, _ufunc in _UFUNCS.items():
+    kernel(_primitive)(_ufunc)
+
+
+def _formula(primitive: Primitive, formula: Callable[[Array], Array]) -> None:
+    """A kernel that works `formula` out in float32 or wider and rounds once."""
+    kernel(primitive, temporaries=wide_copies(4))(lambda x, *, out: store(out, formula(widened(x))))
+
+
+def _gated(x: Array, gate: Array) -> Array:
+    return np.where(gate == 0, 0, x * gate)  # the limit at -inf is 0, not inf·0
+
+
+def _softplus(x: Array) -> Array:
+    return np.logaddexp(x, 0)  # type: ignore[no-any-return]
+
+
+def _gelu_tanh(x: Array) -> Array:
+    # (1 + tanh u) / 2 is sigmoid(2u), which keeps its accuracy in the negative tail.
+    return _gated(x, special.expit(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+_formula(prims.rsqrt, lambda x: 1 / np.sqrt(x))
+_formula(prims.erf, special.erf)
+_formula(prims.erfc, special.erfc)
+_formula(prims.sigmoid, special.expit)
+_formula(prims.silu, lambda x: _gated(x, special.expit(x)))
+_formula(prims.gelu, lambda x: _gated(x, special.ndtr(x)))
+_formula(prims.gelu_tanh, _gelu_tanh)
+_formula(prims.softplus, _softplus)
+_formula(prims.mish, lambda x: _gated(x, np.tanh(_softplus(x))))
+
+
+@kernel(prims.round)
+def round_half_to_even(x: Array, *, out: Array) -> None:
+    if x.dtype in dtypes.INTEGRAL:
+        out[...] = x
+    else:
+        np.rint(x, out=out)
+
+
+@kernel(prims.relu)
+def relu(x: Array, *, out: Array) -> None:
+    np.maximum(x, x.dtype.type(0), out=out)
+
+
+@kernel(prims.real)
+def real(x: Array, *, out: Array) -> None:
+    out[...] = x.real
+
+
+@kernel(prims.imag)
+def imag(x: Array, *, out: Array) -> None:
+    out[...] = x.imag if x.dtype in dtypes.COMPLEX else 0
+
+
+@kernel(prims.make_complex)
+def make_complex(x1: Array, x2: Array, *, out: Array) -> None:
+    out.real = x1
+    out.imag = x2
+
+
+@kernel(prims.where, temporaries=wide_copies(1))
+def where(condition: Array, x1: Array, x2: Array, *, out: Array) -> None:
+    out[...] = np.where(condition, x1, x2)

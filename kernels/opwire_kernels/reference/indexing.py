@@ -1,0 +1,65 @@
+import numpy as np
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.indexing import ScatterMode
+from opwire.prims.layout import Layout
+from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.table import kernel
+
+_COMBINE = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def checked_key(x: Array, indices: tuple[Array, ...], axis: int) -> tuple[slice | Array, ...]:
+    """The NumPy index that selects what the primitive does."""
+    for extent, index in zip(x.shape[axis:], indices, strict=False):
+        # NumPy would wrap a huge unsigned index round to a negative one.
+        for value in (int(index.min()), int(index.max())) if index.size else ():
+            if not -extent <= value < extent:
+                expected = f"expected {-extent} to {extent - 1}" if extent else "it is empty"
+                raise IndexError(
+                    f"index {value} is out of range for an axis of size {extent}; {expected}"
+                )
+    return (*[slice(None)] * axis, *indices)
+
+
+def _gather_bytes(_x: Layout, *indices: Layout, out: Layout, **_: object) -> int:
+    return out.nbytes + sum(8 * index.size for index in indices)
+
+
+@kernel(prims.gather, temporaries=_gather_bytes)
+def gather(x: Array, *indices: Array, out: Array, axis: int) -> None:
+    key = checked_key(x, indices, axis)
+    if len(indices) == 1 and x.flags.c_contiguous:
+        # In any mode but "raise", `take` writes straight to `out`.
+        x.take(indices[0].astype(np.intp, copy=False), axis, out, mode="wrap")
+    else:
+        out[...] = x[key]
+
+
+def _scatter_bytes(x: Layout, updates: Layout, *indices: Layout, **_: object) -> int:
+    widening = 2 * (x.nbytes + updates.nbytes) if x.dtype in dtypes.HALF else 0
+    return widening + sum(8 * index.size for index in indices)
+
+
+@kernel(prims.scatter, temporaries=_scatter_bytes)
+def scatter(
+    x: Array, updates: Array, *indices: Array, out: Array, axis: int, mode: ScatterMode
+) -> None:
+    # NumPy visits indices in memory order, which decides the winner among repeats.
+    key = checked_key(x, tuple(np.asarray(index, order="C") for index in indices), axis)
+    out[...] = x
+    if mode == "set":
+        out[key] = updates
+        return
+    totals = widened(out)
+    _COMBINE[mode].at(totals, key, widened(updates))  # type: ignore[arg-type]
+    if totals is not out:
+        store(out, totals)
+
+
+@kernel(prims.flat_nonzero, temporaries=lambda mask, *, out, count: mask.nbytes + out.nbytes)
+def flat_nonzero(mask: Array, *, out: Array, count: int) -> None:
+    positions = np.flatnonzero(mask)[:count]
+    out[: len(positions)] = positions
+    out[len(positions) :] = 0

@@ -1,0 +1,21 @@
+import numpy as np
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout
+from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.table import kernel
+
+
+def _operand_copies(*inputs: Layout, out: Layout) -> int:
+    if out.dtype in dtypes.HALF:
+        return sum(2 * x.nbytes for x in (*inputs, out))
+    return sum(x.nbytes for x in (*inputs, out) if not x.contiguous)
+
+
+@kernel(prims.matmul, temporaries=_operand_copies)
+def matmul(x1: Array, x2: Array, *, out: Array) -> None:
+    if out.dtype in dtypes.HALF:
+        store(out, widened(x1) @ widened(x2))
+    else:
+        np.matmul(x1, x2, out=out)

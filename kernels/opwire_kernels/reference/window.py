@@ -1,0 +1,111 @@
+import math
+from functools import reduce
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout, Shape
+from opwire.prims.window import Padding
+from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.table import kernel
+
+
+def windows(
+    x: Array, window: Shape, stride: Shape, padding: Padding, dilation: Shape, fill: float = 0
+) -> Array:
+    """A (N, C, positions..., taps...) view of `x` padded with `fill`."""
+    padded = np.pad(x, ((0, 0), (0, 0), *padding), constant_values=x.dtype.type(fill))
+    spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(window, dilation, strict=True))
+    every = sliding_window_view(padded, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    return every[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]  # type: ignore[no-any-return]
+
+
+def counted_taps(
+    extents: Shape,
+    positions: Shape,
+    window: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    counted: Padding,
+) -> list[Array]:
+    """For each axis, its factor in the divisor of `avg_pool` at each output position."""
+    counts = []
+    for axis, extent in enumerate(extents):
+        starts = np.arange(positions[axis]) * stride[axis] - padding[axis][0]
+        edges = np.array([[-counted[axis][0]], [extent + counted[axis][1]]])
+        taps_before = np.clip(-((starts - edges) // dilation[axis]), 0, window[axis])
+        counts.append(taps_before[1] - taps_before[0])
+    return counts
+
+
+def padded_bytes(x: Layout, *_inputs: Layout, out: Layout, padding: Padding, **_: object) -> int:
+    extents = (extent + sum(pair) for extent, pair in zip(x.shape[2:], padding, strict=True))
+    return (math.prod((*x.shape[:2], *extents)) + x.size + 2 * out.size) * max(x.dtype.itemsize, 4)
+
+
+def _conv_bytes(
+    x: Layout, weight: Layout, *_bias: Layout, out: Layout, padding: Padding, **_: object
+) -> int:
+    patches = math.prod((x.shape[1], *weight.shape[2:], *out.shape[2:]))
+    extra = (patches + weight.size) * max(x.dtype.itemsize, 4)
+    return padded_bytes(x, out=out, padding=padding) + extra
+
+
+@kernel(prims.conv, temporaries=_conv_bytes)
+def conv(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    out: Array,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    groups: int,
+) -> None:
+    rank, depth = x.ndim - 2, math.prod(weight.shape[1:])
+    filters = widened(weight).reshape(groups, len(weight) // groups, depth)
+    patches = windows(widened(x), weight.shape[2:], stride, padding, dilation)
+    taps_first = np.moveaxis(patches, range(-rank, 0), range(2, 2 + rank))
+    for sample, result in zip(taps_first, out, strict=True):
+        columns = sample.reshape(groups, depth, result[0].size)
+        sums = (filters @ columns).reshape(result.shape)
+        if bias is not None:
+            sums += widened(bias).reshape(-1, *[1] * rank)
+        store(result, sums)
+
+
+def _over_taps(ufunc: np.ufunc, patches: Array, window: Shape) -> Array:
+    """Reduce the tap axes, with the longer of the two loops inside NumPy."""
+    rank = len(window)
+    if math.prod(window) ** 2 > patches.size // 64:
+        return ufunc.reduce(patches, tuple(range(-rank, 0)))  # type: ignore[no-any-return]
+    return reduce(ufunc, (patches[(..., *tap)] for tap in np.ndindex(window)))
+
+
+@kernel(prims.max_pool, temporaries=padded_bytes)
+def max_pool(
+    x: Array, *, out: Array, window: Shape, stride: Shape, padding: Padding, dilation: Shape
+) -> None:
+    lowest = np.iinfo(x.dtype).min if x.dtype in dtypes.INTEGRAL else -np.inf
+    patches = windows(widened(x), window, stride, padding, dilation, lowest)
+    store(out, _over_taps(np.maximum, patches, window))
+
+
+@kernel(prims.avg_pool, temporaries=padded_bytes)
+def avg_pool(
+    x: Array,
+    *,
+    out: Array,
+    window: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    counted: Padding,
+) -> None:
+    sums = _over_taps(np.add, windows(widened(x), window, stride, padding, dilation), window)
+    counts = counted_taps(x.shape[2:], out.shape[2:], window, stride, padding, dilation, counted)
+    store(out, sums / reduce(np.multiply.outer, counts).astype(sums.dtype))

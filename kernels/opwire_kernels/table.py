@@ -1,0 +1,87 @@
+"""The kernel tables, and the `Plan` that a kernel makes for one call."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from opwire.prims.core import Attrs, Primitive
+from opwire.prims.layout import Layout
+
+
+class Plan(NamedTuple):
+    """How to run a primitive on operands of given layouts.
+
+    `run(*inputs, out=...)` writes every element of `out`, which is an array or a tuple of them,
+    and changes no input. It raises IndexError or ValueError for values that it cannot take.
+    """
+
+    run: Callable[..., object]
+    # Bytes of aligned memory that `run` is lent as `scratch=`, a uint8 array.
+    scratch: int = 0
+    # Bytes that `run` may take from NumPy, counted against the memory limit while it runs.
+    temporaries: int = 0
+
+
+# Called as `planner(*input_layouts, out=layout or layouts, **attrs)`. None declines the call.
+Planner: TypeAlias = Callable[..., Plan | None]
+# Called as a planner is, and returns bytes.
+Estimate: TypeAlias = Callable[..., int]
+Function = TypeVar("Function", bound=Callable[..., object])
+
+REFERENCE: dict[Primitive, Planner] = {}
+TUNED: dict[Primitive, Planner] = {}
+
+
+def wide_copies(count: int) -> Estimate:
+    """Room for `count` copies of the largest operand, at 4 bytes an element or more."""
+
+    def estimate(*inputs: Layout, out: Layout | tuple[Layout, ...], **_: object) -> int:
+        operands = (*inputs, *(out if isinstance(out, tuple) else (out,)))
+        return count * max(x.size * max(x.dtype.itemsize, 4) for x in operands)
+
+    return estimate
+
+
+def kernel(
+    primitive: Primitive, *, temporaries: Estimate | None = None
+) -> Callable[[Function], Function]:
+    """Register `function(*arrays, out=..., **attrs)` as the primitive's reference kernel."""
+
+    def register(function: Function) -> Function:
+        def plan(*inputs: Layout, out: object, **attrs: object) -> Plan:
+            estimate = temporaries(*inputs, out=out, **attrs) if temporaries else 0
+            return Plan(partial(function, **attrs) if attrs else function, temporaries=estimate)
+
+        REFERENCE[primitive] = plan
+        return function
+
+    return register
+
+
+def tuned(primitive: Primitive) -> Callable[[Planner], Planner]:
+    """Register a planner that is offered each call on non-empty operands before the reference."""
+
+    def register(planner: Planner) -> Planner:
+        TUNED[primitive] = planner
+        return planner
+
+    return register
+
+
+def plan_call(
+    primitive: Primitive,
+    inputs: Sequence[Layout],
+    outputs: tuple[Layout, ...],
+    attrs: Attrs,
+    *,
+    use_tuned: bool = True,
+) -> Plan:
+    if not any(layout.size for layout in outputs):
+        return Plan(lambda *_, out: None)
+    out = outputs[0] if len(outputs) == 1 else outputs
+    plan = None
+    if use_tuned and primitive in TUNED and all(layout.size for layout in (*inputs, *outputs)):
+        plan = TUNED[primitive](*inputs, out=out, **attrs)
+    plan = plan or REFERENCE[primitive](*inputs, out=out, **attrs)
+    assert plan is not None
+    return plan

@@ -1,0 +1,1 @@
+"""The opwire server: an engine that runs batches, and the HTTP interface to it."""

@@ -1,0 +1,68 @@
+"""The FastAPI application."""
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+import opwire
+from opwire.wire.errors import InvalidRequestError, NotFoundError, OpwireError
+from opwire.wire.messages import Status
+from opwire_service.api import contexts, ops, socket, transfers
+from opwire_service.api.auth import RequireToken
+from opwire_service.api.codec import refusal, respond
+from opwire_service.api.openapi import complete_document, described
+from opwire_service.engine.engine import Engine
+
+health = APIRouter(tags=["health"])
+
+
+@health.get("/health/live", openapi_extra={"security": []})
+async def live() -> dict[str, bool]:
+    """Whether the process answers."""
+    return {"live": True}
+
+
+@health.get("/health/ready", openapi_extra={"security": []})
+async def ready() -> dict[str, bool]:
+    """Whether it takes work. The engine is up before the port is served."""
+    return {"ready": True}
+
+
+@health.get("/v1/status", **described(answer=Status))
+async def status(request: Request) -> Response:
+    """What the server is, and how busy."""
+    return respond(request.headers, contexts.engine_of(request).status())
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, OpwireError):
+        return refusal(request.headers, error)
+    if isinstance(error, RequestValidationError):
+        return refusal(request.headers, InvalidRequestError(ops.describe_problems(error.errors())))
+    if not isinstance(error, HTTPException):  # the server logs it after this
+        return refusal(request.headers, OpwireError("the server failed; its log has the cause"))
+    kind = NotFoundError if error.status_code == NotFoundError.status else InvalidRequestError
+    message = f"{error.detail}; /openapi.json lists the routes"
+    response = refusal(request.headers, kind(message), error.status_code)
+    response.headers.update(error.headers or {})
+    return response
+
+
+def create_app(engine: Engine, token: str) -> FastAPI:
+    app = FastAPI(
+        title="opwire",
+        version=opwire.__version__,
+        # These pages load scripts from a CDN, and the hooks would export users' error text.
+        docs_url=None,
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers=dict.fromkeys(
+            (OpwireError, RequestValidationError, HTTPException, Exception), _refuse
+        ),
+    )
+    app.state.engine = engine
+    for router in (contexts.router, socket.router, transfers.router, ops.router, health):
+        app.include_router(router)
+    app.add_middleware(RequireToken, token=token)
+    complete_document(app)
+    return app

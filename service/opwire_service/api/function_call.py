@@ -1,0 +1,159 @@
+"""Runs one public function for an HTTP caller, through the same client code as Python callers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+import opwire
+from opwire.array_api.reading import to_numpy
+from opwire.runtime.buffers import Buffer
+from opwire.runtime.current import using
+from opwire.wire.calls import dtype_named, layout_from
+from opwire.wire.errors import LimitError
+from opwire.wire.messages import Message, TensorLayout
+from opwire_service.api.inline_tensors import (
+    NON_FINITE,
+    Encoding,
+    read_tensor,
+    write_float,
+    write_tensor,
+)
+from opwire_service.embedded import EmbeddedTransport
+from opwire_service.engine.engine import Engine
+
+MAX_CALL_BYTES = 256 * 2**20
+_MAX_LISTED_ELEMENTS = 2**24
+
+
+class FunctionCall(BaseModel):
+    """The arguments of a function, and where its results go."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    context: str | None = Field(None, description="The context that handles belong to.")
+    keep: bool = Field(False, description="Leave tensor results in the context, as handles.")
+    encoding: Literal["data", "base64"] = Field("data", description="How tensors come back.")
+
+
+class _HeldTensor(Message):
+    """A buffer of the context, read as it was made unless a layout is given."""
+
+    handle: int
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    strides: tuple[int, ...] | None = None
+    offset: int = 0
+
+
+class Invocation:
+    """The tensors of one call. Leaving the `with` block frees all but the results that it keeps."""
+
+    def __init__(self, engine: Engine, call: FunctionCall) -> None:
+        if call.keep and call.context is None:
+            raise ValueError("`keep` needs a `context` to keep the results in")
+        self._call = call
+        session = engine.new_session() if call.context is None else engine.find(call.context)
+        self._owner = session.context
+        self._made: set[int] = set()
+        # Held to the end, or their finalizers would free the caller's handles.
+        self._borrowed: dict[int, Buffer] = {}
+        transport = EmbeddedTransport(engine, self._owner)
+        self._client = opwire.Context(transport, self._numbers(), tended=False)
+
+    def __enter__(self) -> "Invocation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+        with self._owner.lock:
+            self._owner.registry.free(list(self._made))
+
+    def run(self, function: Callable[..., Any], encoding: Encoding) -> list[Any]:
+        with using(self._client):
+            kwargs = {name: self._argument(value) for name, value in self._call.kwargs.items()}
+            result = function(*map(self._argument, self._call.args), **kwargs)
+            tensors: list[opwire.Tensor] = []
+            slots: list[dict[str, Any]] = []
+            outputs = [
+                _document(value, tensors, slots)
+                for value in (result if isinstance(result, tuple | list) else (result,))
+            ]
+            spelled = self._keep(tensors) if self._call.keep else self._fetch(tensors, encoding)
+        for slot, tensor in zip(slots, spelled, strict=True):
+            slot.update(tensor)
+        return outputs
+
+    def _numbers(self) -> Iterator[int]:
+        for number in self._owner.own_numbers:
+            self._made.add(number)
+            yield number
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._argument(item) for item in value]
+        if isinstance(value, str):
+            return NON_FINITE.get(value, value)
+        if not isinstance(value, dict):
+            return value
+        if "handle" in value:
+            return self._borrow(msgspec.convert(value, _HeldTensor))
+        if value.keys() == {"dtype"}:
+            return dtype_named(value["dtype"])
+        if value.keys() == {"real", "imag"}:
+            return complex(self._argument(value["real"]), self._argument(value["imag"]))
+        return opwire.asarray(read_tensor(value))
+
+    def _borrow(self, held: _HeldTensor) -> opwire.Tensor:
+        registry = self._owner.registry
+        if held.handle in self._made:
+            raise opwire.NotFoundError(f"handle {held.handle} is not known")
+        layout = whole = registry.buffer(held.handle).layout
+        if (held.dtype, held.shape, held.strides) != (None, None, None):
+            shape = whole.shape if held.shape is None else held.shape
+            layout = layout_from(TensorLayout(held.dtype or whole.dtype.name, shape, held.strides))
+        registry.resolve((held.handle, held.offset), layout)
+        if held.handle not in self._borrowed:
+            self._borrowed[held.handle] = Buffer(self._client, held.handle, whole)
+        return opwire.Tensor(self._borrowed[held.handle], layout, held.offset if layout.size else 0)
+
+    def _keep(self, tensors: list[opwire.Tensor]) -> list[dict[str, Any]]:
+        """Each result gets a row-major buffer of its own, so that freeing it touches no other."""
+        kept: dict[int, opwire.Tensor] = {}
+        for x in tensors:
+            handle = x.buffer.handle
+            owned = handle in self._made and handle not in kept and x.layout is x.buffer.layout
+            result = x if owned and x.layout.contiguous else x.copy()
+            kept[result.buffer.handle] = result
+        opwire.current_stream().synchronize()
+        self._made -= kept.keys()
+        return [{"handle": n, "dtype": x.dtype.name, "shape": x.shape} for n, x in kept.items()]
+
+    def _fetch(self, tensors: list[opwire.Tensor], encoding: Encoding) -> list[dict[str, Any]]:
+        if sum(x.nbytes for x in tensors) > MAX_CALL_BYTES:
+            raise LimitError(f"the results are over {MAX_CALL_BYTES} bytes; use `keep`")
+        if encoding == "data" and sum(x.size for x in tensors) > _MAX_LISTED_ELEMENTS:
+            raise LimitError(f"the results have over {_MAX_LISTED_ELEMENTS} elements; use base64")
+        if not tensors:
+            opwire.current_stream().synchronize()
+            return []
+        return [write_tensor(array, encoding) for array in to_numpy(tensors)]
+
+
+def _document(value: Any, tensors: list[opwire.Tensor], slots: list[dict[str, Any]]) -> Any:
+    """`value` as plain data, with an empty slot where each tensor goes."""
+    if isinstance(value, opwire.Tensor | np.ndarray):
+        tensors.append(opwire.asarray(value))
+        slots.append({})
+        return slots[-1]
+    if isinstance(value, list | tuple):
+        return [_document(item, tensors, slots) for item in value]
+    if isinstance(value, np.dtype):
+        return {"dtype": value.name}
+    if isinstance(value, complex):
+        return {"real": write_float(value.real), "imag": write_float(value.imag)}
+    return write_float(value) if isinstance(value, float) else value

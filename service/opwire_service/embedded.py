@@ -1,0 +1,80 @@
+"""The transport to an engine in the client's own process."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+
+import msgspec
+
+from opwire.runtime.transport import Ledger, Ticket
+from opwire.wire.messages import Batch, MemoryStats, Reply, Status
+from opwire.wire.pieces import pieces_of
+from opwire_service.engine.context import Context
+from opwire_service.engine.engine import Engine
+from opwire_service.engine.settings import EngineSettings
+
+_decode_batch = msgspec.msgpack.Decoder(Batch).decode
+
+
+class EmbeddedTransport:
+    """Hands the engine the same encoded batches that a socket would carry."""
+
+    address = "embedded"
+
+    def __init__(self, engine: Engine, shared: Context | None = None) -> None:
+        """Work in a context of its own, or in `shared`, which it then leaves open."""
+        self.ledger = Ledger()
+        self._engine = engine
+        self._session = engine.new_session(shared)
+        self._owns_context = shared is None
+        self._arrived = threading.Condition()
+        self._registry = self._session.context.registry
+        self.info = engine.describe(self._session.context)
+
+    def send(self, ticket: Ticket) -> None:
+        # Earlier ones too: Ctrl-C may have come between a batch's numbering and its sending.
+        for unsent in self.ledger.unsent():
+            self._session.submit(_decode_batch(unsent.encoded), self._engine.plans.for_msgpack)
+            if isinstance(reply := self._session.watch(unsent.number, self._deliver), Reply):
+                self.ledger.deliver(reply)
+            self.ledger.sent = unsent.number + 1
+
+    def receive(self, ticket: Ticket, timeout: float) -> None:
+        with self._arrived:
+            self._arrived.wait_for(lambda: ticket.reply is not None, timeout)
+
+    def upload(self, handle: int, size: int, pieces: Callable[[int], Iterable[memoryview]]) -> None:
+        filling = self._registry.upload(handle)
+        for piece in pieces(0):
+            filling.write(filling.state.received, piece)
+
+    def download(self, handle: int) -> Iterator[bytes | memoryview]:
+        snapshot = self._registry.download(handle)
+        yield from pieces_of(snapshot.array)
+
+    def memory_stats(self) -> MemoryStats:
+        return self._session.context.memory_stats()
+
+    def status(self) -> Status:
+        return self._engine.status()
+
+    def close(self) -> None:
+        if self._owns_context:
+            self._session.context.close()
+
+    def _deliver(self, reply: Reply) -> None:
+        with self._arrived:
+            self.ledger.deliver(reply)
+            self._arrived.notify_all()
+
+
+@cache
+def _engine(settings: str, _process: int) -> Engine:
+    """One engine for each choice of settings. A forked child lacks its parent's workers."""
+    return Engine(EngineSettings.model_validate_json(settings))
+
+
+def open_transport(**settings: object) -> EmbeddedTransport:
+    chosen = EngineSettings(**settings)  # type: ignore[arg-type]
+    return EmbeddedTransport(_engine(chosen.model_dump_json(), os.getpid()))

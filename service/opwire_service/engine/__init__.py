@@ -1,0 +1,1 @@
+"""The engine: memory, streams and workers. It knows no HTTP."""

@@ -1,0 +1,86 @@
+"""A caching allocator of aligned blocks, under a limit."""
+
+import threading
+from contextlib import suppress
+
+import numpy as np
+
+from opwire.wire.errors import OutOfMemoryError
+from opwire.wire.units import format_bytes
+from opwire_kernels.arrays import Array
+
+ALIGNMENT = 64
+_COARSEST_STEP = 2**20
+_LEAST_CACHE = 256 * 2**20
+
+
+def block_size(nbytes: int) -> int:
+    """Round up by at most a sixteenth, so that results of nearly one size share blocks."""
+    step = ALIGNMENT if nbytes <= 1024 else min(1 << (nbytes.bit_length() - 5), _COARSEST_STEP)
+    return -(-nbytes // step) * step
+
+
+class Allocator:
+    """Hands out uint8 arrays, and keeps returned ones so that their pages stay mapped."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.allocated = 0
+        self.peak = 0
+        self.cached = 0
+        self.allocations = 0
+        # Reentrant, because the garbage collector may release a block at any point.
+        self._lock = threading.RLock()
+        self._free: dict[int, list[Array]] = {}
+
+    def allocate(self, size: int) -> Array:
+        """A block with arbitrary contents. `size` comes from `block_size`."""
+        with self._lock:
+            self.allocations += 1
+            if blocks := self._free.get(size):
+                self.cached -= size
+                self.allocated += size
+                self.peak = max(self.peak, self.allocated)
+                return blocks.pop()
+            self.reserve(size)
+        with suppress(MemoryError):
+            memory = np.empty(size + ALIGNMENT, np.uint8)
+            start = -memory.__array_interface__["data"][0] % ALIGNMENT
+            return memory[start : start + size]
+        self.unreserve(size)
+        raise OutOfMemoryError(f"the server's host refused {format_bytes(size)} of memory")
+
+    def release(self, block: Array) -> None:
+        size = len(block)
+        with self._lock:
+            self.allocated -= size
+            self.cached += size
+            self._free.setdefault(size, []).append(block)
+
+    def reserve(self, size: int) -> None:
+        """Count `size` bytes, which the caller takes elsewhere, against the limit."""
+        with self._lock:
+            if self.allocated + size > self.limit:
+                raise OutOfMemoryError(
+                    f"needs {format_bytes(size)}, but {format_bytes(self.allocated)} of the "
+                    f"server's {format_bytes(self.limit)} is in use; delete tensors, work in "
+                    "smaller pieces, or raise the memory limit (OPWIRE_MEMORY_LIMIT)"
+                )
+            self.allocated += size
+            self.peak = max(self.peak, self.allocated)
+            self.trim(min(self.limit - self.allocated, max(self.peak, _LEAST_CACHE)))
+
+    def unreserve(self, size: int) -> None:
+        with self._lock:
+            self.allocated -= size
+
+    def trim(self, keep: int = 0) -> None:
+        """Give cached blocks back to the host, oldest size first, until `keep` bytes remain."""
+        with self._lock:
+            while self.cached > keep:
+                size = next(iter(self._free))
+                if blocks := self._free[size]:
+                    blocks.pop()
+                    self.cached -= size
+                else:
+                    del self._free[size]

@@ -1,0 +1,142 @@
+"""Device memory, and the views of it that kernels are given.
+
+The registry, queued steps and downloads all hold a buffer by plain reference, so its block goes
+back to the allocator at the moment the last of them lets go.
+"""
+
+import weakref
+from typing import Protocol
+
+import numpy as np
+
+from opwire.prims.layout import Layout
+from opwire.wire.errors import InvalidRequestError
+from opwire.wire.messages import Failure
+from opwire_kernels.arrays import Array, array_over
+from opwire_service.engine.allocator import Allocator, block_size
+
+
+class Incident:
+    """A failure on its way to the client, which hears of it once."""
+
+    __slots__ = ("delivered", "failure")
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+        self.delivered = False
+
+
+class Source(Protocol):
+    """An operand whose handle, layout and offset have been checked."""
+
+    @property
+    def array(self) -> Array: ...
+    @property
+    def buffer(self) -> "Buffer | None": ...
+    @property
+    def trouble(self) -> Failure | Incident | None: ...
+
+
+class Buffer:
+    """The memory behind a handle. It gets its block when the step that fills it runs."""
+
+    __slots__ = ("allocator", "array", "block", "layout", "snapshots", "trouble")
+
+    array: Array
+
+    def __init__(self, allocator: Allocator, layout: Layout) -> None:
+        self.allocator = allocator
+        self.layout = layout
+        self.block: Array | None = None
+        # A Failure means that it holds no values; an Incident, that a write to it was skipped.
+        self.trouble: Failure | Incident | None = None
+        self.snapshots: weakref.WeakSet[Snapshot] | None = None
+
+    def __del__(self) -> None:
+        if self.block is not None:
+            self.allocator.release(self.block)
+
+    @property
+    def buffer(self) -> "Buffer":
+        return self
+
+    def allocate(self) -> Array:
+        layout = self.layout
+        block = self.block = self.allocator.allocate(block_size(layout.nbytes))
+        if layout.contiguous:
+            self.array = np.ndarray(layout.shape, layout.dtype, block)
+        else:
+            self.array = array_over(block, layout)
+        return self.array
+
+    def release(self) -> None:
+        block, self.block = self.block, None
+        if block is not None:
+            self.allocator.release(block)
+
+    def prepare_for_write(self) -> None:
+        """Leave the present contents to the downloads that are under way."""
+        if self.snapshots:
+            spare = Buffer(self.allocator, self.layout)
+            spare.allocate()[...] = self.array
+            self.block, spare.block = spare.block, self.block
+            self.array, spare.array = spare.array, self.array
+            for snapshot in self.snapshots:
+                snapshot.keeper = spare
+            self.snapshots = None
+
+
+class View:
+    """Part of a buffer, or all of it under another layout."""
+
+    __slots__ = ("buffer", "layout", "offset")
+
+    def __init__(self, buffer: Buffer, layout: Layout, offset: int) -> None:
+        _require_inside(layout, offset, buffer.layout.nbytes)
+        self.buffer = buffer
+        self.layout = layout
+        self.offset = offset
+
+    @property
+    def array(self) -> Array:
+        assert self.buffer.block is not None
+        return array_over(self.buffer.block, self.layout, self.offset)
+
+    @property
+    def trouble(self) -> Failure | Incident | None:
+        return self.buffer.trouble
+
+
+class Constant:
+    """Bytes that came inside a batch."""
+
+    __slots__ = ("array",)
+
+    buffer = None
+    trouble = None
+
+    def __init__(self, data: bytes, layout: Layout, offset: int) -> None:
+        _require_inside(layout, offset, len(data))
+        self.array = array_over(data, layout, offset)
+
+
+class Snapshot:
+    """A view as it stood at a read, held for a download. Later writes do not show in it."""
+
+    def __init__(self, source: Source) -> None:
+        self.array = source.array
+        self.keeper = source.buffer
+        if self.keeper is not None:
+            if self.keeper.snapshots is None:
+                self.keeper.snapshots = weakref.WeakSet()
+            self.keeper.snapshots.add(self)
+
+
+def _require_inside(layout: Layout, offset: int, nbytes: int) -> None:
+    if layout.size and (
+        offset + layout.lowest < 0 or (offset + layout.highest + 1) * layout.dtype.itemsize > nbytes
+    ):
+        raise InvalidRequestError(
+            f"a {layout.dtype} view of shape {layout.shape}, strides {layout.strides} and "
+            f"offset {offset} reaches outside its buffer of {nbytes} bytes"
+        )

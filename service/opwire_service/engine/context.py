@@ -1,0 +1,91 @@
+"""One client's handles and streams."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable
+from itertools import count
+
+from opwire.wire.messages import Batch, Failure, MemoryStats
+from opwire_service.engine.admission import PlanLookup, admit
+from opwire_service.engine.allocator import Allocator
+from opwire_service.engine.jobs import Job, Stream
+from opwire_service.engine.registry import Registry
+from opwire_service.engine.scheduler import Scheduler
+
+LOST = "the context is gone: it was closed, its lease ran out, or the server restarted"
+
+
+class Context:
+    def __init__(self, allocator: Allocator, scheduler: Scheduler) -> None:
+        self.id = secrets.token_urlsafe(18)
+        self.registry = Registry(allocator)
+        # Handles and stream numbers for work that the server submits on the client's behalf.
+        self.own_numbers = count(-1, -1)
+        self.last_seen = time.monotonic()
+        self.closed = False
+        # Held while a batch is admitted, so that its checks and its place in the order agree.
+        self.lock = threading.RLock()
+        self._scheduler = scheduler
+        self._streams: dict[int, Stream] = {}
+        self._unfinished: dict[Job, None] = {}
+
+    def enqueue(
+        self,
+        batch: Batch,
+        plan: PlanLookup,
+        after: Iterable[Job],
+        data: list[bytes],
+        on_finish: Callable[[Job], None],
+    ) -> tuple[Job, bool]:
+        """Admit a batch. Returns its job, and whether the caller must start its stream."""
+        steps = admit(batch, self.registry, plan, data)
+        stream = self._streams.get(batch.stream) or self._streams.setdefault(batch.stream, Stream())
+        job = Job(batch, stream, steps, on_finish)
+        # Work on other streams is ordered wherever either side changes what the other touches.
+        earlier = [
+            other
+            for other in self._unfinished
+            if other.stream is not stream and (batch.wait == "context" or job.conflicts_with(other))
+        ]
+        earlier += after
+        self._unfinished[job] = None
+        # Queued steps hold their buffers, so each free takes effect at the buffer's last use.
+        self.registry.free(batch.free)
+        return job, self._scheduler.enqueue(job, earlier)
+
+    def retire(self, job: Job) -> Failure | None:
+        """Forget a finished job, and return the error that it waited for, if there is one."""
+        del self._unfinished[job]
+        batch = job.batch
+        failure = None
+        if batch.reads or batch.wait != "none":
+            streams = list(self._streams.items()) if batch.wait == "context" else []
+            for number, stream in [(batch.stream, job.stream), *streams]:
+                if (incident := stream.incident) is not None:
+                    incident.delivered, failure = True, incident.failure
+                    if not stream.jobs:
+                        del self._streams[number]
+                    break
+        if len(job.stream.jobs) == 1 and job.stream.incident is None:
+            self._streams.pop(batch.stream, None)
+        return failure
+
+    def memory_stats(self) -> MemoryStats:
+        allocator = self.registry.allocator
+        blocks = [buffer.block for buffer in list(self.registry.buffers.values())]
+        return MemoryStats(
+            allocated_bytes=sum(len(block) for block in blocks if block is not None),
+            buffers=len(blocks),
+            server_allocated_bytes=allocator.allocated,
+            server_peak_bytes=allocator.peak,
+            server_reserved_bytes=allocator.allocated + allocator.cached,
+            limit_bytes=allocator.limit,
+        )
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            for job in self._unfinished:
+                job.cancelled = True
+            self.registry.clear()

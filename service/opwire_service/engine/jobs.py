@@ -1,0 +1,143 @@
+"""A job is one admitted batch; a stream is a queue of jobs."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import cached_property
+from time import perf_counter
+
+import numpy as np
+
+from opwire.wire import errors
+from opwire.wire.messages import Batch, Failure
+from opwire_service.engine.allocator import Allocator
+from opwire_service.engine.buffers import Incident
+from opwire_service.engine.steps import Step, abandon
+
+logger = logging.getLogger("opwire.engine")
+
+_ERROR_OF_KERNEL: dict[type[Exception], type[errors.OpwireError]] = {
+    MemoryError: errors.OutOfMemoryError,
+    IndexError: errors.IndexOutOfRangeError,
+    np.linalg.LinAlgError: errors.LinAlgError,
+    ValueError: errors.InvalidValueError,
+}
+
+
+class Progress(Enum):
+    FINISHED = auto()
+    PAUSED = auto()
+    # Out of memory, which earlier work on other streams may yet give back.
+    STARVED = auto()
+
+
+class Stream:
+    def __init__(self) -> None:
+        self.jobs: deque[Job] = deque()
+        # Whether a thread is running it, or it is in the workers' queue.
+        self.active = False
+        self._incident: Incident | None = None
+
+    @property
+    def incident(self) -> Incident | None:
+        """The first failure that the client has not heard of."""
+        incident = self._incident
+        return None if incident is None or incident.delivered else incident
+
+    def report(self, incident: Incident) -> None:
+        if self.incident is None:
+            self._incident = incident
+
+
+class Job:
+    def __init__(
+        self, batch: Batch, stream: Stream, steps: list[Step], on_finish: Callable[["Job"], None]
+    ) -> None:
+        self.batch = batch
+        self.stream = stream
+        self.steps = deque(steps)
+        self.on_finish = on_finish
+        self.cancelled = False
+        # How many jobs on other streams must finish first, and the jobs that wait for this one.
+        self.blockers = 0
+        self.dependents: list[Job] = []
+        self._starved: Step | None = None
+
+    @cached_property
+    def footprint(self) -> tuple[set[int], set[int]]:
+        """The handles that the job touches, and those among them that it fills or writes to."""
+        batch = self.batch
+        used = [read.source for read in batch.reads]
+        written = [upload.handle for upload in batch.uploads]
+        targets = []
+        for instruction in batch.instructions:
+            used += instruction.inputs
+            written += instruction.outputs
+            if not instruction.outputs:  # copy_into
+                targets += instruction.inputs[: len(instruction.inputs) // 2]
+        changed = _handles(targets).union(written)
+        return _handles(used) | changed, changed
+
+    def conflicts_with(self, other: "Job") -> bool:
+        (touched, changed), (other_touched, other_changed) = self.footprint, other.footprint
+        return not (touched.isdisjoint(other_changed) and changed.isdisjoint(other_touched))
+
+    def advance(self, allocator: Allocator, deadline: float, *, small_only: bool) -> Progress:
+        steps = self.steps
+        while steps and not self.cancelled:
+            step = steps[0]
+            if (small_only and not step.small) or perf_counter() > deadline:
+                return Progress.PAUSED
+            try:
+                for source in step.inputs:
+                    if source.trouble is not None and self._inherits_failure(step):
+                        break
+                else:
+                    step.run(allocator)
+            except Exception as error:
+                if isinstance(error, MemoryError) and self._starved is not step:
+                    self._starved = step
+                    for output in step.outputs:
+                        output.release()
+                    return Progress.STARVED
+                self._fail(step, _failure(step, error))
+            # Dropping the step is what frees the buffers it was the last to use.
+            steps.popleft()
+            self._starved = None
+        steps.clear()
+        return Progress.FINISHED
+
+    def _inherits_failure(self, step: Step) -> bool:
+        for source in step.inputs:
+            if isinstance(source.trouble, Failure):
+                self._fail(step, source.trouble)
+                return True
+        for source in step.inputs:
+            if isinstance(source.trouble, Incident) and source.buffer is not None:
+                self.stream.report(source.trouble)
+                if source.trouble.delivered:
+                    source.buffer.trouble = None
+        return False
+
+    def _fail(self, step: Step, failure: Failure) -> None:
+        incident = self.stream.incident
+        if incident is None or incident.failure is not failure:
+            incident = Incident(failure)
+        self.stream.report(incident)
+        abandon(step, incident)
+
+
+def _handles(operands: list[int | bytes | tuple[int | bytes, int]]) -> set[int]:
+    held = (operand[0] if isinstance(operand, tuple) else operand for operand in operands)
+    return {handle for handle in held if isinstance(handle, int)}
+
+
+def _failure(step: Step, error: Exception) -> Failure:
+    for raised, reported in _ERROR_OF_KERNEL.items():
+        if isinstance(error, raised):
+            return Failure(reported.code, f"{step.name}: {error}", step.site)
+    logger.error("the kernel of %s failed", step.name, exc_info=error)
+    # A log handler may keep the error, and its frames hold the step's buffers.
+    error.__traceback__ = None
+    return Failure(errors.OpwireError.code, f"{step.name}: the kernel failed: {error!r}", step.site)

@@ -1,0 +1,86 @@
+"""What a context's handles stand for."""
+
+import numpy as np
+
+from opwire.prims.layout import Layout
+from opwire.wire.errors import InvalidRequestError, NotFoundError
+from opwire.wire.messages import Failure, Operand, UploadState
+from opwire_service.engine.allocator import Allocator
+from opwire_service.engine.buffers import Buffer, Constant, Snapshot, Source, View
+
+INCOMPLETE = Failure(InvalidRequestError.code, "the tensor's upload has not finished")
+
+
+class Filling:
+    """An upload under way. Its buffer cannot be read until every byte has arrived."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.state = UploadState(0, buffer.layout.nbytes)
+
+    def write(self, offset: int, piece: bytes | memoryview) -> None:
+        state, end = self.state, offset + len(piece)
+        if offset > state.received or end > state.size:
+            raise InvalidRequestError(
+                f"bytes {offset} to {end} do not fit an upload of {state.size} bytes, "
+                f"of which {state.received} have arrived"
+            )
+        # A resend may repeat bytes, and by then the finished buffer may be in use.
+        if end > state.received:
+            fresh = np.frombuffer(piece, np.uint8)[state.received - offset :]
+            self.buffer.array[state.received : end] = fresh
+            state.received = end
+            if end == state.size:
+                self.buffer.trouble = None
+
+
+class Registry:
+    """Maps handles to buffers, uploads and downloads."""
+
+    def __init__(self, allocator: Allocator) -> None:
+        self.allocator = allocator
+        self.buffers: dict[int, Buffer] = {}
+        self.uploads: dict[int, Filling] = {}
+        # None until the read that fills it has run.
+        self.downloads: dict[int, Snapshot | None] = {}
+
+    def create(self, handle: int, layout: Layout) -> Buffer:
+        if handle in self.buffers:
+            raise InvalidRequestError(f"handle {handle} is in use; each output needs a new one")
+        buffer = self.buffers[handle] = Buffer(self.allocator, layout)
+        return buffer
+
+    def buffer(self, handle: int) -> Buffer:
+        try:
+            return self.buffers[handle]
+        except KeyError:
+            raise NotFoundError(f"handle {handle} is not known: freed, or never made") from None
+
+    def resolve(self, operand: Operand, layout: Layout) -> Source:
+        held, offset = operand if isinstance(operand, tuple) else (operand, 0)
+        if isinstance(held, bytes):
+            return Constant(held, layout, offset)
+        buffer = self.buffer(held)
+        return buffer if buffer.layout is layout and not offset else View(buffer, layout, offset)
+
+    def free(self, handles: list[int]) -> None:
+        for table in (self.buffers, self.uploads, self.downloads):
+            if table:
+                for handle in handles:
+                    table.pop(handle, None)
+
+    def clear(self) -> None:
+        for table in (self.buffers, self.uploads, self.downloads):
+            table.clear()
+
+    def upload(self, handle: int) -> Filling:
+        filling = self.uploads.get(handle)
+        if filling is None:
+            raise NotFoundError(f"handle {handle} is not an upload whose batch has finished")
+        return filling
+
+    def download(self, handle: int) -> Snapshot:
+        snapshot = self.downloads.get(handle)
+        if snapshot is None:
+            raise NotFoundError(f"handle {handle} is not a download whose batch has finished")
+        return snapshot

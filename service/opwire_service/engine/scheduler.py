@@ -1,0 +1,101 @@
+"""Runs ready streams on a pool of workers, in short slices."""
+
+import threading
+from collections.abc import Iterable
+from queue import SimpleQueue
+from time import perf_counter
+
+import numpy as np
+
+from opwire_service.engine.allocator import Allocator
+from opwire_service.engine.jobs import Job, Progress, Stream
+
+_SLICE_SECONDS = 0.001
+
+
+class Scheduler:
+    def __init__(self, allocator: Allocator, workers: int) -> None:
+        self._allocator = allocator
+        self._lock = threading.Lock()
+        self._ready: SimpleQueue[Stream | None] = SimpleQueue()
+        # In order of arrival. A job only ever waits for earlier ones, so none can deadlock.
+        self.unfinished: dict[Job, None] = {}
+        self._workers = [
+            threading.Thread(target=self._work, name=f"opwire-worker-{number}", daemon=True)
+            for number in range(workers)
+        ]
+        for worker in self._workers:
+            worker.start()
+
+    def enqueue(self, job: Job, after: Iterable[Job]) -> bool:
+        """Queue a job behind `after`. If this returns True, the caller must call `start`."""
+        with self._lock:
+            self._block(job, after)
+            self.unfinished[job] = None
+            job.stream.jobs.append(job)
+            return self._activate(job.stream)
+
+    def start(self, stream: Stream) -> None:
+        """Run small steps on this thread for one slice, and leave the rest to the workers."""
+        more = True
+        try:
+            more = self._run_slice(stream, small_only=True)
+        finally:
+            if more:
+                self._ready.put(stream)
+
+    def close(self) -> None:
+        for _ in self._workers:
+            self._ready.put(None)
+
+    def _work(self) -> None:
+        while (stream := self._ready.get()) is not None:
+            while self._run_slice(stream, small_only=False):
+                if not self._ready.empty():
+                    self._ready.put(stream)
+                    break
+
+    @np.errstate(all="ignore")
+    def _run_slice(self, stream: Stream, *, small_only: bool) -> bool:
+        """Whether the stream has more that it could run now."""
+        deadline = perf_counter() + _SLICE_SECONDS
+        while True:
+            job = stream.jobs[0]
+            progress = job.advance(self._allocator, deadline, small_only=small_only)
+            if progress is Progress.PAUSED:
+                return True
+            if progress is Progress.FINISHED:
+                # First, so that the reply takes the stream's error before later work adds one.
+                job.on_finish(job)
+            with self._lock:
+                if progress is Progress.FINISHED:
+                    self._retire(job)
+                else:
+                    self._block(job, self._earlier_than(job))
+                stream.active = False
+                if not self._activate(stream):
+                    return False
+
+    def _block(self, job: Job, after: Iterable[Job]) -> None:
+        for earlier in after:
+            if earlier in self.unfinished:
+                earlier.dependents.append(job)
+                job.blockers += 1
+
+    def _activate(self, stream: Stream) -> bool:
+        if stream.active or not stream.jobs or stream.jobs[0].blockers:
+            return False
+        stream.active = True
+        return True
+
+    def _retire(self, job: Job) -> None:
+        del self.unfinished[job]
+        job.stream.jobs.popleft()
+        for dependent in job.dependents:
+            dependent.blockers -= 1
+            if self._activate(dependent.stream):
+                self._ready.put(dependent.stream)
+
+    def _earlier_than(self, job: Job) -> list[Job]:
+        jobs = list(self.unfinished)
+        return jobs[: jobs.index(job)]

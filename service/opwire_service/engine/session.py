@@ -1,0 +1,98 @@
+"""A numbered sequence of batches on a context, and their replies."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from opwire.wire.errors import ContextLostError, InvalidRequestError, LimitError, NotFoundError
+from opwire.wire.messages import MAX_INLINE_BYTES, MAX_UNFINISHED_BATCHES, Batch, Failure, Reply
+from opwire_service.engine.admission import PlanLookup
+from opwire_service.engine.context import LOST, Context
+from opwire_service.engine.jobs import Job
+from opwire_service.engine.scheduler import Scheduler
+
+Watcher = Callable[[Reply], None]
+
+_MAX_KEPT_REPLIES = 4 * MAX_UNFINISHED_BATCHES
+_MAX_KEPT_BYTES = MAX_UNFINISHED_BATCHES * MAX_INLINE_BYTES
+
+
+class Session:
+    """Applies each batch once, however often it is sent, and keeps its reply until acknowledged."""
+
+    def __init__(self, context: Context, scheduler: Scheduler) -> None:
+        self.context = context
+        self._scheduler = scheduler
+        self._lock = context.lock
+        self._next_number = 0
+        self._unfinished: dict[int, Job] = {}
+        self._watchers: dict[int, list[Watcher]] = {}
+        self._replies: dict[int, Reply] = {}
+        self._kept_bytes = 0
+
+    def submit(self, batch: Batch, plan: PlanLookup) -> None:
+        with self._lock:
+            self.context.last_seen = time.monotonic()
+            if self.context.closed:
+                raise ContextLostError(LOST)
+            if batch.number < self._next_number:
+                return
+            for number in batch.acknowledge:
+                if (reply := self._replies.pop(number, None)) and reply.data:
+                    self._kept_bytes -= sum(map(len, reply.data))
+            self._require_room_for(batch)
+            after = [self._unfinished[n] for n in batch.after if n in self._unfinished]
+            data: list[bytes] = []
+            job, must_start = self.context.enqueue(
+                batch, plan, after, data, partial(self._finish, data)
+            )
+            self._unfinished[batch.number] = job
+            self._next_number += 1
+        if must_start:
+            self._scheduler.start(job.stream)
+
+    def watch(self, number: int, watcher: Watcher) -> Reply | bool:
+        """The batch's reply if it has one. Else whether `watcher` will be called with it."""
+        with self._lock:
+            if not 0 <= number < self._next_number:
+                raise NotFoundError(f"batch {number} has not arrived")
+            if number not in self._unfinished:
+                return self._replies.get(number, False)
+            self._watchers.setdefault(number, []).append(watcher)
+            return True
+
+    def unwatch(self, number: int, watcher: Watcher) -> None:
+        with self._lock:
+            if watcher in (watchers := self._watchers.get(number, [])):
+                watchers.remove(watcher)
+
+    def replies(self) -> list[Reply]:
+        with self._lock:
+            return list(self._replies.values())
+
+    def _require_room_for(self, batch: Batch) -> None:
+        if batch.number > self._next_number:
+            raise InvalidRequestError(
+                f"batch {batch.number} is out of order; expected {self._next_number}"
+            )
+        if batch.after and max(batch.after) >= batch.number:
+            raise InvalidRequestError(f"`after` is {batch.after}; expected earlier batches")
+        if len(self._unfinished) >= MAX_UNFINISHED_BATCHES:
+            raise LimitError(f"{MAX_UNFINISHED_BATCHES} batches are unfinished; wait for one")
+        if len(self._replies) >= _MAX_KEPT_REPLIES or self._kept_bytes >= _MAX_KEPT_BYTES:
+            raise LimitError("too many replies are being kept; list some in `acknowledge`")
+
+    def _finish(self, data: list[bytes], job: Job) -> None:
+        number = job.batch.number
+        with self._lock:
+            error = self.context.retire(job)
+            if job.cancelled:
+                error = Failure(ContextLostError.code, LOST)
+            failed = job.stream.incident is not None
+            reply = Reply(number, time.perf_counter(), [] if error else data, error, failed)
+            self._replies[number] = reply
+            self._kept_bytes += sum(map(len, reply.data))
+            del self._unfinished[number]
+            watchers = self._watchers.pop(number, ())
+        for watcher in watchers:
+            watcher(reply)
