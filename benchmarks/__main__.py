@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import statistics
+import sys
 from collections import defaultdict
 
 import click
@@ -43,7 +44,7 @@ def main(texts: tuple[str, ...]) -> None:
         raise click.ClickException("no row matches")
     with local_server() as server, opwire.connect(server.url, server.token) as context:
         status = context.status()
-        with click.progressbar(chosen, file=click.get_text_stream("stderr")) as bar:
+        with click.progressbar(chosen, file=sys.stderr) as bar:
             results = [measure(row) for row in bar]
     click.echo(f"{status['instruction_set']}, {status['threads']} threads\n")
     click.echo("| Family | Problem | opwire, ms | Best peer | Peer, ms | Speed-up |")

@@ -32,6 +32,8 @@ def torch_resnet18() -> nn.Module:
         maxpool=nn.MaxPool2d(3, 2, 1),
     )
     for stage, (inputs, outputs) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
-        layers[f"layer{stage}"] = nn.Sequential(BasicBlock(inputs, outputs), BasicBlock(outputs, outputs))
+        layers[f"layer{stage}"] = nn.Sequential(
+            BasicBlock(inputs, outputs), BasicBlock(outputs, outputs)
+        )
     layers.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, 1000))
     return nn.Sequential(layers).eval()

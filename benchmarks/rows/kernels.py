@@ -21,7 +21,11 @@ def size(shape: Shape) -> str:
 
 
 def contenders(
-    ours: Callable[..., Any], theirs: Callable[..., Any], arrays: list[np.ndarray], op: str, **attrs: Any
+    ours: Callable[..., Any],
+    theirs: Callable[..., Any],
+    arrays: list[np.ndarray],
+    op: str,
+    **attrs: Any,
 ) -> Contenders:
     return {
         OPWIRE: finished(ours, *arrays),
@@ -37,7 +41,9 @@ def conv(shape: Shape, filters: int, k: int, s: int, p: int, g: int) -> Contende
 
 
 def matmul(left: Shape, right: Shape) -> Contenders:
-    return contenders(opwire.matmul, torch.matmul, [normal(*left), normal(*right, seed=1)], "MatMul")
+    return contenders(
+        opwire.matmul, torch.matmul, [normal(*left), normal(*right, seed=1)], "MatMul"
+    )
 
 
 def softmax(shape: Shape, axis: int) -> Contenders:
@@ -81,7 +87,9 @@ def reduction(shape: Shape, name: str, axes: Shape) -> Contenders:
 
 
 def activation(shape: Shape, name: str) -> Contenders:
-    ours, theirs = (getattr(f, name, None) or getattr(g, name) for f, g in ((nn, opwire), (F, torch)))
+    ours, theirs = (
+        getattr(f, name, None) or getattr(g, name) for f, g in ((nn, opwire), (F, torch))
+    )
     return contenders(ours, theirs, [normal(*shape)], name.title())
 
 
@@ -162,10 +170,16 @@ def rows() -> Rows:
         for shape in shapes:
             yield Row(norm.__name__.replace("_", " "), size(shape), partial(norm, shape))
     for shape, kind, k, s, p in POOLS:
-        yield Row("pooling", f"{size(shape)}, {kind} k{k} s{s} p{p}", partial(pool, shape, kind, k, s, p))
+        yield Row(
+            "pooling", f"{size(shape)}, {kind} k{k} s{s} p{p}", partial(pool, shape, kind, k, s, p)
+        )
     for shape, name, axes in REDUCTIONS:
-        yield Row("reduction", f"{size(shape)}, {name} over {axes}", partial(reduction, shape, name, axes))
+        yield Row(
+            "reduction", f"{size(shape)}, {name} over {axes}", partial(reduction, shape, name, axes)
+        )
     for shape, name in ACTIVATIONS:
         yield Row("activation", f"{size(shape)}, {name}", partial(activation, shape, name))
     for left, name, right in BINARIES:
-        yield Row("binary", f"{size(left)} {name} {size(right)}", partial(binary, left, name, right))
+        yield Row(
+            "binary", f"{size(left)} {name} {size(right)}", partial(binary, left, name, right)
+        )

@@ -1,7 +1,11 @@
 """Tensors that live on a server and feel local. This namespace is the Array API's."""
 
+from opwire import fft as fft
+from opwire import linalg as linalg
 from opwire import nn as nn
+from opwire import random as random
 from opwire.array_api import *
+from opwire.files import *
 from opwire.runtime.context import Context as Context
 from opwire.runtime.current import connect as connect
 from opwire.runtime.current import current_context as current_context
@@ -10,6 +14,8 @@ from opwire.runtime.current import synchronize as synchronize
 from opwire.runtime.streams import Event as Event
 from opwire.runtime.streams import Stream as Stream
 from opwire.runtime.streams import current_stream as current_stream
+from opwire.transforms import *
 from opwire.wire.errors import *
 
 __version__ = "0.1.0"
+__array_api_version__ = "2025.12"

@@ -34,7 +34,9 @@ class _Commands(click.Group):
                 f"`opwire {cmd_name}` needs the whole of opwire, and this is opwire-client; "
                 "install the repository's root in its place"
             )
-        command: click.Command = getattr(importlib.import_module("opwire_service.commands"), cmd_name)
+        command: click.Command = getattr(
+            importlib.import_module("opwire_service.commands"), cmd_name
+        )
         return command
 
 

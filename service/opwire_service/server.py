@@ -10,8 +10,8 @@ import uvicorn
 
 from opwire.runtime.local_token import announced
 from opwire.wire.messages import MAX_MESSAGE_BYTES
-from opwire_service.api.app import create_app
 from opwire.wire.units import format_bytes
+from opwire_service.api.app import create_app
 from opwire_service.engine.engine import Engine
 from opwire_service.settings import ServerSettings
 

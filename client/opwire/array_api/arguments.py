@@ -20,14 +20,16 @@ def integer(name: str, value: Any) -> int:
 def integers(name: str, values: Any) -> Shape:
     """A sequence of integers, or one alone, as a tuple."""
     try:
-        if isinstance(values, Iterable) and getattr(values, "ndim", 1):
+        if isinstance(values, Iterable) and getattr(values, "ndim", None) != 0:
             return tuple(map(operator.index, values))
         return (operator.index(values),)
     except TypeError:
-        raise TypeError(f"{name} is {values!r}; expected an integer or a sequence of them") from None
+        raise TypeError(
+            f"{name} is {values!r}; expected an integer or a sequence of them"
+        ) from None
 
 
-def wrap_axis(axis: Any, shape: Shape, *, added: int = 0, name: str = "axis") -> int:
+def wrap_axis(axis: int, shape: Shape, *, added: int = 0, name: str = "axis") -> int:
     """A non-negative axis of `shape`, or of `shape` with `added` more axes."""
     axis, rank = integer(name, axis), len(shape) + added
     if not -rank <= axis < rank:

@@ -18,7 +18,7 @@ from opwire.prims.dtypes import (
     uint32,
     uint64,
 )
-from opwire.prims.dtypes import bool_ as bool  # noqa: A004
+from opwire.prims.dtypes import bool_ as bool
 
 __all__ = [
     "bfloat16", "bool", "complex64", "complex128", "e", "float16", "float32", "float64", "inf",

@@ -36,7 +36,9 @@ def call_on_host(function: Callable[..., Any], args: Any, kwargs: Mapping[str, A
         return getattr(args[0], function.__name__)
     _refuse_as_target(kwargs.get("out"))
     result = function(*_fetched(args), **{name: _fetched(value) for name, value in kwargs.items()})
-    return result.copy() if isinstance(result, np.ndarray) and not result.flags.writeable else result
+    return (
+        result.copy() if isinstance(result, np.ndarray) and not result.flags.writeable else result
+    )
 
 
 def _refuse_as_target(target: object) -> None:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-
-
 from opwire.array_api import tracing
 from opwire.array_api.tensor import Tensor
 from opwire.runtime.transfer import download
@@ -16,7 +14,9 @@ def to_numpy(tensors: Sequence[Tensor], *, as_array: bool = True) -> list[Array]
 
     `as_array` is False where they are only looked at, which a gradient then allows.
     """
-    plain = [x if x.buffer.traced is None else tracing.readable(x, as_array=as_array) for x in tensors]
+    plain = [
+        x if x.buffer.traced is None else tracing.readable(x, as_array=as_array) for x in tensors
+    ]
     context = plain[0].device
     for x in plain:
         if x.buffer.context not in (None, context):

@@ -73,13 +73,13 @@ class Trace(ABC):
     def tracer_of(self, x: Tensor) -> Tracer | Tensor:
         """What `x` is to this trace: a tracer, or `x` itself if the trace does not trace it."""
         settle(x.buffer)
-        whole = x.buffer.traced
+        whole: Tracer | None = x.buffer.traced
         if whole is None or whole.trace is not self:
             return x
         if x.dtype is not whole.spec.dtype:
             raise TypeError(f"a {whole.spec.dtype} tensor under a transform was read as {x.dtype}")
         if x.layout.contiguous and x.shape == whole.spec.shape:
-            return whole  # type: ignore[no-any-return]
+            return whole
         attrs = {"shape": x.shape, "strides": x.layout.strides, "offset": x.offset}
         return self.process(prims.view, [whole], attrs, [x.layout.spec])[0]
 

@@ -38,7 +38,11 @@ def fitted(value: TensorLike, target: Tensor, shape: Shape) -> Tensor:
 def assign(target: Tensor, value: TensorLike) -> None:
     source = fitted(value, target, target.shape)
     # `x[i] += y` ends by assigning x[i] to itself.
-    if (source.buffer, source.layout, source.offset) != (target.buffer, target.layout, target.offset):
+    if (source.buffer, source.layout, source.offset) != (
+        target.buffer,
+        target.layout,
+        target.offset,
+    ):
         copy_into([target], [source])
 
 

@@ -80,7 +80,9 @@ def group_norm(
     if groups < 1 or channels % groups:
         raise ValueError(f"num_groups is {groups}; expected a divisor of the {channels} channels")
     grouped = x.reshape(batch, groups, channels // groups, *spatial)
-    affine = _affine(x, weight, bias, (channels,), (groups, channels // groups, *[1] * len(spatial)))
+    affine = _affine(
+        x, weight, bias, (channels,), (groups, channels // groups, *[1] * len(spatial))
+    )
     axes = tuple(range(2, grouped.ndim))
     return bind(prims.normalize, grouped, *affine, axes=axes, eps=eps, center=True).reshape(x.shape)
 
@@ -109,7 +111,9 @@ def batch_norm(
     running = {name: value for name, value in given.items() if value is not None}
     statistics = [_parameter(name, value, x, shape, placed) for name, value in running.items()]
     if len(running) == 1 or not (running or training):
-        raise ValueError("running_mean or running_var is None; expected both, or neither in training")
+        raise ValueError(
+            "running_mean or running_var is None; expected both, or neither in training"
+        )
     if not training:
         return bind(prims.standardize, x, *statistics, *affine, eps=eps)
 

@@ -1,9 +1,13 @@
 """The primitives: every operator that a server runs, each defined once by its shape rule."""
 
 from opwire.prims.elementwise import *
+from opwire.prims.fft import *
 from opwire.prims.indexing import *
+from opwire.prims.linalg import *
 from opwire.prims.memory import *
 from opwire.prims.normalization import *
 from opwire.prims.products import *
+from opwire.prims.random import *
 from opwire.prims.reduction import *
+from opwire.prims.sorting import *
 from opwire.prims.window import *

@@ -15,7 +15,9 @@ def _require_parameters(x: Spec, **parameters: Spec) -> None:
 
 
 @primitive
-def standardize(x: Spec, mean: Spec, variance: Spec, weight: Spec, bias: Spec, *, eps: float) -> Spec:
+def standardize(
+    x: Spec, mean: Spec, variance: Spec, weight: Spec, bias: Spec, *, eps: float
+) -> Spec:
     """(x - mean) / sqrt(variance + eps) · weight + bias, with the statistics given."""
     _require_parameters(x, mean=mean, variance=variance, weight=weight, bias=bias)
     return x

@@ -84,7 +84,10 @@ class RemoteTransport:
     def upload(self, handle: int, size: int, pieces: Callable[[int], Iterable[memoryview]]) -> None:
         path, start = f"{self._path}/uploads/{handle}", 0
         while start < size:
-            headers = {"content-length": f"{size - start}", "content-type": "application/octet-stream"}
+            headers = {
+                "content-length": f"{size - start}",
+                "content-type": "application/octet-stream",
+            }
             request = {"params": {"offset": start}, "headers": headers, "content": pieces(start)}
             try:
                 start = self._rest.call("PUT", path, UploadState, **request).received

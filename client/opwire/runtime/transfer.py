@@ -20,7 +20,9 @@ def upload(context: Context, array: Array) -> Buffer:
     buffer = Buffer(context, context.next_number(), dense(as_dtype(array.dtype), array.shape))
     # On a stream of its own, so that the transfer overlaps the work already queued.
     reserve = [Upload(buffer.handle, array.nbytes)]
-    context.batcher.wait(context.batcher.send(context.next_number(), uploads=reserve, wait="stream"))
+    context.batcher.wait(
+        context.batcher.send(context.next_number(), uploads=reserve, wait="stream")
+    )
     with transfer_progress("upload", array.nbytes) as advance:
 
         def pieces_from(start: int) -> Iterator[memoryview]:
@@ -39,7 +41,9 @@ def download(context: Context, views: Sequence[tuple[Operand, Layout]]) -> list[
     for operand, layout in views:
         inline = layout.nbytes <= room
         room -= layout.nbytes if inline else 0
-        reads.append(Read(layout_message(layout), operand, None if inline else context.next_number()))
+        reads.append(
+            Read(layout_message(layout), operand, None if inline else context.next_number())
+        )
     try:
         reply = context.batcher.wait(context.batcher.send(context.thread.stream, reads=reads))
         data = iter(reply.data)

@@ -50,7 +50,9 @@ class ForwardTrace(Trace):
             raise TypeError(f"{primitive.name} has no derivative")
         tangents = [x.tangent if isinstance(x, Dual) else None for x in inputs]
         single = len(results) == 1
-        found = JVP_RULES[primitive](tangents, *primals, out=results[0] if single else results, **attrs)
+        found = JVP_RULES[primitive](
+            tangents, *primals, out=results[0] if single else results, **attrs
+        )
         return [
             result if tangent is None else Dual(self, result, tangent)
             for result, tangent in zip(results, [found] if single else found, strict=True)

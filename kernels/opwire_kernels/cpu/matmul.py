@@ -25,7 +25,7 @@ def _load_openblas() -> ctypes.CDLL:
     """
     package = importlib.util.find_spec("scipy_openblas32")
     assert package is not None and package.origin is not None
-    library = ctypes.CDLL(next(Path(package.origin).parent.glob("lib/libscipy_openblas*")))
+    library = ctypes.CDLL(str(next(Path(package.origin).parent.glob("lib/libscipy_openblas*"))))
     library.scipy_openblas_set_num_threads(1)
     return library
 

@@ -19,7 +19,9 @@ class Nest(NamedTuple):
     packed: list[int]
 
 
-def nest(shape: Shape, operands: Sequence[Layout], axes: Iterable[int] | None = None) -> Nest | None:
+def nest(
+    shape: Shape, operands: Sequence[Layout], axes: Iterable[int] | None = None
+) -> Nest | None:
     """Loops over `axes` of `shape`, outermost first, for operands that broadcast to it.
 
     None if they do not merge into few enough.

@@ -14,7 +14,14 @@ _STRIP = 16 * LANES
 
 @tuned(prims.standardize)
 def _standardize(
-    x: Layout, mean: Layout, variance: Layout, weight: Layout, bias: Layout, *, out: Layout, eps: float
+    x: Layout,
+    mean: Layout,
+    variance: Layout,
+    weight: Layout,
+    bias: Layout,
+    *,
+    out: Layout,
+    eps: float,
 ) -> Plan | None:
     loops = nest(x.shape, (x, out, weight, bias, mean, variance), memory_order(out))
     if x.dtype not in NEST_DTYPES or loops is None:
@@ -41,7 +48,9 @@ def _normalize(
         return None
     chunk, tasks = share(kept.size, 3 * reduced.size)
     loops = {"kept": kept.packed, "reduced": reduced.packed}
-    return Plan(launch("normalize", tasks, 3 * x.size, chunk=chunk, center=center, eps=eps, **loops))
+    return Plan(
+        launch("normalize", tasks, 3 * x.size, chunk=chunk, center=center, eps=eps, **loops)
+    )
 
 
 @tuned(prims.softmax)

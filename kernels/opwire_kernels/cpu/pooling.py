@@ -39,7 +39,9 @@ def _pool(
     if counted is not None:
         if sum(out.shape[2:]) > _MOST_SCALES:
             return None
-        counts = counted_taps(x.shape[2:], out.shape[2:], window, stride, padding, dilation, counted)
+        counts = counted_taps(
+            x.shape[2:], out.shape[2:], window, stride, padding, dilation, counted
+        )
         scales += [np.where(count, 1 / np.maximum(count, 1), np.nan) for count in counts]
     depth, height, width = window_axes(plain(x), out, window, stride, padding, dilation)
     rows = out.size // width.outputs

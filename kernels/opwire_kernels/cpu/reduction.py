@@ -41,7 +41,9 @@ def plan_reduction(
     into_partials = nest(x.shape, (x, partial_out), kept_axes)
     if partials is None or into_partials is None:
         return None
-    first = launch(name, tasks * parts, x.size, part=part, divisor=divisor, kept=into_partials.packed, **fields)
+    first = launch(
+        name, tasks * parts, x.size, part=part, divisor=divisor, kept=into_partials.packed, **fields
+    )
     lifted = strided(out.dtype, (1, *out.shape), (0, *out.strides))
     second = plan_reduction(kernel, partials, out=lifted, axes=(0,), split=False)
     if second is None:

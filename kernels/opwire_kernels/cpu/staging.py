@@ -26,7 +26,7 @@ def _conversion(source: Layout, target: Layout) -> Callable[..., object]:
 
 
 def staged(plan: Plan, actual: Sequence[Layout], planned: Sequence[Layout]) -> Plan:
-    """Run a plan made for the `planned` layouts on `actual` ones. The last of each is the output."""
+    """Run a plan made for the `planned` layouts on `actual` ones. Each ends with the output."""
     # Where in the scratch each differing operand goes.
     places: dict[int, int] = {}
     size = aligned(plan.scratch)

@@ -21,5 +21,7 @@ def window_axes(
 ) -> list[WindowAxis]:
     """Depth, height and width, of which the first may be stand-ins."""
     before = [pair[0] for pair in padding]
-    real = zip(x.shape[2:], out.shape[2:], window, stride, dilation, before, x.strides[2:], strict=True)
+    real = zip(
+        x.shape[2:], out.shape[2:], window, stride, dilation, before, x.strides[2:], strict=True
+    )
     return [WindowAxis()] * (3 - len(window)) + [WindowAxis(*values) for values in real]

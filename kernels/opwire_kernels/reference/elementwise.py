@@ -29,7 +29,7 @@ def _gated(x: Array, gate: Array) -> Array:
 
 
 def _softplus(x: Array) -> Array:
-    return np.logaddexp(x, 0)  # type: ignore[no-any-return]
+    return np.logaddexp(x, 0)
 
 
 def _gelu_tanh(x: Array) -> Array:

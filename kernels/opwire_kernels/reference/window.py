@@ -18,8 +18,8 @@ def windows(
     """A (N, C, positions..., taps...) view of `x` padded with `fill`."""
     padded = np.pad(x, ((0, 0), (0, 0), *padding), constant_values=x.dtype.type(fill))
     spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(window, dilation, strict=True))
-    every = sliding_window_view(padded, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
-    return every[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]  # type: ignore[no-any-return]
+    every = sliding_window_view(padded, spans, tuple(range(2, x.ndim)))
+    return every[tuple(slice(None, None, step) for step in (1, 1, *stride, *dilation))]
 
 
 def counted_taps(

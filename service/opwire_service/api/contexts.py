@@ -71,7 +71,9 @@ async def submit_batch(request: Request, context: str, timeout: Timeout = 20) ->
 
 
 @router.get("/{context}/batches/{number}", **described(answer=Replies))
-async def await_batch(request: Request, context: str, number: int, timeout: Timeout = 20) -> Response:
+async def await_batch(
+    request: Request, context: str, number: int, timeout: Timeout = 20
+) -> Response:
     """Wait for a batch to finish."""
     session = engine_of(request).find(context)
     return respond(request.headers, await _replies(session, number, timeout))

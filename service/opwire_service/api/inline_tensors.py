@@ -66,7 +66,9 @@ def _read_numbers(data: Any, dtype: dtypes.DType) -> Array:
     try:
         if dtype in dtypes.COMPLEX:
             pairs = msgspec.convert(data, list[tuple[_Float, _Float]])
-            return _read_numbers([x for pair in pairs for x in pair], dtypes.real_part(dtype)).view(dtype)
+            return _read_numbers([x for pair in pairs for x in pair], dtypes.real_part(dtype)).view(
+                dtype
+            )
         if dtype in dtypes.FLOATING:
             with np.errstate(over="ignore"):
                 return np.array(msgspec.convert(data, list[_Float]), np.float64).astype(dtype)

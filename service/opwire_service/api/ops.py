@@ -47,7 +47,9 @@ async def call_op(request: Request, name: str) -> Response:
     return await run_in_threadpool(_call, engine_of(request), function, request.headers, body)
 
 
-def _call(engine: Engine, function: Callable[..., Any], headers: Headers, body: bytearray) -> Response:
+def _call(
+    engine: Engine, function: Callable[..., Any], headers: Headers, body: bytearray
+) -> Response:
     try:
         call = FunctionCall.model_validate(decode(body, dict, msgpack=sends_msgpack(headers)))
         raw = call.encoding == "data" and accepts_msgpack(headers)

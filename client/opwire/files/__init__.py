@@ -1,0 +1,3 @@
+"""Loading and saving tensors."""
+
+__all__: list[str] = []
