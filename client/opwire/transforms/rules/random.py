@@ -1,0 +1,42 @@
+from typing import Any
+
+import opwire.array_api as xp
+from opwire import prims
+from opwire.array_api.dispatch import bind
+from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.tensor import Tensor
+from opwire.prims.dtypes import float64
+from opwire.prims.layout import Shape
+from opwire.transforms.batching import Batch, batch_rule
+from opwire.transforms.forward import jvp_rule
+from opwire.transforms.rules.families import Tangents, or_zero
+
+
+@jvp_rule(prims.draw)
+def _draw_jvp(
+    tangents: Tangents, key: Tensor, *parameters: Tensor, out: Tensor, **attrs: Any
+) -> Tensor:
+    if attrs["distribution"] != "uniform":
+        raise TypeError(
+            f"a draw from the {attrs['distribution']} distribution has no derivative in its "
+            "parameters; pass them through stop_gradient"
+        )
+    d_low, d_high = map(or_zero, tangents[1:], parameters)
+    attrs["dtype"] = float64
+    share = bind(prims.draw, key, scalar(0, float64), scalar(1, float64), **attrs)
+    return cast(d_low + (d_high - d_low) * share, out.dtype)
+
+
+@batch_rule(prims.draw)
+def _draw_batch(
+    batch: Batch, key: Tensor, *parameters: Tensor, shape: Shape, **attrs: Any
+) -> Tensor:
+    flagged = list(zip(parameters, batch.has_axis[1:], strict=True))
+    rank = 1 + max(len(shape), *(x.ndim - has_axis for x, has_axis in flagged))
+    aligned = [xp.expand_dims(x, range(1, 1 + rank - x.ndim)) if has else x for x, has in flagged]
+    return bind(prims.draw, key, *aligned, shape=shape, **attrs)
+
+
+@batch_rule(prims.draw_indices)
+def _draw_indices_batch(batch: Batch, key: Tensor, weights: Tensor, **attrs: Any) -> Tensor:
+    return bind(prims.draw_indices, key, weights, **attrs)
