@@ -1,3 +1,5 @@
-"""Loading and saving tensors."""
+"""Loading and saving tensors, on the client's disk."""
 
-__all__: list[str] = []
+from opwire.files.access import load, save
+
+__all__ = ["load", "save"]
