@@ -10,6 +10,7 @@ import msgspec
 
 from opwire import __version__
 from opwire.array_api.catalog import function_list
+from opwire.runtime.current import EMBEDDED
 from opwire.runtime.rest import Rest
 from opwire.wire.errors import OpwireError
 from opwire.wire.messages import DEFAULT_PORT, FunctionList, Status
@@ -88,7 +89,7 @@ def status(url: str, as_json: bool) -> None:
 @click.option("--url", envvar="OPWIRE_URL", show_envvar=True, help="Ask this server for its list.")
 def ops(text: str, url: str | None) -> None:
     """List the functions that can be called by name, or those whose name holds TEXT."""
-    listed = _ask(url, "/v1/ops", FunctionList) if url else function_list()
+    listed = _ask(url, "/v1/ops", FunctionList) if url and url != EMBEDDED else function_list()
     for function in listed.ops:
         if text.lower() in function.name.lower():
             click.echo(f"{function.name}{function.signature}\n    {function.summary}")

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import click
 from pydantic import ValidationError
 
+from opwire.wire.errors import OpwireError
 from opwire_service.settings import ServerSettings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -78,4 +79,7 @@ def demo() -> None:
     """Start a server on loopback, and do some work through it."""
     from opwire_service.demo import run_demo  # noqa: PLC0415
 
-    run_demo()
+    try:
+        run_demo()
+    except OpwireError as error:
+        raise click.ClickException(str(error)) from None

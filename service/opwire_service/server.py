@@ -20,10 +20,7 @@ def serve(settings: ServerSettings) -> None:
     """Run until SIGINT or SIGTERM. The first line printed ends with the server's URL."""
     token = settings.resolve_token()
     with ExitStack() as cleanup:
-        family, *_, address = socket.getaddrinfo(
-            settings.host, settings.port, type=socket.SOCK_STREAM
-        )[0]
-        listener = cleanup.enter_context(socket.create_server(address, family=family, backlog=2048))
+        listener = cleanup.enter_context(_listen(settings.host, settings.port))
         ip, port = listener.getsockname()[:2]
         engine = Engine(settings)
         cleanup.callback(engine.shut_down)
@@ -50,7 +47,7 @@ def serve(settings: ServerSettings) -> None:
         sys.setswitchinterval(0.001)
         # uvicorn raises the signal again once it has stopped; this lets the clean-up run.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        url = f"http://[{ip}]:{port}" if family == socket.AF_INET6 else f"http://{ip}:{port}"
+        url = f"http://[{ip}]:{port}" if ":" in ip else f"http://{ip}:{port}"
         token_source = "OPWIRE_TOKEN" if settings.token else f"{settings.token_file}"
         print(
             f"opwire is serving at {url}\n"
@@ -59,4 +56,15 @@ def serve(settings: ServerSettings) -> None:
             f"  clients need the token in {token_source}",
             flush=True,
         )
-        uvicorn.Server(config).run([listener])
+        # uvicorn closes its socket early. The port must stay ours while clients send it the token.
+        uvicorn.Server(config).run([cleanup.enter_context(listener.dup())])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise OSError(
+            f"cannot listen on host {host!r}, port {port}: {error}; choose another --host or --port"
+        ) from None

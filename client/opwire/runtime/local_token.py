@@ -47,5 +47,5 @@ def local_server(host: str, port: int | None) -> tuple[str, str] | None:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                return ip, Path(os.fsdecode(file.read())).read_text(encoding="utf-8")
+                return ip, Path(os.fsdecode(file.read())).read_text(encoding="utf-8-sig")
     return None
