@@ -1,0 +1,18 @@
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+WHOLE, CLIENT = (
+    tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"]
+    for folder in (ROOT, ROOT / "client")
+)
+
+
+def test_the_client_needs_a_subset_of_what_the_whole_needs():
+    assert set(CLIENT["dependencies"]) < set(WHOLE["dependencies"])
+    assert not [x for x in CLIENT["dependencies"] if x.startswith(("fastapi", "scipy", "torch"))]
+
+
+def test_both_distributions_give_the_same_command_on_the_same_pythons():
+    for field in ("scripts", "requires-python"):
+        assert CLIENT[field] == WHOLE[field]
