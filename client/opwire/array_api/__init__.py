@@ -15,11 +15,18 @@ from opwire.array_api import writes as writes
 from opwire.array_api.conversion import *
 from opwire.array_api.creation import *
 from opwire.array_api.data_types import *
+from opwire.array_api.dtype_queries import *
 from opwire.array_api.elementwise import *
+from opwire.array_api.gathering import *
 from opwire.array_api.indexing import *
 from opwire.array_api.joining import *
+from opwire.array_api.padding import *
 from opwire.array_api.products import *
+from opwire.array_api.rearranging import *
 from opwire.array_api.reductions import *
+from opwire.array_api.scans import *
+from opwire.array_api.sorting import *
+from opwire.array_api.statistics import *
 from opwire.array_api.views import *
 
 if not _typing.TYPE_CHECKING:

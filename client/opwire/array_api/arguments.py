@@ -1,7 +1,7 @@
 """Checks and normal forms for the arguments that many functions share."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opwire.array_api.tensor import Axes
@@ -46,6 +46,11 @@ def wrap_axes(axes: Axes, shape: Shape, *, added: int = 0, name: str = "axis") -
     if len(set(wrapped)) < len(wrapped):
         raise ValueError(f"{name} is {axes}; expected each axis at most once")
     return wrapped
+
+
+def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
 
 
 def context_for(device: Any) -> Context:

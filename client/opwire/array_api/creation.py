@@ -12,10 +12,9 @@ from opwire.array_api.conversion import asarray
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import DEFAULT_DTYPES, cast, common_dtype, scalar, tensor
 from opwire.array_api.tensor import Scalar, Tensor, TensorLike
-from opwire.array_api.views import broadcast_to
+from opwire.array_api.views import broadcast_to, diagonal_view
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType, as_dtype
-from opwire.prims.layout import strided
 from opwire.runtime.context import Context
 
 __all__ = [
@@ -163,9 +162,5 @@ def eye(
 ) -> Tensor:
     """A matrix with ones on the diagonal that lies `k` above the main one."""
     matrix = zeros((n_rows, n_rows if n_cols is None else n_cols), dtype, device=device)
-    (rows, columns), k = matrix.shape, integer("k", k)
-    row, column = max(-k, 0), max(k, 0)
-    if (length := min(rows - row, columns - column)) > 0:
-        diagonal = strided(matrix.dtype, (length,), (columns + 1,))
-        Tensor(matrix.buffer, diagonal, row * columns + column).fill(1)
+    diagonal_view(matrix, integer("k", k)).fill(1)
     return matrix

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwire import prims
-from opwire.array_api.arguments import wrap_axis
 from opwire.array_api.catalog import BAD_ARGUMENT, api, name_error
 from opwire.array_api.dispatch import bind, copy_into
 from opwire.array_api.promotion import cast, scalar, tensor
@@ -17,7 +16,7 @@ from opwire.prims import dtypes
 from opwire.prims.core import broadcast_shapes, require_rank
 from opwire.prims.layout import Shape
 
-__all__ = ["nonzero", "take"]
+__all__ = ["nonzero"]
 
 
 class Selection(NamedTuple):
@@ -119,18 +118,14 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
     return (positions, *reversed(coordinates))
 
 
-@api()
-def take(x: Tensor, indices: TensorLike, /, axis: int | None = None) -> Tensor:
-    """The slices of `x` at `indices` along `axis`, or its elements at flat positions."""
-    x = tensor(x, indices)
-    if axis is None:
-        x, axis = reshape(x, -1), 0
-    axis, item = wrap_axis(axis, x.shape), _item(indices)
+def checked_indices(indices: TensorLike, x: Tensor, axis: int) -> Tensor:
+    """An argument that lists positions along `axis` of `x`, as an integer tensor."""
+    item = _item(indices)
     if isinstance(item, int):
         item = np.array(item)
     if not _is_array(item) or _is_mask(item):
         raise TypeError("indices is not an integer tensor; expected one, or a list of integers")
-    return bind(prims.gather, x, *_index_tensors(item, x, axis), axis=axis)
+    return _index_tensors(item, x, axis)[0]
 
 
 def _is_array(item: Any) -> bool:

@@ -26,6 +26,18 @@ def restrided(x: Tensor, shape: Sequence[int], strides: Sequence[int], shift: in
     return Tensor(x.buffer, layout, x.offset + shift if layout.size else 0)
 
 
+def sliced(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
+    """The view `x[start:stop]`, taken along a non-negative `axis`."""
+    return x[(*[slice(None)] * axis, slice(start, stop))]
+
+
+def diagonal_view(matrix: Tensor, k: int) -> Tensor:
+    """The diagonal that lies `k` above the main one."""
+    corner = matrix[max(-k, 0) :, max(k, 0) :]
+    length = min(corner.shape)
+    return restrided(corner, (length,), (sum(corner.strides) if length > 1 else 1,))
+
+
 @api()
 def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The same elements under another shape, in which one extent may be -1. A view if it can be."""
@@ -44,6 +56,11 @@ def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     if copy is False:
         raise ValueError(f"copy is False, but no view with strides {x.strides} has shape {wanted}")
     return Tensor(bind(prims.copy, x).buffer, dense(x.dtype, wanted), 0)
+
+
+def along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """`x` and a non-negative axis of it. None means the one axis of `x` flattened."""
+    return (reshape(x, -1), 0) if axis is None else (x, wrap_axis(axis, x.shape))
 
 
 @api()

@@ -9,5 +9,6 @@ from opwire.prims.normalization import *
 from opwire.prims.products import *
 from opwire.prims.random import *
 from opwire.prims.reduction import *
+from opwire.prims.scans import *
 from opwire.prims.sorting import *
 from opwire.prims.window import *

@@ -1,0 +1,92 @@
+"""Reductions that are made of simpler ones."""
+
+import math
+
+import opwire.array_api as xp
+from opwire.array_api.arguments import wrap_axes
+from opwire.array_api.catalog import api
+from opwire.array_api.promotion import cast, floating, tensor
+from opwire.array_api.tensor import Axes, Tensor
+from opwire.prims import dtypes
+from opwire.prims.dtypes import accumulator, real_part
+
+__all__ = ["count_nonzero", "logsumexp", "median", "std", "var"]
+
+
+def _wide_variance(x: Tensor, axis: Axes, correction: float, ddof: float, keepdims: bool) -> Tensor:
+    if correction and ddof:
+        raise ValueError("got both correction and ddof; expected one, as they mean the same")
+    wide = cast(x, accumulator(x.dtype))
+    centered = wide - xp.mean(wide, axis, keepdims=True)
+    if x.dtype in dtypes.COMPLEX:
+        squares = xp.square(centered.real) + xp.square(centered.imag)
+    else:
+        squares = xp.square(centered)
+    if not (lost := float(correction or ddof)):
+        return xp.mean(squares, axis, keepdims=keepdims)
+    count = math.prod(x.shape[a] for a in wrap_axes(axis, x.shape))
+    return xp.sum(squares, axis, keepdims=keepdims) / (count - lost if count > lost else math.nan)
+
+
+@api()
+def var(
+    x: Tensor,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0,
+) -> Tensor:
+    """The variance, with divisor N - `correction`, which NumPy calls `ddof`."""
+    x = floating(x)
+    return cast(_wide_variance(x, axis, correction, ddof, keepdims), real_part(x.dtype))
+
+
+@api()
+def std(
+    x: Tensor,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0,
+) -> Tensor:
+    """The standard deviation: the square root of `var`."""
+    x = floating(x)
+    return cast(xp.sqrt(_wide_variance(x, axis, correction, ddof, keepdims)), real_part(x.dtype))
+
+
+@api()
+def count_nonzero(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements are not zero."""
+    return xp.sum(cast(tensor(x), dtypes.bool_), axis, keepdims=keepdims)
+
+
+@api()
+def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))), without overflow on the way."""
+    x = floating(x)
+    if not x.size:
+        return xp.log(xp.sum(x, axis, keepdims=keepdims))
+    wide = cast(x, accumulator(x.dtype))
+    peak = xp.max(wide, axis, keepdims=True)
+    shift = xp.where(xp.isfinite(peak), peak, 0)
+    logarithm = xp.log(xp.sum(xp.exp(wide - shift), axis, keepdims=keepdims))
+    return cast(logarithm + xp.reshape(shift, logarithm.shape), x.dtype)
+
+
+@api()
+def median(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The middle value, or the mean of the middle two. NaN if there is one, or no value."""
+    x = floating(x)
+    if not x.size:
+        return xp.mean(x, axis, keepdims=keepdims)
+    axes = wrap_axes(axis, x.shape)
+    moved = xp.moveaxis(x, axes, range(-len(axes), 0))
+    rows = xp.sort(xp.reshape(moved, (*moved.shape[: x.ndim - len(axes)], -1)))
+    length, last = rows.shape[-1], rows[..., -1]
+    middle = xp.mean(rows[..., (length - 1) // 2 : length // 2 + 1], -1)
+    result = xp.where(xp.isnan(last), last, middle)
+    return xp.expand_dims(result, axes) if keepdims else result
