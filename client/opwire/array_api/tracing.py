@@ -7,7 +7,7 @@ write, as it does outside a transform, while the transform sees only pure calls.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Self
 
@@ -27,13 +27,19 @@ class UnreadableError(TypeError):
 
 
 class Tracer:
-    """A value under a transform, made of tensors that only outer transforms trace."""
+    """A value under a transform, made of tensors that only outer transforms trace.
+
+    It never changes: a write gives the buffer another tracer.
+    """
 
     __slots__ = ("spec", "trace")
 
     def __init__(self, trace: "Trace", spec: Spec) -> None:
         self.trace = trace
         self.spec = spec
+
+    def check_write(self, target: Buffer) -> None:
+        """Raise if this may not become the contents of `target`."""
 
 
 class Trace(ABC):
@@ -72,7 +78,8 @@ class Trace(ABC):
 
     def tracer_of(self, x: Tensor) -> Tracer | Tensor:
         """What `x` is to this trace: a tracer, or `x` itself if the trace does not trace it."""
-        settle(x.buffer)
+        if x.buffer.traced is not None and x.buffer.traced.trace.finished:
+            settle(x.buffer)
         whole: Tracer | None = x.buffer.traced
         if whole is None or whole.trace is not self:
             return x
@@ -117,28 +124,53 @@ def readable(x: Tensor, *, as_array: bool) -> Tensor:
         x = dispatch.bind(prims.view, value, shape=x.shape, strides=x.strides, offset=x.offset)
 
 
+def innermost(tensors: Iterable[Tensor]) -> Trace | None:
+    """The newest of the active traces that trace these tensors."""
+    newest = None
+    for x in tensors:
+        buffer = x.buffer
+        if buffer.traced is not None and buffer.traced.trace.finished:
+            settle(buffer)
+        if (whole := buffer.traced) is not None and (
+            not newest or whole.trace.level > newest.level
+        ):
+            newest = whole.trace
+    return newest
+
+
+def placed(x: Tensor, context: Context | None) -> Tensor:
+    """`x`, tied to `context` if it is a constant of none, so that calls on it alone go there."""
+    buffer = x.buffer
+    if buffer.context is context or context is None:
+        return x
+    if buffer.context is not None:
+        raise mixed_contexts(context, buffer.context)
+    return Tensor(Buffer(context, buffer.handle, buffer.layout), x.layout, x.offset)
+
+
 def offer(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
+    """Hand a call with a traced input to the innermost transform."""
+    trace = innermost(inputs)
+    if trace is None:
+        return dispatch.bind_all(primitive, inputs, attrs)
     context = None
     for x in inputs:
-        settle(x.buffer)
-        if context is not None and x.buffer.context not in (None, context):
-            raise mixed_contexts(context, x.device)
         context = context or x.buffer.context
-    traces = [x.buffer.traced.trace for x in inputs if x.buffer.traced is not None]
-    if not traces:
-        return dispatch.bind_all(primitive, inputs, attrs)
-    call = dispatch.prepare(primitive, *(x.layout for x in inputs), **attrs).call
+    inputs = [x if x.buffer.context is context else placed(x, context) for x in inputs]
+    call = dispatch.prepare(primitive, *[x.layout for x in inputs], **attrs).call
     if primitive is prims.copy_into:
         half = len(inputs) // 2
         _write(inputs[:half], inputs[half:])
         return []
-    trace: Trace = max(traces, key=lambda trace: trace.level)
     values = [trace.tracer_of(x) for x in inputs]
     results = trace.process(primitive, values, call.attrs, [out.spec for out in call.outputs])
     return [tensor_of(result, context) for result in results]
 
 
 def _write(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if source.buffer.traced is not None:
+            source.buffer.traced.check_write(target.buffer)
     if len(sources) > 1:  # all are read before any is written
         sources = [dispatch.bind(prims.copy, source) for source in sources]
     for target, source in zip(targets, sources, strict=True):

@@ -8,6 +8,7 @@ from opwire.array_api.conversion import asarray
 from opwire.array_api.dispatch import bind, copy_into
 from opwire.array_api.promotion import DEFAULT_DTYPES, cast, scalar, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
+from opwire.array_api.tracing import innermost
 from opwire.array_api.views import broadcast_to, reshape
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
@@ -48,9 +49,13 @@ def assign(target: Tensor, value: TensorLike) -> None:
 
 def update(target: Tensor, function: Callable[..., Tensor], other: TensorLike) -> Tensor:
     """Write `function(target, other)` into `target`."""
-    # A gradient may keep the operands, and would find the target changed.
-    traced = isinstance(other, Tensor) and other.buffer.traced is not None
-    result = function(bind(prims.copy, target) if traced else target, other)
+    # A gradient may keep an operand that it does not trace, and would find the target changed.
+    kept = (
+        isinstance(other, Tensor)
+        and other.buffer.traced is not None
+        and innermost([target]) is not innermost([target, other])
+    )
+    result = function(bind(prims.copy, target) if kept else target, other)
     try:
         if result.dtype is not target.dtype and _kind(result.dtype) > _kind(target.dtype):
             raise TypeError(f"the result is {result.dtype}, which {target.dtype} cannot hold")

@@ -1,21 +1,24 @@
 """Reverse-mode differentiation: record what the jvp rules do to tangents, then transpose it."""
 
-from collections.abc import Callable, Sequence
-from itertools import count
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from typing import Any
 
-from opwire.array_api.creation import zeros_like
+from opwire.array_api.creation import ones_like
 from opwire.array_api.tensor import Tensor
-from opwire.array_api.tracing import Trace, Tracer, UnreadableError, tensor_of
+from opwire.array_api.tracing import tensor_of
 from opwire.prims import dtypes
-from opwire.prims.core import Attrs, Primitive
-from opwire.prims.layout import Spec
-from opwire.transforms.forward import Dual, ForwardTrace, Rule
-from opwire.transforms.trees import flatten
-
-# Called as `rule(cotangent, *inputs, **attrs)`, where each input that the call is linear in is
-# just its Spec. A rule returns a cotangent, or None, for each input.
-TRANSPOSE_RULES: dict[Primitive, Callable[..., Sequence[Tensor | None]]] = {}
+from opwire.prims.core import Primitive
+from opwire.transforms.boundary import (
+    argument_places,
+    copy_or_zeros,
+    differentiable_inputs,
+    differentiable_outputs,
+    left_unwritten,
+    tensors_like,
+)
+from opwire.transforms.forward import ForwardTrace, Rule
+from opwire.transforms.tape import TRANSPOSE_RULES, Entry, Tape, Unknown, accumulate, transpose
 
 
 def transpose_rule(primitive: Primitive) -> Callable[[Rule], Rule]:
@@ -26,101 +29,151 @@ def transpose_rule(primitive: Primitive) -> Callable[[Rule], Rule]:
     return register
 
 
-class _Unknown(Tracer):
-    """A tangent, of which only the spec is known."""
+class RecordingTrace(ForwardTrace):
+    """A forward trace whose tangents are the unknowns of a tape."""
 
-    __slots__ = ("number",)
-
-    def __init__(self, trace: Trace, spec: Spec, number: int) -> None:
-        super().__init__(trace, spec)
-        self.number = number
-
-
-class _Entry(NamedTuple):
-    primitive: Primitive
-    attrs: Attrs
-    # For each input, an unknown's number and spec, or a tensor's version and the tensor.
-    inputs: list[tuple[int, Spec | Tensor]]
-    outputs: list[int]
-
-
-class Tape(Trace):
-    """Records the calls on tangents, and runs none of them."""
-
-    def __init__(self) -> None:
+    def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self.entries: list[_Entry] = []
-        self._numbers = count()
-
-    def unknown(self, spec: Spec) -> _Unknown:
-        return _Unknown(self, spec, next(self._numbers))
-
-    def process(
-        self,
-        primitive: Primitive,
-        inputs: Sequence[Tracer | Tensor],
-        attrs: Attrs,
-        outputs: Sequence[Spec],
-    ) -> Sequence[Tracer | Tensor]:
-        if primitive not in TRANSPOSE_RULES:
-            raise TypeError(f"{primitive.name} is not linear, so it cannot be applied to a tangent")
-        saved = [
-            (x.number, x.spec) if isinstance(x, _Unknown) else (x.buffer.version, x)  # type: ignore[union-attr]
-            for x in inputs
-        ]
-        results = [self.unknown(spec) for spec in outputs]
-        self.entries.append(_Entry(primitive, attrs, saved, [x.number for x in results]))  # type: ignore[arg-type]
-        return results
-
-    def plain_value(self, tracer: Tracer, *, as_array: bool) -> Tensor:
-        raise UnreadableError("a tangent has no value while a gradient is being recorded")
+        self.tape = tape
 
 
-def _transpose(entries: list[_Entry], cotangents: dict[int, Tensor]) -> None:
-    """Carry the cotangents back through the entries, dropping each entry's tensors on the way."""
-    while entries:
-        primitive, attrs, inputs, outputs = entries.pop()
-        given = [cotangents.pop(number, None) for number in outputs]
-        if all(cotangent is None for cotangent in given):
-            continue
-        if any(isinstance(x, Tensor) and x.buffer.version != version for version, x in inputs):
-            raise RuntimeError(
-                f"a tensor that the gradient of {primitive.name} needs was written to after its "
-                "use; write to a copy of it"
-            )
-        rule = TRANSPOSE_RULES[primitive]
-        found = rule(given[0] if len(given) == 1 else given, *(x for _, x in inputs), **attrs)
-        for (number, x), cotangent in zip(inputs, found, strict=True):
-            if isinstance(x, Spec) and cotangent is not None:
-                so_far = cotangents.get(number)
-                cotangents[number] = cotangent if so_far is None else so_far + cotangent
+class Recording:
+    """One run of a function, with what its gradient needs."""
 
-
-def grad(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    """The gradient of a scalar function in its first argument: a tensor, or a tree of them."""
-
-    def gradient(tree: Any, *args: Any, **kwargs: Any) -> Any:
-        primals, rebuild = flatten(tree)
-        if any(not isinstance(x, Tensor) or x.dtype not in dtypes.INEXACT for x in primals):
-            raise TypeError("opwire.grad: expected floating-point tensors to differentiate")
-        with Tape() as tape, ForwardTrace() as trace:
-            unknowns = [tape.unknown(x.layout.spec) for x in primals]
+    def __init__(self, name: str, fun: Callable[..., Any], primals: Any, has_aux: bool) -> None:
+        self.inputs, self._rebuild_inputs = differentiable_inputs(name, primals)
+        with left_unwritten(name, self.inputs), Tape() as tape, RecordingTrace(tape) as trace:
+            self.entries = tape.entries
+            unknowns = [tape.unknown(x.layout.spec) for x in self.inputs]
+            self._input_numbers = [unknown.number for unknown in unknowns]
             duals = [
-                tensor_of(Dual(trace, x, tensor_of(tangent, x.device)), x.device)
-                for x, tangent in zip(primals, unknowns, strict=True)
+                trace.join(x, tensor_of(unknown, x.device))
+                for x, unknown in zip(self.inputs, unknowns, strict=True)
             ]
-            loss = function(rebuild(duals), *args, **kwargs)
-            if loss.shape:
-                raise TypeError(f"opwire.grad: the result has shape {loss.shape}; expected ()")
-            cotangents = {}
-            if isinstance(dual := trace.tracer_of(loss), Dual) and isinstance(
-                tangent := tape.tracer_of(dual.tangent), _Unknown
-            ):
-                cotangents[tangent.number] = zeros_like(dual.primal) + 1
-        _transpose(tape.entries, cotangents)
-        return rebuild(
-            cotangents[x.number].copy() if x.number in cotangents else zeros_like(primal)
-            for x, primal in zip(unknowns, primals, strict=True)
+            returned = fun(*self._rebuild_inputs(duals))
+            outputs, rebuild, aux = differentiable_outputs(name, returned, has_aux)
+            pairs = [trace.split(x) for x in outputs]
+            ends = [None if tangent is None else tape.tracer_of(tangent) for _, tangent in pairs]
+            self._output_numbers = [x.number if isinstance(x, Unknown) else None for x in ends]
+            self.outputs = [x.copy() for x, _ in pairs]
+            self.result = rebuild(self.outputs)
+            self.aux = trace.primals_of(aux)
+        self._rebuild_outputs = rebuild
+
+    def pullback(self, cotangent: Any) -> Any:
+        """The cotangent of each argument, given one for the result."""
+        seeds = tensors_like("vjp", "the cotangent", self._rebuild_outputs(self.outputs), cotangent)
+        return self.pull(seeds, reversed(self.entries))
+
+    def pull(self, seeds: Sequence[Tensor], latest_first: Iterable[Entry]) -> Any:
+        first_handle = {x.device: x.device.next_number() for x in self.inputs}
+        cotangents: dict[int, Tensor] = {}
+        for number, seed in zip(self._output_numbers, seeds, strict=True):
+            if number is not None:
+                accumulate(cotangents, number, seed)
+        transpose(latest_first, cotangents)
+        gradients, taken = [], set()
+        for x, number in zip(self.inputs, self._input_numbers, strict=True):
+            found = cotangents.pop(number, None)
+            if found is None or found.buffer in taken or not _is_new(found, first_handle[x.device]):
+                found = copy_or_zeros(found, x)
+            taken.add(found.buffer)
+            gradients.append(found)
+        return self._rebuild_inputs(gradients)
+
+
+def _is_new(x: Tensor, first_handle: int) -> bool:
+    """Whether `x` is the whole of a buffer made since `first_handle`, and so needs no copy."""
+    handle, whole = x.buffer.handle, x.layout.contiguous and x.size == x.buffer.layout.size
+    return whole and type(handle) is int and handle > first_handle
+
+
+def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
+    """`fun(*primals)`, and a function from a cotangent of that to a tuple of the primals'.
+
+    With `has_aux`, `fun` returns (result, aux), and aux comes back third, undifferentiated.
+    """
+    recording = Recording("vjp", fun, primals, has_aux)
+    return recording.result, recording.pullback, *recording.aux
+
+
+def with_chosen_arguments(
+    name: str, fun: Callable[..., Any], argnums: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Callable[[Any], Any], Any]:
+    """`fun` as a function of what `argnums` picks, an argument or a tuple of them; and that."""
+    places = argument_places(name, "argnums", argnums, len(args))
+    several = isinstance(argnums, Iterable)
+
+    def partial(chosen: Any) -> Any:
+        replaced = dict(zip(places, chosen if several else [chosen], strict=True))
+        return fun(*(replaced.get(place, x) for place, x in enumerate(args)), **kwargs)
+
+    return partial, tuple(args[place] for place in places) if several else args[places[0]]
+
+
+def _require_scalar(name: str, result: Any, holomorphic: bool) -> None:
+    if not isinstance(result, Tensor):
+        raise TypeError(
+            f"opwire.{name}: the function returned a {type(result).__name__}; expected a tensor "
+            "of shape (), or has_aux=True for a pair"
         )
+    if result.shape:
+        raise TypeError(
+            f"opwire.{name}: the result has shape {result.shape}; expected a scalar, of shape (). "
+            "Sum it, or use vjp"
+        )
+    if result.dtype not in (dtypes.COMPLEX if holomorphic else dtypes.FLOATING):
+        raise TypeError(
+            f"opwire.{name}: the result has dtype {result.dtype}; expected a real floating-point "
+            "one, or a complex one with holomorphic=True"
+        )
+
+
+def _value_and_grad(
+    name: str, fun: Callable[..., Any], argnums: Any, has_aux: bool, holomorphic: bool
+) -> Callable[..., Any]:
+    @wraps(fun)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        partial, chosen = with_chosen_arguments(name, fun, argnums, args, kwargs)
+        recording = Recording(name, partial, (chosen,), has_aux)
+        value, entries = recording.result, recording.entries
+        _require_scalar(name, value, holomorphic)
+        if holomorphic and any(x.dtype not in dtypes.COMPLEX for x in recording.inputs):
+            raise TypeError(f"opwire.{name}: holomorphic is True; expected complex inputs only")
+        # Each entry's tensors are freed as soon as it has been used.
+        (gradient,) = recording.pull(
+            [ones_like(value)], (entries.pop() for _ in range(len(entries)))
+        )
+        return (value, *recording.aux) if has_aux else value, gradient
+
+    return both
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+) -> Callable[..., Any]:
+    """Like `grad`, but the function returns (value, gradient), or ((value, aux), gradient)."""
+    return _value_and_grad("value_and_grad", fun, argnums, has_aux, holomorphic)
+
+
+def grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+) -> Callable[..., Any]:
+    """The gradient of a scalar function in the argument at `argnums`, or a tuple for several.
+
+    With `has_aux`, `fun` returns (value, aux), and the new function (gradient, aux).
+    """
+    both = _value_and_grad("grad", fun, argnums, has_aux, holomorphic)
+
+    @wraps(fun)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, found = both(*args, **kwargs)
+        return (found, value[1]) if has_aux else found
 
     return gradient

@@ -28,3 +28,36 @@ def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
         return map_leaves(lambda _: next(supply), skeleton)
 
     return leaves, rebuild
+
+
+def _branch_pairs(function: str, name: str, guide: Any, tree: Any) -> list[tuple[Any, Any]]:
+    """The branches of two nodes side by side, in the order of `tree`. Lists match tuples."""
+    if isinstance(guide, dict) and isinstance(tree, dict) and guide.keys() == tree.keys():
+        return [(guide[key], branch) for key, branch in tree.items()]
+    if all(isinstance(node, list | tuple) for node in (guide, tree)) and len(guide) == len(tree):
+        return list(zip(guide, tree, strict=True))
+    raise ValueError(f"opwire.{function}: {name} has {_outline(guide)}; expected {_outline(tree)}")
+
+
+def _outline(node: Any) -> str:
+    if isinstance(node, dict):
+        return f"a dict with keys {list(node)}"
+    if isinstance(node, list | tuple):
+        return f"a sequence of {len(node)}"
+    return "None" if node is None else "a single value"
+
+
+def spread_prefix(function: str, name: str, prefix: Any, tree: Any) -> list[Any]:
+    """For each leaf of `tree`, the leaf or None in `prefix` that it lies under."""
+    if not isinstance(prefix, dict | list | tuple):
+        return [prefix] * len(flatten(tree)[0])
+    pairs = _branch_pairs(function, name, prefix, tree)
+    return [leaf for pair in pairs for leaf in spread_prefix(function, name, *pair)]
+
+
+def matching_leaves(function: str, name: str, given: Any, tree: Any) -> list[Any]:
+    """For each leaf of `tree`, what `given` has in its place."""
+    if not isinstance(tree, dict | list | tuple):
+        return [] if tree is None else [given]
+    pairs = _branch_pairs(function, name, given, tree)
+    return [leaf for pair in pairs for leaf in matching_leaves(function, name, *pair)]

@@ -1,17 +1,18 @@
 """Rules and steps that whole families of primitives share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import opwire.array_api as xp
+from opwire import prims
 from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
-from opwire.transforms.forward import jvp_rule
+from opwire.transforms.forward import BILINEAR, LINEAR, Rule, jvp_rule
 
 # None stands for zero.
 Tangents: TypeAlias = Sequence[Tensor | None]
@@ -19,7 +20,8 @@ Tangents: TypeAlias = Sequence[Tensor | None]
 
 def zero(like: Tensor | Spec) -> Tensor:
     """Zeros that take no memory."""
-    return xp.broadcast_to(scalar(0, like.dtype), like.shape)
+    context = like.buffer.context if isinstance(like, Tensor) else None
+    return xp.broadcast_to(scalar(0, like.dtype, context), like.shape)
 
 
 def or_zero(tangent: Tensor | None, like: Tensor | Spec) -> Tensor:
@@ -31,15 +33,27 @@ def total(*terms: Tensor | None) -> Tensor | None:
     return reduce(xp.add, present) if present else None
 
 
+def masked(mask: Tensor, tangent: Tensor | None) -> Tensor | None:
+    """Zero outside the mask. Unlike a product, this stops an infinite or NaN tangent too."""
+    return None if tangent is None else bind(prims.where, mask, tangent, scalar(0, tangent.dtype))
+
+
+def sliced(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
+    return x[(*[slice(None)] * axis, slice(start, stop))]
+
+
 def unbroadcast(cotangent: Tensor, shape: Shape) -> Tensor:
     """The transpose of broadcasting from `shape`."""
+    if cotangent.shape == shape:
+        return cotangent
     added = cotangent.ndim - len(shape)
     axes = [a for a, n in enumerate(cotangent.shape) if a < added or shape[a - added] != n]
-    return xp.reshape(xp.sum(cotangent, axes), shape) if axes else cotangent
+    return xp.reshape(xp.sum(cotangent, axes), shape)
 
 
 def linear(primitive: Primitive) -> None:
     """Give the jvp rule of a primitive that is linear in all its inputs together."""
+    LINEAR.add(primitive)
 
     @jvp_rule(primitive)
     def rule(tangents: Tangents, *inputs: Tensor, out: Tensor, **attrs: Any) -> Tensor:
@@ -48,6 +62,7 @@ def linear(primitive: Primitive) -> None:
 
 def bilinear(primitive: Primitive) -> None:
     """Give the jvp rule of a primitive that is linear in each of its two inputs."""
+    BILINEAR.add(primitive)
 
     @jvp_rule(primitive)
     def rule(tangents: Tangents, x1: Tensor, x2: Tensor, *, out: Tensor, **attrs: Any) -> Any:
@@ -56,6 +71,33 @@ def bilinear(primitive: Primitive) -> None:
             None if dx1 is None else bind(primitive, dx1, x2, **attrs),
             None if dx2 is None else bind(primitive, x1, dx2, **attrs),
         )
+
+
+def piecewise_linear(primitive: Primitive) -> Callable[[Rule], Rule]:
+    """`jvp_rule`, for a rule that uses the inputs only to choose among the tangents."""
+    LINEAR.add(primitive)
+    return jvp_rule(primitive)
+
+
+def piecewise_constant(primitive: Primitive) -> None:
+    """Give the jvp rule of a primitive whose derivative is zero wherever it has one."""
+    piecewise_linear(primitive)(lambda *_, **__: None)
+
+
+def no_derivative(primitive: Primitive, reason: str) -> None:
+    """Make differentiating a primitive an error that gives `reason`."""
+
+    @jvp_rule(primitive)
+    def rule(*_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"{primitive.name} has no derivative: {reason}")
+
+
+def no_batching(primitive: Primitive, reason: str) -> None:
+    """Make batching a primitive an error that gives `reason`."""
+
+    @batch_rule(primitive)
+    def rule(*_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"{primitive.name} cannot be batched: {reason}")
 
 
 def along_axes(primitive: Primitive) -> None:
@@ -73,15 +115,19 @@ def along_axes(primitive: Primitive) -> None:
         return bind_all(primitive, batch.everywhere(*inputs), attrs)
 
 
+def aligned(inputs: Sequence[Tensor], has_axis: Sequence[bool]) -> list[Tensor]:
+    """Inputs that broadcast against each other, with the batch axis in front of all the rest."""
+    flagged = list(zip(inputs, has_axis, strict=True))
+    rank = 1 + max(x.ndim - batched for x, batched in flagged)
+    return [
+        xp.expand_dims(x, range(1, 1 + rank - x.ndim)) if batched and x.ndim < rank else x
+        for x, batched in flagged
+    ]
+
+
 def broadcasting(primitive: Primitive) -> None:
     """Give the batching rule of a primitive whose inputs broadcast against each other."""
 
     @batch_rule(primitive)
     def rule(batch: Batch, *inputs: Tensor, **attrs: Any) -> list[Tensor]:
-        flagged = list(zip(inputs, batch.has_axis, strict=True))
-        rank = 1 + max(x.ndim - has_axis for x, has_axis in flagged)
-        aligned = [
-            xp.expand_dims(x, range(1, 1 + rank - x.ndim)) if has_axis else x
-            for x, has_axis in flagged
-        ]
-        return bind_all(primitive, aligned, attrs)
+        return bind_all(primitive, aligned(inputs, batch.has_axis), attrs)

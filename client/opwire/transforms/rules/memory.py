@@ -9,12 +9,24 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape, Spec, dense, strided
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents, along_axes, linear, unbroadcast, zero
+from opwire.transforms.rules.families import (
+    Tangents,
+    along_axes,
+    linear,
+    no_batching,
+    no_derivative,
+    sliced,
+    unbroadcast,
+    zero,
+)
 
 for _primitive in (prims.copy, prims.cast, prims.concat, prims.view, prims.update_view):
     linear(_primitive)
 for _primitive in (prims.copy, prims.cast, prims.concat):
     along_axes(_primitive)
+no_derivative(prims.arange, "its start and step are plain numbers")
+no_batching(prims.arange, "its start and step are plain numbers")
+no_batching(prims.copy_into, "a transform sees each write as update_view")
 
 
 @transpose_rule(prims.copy)
@@ -31,7 +43,7 @@ def _cast_transpose(cotangent: Tensor, x: Spec, *, dtype: DType) -> Tangents:
 def _concat_transpose(cotangent: Tensor, *inputs: Spec | Tensor, axis: int) -> Tangents:
     ends = accumulate(x.shape[axis] for x in inputs)
     return [
-        cotangent[(*[slice(None)] * axis, slice(end - x.shape[axis], end))]
+        sliced(cotangent, axis, end - x.shape[axis], end) if isinstance(x, Spec) else None
         for x, end in zip(inputs, ends, strict=True)
     ]
 

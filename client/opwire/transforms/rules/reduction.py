@@ -1,14 +1,60 @@
+import math
+
 import opwire.array_api as xp
 from opwire import prims
+from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
 from opwire.prims.layout import Shape, Spec
+from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents, along_axes, linear
+from opwire.transforms.rules.families import Tangents, along_axes, linear, piecewise_linear
 
+for _primitive in (
+    prims.reduce_sum, prims.reduce_mean, prims.reduce_prod, prims.reduce_max, prims.reduce_min,
+    prims.reduce_all, prims.reduce_any, prims.argmax, prims.argmin,
+):  # fmt: skip
+    along_axes(_primitive)
 linear(prims.reduce_sum)
-along_axes(prims.reduce_sum)
+linear(prims.reduce_mean)
 
 
 @transpose_rule(prims.reduce_sum)
 def _sum_transpose(cotangent: Tensor, x: Spec, *, axes: Shape) -> Tangents:
     return [xp.broadcast_to(cotangent, x.shape)]
+
+
+@transpose_rule(prims.reduce_mean)
+def _mean_transpose(cotangent: Tensor, x: Spec, *, axes: Shape) -> Tangents:
+    count = math.prod(x.shape[axis] for axis in axes)
+    wide = cast(cotangent, dtypes.accumulator(x.dtype))  # the count may not fit 16 bits
+    return [xp.broadcast_to(cast(wide / count, x.dtype), x.shape)]
+
+
+@piecewise_linear(prims.reduce_max)
+@piecewise_linear(prims.reduce_min)
+def _extreme_jvp(tangents: list[Tensor], x: Tensor, *, out: Tensor, axes: Shape) -> Tensor:
+    """Ties share equally."""
+    wide, ties = dtypes.accumulator(x.dtype), x == out
+    picked = xp.sum(xp.where(ties, tangents[0], 0), axes, dtype=wide, keepdims=True)
+    return cast(picked / xp.sum(ties, axes, dtype=wide, keepdims=True), x.dtype)
+
+
+@jvp_rule(prims.reduce_prod)
+def _prod_jvp(tangents: list[Tensor], x: Tensor, *, out: Tensor, axes: Shape) -> Tensor | None:
+    """The product rule on halves, again and again. It never divides, so zeros are no exception."""
+    if not x.size:
+        return None
+    x, dx = (
+        cast(xp.moveaxis(part, axes, range(len(axes))), dtypes.accumulator(x.dtype)).reshape(
+            -1, out.size
+        )
+        for part in (x, tangents[0])
+    )
+    while half := len(x) // 2:
+        left, right, odd = slice(half), slice(half, 2 * half), slice(2 * half, None)
+        product, slope = x[left] * x[right], dx[left] * x[right] + x[left] * dx[right]
+        if len(x) % 2:
+            product, slope = xp.concat([product, x[odd]]), xp.concat([slope, dx[odd]])
+        x, dx = product, slope
+    return cast(dx, out.dtype).reshape(out.shape)

@@ -1,0 +1,118 @@
+"""The checks and conversions on what goes into a transform and comes out of it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from opwire.array_api.arguments import integers
+from opwire.array_api.conversion import asarray
+from opwire.array_api.creation import zeros
+from opwire.array_api.promotion import DEFAULT_DTYPES, common_dtype, tensor
+from opwire.array_api.tensor import Scalar, Tensor
+from opwire.array_api.tracing import placed
+from opwire.prims import dtypes
+from opwire.transforms.trees import Rebuild, flatten, matching_leaves
+
+_NUMERIC = (Tensor, Scalar, np.ndarray, np.generic)
+
+
+def argument_tuple(function: str, name: str, values: Any) -> tuple[Any, ...]:
+    if not isinstance(values, tuple | list):
+        raise TypeError(
+            f"opwire.{function}: {name} is a {type(values).__name__}; "
+            "expected a tuple or list with an entry for each argument"
+        )
+    return tuple(values)
+
+
+def argument_places(function: str, name: str, argnums: Any, count: int) -> list[int]:
+    """The positions that `argnums` names among `count` arguments."""
+    places = integers(f"opwire.{function}: {name}", argnums)
+    if any(not -count <= place < count for place in places):
+        raise TypeError(
+            f"opwire.{function}: {name} is {argnums}, but the call has {count} positional arguments"
+        )
+    if len({place % count for place in places}) < len(places):
+        raise ValueError(f"opwire.{function}: {name} is {argnums}; expected each at most once")
+    return [place % count for place in places]
+
+
+def differentiable_inputs(function: str, tree: Any) -> tuple[list[Tensor], Rebuild]:
+    leaves, rebuild = flatten(tree)
+    inputs = [tensor(x, *leaves) if isinstance(x, _NUMERIC) else x for x in leaves]
+    for x in inputs:
+        if not isinstance(x, Tensor) or x.dtype not in dtypes.INEXACT:
+            found = f"has dtype {x.dtype}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
+            raise TypeError(
+                f"opwire.{function}: an input {found}, which has no derivative; "
+                "expected real or complex floating-point values"
+            )
+    return [placed(x, x.device) for x in inputs], rebuild
+
+
+def differentiable_outputs(
+    function: str, returned: Any, has_aux: bool
+) -> tuple[list[Tensor], Rebuild, list[Any]]:
+    """The result's tensors, how to rebuild it, and a list that holds aux if there is one."""
+    aux = []
+    if has_aux:
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise TypeError(
+                f"opwire.{function}: has_aux is True, but the function returned a "
+                f"{type(returned).__name__}; expected a pair, (result, aux)"
+            )
+        returned, *aux = returned
+    outputs, rebuild = flatten(returned)
+    for x in outputs:
+        if not isinstance(x, Tensor):
+            raise TypeError(
+                f"opwire.{function}: the function returned a {type(x).__name__}, which carries no "
+                "derivative; expected tensors"
+            )
+    return outputs, rebuild, aux
+
+
+def tensors_like(function: str, name: str, model: Any, given: Any) -> list[Tensor]:
+    """The leaves of `given`, which must match the tensors of `model` in place, shape and dtype."""
+    pairs = zip(matching_leaves(function, name, given, model), flatten(model)[0], strict=True)
+    return [tensor_like(function, name, value, like) for value, like in pairs]
+
+
+def tensor_like(function: str, name: str, value: Any, like: Tensor) -> Tensor:
+    expected = f"expected a {like.dtype} tensor of shape {like.shape}"
+    if not isinstance(value, _NUMERIC):
+        raise TypeError(f"opwire.{function}: {name} holds a {type(value).__name__}; {expected}")
+    if type(value) in DEFAULT_DTYPES:
+        value = asarray(value, common_dtype([like.dtype], [type(value)]), device=like.device)
+    x = placed(tensor(value, like), like.device)
+    if x.layout.spec != like.layout.spec:
+        error = ValueError if x.dtype is like.dtype else TypeError
+        raise error(
+            f"opwire.{function}: {name} holds a {x.dtype} tensor of shape {x.shape}; {expected}"
+        )
+    return x
+
+
+def row_major(x: Tensor) -> Tensor:
+    """One copy now, where each view of a strided tensor would take its own."""
+    return x if x.layout.contiguous else x.copy()
+
+
+def copy_or_zeros(derivative: Tensor | None, like: Tensor) -> Tensor:
+    if derivative is None:
+        return zeros(like.shape, like.dtype, device=like.device)
+    return placed(derivative, like.device).copy()
+
+
+@contextmanager
+def left_unwritten(function: str, inputs: Sequence[Tensor]) -> Iterator[None]:
+    """Tracers share the inputs' memory, so a write under another name would change them unseen."""
+    versions = [x.buffer.version for x in inputs]
+    yield
+    if versions != [x.buffer.version for x in inputs]:
+        raise RuntimeError(
+            f"opwire.{function}: an input was written to under another name while the function "
+            "ran; write to the function's own argument, or pass a copy"
+        )

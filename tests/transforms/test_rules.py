@@ -1,0 +1,86 @@
+"""Every case of the operator table under jvp, vjp and vmap, and every primitive's rules."""
+
+import numpy as np
+import pytest
+
+import opwire
+from opwire import complex128, float64
+from opwire.prims import dtypes
+from opwire.prims.core import PRIMITIVES
+from opwire.transforms.batching import BATCH_RULES
+from opwire.transforms.forward import JVP_RULES
+from tests.operators.table import all_cases, convert, leaves
+from tests.transforms.checks import check_derivatives, check_vmap
+
+CASES = [case for case in all_cases() if case.samples]
+
+# These give or take only integers and booleans, so no tangent passes through them.
+DISCRETE = {
+    "argmax", "argmin", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "copy_into", "equal", "flat_nonzero", "greater",
+    "greater_equal", "isfinite", "isinf", "isnan", "less", "less_equal", "not_equal", "reduce_all",
+    "reduce_any", "signbit",
+}  # fmt: skip
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
+
+
+def wide_dtypes(case):
+    kinds = ((float64, dtypes.FLOATING), (complex128, dtypes.COMPLEX))
+    return [dtype for dtype, kind in kinds if not kind.isdisjoint(case.dtypes)]
+
+
+def as_function(case, sample, dtype, chosen=lambda array: True):
+    """The call as a function of the sample's chosen arrays, and those arrays."""
+    arguments, arrays = sample.arrays(dtype), []
+    convert(arguments, np.ndarray, arrays.append)
+
+    def function(*tensors):
+        supply = iter(tensors)
+        # Copies, since some functions write to their arguments.
+        args, kwargs = convert(
+            arguments,
+            np.ndarray,
+            lambda x: opwire.asarray(next(supply) if chosen(x) else x, copy=True),
+        )
+        return [x for x in leaves(case.function(*args, **kwargs)) if isinstance(x, opwire.Tensor)]
+
+    return function, [array for array in arrays if chosen(array)]
+
+
+def for_samples(case, tested, check, **options):
+    for dtype in tested:
+        for number, sample in enumerate(case.samples):
+            function, arrays = as_function(case, sample, dtype, **options)
+            try:
+                if arrays:
+                    check(function, arrays)
+            except Exception as error:
+                error.add_note(f"{case.id}, {dtype}, sample {number}")
+                raise
+
+
+@each([case for case in CASES if wide_dtypes(case) and not case.no_grad])
+def test_derivatives_match_finite_differences(embedded, case):
+    def is_wide(array):
+        return array.dtype in (float64, complex128)
+
+    for_samples(case, wide_dtypes(case), check_derivatives, chosen=is_wide)
+
+
+@each([case for case in CASES if not case.no_vmap])
+def test_vmap_matches_a_loop(embedded, case):
+    def check(function, arrays):
+        check_vmap(function, arrays, case.looser[0])
+
+    for_samples(case, wide_dtypes(case) or case.dtypes[:1], check)
+
+
+def test_every_primitive_has_a_batch_rule():
+    assert {name for name, p in PRIMITIVES.items() if p not in BATCH_RULES} == set()
+
+
+def test_every_floating_point_primitive_has_a_jvp_rule():
+    assert {name for name, p in PRIMITIVES.items() if p not in JVP_RULES} - DISCRETE == set()
