@@ -1,26 +1,21 @@
 """Every case of the operator table under jvp, vjp and vmap, and every primitive's rules."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 import opwire
 from opwire import complex128, float64
+from opwire.array_api import dispatch
 from opwire.prims import dtypes
 from opwire.prims.core import PRIMITIVES
 from opwire.transforms.batching import BATCH_RULES
 from opwire.transforms.forward import JVP_RULES
-from tests.operators.table import all_cases, convert, leaves
+from tests.operators.table import all_cases, call, convert, leaves
 from tests.transforms.checks import check_derivatives, check_vmap
 
 CASES = [case for case in all_cases() if case.samples]
-
-# These give or take only integers and booleans, so no tangent passes through them.
-DISCRETE = {
-    "argmax", "argmin", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "copy_into", "equal", "flat_nonzero", "greater",
-    "greater_equal", "isfinite", "isinf", "isnan", "less", "less_equal", "not_equal", "reduce_all",
-    "reduce_any", "signbit",
-}  # fmt: skip
 
 
 def each(cases):
@@ -82,5 +77,20 @@ def test_every_primitive_has_a_batch_rule():
     assert {name for name, p in PRIMITIVES.items() if p not in BATCH_RULES} == set()
 
 
-def test_every_floating_point_primitive_has_a_jvp_rule():
-    assert {name for name, p in PRIMITIVES.items() if p not in JVP_RULES} - DISCRETE == set()
+def test_every_floating_point_primitive_has_a_jvp_rule(embedded, monkeypatch):
+    """A primitive needs none only if the table calls it, and never from floats to floats."""
+    prepare, called, floating = dispatch.prepare, set(), set()
+
+    def noting(primitive, *inputs, **attrs):
+        prepared = prepare(primitive, *inputs, **attrs)
+        called.add(primitive)
+        if all(any(x.dtype in dtypes.INEXACT for x in side) for side in (inputs, prepared.outputs)):
+            floating.add(primitive)
+        return prepared
+
+    monkeypatch.setattr(dispatch, "prepare", noting)
+    for case in CASES:
+        for sample, dtype in product(case.samples, case.dtypes):
+            call(case, sample, dtype)
+    covered = JVP_RULES.keys() | (called - floating)
+    assert {name for name, p in PRIMITIVES.items() if p not in covered} == set()
