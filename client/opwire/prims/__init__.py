@@ -1,5 +1,6 @@
 """The primitives: every operator that a server runs, each defined once by its shape rule."""
 
+from opwire.prims.boxes import *
 from opwire.prims.elementwise import *
 from opwire.prims.fft import *
 from opwire.prims.indexing import *
@@ -9,6 +10,7 @@ from opwire.prims.normalization import *
 from opwire.prims.products import *
 from opwire.prims.random import *
 from opwire.prims.reduction import *
+from opwire.prims.sampling import *
 from opwire.prims.scans import *
 from opwire.prims.sorting import *
 from opwire.prims.window import *

@@ -1,0 +1,78 @@
+"""Checks the vendor's arguments under their own names, and widens tensors for arithmetic."""
+
+from numbers import Real
+from typing import Any
+
+from opwire.array_api.arguments import integer, integers
+from opwire.array_api.promotion import cast, scalar, tensor
+from opwire.array_api.tensor import Tensor, TensorLike
+from opwire.prims import dtypes
+from opwire.prims.core import require_dtype
+from opwire.prims.dtypes import DType
+from opwire.prims.layout import Shape
+
+
+def shaped(
+    name: str,
+    value: TensorLike,
+    *pattern: int | str,
+    kinds: frozenset[DType] = dtypes.FLOATING,
+    beside: Tensor | None = None,
+) -> Tensor:
+    """`value` as a tensor whose shape fits `pattern`, in which a string stands for any extent."""
+    x = tensor(value, beside)
+    require_dtype(name, x.layout.spec, kinds)
+    if x.ndim != len(pattern) or any(
+        not isinstance(wanted, str) and extent != wanted
+        for extent, wanted in zip(x.shape, pattern, strict=True)
+    ):
+        expected = str(pattern).replace("'", "")
+        raise ValueError(f"{name} has shape {x.shape}; expected {expected}")
+    return x
+
+
+def wide(x: Tensor) -> Tensor:
+    """`x` in the dtype that arithmetic on it is done in."""
+    return cast(x, dtypes.accumulator(x.dtype))
+
+
+def wide_as(first: Tensor, name: str, value: TensorLike, *pattern: int | str) -> Tensor:
+    """A further floating-point argument, checked, in the dtype that `first` is computed in."""
+    return cast(shaped(name, value, *pattern, beside=first), dtypes.accumulator(first.dtype))
+
+
+def real(name: str, value: Any) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} is {value!r}; expected a real number")
+    return float(value)
+
+
+def real_operand(name: str, value: Any, dtype: DType) -> Tensor:
+    """A number, or a tensor of one element, as a tensor of shape ()."""
+    if isinstance(value, Real) or not hasattr(value, "shape"):
+        return scalar(real(name, value), dtype)
+    x = tensor(value)
+    require_dtype(name, x.layout.spec, dtypes.REAL)
+    if x.size != 1:
+        raise ValueError(f"{name} has shape {x.shape}; expected one number")
+    return cast(x.reshape(()), dtype)
+
+
+def at_least(least: int, name: str, value: Any) -> int:
+    number = integer(name, value)
+    if number < least:
+        raise ValueError(f"{name} is {number}; expected {least} or more")
+    return number
+
+
+def integer_list(name: str, values: Any, length: int, *, least: int) -> Shape:
+    numbers = integers(name, values)
+    if len(numbers) != length or min(numbers) < least:
+        raise ValueError(f"{name} is {values}; expected {length} integers, each {least} or more")
+    return numbers
+
+
+def zero_or_one(name: str, value: Any) -> bool:
+    if integer(name, value) not in (0, 1):
+        raise ValueError(f"{name} is {value}; expected 0 or 1")
+    return bool(value)
