@@ -1,5 +1,6 @@
 """The transport to an engine in the client's own process."""
 
+import atexit
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,7 @@ from opwire.wire.pieces import pieces_of
 from opwire_service.engine.context import Context
 from opwire_service.engine.engine import Engine
 from opwire_service.engine.settings import EngineSettings
+from opwire_service.interrupts import DeferredInterrupts
 
 _decode_batch = msgspec.msgpack.Decoder(Batch).decode
 
@@ -34,11 +36,12 @@ class EmbeddedTransport:
 
     def send(self, ticket: Ticket) -> None:
         # Earlier ones too: Ctrl-C may have come between a batch's numbering and its sending.
-        for unsent in self.ledger.unsent():
-            self._session.submit(_decode_batch(unsent.encoded), self._engine.plans.for_msgpack)
-            if isinstance(reply := self._session.watch(unsent.number, self._deliver), Reply):
-                self.ledger.deliver(reply)
-            self.ledger.sent = unsent.number + 1
+        with DeferredInterrupts():
+            for unsent in self.ledger.unsent():
+                self._session.submit(_decode_batch(unsent.encoded), self._engine.plans.for_msgpack)
+                if isinstance(reply := self._session.watch(unsent.number, self._deliver), Reply):
+                    self.ledger.deliver(reply)
+                self.ledger.sent = unsent.number + 1
 
     def receive(self, ticket: Ticket, timeout: float) -> None:
         with self._arrived:
@@ -70,9 +73,11 @@ class EmbeddedTransport:
 
 
 @cache
-def _engine(settings: str, _process: int) -> Engine:
+def _engine(settings: str, process: int) -> Engine:
     """One engine for each choice of settings. A forked child lacks its parent's workers."""
-    return Engine(EngineSettings.model_validate_json(settings))
+    engine = Engine(EngineSettings.model_validate_json(settings))
+    atexit.register(lambda: os.getpid() == process and engine.shut_down())
+    return engine
 
 
 def open_transport(**settings: object) -> EmbeddedTransport:

@@ -45,7 +45,9 @@ class Batcher:
 
     def queue(self, stream: int, instruction: Instruction, weight: int) -> None:
         with self._lock:
-            if stream != self._stream or self._weight + weight > _FULL:
+            if stream != self._stream or (
+                self._weight + weight > _FULL and not self._writes_last_result(instruction)
+            ):
                 self._start_batch(stream)
             self._instructions.append(instruction)
             self._weight += weight
@@ -69,11 +71,11 @@ class Batcher:
             urgent = bool(reads) or wait != "none"
             return self._seal(urgent, uploads=uploads, reads=reads, after=after, wait=wait)
 
-    def flush(self, *, even_if_empty: bool = False) -> None:
+    def flush(self) -> None:
         """Send what is queued, unless another thread is sending anyway."""
         if self._lock.acquire(blocking=False):
             try:
-                if even_if_empty or self.has_unsent:
+                if self.has_unsent:
                     self._seal(urgent=False)
             finally:
                 self._lock.release()
@@ -89,7 +91,7 @@ class Batcher:
 
     def close(self, reason: str) -> None:
         self.closed = reason
-        self._weight = _FULL  # sends the next `queue` down the path that raises
+        self._instructions, self._weight = [], _FULL  # so that the next `queue` raises
         self.wake.set()
 
     def abandon_after_fork(self) -> None:
@@ -103,6 +105,10 @@ class Batcher:
         if (refusal := self._ledger.refusal) is not None:
             lost = refusal.code == ContextLostError.code
             raise ContextLostError(f"{'' if lost else 'a batch was refused: '}{refusal.message}")
+
+    def _writes_last_result(self, instruction: Instruction) -> bool:
+        """Such a pair stays in one batch, where the engine can turn it into a direct write."""
+        return not instruction.outputs and any(last.outputs for last in self._instructions[-1:])
 
     def _start_batch(self, stream: int) -> None:
         self._require_usable()

@@ -12,6 +12,8 @@ _TICKS_BEFORE_DOZING = 100
 _RETRY_SECONDS = 1.0
 # Proxies commonly drop a connection that is silent for a minute.
 _LONGEST_SILENCE = 20.0
+# No other work uses it, so a heartbeat never queues behind a long operator.
+_HEARTBEAT_STREAM = 0
 
 
 def start_caretaker(batcher: Batcher) -> None:
@@ -35,9 +37,7 @@ def _tend(batcher: Batcher) -> None:
             if had_unsent and batcher.last_sent == sent_before:
                 batcher.flush()
             elif time.monotonic() - batcher.last_sent > silence:
-                batcher.flush(even_if_empty=True)
-                for oldest in list(transport.ledger.unanswered.values())[:1]:
-                    transport.receive(oldest, 0)
+                transport.receive(batcher.send(_HEARTBEAT_STREAM), _DOZE_SECONDS)
         except OpwireError:
             # The program meets the same error at its next call, where it can be handled.
             time.sleep(_RETRY_SECONDS)

@@ -11,7 +11,7 @@ import msgspec
 from opwire.runtime.rest import Rest
 from opwire.runtime.transport import Ledger, Ticket
 from opwire.runtime.websocket import WebSocket
-from opwire.wire.errors import ContextLostError, OpwireError, ServerUnreachableError
+from opwire.wire.errors import OpwireError, ServerUnreachableError
 from opwire.wire.messages import (
     PROTOCOL_VERSION,
     ContextInfo,
@@ -141,8 +141,6 @@ class RemoteTransport:
                 self.ledger.sent = ticket.number + 1
 
     def _exchange(self, method: str, path: str, timeout: float, body: bytes | None = None) -> None:
-        if self._closed:
-            raise ContextLostError("the context is closed")
         request = {"params": {"timeout": timeout}, "content": body}
         try:
             answer = self._rest.call(method, self._path + path, Replies, **request)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -10,7 +11,12 @@ import httpx
 import msgspec
 
 from opwire.runtime.local_token import local_server
-from opwire.wire.errors import AuthenticationError, ServerUnreachableError, error_from
+from opwire.wire.errors import (
+    AuthenticationError,
+    ContextLostError,
+    ServerUnreachableError,
+    error_from,
+)
 from opwire.wire.messages import DEFAULT_PORT, MSGPACK, ErrorBody
 
 Answer = TypeVar("Answer")
@@ -54,6 +60,7 @@ class Rest:
         headers = {"accept": MSGPACK, "content-type": MSGPACK, "accept-encoding": "identity"}
         if self.token:
             headers["authorization"] = f"Bearer {self.token}"
+        self._lock, self._users, self._closed = threading.RLock(), 0, False
         self._client = httpx.Client(
             base_url=self.url,
             headers=headers,
@@ -76,7 +83,7 @@ class Rest:
     @contextmanager
     def stream(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
         try:
-            with self._client.stream(method, path, **request) as response:
+            with self._in_use(), self._client.stream(method, path, **request) as response:
                 if not response.is_success:
                     raise self._refusal(response)
                 yield response
@@ -88,7 +95,23 @@ class Rest:
             ) from None
 
     def close(self) -> None:
-        self._client.close()
+        """Take no more requests. The connections close once those under way have ended."""
+        with suppress(ContextLostError), self._in_use():
+            self._closed = True
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise ContextLostError("the context is closed")
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._closed and not self._users:
+                    self._client.close()
 
     def _refusal(self, response: httpx.Response) -> Exception:
         try:

@@ -16,9 +16,9 @@ from opwire.wire.messages import (
     MemoryStats,
     OpenContext,
     Replies,
-    Reply,
 )
 from opwire_service.api.codec import decode, read_body, respond, sends_msgpack
+from opwire_service.api.loop import on_this_loop
 from opwire_service.api.openapi import described
 from opwire_service.engine.engine import Engine
 from opwire_service.engine.session import Session
@@ -80,11 +80,8 @@ async def await_batch(
 
 
 async def _replies(session: Session, number: int, timeout: float) -> Replies:
-    loop, finished = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake(_: Reply) -> None:
-        loop.call_soon_threadsafe(finished.set)
-
+    finished = asyncio.Event()
+    wake = on_this_loop(lambda _: finished.set())
     if session.watch(number, wake) is True:
         try:
             with suppress(TimeoutError):

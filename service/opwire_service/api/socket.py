@@ -11,6 +11,7 @@ from opwire.wire.errors import OpwireError
 from opwire.wire.messages import Batch, Reply, encode
 from opwire_service.api.codec import decode, failure_of, refusal
 from opwire_service.api.contexts import engine_of
+from opwire_service.api.loop import on_this_loop
 
 router = APIRouter()
 
@@ -28,8 +29,11 @@ async def exchange_batches(socket: WebSocket, context: str) -> None:
         await socket.send_denial_response(refusal(socket.headers, error))
         return
     await socket.accept()
-    loop = asyncio.get_running_loop()
     outbox: asyncio.Queue[Message] = asyncio.Queue()
+    send_later = {
+        True: on_this_loop(lambda reply: outbox.put_nowait(_message(reply, msgpack=True))),
+        False: on_this_loop(lambda reply: outbox.put_nowait(_message(reply, msgpack=False))),
+    }
 
     async def send_late_replies() -> None:
         with suppress(WebSocketDisconnect, RuntimeError):
@@ -39,15 +43,11 @@ async def exchange_batches(socket: WebSocket, context: str) -> None:
     def run(data: bytes | str) -> Message | None:
         """The answer, if the batch is refused or finishes at once."""
         msgpack, number = isinstance(data, bytes), _UNKNOWN_BATCH
-
-        def send_later(reply: Reply) -> None:
-            loop.call_soon_threadsafe(outbox.put_nowait, _message(reply, msgpack))
-
         try:
             batch = decode(data, Batch, msgpack=msgpack)
             number = batch.number
             session.submit(batch, engine.plans.for_msgpack if msgpack else engine.plans.for_json)
-            reply = session.watch(number, send_later)
+            reply = session.watch(number, send_later[msgpack])
         except OpwireError as error:
             reply = Reply(number, error=failure_of(error), refused=True)
         return _message(reply, msgpack) if isinstance(reply, Reply) else None

@@ -7,6 +7,7 @@ from opwire.prims.layout import dense
 from opwire.wire.calls import layout_from
 from opwire.wire.errors import InvalidRequestError, LimitError, OpwireError
 from opwire.wire.messages import MAX_INLINE_BYTES, Batch, Instruction
+from opwire_service.engine.planner import write_directly
 from opwire_service.engine.plans import Planned
 from opwire_service.engine.registry import Registry
 from opwire_service.engine.steps import Compute, HoldForDownload, ReadInline, Reserve, Step, Write
@@ -31,6 +32,10 @@ def admit(batch: Batch, registry: Registry, plan: PlanLookup, data: list[bytes])
         if isinstance(error, TypeError | ValueError) and not isinstance(error, OpwireError):
             raise InvalidRequestError(str(error)) from None
         raise
+    if batch.free and any(not step.small and step.targets for step in steps):
+        return write_directly(
+            steps, {registry.buffers[n] for n in batch.free if n in registry.buffers}
+        )
     return steps
 
 

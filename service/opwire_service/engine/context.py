@@ -43,16 +43,25 @@ class Context:
         stream = self._streams.get(batch.stream) or self._streams.setdefault(batch.stream, Stream())
         job = Job(batch, stream, steps, on_finish)
         # Work on other streams is ordered wherever either side changes what the other touches.
+        last = batch.wait == "context" or bool(batch.uploads and self._could_starve_queue(job))
         earlier = [
             other
             for other in self._unfinished
-            if other.stream is not stream and (batch.wait == "context" or job.conflicts_with(other))
+            if other.stream is not stream and (last or job.conflicts_with(other))
         ]
         earlier += after
         self._unfinished[job] = None
         # Queued steps hold their buffers, so each free takes effect at the buffer's last use.
         self.registry.free(batch.free)
         return job, self._scheduler.enqueue(job, earlier)
+
+    def _could_starve_queue(self, job: Job) -> bool:
+        """Whether a job that ran ahead might take memory that earlier work has yet to ask for."""
+        allocator = self.registry.allocator
+        wanted = sum(
+            step.demand for queued in (*self._unfinished, job) for step in list(queued.steps)
+        )
+        return allocator.allocated + wanted > allocator.limit
 
     def retire(self, job: Job) -> Failure | None:
         """Forget a finished job, and return the error that it waited for, if there is one."""

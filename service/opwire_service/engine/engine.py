@@ -78,8 +78,6 @@ class Engine:
 
     def shut_down(self) -> None:
         self._stopped.set()
-        for context_id in list(self._sessions):
-            self.close(context_id)
         self.scheduler.close()
 
     def _keep_house(self) -> None:

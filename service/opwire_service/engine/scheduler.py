@@ -45,8 +45,15 @@ class Scheduler:
                 self._ready.put(stream)
 
     def close(self) -> None:
+        """Drop the queued work, and wait for the kernels that are running."""
+        with self._lock:
+            for job in self.unfinished:
+                job.cancelled = True
         for _ in self._workers:
             self._ready.put(None)
+        # A kernel that ran on into the process's exit would find its BLAS buffers unmapped.
+        for worker in self._workers:
+            worker.join()
 
     def _work(self) -> None:
         while (stream := self._ready.get()) is not None:

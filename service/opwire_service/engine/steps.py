@@ -5,6 +5,7 @@ from typing import Protocol
 
 from opwire.wire.messages import Failure
 from opwire.wire.pieces import pieces_of
+from opwire_kernels.arrays import Array
 from opwire_service.engine.allocator import Allocator, block_size
 from opwire_service.engine.buffers import Buffer, Incident, Snapshot, Source
 from opwire_service.engine.plans import SMALL_BYTES, Planned
@@ -25,6 +26,10 @@ class Step(Protocol):
     @property
     def targets(self) -> Sequence[Source]: ...
 
+    @property
+    def demand(self) -> int:
+        """The bytes that it will ask the allocator for."""
+
     def run(self, allocator: Allocator) -> None: ...
 
 
@@ -35,6 +40,10 @@ class _Base:
     outputs: Sequence[Buffer] = ()
     targets: Sequence[Source] = ()
     site = 0
+
+    @property
+    def demand(self) -> int:
+        return sum(block_size(output.layout.nbytes) for output in self.outputs)
 
 
 def abandon(step: Step, incident: Incident) -> None:
@@ -65,11 +74,18 @@ class Compute(_Base):
     def name(self) -> str:
         return self.planned.call.primitive.name
 
+    @property
+    def demand(self) -> int:
+        plan = self.planned.plan
+        return super().demand + (plan.scratch + plan.temporaries if plan else 0)
+
     def run(self, allocator: Allocator) -> None:
-        run, scratch_bytes, temporaries = self.planned.plan  # type: ignore[misc]
         outputs = self.outputs
         out = outputs[0].allocate() if len(outputs) == 1 else tuple(x.allocate() for x in outputs)
-        arrays = [source.array for source in self.inputs]
+        self._run_kernel(allocator, [source.array for source in self.inputs], out)
+
+    def _run_kernel(self, allocator: Allocator, arrays: list[Array], out: object) -> None:
+        run, scratch_bytes, temporaries = self.planned.plan  # type: ignore[misc]
         if not scratch_bytes and temporaries < SMALL_BYTES:
             run(*arrays, out=out)
             return
@@ -87,6 +103,22 @@ class Compute(_Base):
                 allocator.release(scratch)
 
 
+class ComputeInto(Compute):
+    """Run a kernel straight into the views that its results were about to be copied to."""
+
+    def __init__(self, compute: Compute, targets: Sequence[Source]) -> None:
+        super().__init__(compute.planned, [*compute.inputs, *targets], [], compute.site)
+        self.targets = targets
+
+    def run(self, allocator: Allocator) -> None:
+        for target in self.targets:
+            assert target.buffer is not None
+            target.buffer.prepare_for_write()
+        arrays, count = [source.array for source in self.inputs], len(self.targets)
+        out = arrays[-1] if count == 1 else tuple(arrays[-count:])
+        self._run_kernel(allocator, arrays[:-count], out)
+
+
 class Write(_Base):
     """`copy_into`: write sources into views of existing buffers, all or none."""
 
@@ -96,6 +128,7 @@ class Write(_Base):
         self.small = planned.small
         self.inputs = inputs
         self.targets = inputs[: len(inputs) // 2]
+        self.sources = inputs[len(inputs) // 2 :]
         self.site = site
 
     def run(self, allocator: Allocator) -> None:
@@ -103,7 +136,7 @@ class Write(_Base):
         for buffer in written:
             assert buffer is not None
             buffer.prepare_for_write()
-        sources = self.inputs[len(self.targets) :]
+        sources = self.sources
         overlap = sum(source.array.nbytes for source in sources if source.buffer in written)
         allocator.reserve(overlap)
         try:

@@ -1,0 +1,15 @@
+"""Which primitives may be given an output that is the very memory of an input."""
+
+from collections.abc import Collection, Sequence
+
+from opwire import prims
+from opwire.prims.core import Primitive
+
+# For each output, the inputs that it may be. All the kernels of a primitive listed here must allow
+# that, and must raise before their first write if they raise at all.
+IN_PLACE: dict[Primitive, Sequence[Collection[int]]] = {
+    # An integer power can raise halfway through.
+    **{primitive: [{0, 1}] for primitive in prims.ELEMENTWISE if primitive is not prims.pow},
+    prims.where: [{1, 2}],
+    prims.scatter: [{0}],
+}
