@@ -7,6 +7,7 @@ from opwire.array_api.tensor import Tensor as Tensor
 
 # isort: split
 from opwire.array_api import dispatch as dispatch
+from opwire.array_api import dlpack as dlpack
 from opwire.array_api import indexing as indexing
 from opwire.array_api import numpy_interop as numpy_interop
 from opwire.array_api import printing as printing
@@ -15,16 +16,19 @@ from opwire.array_api import writes as writes
 from opwire.array_api.conversion import *
 from opwire.array_api.creation import *
 from opwire.array_api.data_types import *
+from opwire.array_api.dlpack import *
 from opwire.array_api.dtype_queries import *
 from opwire.array_api.elementwise import *
 from opwire.array_api.gathering import *
 from opwire.array_api.indexing import *
 from opwire.array_api.joining import *
+from opwire.array_api.numpy_names import *
 from opwire.array_api.padding import *
 from opwire.array_api.products import *
 from opwire.array_api.rearranging import *
 from opwire.array_api.reductions import *
 from opwire.array_api.scans import *
+from opwire.array_api.sets import *
 from opwire.array_api.sorting import *
 from opwire.array_api.statistics import *
 from opwire.array_api.views import *

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from opwire import prims
+from opwire.array_api.arguments import integer
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import DEFAULT_DTYPES, cast, floating, promoted, scalar, tensor
@@ -65,7 +66,7 @@ def binary(primitive: Primitive, summary: str, *, compares: bool = False) -> Bin
             if (type(x2) is float or type(x2) is int) and dtype in dtypes.INEXACT:
                 return bind_all(primitive, (x1, scalar(x2, dtype)), _NO_ATTRS)[0]
         if compares:
-            x1, x2 = _comparable(x1, x2), _comparable(x2, x1)
+            x1, x2 = _exactly_comparable(x1, x2)
         return bind_all(primitive, promoted(x1, x2, to_inexact=to_inexact), _NO_ATTRS)[0]
 
     return _published(function, primitive.name, summary)  # type: ignore[no-any-return]
@@ -78,6 +79,28 @@ def _comparable(value: TensorLike, other: TensorLike) -> TensorLike:
         if not limits.min <= value <= limits.max:
             return np.inf if value > 0 else -np.inf
     return value
+
+
+def mixes_signs(x1: Tensor, x2: Tensor) -> bool:
+    """Whether these are integers that no integer dtype holds both of: uint64 and a signed one."""
+    pair = {x1.dtype, x2.dtype}
+    return dtypes.uint64 in pair and not pair.isdisjoint(dtypes.SIGNED)
+
+
+def _exactly_comparable(x1: TensorLike, x2: TensorLike) -> tuple[TensorLike, TensorLike]:
+    """Operands that compare as these do, and whose promotion rounds no integer."""
+    if type(x1) in DEFAULT_DTYPES or type(x2) in DEFAULT_DTYPES:
+        return _comparable(x1, x2), _comparable(x2, x1)
+    first, second = tensor(x1, x2), tensor(x2, x1)
+    if not mixes_signs(first, second):
+        return first, second
+    # Where the signed side is negative, the pair stands as 0 against 1.
+    signed_first = first.dtype in dtypes.SIGNED
+    below_zero = (first if signed_first else second) < 0
+    return (
+        where(below_zero, int(not signed_first), cast(first, dtypes.uint64)),
+        where(below_zero, int(signed_first), cast(second, dtypes.uint64)),
+    )
 
 
 def _logical(primitive: Primitive, name: str, summary: str) -> Binary:
@@ -121,7 +144,6 @@ erfc = unary(prims.erfc, "1 - erf(x), accurate for large x.")
 ceil = unary(prims.ceil, "The nearest whole number at or above x.")
 floor = unary(prims.floor, "The nearest whole number at or below x.")
 trunc = unary(prims.trunc, "The nearest whole number towards zero.")
-round = unary(prims.round, "The nearest whole number, with ties to even.")
 conj = unary(prims.conj, "The complex conjugate.")
 real = unary(prims.real, "A copy of the real part.")
 imag = unary(prims.imag, "A copy of the imaginary part.")
@@ -171,6 +193,22 @@ def logical_not(x: TensorLike, /) -> Tensor:
 def positive(x: TensorLike, /) -> Tensor:
     """A copy of x."""
     return bind(prims.copy, tensor(x))
+
+
+@api()
+def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
+    """The nearest number with that many decimal places, with ties to even."""
+    x, decimals = tensor(x), integer("decimals", decimals)
+    if decimals == 0 or (decimals > 0 and x.dtype in dtypes.INTEGRAL):
+        return bind(prims.round, x)
+    if not -308 <= decimals <= 308:
+        raise ValueError(f"decimals is {decimals}; expected -308 to 308")
+    wide = cast(x, dtypes.promote_types(x.dtype, dtypes.float64))
+    if decimals < 0:
+        return cast(bind(prims.round, wide / 10.0**-decimals) * 10.0**-decimals, x.dtype)
+    scaled = wide * 10.0**decimals
+    # A number that scaling overflows has no digits that far down.
+    return cast(where(isfinite(scaled), bind(prims.round, scaled) / 10.0**decimals, wide), x.dtype)
 
 
 @api()

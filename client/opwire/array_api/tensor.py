@@ -43,6 +43,14 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     return _operator(name), _operator(name, reflected=True), in_place
 
 
+def _method(name: str) -> Callable[..., "Tensor"]:
+    def method(self: "Tensor", *args: Any, **kwargs: Any) -> Any:
+        return getattr(xp, name)(self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"`opwire.{name}` of this tensor."
+    return method
+
+
 def _spread(values: tuple[Any, ...]) -> Any:
     """`f(2, 3)` and `f((2, 3))` mean the same."""
     return values[0] if len(values) == 1 else values
@@ -83,6 +91,10 @@ class Tensor:
         return self.layout.size
 
     @property
+    def itemsize(self) -> int:
+        return self.layout.dtype.itemsize
+
+    @property
     def nbytes(self) -> int:
         return self.layout.nbytes
 
@@ -100,7 +112,7 @@ class Tensor:
 
     @property
     def real(self) -> "Tensor":
-        return xp.real(self)
+        return xp.real(self) if self.dtype in dtypes.COMPLEX else self
 
     @property
     def imag(self) -> "Tensor":
@@ -160,6 +172,22 @@ class Tensor:
         if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12"):
             raise ValueError(f"api_version is {api_version!r}; expected 2021.12 to 2025.12")
         return opwire
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return xp.dlpack.export(
+            self, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return xp.dlpack.HOST_DEVICE
 
     def __reduce__(self) -> tuple[Any, ...]:
         return xp.asarray, (self.numpy(),)
@@ -238,19 +266,19 @@ class Tensor:
     def reshape(self, *shape: Any, copy: bool | None = None) -> "Tensor":
         return xp.reshape(self, _spread(shape), copy=copy)
 
-    def ravel(self) -> "Tensor":
-        return self.reshape(-1)
-
     def flatten(self) -> "Tensor":
         return self.reshape(-1, copy=True)
 
     def transpose(self, *axes: Any) -> "Tensor":
         """The axes in the order given, or else reversed."""
-        order = _spread(axes) if axes else None
-        return xp.permute_dims(self, range(self.ndim)[::-1] if order is None else order)
+        return xp.transpose(self, _spread(axes) if axes else None)
 
-    def squeeze(self, axis: Axes = None) -> "Tensor":
-        return xp.squeeze(self, axis)
+    def sort(self, axis: int = -1, *, descending: bool = False) -> None:
+        """Sort in place."""
+        self[...] = xp.sort(self, axis, descending=descending)
+
+    def nonzero(self) -> tuple["Tensor", ...]:
+        return xp.nonzero(self)
 
     def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> "Tensor":
         return xp.sum(self, axis, dtype=dtype, keepdims=keepdims)
@@ -261,23 +289,30 @@ class Tensor:
     def mean(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> "Tensor":
         return xp.mean(self, axis, dtype=dtype, keepdims=keepdims)
 
-    def max(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
-        return xp.max(self, axis, keepdims=keepdims)
-
-    def min(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
-        return xp.min(self, axis, keepdims=keepdims)
-
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Tensor":
-        return xp.argmax(self, axis, keepdims=keepdims)
-
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> "Tensor":
-        return xp.argmin(self, axis, keepdims=keepdims)
-
-    def all(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
-        return xp.all(self, axis, keepdims=keepdims)
-
-    def any(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
-        return xp.any(self, axis, keepdims=keepdims)
+    all = _method("all")
+    any = _method("any")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+    argsort = _method("argsort")
+    clip = _method("clip")
+    conj = _method("conj")
+    cumprod = _method("cumprod")
+    cumsum = _method("cumsum")
+    diagonal = _method("diagonal")
+    dot = _method("dot")
+    max = _method("max")
+    min = _method("min")
+    ravel = _method("ravel")
+    repeat = _method("repeat")
+    round = _method("round")
+    searchsorted = _method("searchsorted")
+    squeeze = _method("squeeze")
+    std = _method("std")
+    swapaxes = _method("swapaxes")
+    take = _method("take")
+    trace = _method("trace")
+    var = _method("var")
+    conjugate = conj
 
 
 _OPERAND_TYPES = (Tensor, float, int, complex, np.ndarray, np.generic, list, tuple)

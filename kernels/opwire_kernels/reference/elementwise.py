@@ -56,6 +56,14 @@ def round_half_to_even(x: Array, *, out: Array) -> None:
         np.rint(x, out=out)
 
 
+@kernel(prims.floor_divide, temporaries=wide_copies(1))
+def floor_divide(x1: Array, x2: Array, *, out: Array) -> None:
+    np.floor_divide(x1, x2, out=out)
+    if out.dtype in dtypes.FLOATING:
+        # The Array API asks for the plain quotient here, where NumPy gives NaN or -1.
+        np.divide(x1, x2, out=out, where=np.isinf(x1) | np.isinf(x2))
+
+
 @kernel(prims.relu)
 def relu(x: Array, *, out: Array) -> None:
     np.maximum(x, x.dtype.type(0), out=out)

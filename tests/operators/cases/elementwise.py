@@ -32,9 +32,14 @@ def unary(name, dtypes=INEXACT, domain=None, reference=None):
         yield OpCase(getattr(opwire, name), reference, [], edges, dtypes=FLOATS, label="special")
 
 
-def binary(name, dtypes, domain=None):
+def floor_divide(x1, x2):
+    """The standard's, which floors the true quotient even at the infinities."""
+    return np.floor(x1 / x2) if x1.dtype.kind == "f" else x1 // x2
+
+
+def binary(name, dtypes, domain=None, reference=None):
     draw = (lambda *shape: uniform(*domain, *shape)) if domain else normal
-    function, reference = getattr(opwire, name), getattr(np, name)
+    function, reference = getattr(opwire, name), reference or getattr(np, name)
     shaped = [
         Sample(draw(3, 19), draw(3, 19)),
         Sample(draw(2, 1, 5), draw(4, 1)),
@@ -74,8 +79,8 @@ def cases():
         yield from binary(name, REALS)
     for name in ("divide", "pow"):
         yield from binary(name, NUMBERS, (1, 4))
-    for name in ("floor_divide", "remainder"):
-        yield from binary(name, (float32, float64, *INTEGERS), (1, 9))
+    yield from binary("floor_divide", (float32, float64, *INTEGERS), (1, 9), floor_divide)
+    yield from binary("remainder", (float32, float64, *INTEGERS), (1, 9))
     for name in ("atan2", "copysign", "hypot", "logaddexp"):
         yield from binary(name, FLOATS)
     for name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
@@ -108,6 +113,14 @@ CASES = [
             )
         ],
         label="floats",
+    ),
+    OpCase(
+        opwire.round,
+        np.round,
+        [],
+        [Sample(normal(9), 2), Sample(values([15, 25, 126]), -1)],
+        dtypes=(float64, float32, int32),
+        label="decimals",
     ),
     OpCase(
         opwire.where,
