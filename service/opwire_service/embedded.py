@@ -76,7 +76,7 @@ class EmbeddedTransport:
 def _engine(settings: str, process: int) -> Engine:
     """One engine for each choice of settings. A forked child lacks its parent's workers."""
     engine = Engine(EngineSettings.model_validate_json(settings))
-    atexit.register(lambda: os.getpid() == process and engine.shut_down())
+    atexit.register(lambda: engine.shut_down() if os.getpid() == process else None)
     return engine
 
 
