@@ -211,7 +211,7 @@ def test_one_bar_in_a_terminal_and_none_in_a_pipe(tmp_path):
     subprocess.run(command, cwd=tmp_path, stderr=terminal, check=True)
     os.close(terminal)
     shown = b""
-    with open(screen, "rb", buffering=0) as file, suppress(OSError):
+    with os.fdopen(screen, "rb", buffering=0) as file, suppress(OSError):
         while piece := file.read(4096):
             shown += piece
     lines = [line for line in shown.decode().split("\r") if line.strip()]
