@@ -1,5 +1,6 @@
 import os
 import pty
+import resource
 import subprocess
 import sys
 import termios
@@ -113,6 +114,31 @@ def test_a_damaged_file_is_named(tmp_path, suffix):
             opwire.load(path)
 
 
+def test_no_changed_byte_of_an_npz_changes_its_values(tmp_path):
+    path = tmp_path / "t.npz"
+    for write in (np.savez, np.savez_compressed):
+        write(path, x=GRID, y=-GRID)
+        whole = path.read_bytes()
+        for position in range(len(whole)):
+            changed = bytearray(whole)
+            changed[position] ^= 1
+            path.write_bytes(changed)
+            try:
+                loaded = {name: x.tolist() for name, x in opwire.load(path).items()}
+            except ValueError as error:
+                assert str(path) in str(error)
+            else:
+                assert loaded == {"x": GRID.tolist(), "y": (-GRID).tolist()}
+
+
+def test_arrays_after_the_first_are_not_dropped(tmp_path):
+    with (tmp_path / "t.npy").open("wb") as file:
+        np.save(file, GRID)
+        np.save(file, GRID)
+    with pytest.raises(ValueError, match="more bytes follow"):
+        opwire.load(tmp_path / "t.npy")
+
+
 def test_foreign_elements_are_refused(tmp_path):
     np.save(tmp_path / "pickle.npy", np.array([{}]))
     np.savez(tmp_path / "pickle.npz", x=np.array([{}]))
@@ -157,6 +183,21 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, suffix):
     failed = opwire.take(opwire.ones(3), opwire.asarray([7]))
     with pytest.raises(opwire.IndexOutOfRangeError):
         opwire.save(path, failed if suffix == ".npy" else {"x": GRID + 1, "y": failed})
+    assert_same(load_one(path), GRID)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_full_disk_leaves_the_old_file(tmp_path, suffix):
+    path = tmp_path / f"t{suffix}"
+    save_one(path, GRID)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match=f"{path} was not written"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, limits[1]))
+        try:
+            save_one(path, np.ones(2**16))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert_same(load_one(path), GRID)
     assert list(tmp_path.iterdir()) == [path]
 

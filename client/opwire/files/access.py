@@ -70,7 +70,13 @@ def save(path: str | os.PathLike[str], tensors: Savable | Mapping[str, Savable])
         _require_savable(name, x, kind)
     total = sum(x.nbytes for x in named.values() if isinstance(x, Tensor))
     with replacing(file) as draft, transfer_progress(file.name, total) as advance:
-        kind.write(draft, _download_each(named, advance))
+        try:
+            kind.write(draft, _download_each(named, advance))
+        except OpwireError:
+            raise
+        except OSError as error:
+            reason = f"opwire.save: {file} was not written: {error.strerror or error}"
+            raise (OSError(error.errno, reason) if error.errno else OSError(reason)) from None
 
 
 def _upload_all(file: Path, kind: Format, context: Context) -> dict[str, Tensor]:

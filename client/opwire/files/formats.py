@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 import safetensors.numpy
 from numpy.lib.format import read_array, write_array
@@ -16,10 +16,13 @@ from opwire.wire.pieces import Array
 
 Entry: TypeAlias = tuple[str, Array]
 
+_ZIP_ENTRY_MARK = b"PK\x01\x02"
+
 # What the libraries raise for a file that is cut short, damaged or of another kind.
 DAMAGED = (
     EOFError,
-    NotImplementedError,
+    OSError,
+    RuntimeError,
     SyntaxError,
     ValueError,
     safetensors.SafetensorError,
@@ -63,9 +66,16 @@ def _write_safetensors(path: Path, entries: Iterable[Entry]) -> None:
         raise OSError(str(error)) from None
 
 
+def _read_whole(file: IO[bytes]) -> Array:
+    array = read_array(file, allow_pickle=False)
+    if file.read(1):  # a zip file's checksum, too, is checked only at the end
+        raise ValueError(f"more bytes follow an array of shape {array.shape}")
+    return array
+
+
 def _read_npy(path: Path) -> Generator[Entry, None, None]:
     with path.open("rb") as file:
-        yield path.stem, read_array(file, allow_pickle=False)
+        yield path.stem, _read_whole(file)
 
 
 def _write_npy(path: Path, entries: Iterable[Entry]) -> None:
@@ -78,9 +88,11 @@ def _write_npy(path: Path, entries: Iterable[Entry]) -> None:
 def _read_npz(path: Path) -> Generator[Entry, None, None]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
+            if _ZIP_ENTRY_MARK in member.comment:  # zipfile does not count a directory's entries
+                raise ValueError(f"the entries after {member.filename!r} are unreadable")
             if not member.is_dir():
                 with archive.open(member) as file:
-                    yield member.filename.removesuffix(".npy"), read_array(file, allow_pickle=False)
+                    yield member.filename.removesuffix(".npy"), _read_whole(file)
 
 
 def _write_npz(path: Path, entries: Iterable[Entry]) -> None:
