@@ -1,5 +1,7 @@
 """Oracles for the transforms that use only plain calls: finite differences and loops."""
 
+import math
+
 import numpy as np
 
 import opwire
@@ -66,6 +68,26 @@ def check_derivatives(whole_function, arrays, order=2):
             return function(*map(opwire.asarray, [*arrays[:place], x, *arrays[place + 1 :]]))
 
         check_derivatives(of_one, [arrays[place]], 1)
+
+
+def check_jet(function, arrays, order=3):
+    """jet against jvp taken `order` times along the same polynomial curve."""
+    rng = np.random.default_rng(0)
+    series = [[random_like(rng, x) for _ in range(order)] for x in arrays]
+
+    def along_curve(t):
+        steps = [t**k / math.factorial(k) for k in range(1, order + 1)]
+        moves = [sum(map(opwire.multiply, terms, steps)) for terms in series]
+        return function(*map(opwire.add, arrays, moves))
+
+    def derivative(of):
+        return lambda t: opwire.jvp(of, (t,), (1.0,))[1]
+
+    found, expected = opwire.jet(function, arrays, series)[1], along_curve
+    for k in range(order):
+        expected = derivative(expected)
+        for terms, wanted in zip(found, expected(0.0), strict=True):
+            assert_close(terms[k], wanted, 1e-9)
 
 
 def variants(array):

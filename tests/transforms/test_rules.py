@@ -1,5 +1,6 @@
 """Every case of the operator table under jvp, vjp and vmap, and every primitive's rules."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -13,7 +14,7 @@ from opwire.prims.core import PRIMITIVES
 from opwire.transforms.batching import BATCH_RULES
 from opwire.transforms.forward import JVP_RULES
 from tests.operators.table import all_cases, call, convert, leaves
-from tests.transforms.checks import check_derivatives, check_vmap
+from tests.transforms.checks import check_derivatives, check_jet, check_vmap
 
 CASES = [case for case in all_cases() if case.samples]
 
@@ -25,6 +26,9 @@ def each(cases):
 def wide_dtypes(case):
     kinds = ((float64, dtypes.FLOATING), (complex128, dtypes.COMPLEX))
     return [dtype for dtype, kind in kinds if not kind.isdisjoint(case.dtypes)]
+
+
+DIFFERENTIABLE = [case for case in CASES if wide_dtypes(case) and not case.no_grad]
 
 
 def as_function(case, sample, dtype, chosen=lambda array: True):
@@ -57,12 +61,19 @@ def for_samples(case, tested, check, **options):
                 raise
 
 
-@each([case for case in CASES if wide_dtypes(case) and not case.no_grad])
-def test_derivatives_match_finite_differences(embedded, case):
-    def is_wide(array):
-        return array.dtype in (float64, complex128)
+def is_wide(array):
+    return array.dtype in (float64, complex128)
 
+
+@each(DIFFERENTIABLE)
+def test_derivatives_match_finite_differences(embedded, case):
     for_samples(case, wide_dtypes(case), check_derivatives, chosen=is_wide)
+
+
+@each(DIFFERENTIABLE)
+def test_jet_matches_repeated_jvp(embedded, case):
+    first = replace(case, samples=case.samples[:2])  # the oracle's work is exponential
+    for_samples(first, wide_dtypes(case)[:1], check_jet, chosen=is_wide)
 
 
 @each([case for case in CASES if not case.no_vmap])

@@ -2,7 +2,14 @@
 
 from opwire.transforms import rules as rules
 from opwire.transforms.batching import vmap
+from opwire.transforms.custom import custom_vjp
 from opwire.transforms.forward import jvp
+from opwire.transforms.jacobians import hessian, jacfwd, jacrev
 from opwire.transforms.reverse import grad, value_and_grad, vjp
+from opwire.transforms.stopping import stop_gradient
+from opwire.transforms.taylor import jet
 
-__all__ = ["grad", "jvp", "value_and_grad", "vjp", "vmap"]
+__all__ = [
+    "custom_vjp", "grad", "hessian", "jacfwd", "jacrev", "jet", "jvp", "stop_gradient",
+    "value_and_grad", "vjp", "vmap",
+]  # fmt: skip

@@ -16,6 +16,10 @@ from opwire.prims import dtypes
 from opwire.transforms.trees import Rebuild, flatten, matching_leaves
 
 _NUMERIC = (Tensor, Scalar, np.ndarray, np.generic)
+_OTHER_NAME = (
+    "an input was written to under another name while the function ran; "
+    "write to the function's own argument, or pass a copy"
+)
 
 
 def argument_tuple(function: str, name: str, values: Any) -> tuple[Any, ...]:
@@ -107,12 +111,11 @@ def copy_or_zeros(derivative: Tensor | None, like: Tensor) -> Tensor:
 
 
 @contextmanager
-def left_unwritten(function: str, inputs: Sequence[Tensor]) -> Iterator[None]:
+def left_unwritten(
+    function: str, inputs: Sequence[Tensor], problem: str = _OTHER_NAME
+) -> Iterator[None]:
     """Tracers share the inputs' memory, so a write under another name would change them unseen."""
     versions = [x.buffer.version for x in inputs]
     yield
     if versions != [x.buffer.version for x in inputs]:
-        raise RuntimeError(
-            f"opwire.{function}: an input was written to under another name while the function "
-            "ran; write to the function's own argument, or pass a copy"
-        )
+        raise RuntimeError(f"opwire.{function}: {problem}")

@@ -17,6 +17,7 @@ from opwire.transforms.rules.families import (
     Tangents,
     bilinear,
     broadcasting,
+    difference,
     linear,
     masked,
     or_zero,
@@ -174,20 +175,14 @@ _binary(
 )
 
 
-def _difference(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    if second is None:
-        return first
-    return -second if first is None else first - second
-
-
 piecewise_linear(prims.add)(lambda tangents, x1, x2, *, out: total(*tangents))
-piecewise_linear(prims.subtract)(lambda tangents, x1, x2, *, out: _difference(*tangents))
+piecewise_linear(prims.subtract)(lambda tangents, x1, x2, *, out: difference(*tangents))
 
 
 @jvp_rule(prims.divide)
 def _divide_jvp(tangents: Tangents, x1: Tensor, x2: Tensor, *, out: Tensor) -> Tensor:
     dx1, dx2 = tangents
-    return or_zero(_difference(dx1, None if dx2 is None else dx2 * out), out) / x2
+    return or_zero(difference(dx1, None if dx2 is None else dx2 * out), out) / x2
 
 
 def _extreme(primitive: Primitive, keeps: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -232,7 +227,7 @@ def _add_transpose(cotangent: Tensor, x1: Spec | Tensor, x2: Spec | Tensor) -> T
 
 @transpose_rule(prims.subtract)
 def _subtract_transpose(cotangent: Tensor, x1: Spec | Tensor, x2: Spec | Tensor) -> Tangents:
-    return [_summed(cotangent, x1), _difference(None, _summed(cotangent, x2))]
+    return [_summed(cotangent, x1), difference(None, _summed(cotangent, x2))]
 
 
 @transpose_rule(prims.multiply)

@@ -33,13 +33,15 @@ def total(*terms: Tensor | None) -> Tensor | None:
     return reduce(xp.add, present) if present else None
 
 
+def difference(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if second is None:
+        return first
+    return -second if first is None else first - second
+
+
 def masked(mask: Tensor, tangent: Tensor | None) -> Tensor | None:
     """Zero outside the mask. Unlike a product, this stops an infinite or NaN tangent too."""
     return None if tangent is None else bind(prims.where, mask, tangent, scalar(0, tangent.dtype))
-
-
-def sliced(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
-    return x[(*[slice(None)] * axis, slice(start, stop))]
 
 
 def unbroadcast(cotangent: Tensor, shape: Shape) -> Tensor:

@@ -5,6 +5,7 @@ from opwire import prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
+from opwire.array_api.views import sliced
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape, Spec, dense, strided
 from opwire.transforms.batching import Batch, batch_rule
@@ -15,7 +16,6 @@ from opwire.transforms.rules.families import (
     linear,
     no_batching,
     no_derivative,
-    sliced,
     unbroadcast,
     zero,
 )

@@ -1,0 +1,24 @@
+"""`stop_gradient`."""
+
+from typing import Any
+
+from opwire.array_api.tensor import Tensor
+from opwire.array_api.tracing import innermost
+from opwire.transforms.batching import Batched
+from opwire.transforms.forward import Varying
+from opwire.transforms.trees import map_leaves
+
+
+def stop_gradient(x: Any) -> Any:
+    """A copy of a tensor, or of a tree of them, that is a constant to every derivative."""
+    return map_leaves(lambda leaf: _detached(leaf) if isinstance(leaf, Tensor) else leaf, x)
+
+
+def _detached(x: Tensor) -> Tensor:
+    trace = innermost([x])
+    tracer = trace and trace.tracer_of(x)
+    if isinstance(tracer, Varying):
+        return _detached(tracer.primal)
+    if isinstance(tracer, Batched):
+        return tracer.trace.join(_detached(tracer.value))
+    return x.copy()
