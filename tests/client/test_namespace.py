@@ -82,3 +82,17 @@ def test_searchsorted_over_a_batch_of_rows(embedded, side):
 def test_a_long_float32_running_sum_does_not_stall(embedded):
     x = opwire.asarray([2.0**24] + [1.0] * 100, opwire.float32)
     assert opwire.cumsum(x)[-1].item() == 2**24 + 100
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_sort_keeps_zeros_of_either_sign_in_order(embedded, descending):
+    array = np.random.default_rng(0).choice([-1.0, -0.0, 0.0, 1.0], 300)
+    got = opwire.sort(array, descending=descending).numpy()
+    assert got.tobytes() == np.array(sorted(array, reverse=descending)).tobytes()
+
+
+def test_complex_expm1_and_log1p_at_the_extremes(embedded):
+    far = opwire.asarray([complex(np.inf, 0), complex(-np.inf, np.inf), 800])
+    assert opwire.expm1(far).tolist() == [np.inf, -1, np.inf]
+    assert opwire.expm1(far[0]).item() == np.inf
+    assert opwire.log1p(opwire.asarray(1e-20 + 0j)).item() == pytest.approx(1e-20, abs=1e-35)

@@ -59,7 +59,7 @@ def _dtype_of(value: Any, allowed: frozenset[DType] = dtypes.ALL) -> DType:
 def finfo(type: Any, /) -> FloatLimits:
     """The limits of a floating-point dtype or tensor, or of the parts of a complex one."""
     dtype = real_part(_dtype_of(type, dtypes.INEXACT))
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     eps, largest, smallest = map(float, (limits.eps, limits.max, limits.smallest_normal))
     return FloatLimits(limits.bits, eps, largest, -largest, smallest, dtype)
 

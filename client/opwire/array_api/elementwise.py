@@ -81,17 +81,22 @@ def _comparable(value: TensorLike, other: TensorLike) -> TensorLike:
     return value
 
 
-def mixes_signs(x1: Tensor, x2: Tensor) -> bool:
-    """Whether these are integers that no integer dtype holds both of: uint64 and a signed one."""
-    pair = {x1.dtype, x2.dtype}
+def comparison_operands(x1: TensorLike, x2: TensorLike) -> tuple[Any, Any]:
+    """Each side as a tensor, or as a Python number that promotion will not refuse."""
+    first = x1 if type(x1) in DEFAULT_DTYPES else tensor(x1, x2)
+    second = x2 if type(x2) in DEFAULT_DTYPES else tensor(x2, x1)
+    return _comparable(first, second), _comparable(second, first)
+
+
+def mixes_signs(x1: TensorLike, x2: TensorLike) -> bool:
+    """Whether these are tensors that no integer dtype holds both of: uint64 and a signed one."""
+    pair = {x.dtype for x in (x1, x2) if isinstance(x, Tensor)}
     return dtypes.uint64 in pair and not pair.isdisjoint(dtypes.SIGNED)
 
 
 def _exactly_comparable(x1: TensorLike, x2: TensorLike) -> tuple[TensorLike, TensorLike]:
     """Operands that compare as these do, and whose promotion rounds no integer."""
-    if type(x1) in DEFAULT_DTYPES or type(x2) in DEFAULT_DTYPES:
-        return _comparable(x1, x2), _comparable(x2, x1)
-    first, second = tensor(x1, x2), tensor(x2, x1)
+    first, second = comparison_operands(x1, x2)
     if not mixes_signs(first, second):
         return first, second
     # Where the signed side is negative, the pair stands as 0 against 1.

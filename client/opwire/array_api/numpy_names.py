@@ -6,11 +6,14 @@ from typing import Any
 
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api import elementwise, joining, reductions
+from opwire.array_api import elementwise
 from opwire.array_api.arguments import integers, wrap_axis
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
+from opwire.array_api.joining import concat as concatenate
 from opwire.array_api.promotion import promoted, tensor
+from opwire.array_api.reductions import max as amax
+from opwire.array_api.reductions import min as amin
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.array_api.views import sliced
 from opwire.prims import dtypes
@@ -24,8 +27,6 @@ __all__ = [
 ]  # fmt: skip
 
 absolute = elementwise.abs
-amax = reductions.max
-amin = reductions.min
 arccos = elementwise.acos
 arccosh = elementwise.acosh
 arcsin = elementwise.asin
@@ -33,7 +34,6 @@ arcsinh = elementwise.asinh
 arctan = elementwise.atan
 arctan2 = elementwise.atan2
 arctanh = elementwise.atanh
-concatenate = joining.concat
 conjugate = elementwise.conj
 invert = elementwise.bitwise_invert
 left_shift = elementwise.bitwise_left_shift

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import opwire.array_api as xp
 from opwire.array_api.arguments import integer
 from opwire.array_api.catalog import api
-from opwire.array_api.elementwise import mixes_signs
+from opwire.array_api.elementwise import comparison_operands, mixes_signs
 from opwire.array_api.promotion import cast, floating, promoted, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims import dtypes
@@ -133,10 +133,13 @@ def _is_among(x1: TensorLike, x2: TensorLike) -> Tensor:
 @api()
 def isin(x1: TensorLike, x2: TensorLike, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` equals some element of `x2`, or with `invert`, none."""
-    if isinstance(x1, Tensor) and isinstance(x2, Tensor) and mixes_signs(x1, x2):
-        found = _is_among(cast(x1, x2.dtype), x2) & (cast(x1, dtypes.int64) >= 0)
+    elements, members = comparison_operands(x1, x2)
+    if mixes_signs(elements, members):
+        fits_both = cast(elements, dtypes.int64) >= 0
+        wide = dtypes.uint64 if members.dtype is dtypes.uint64 else dtypes.int64
+        found = _is_among(cast(elements, wide), members) & fits_both
     else:
-        found = _is_among(x1, x2)
+        found = _is_among(elements, members)
     return ~found if invert else found
 
 

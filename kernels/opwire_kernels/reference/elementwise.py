@@ -7,6 +7,7 @@ from scipy import special
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
+from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array, store, widened
 from opwire_kernels.table import kernel, wide_copies
 
@@ -15,6 +16,7 @@ _UFUNCS: dict[Primitive, np.ufunc] = {
     for primitive in prims.ELEMENTWISE
     if isinstance(getattr(np, primitive.name, None), np.ufunc)
 }
+# Some of these are replaced further down.
 for _primitive, _ufunc in _UFUNCS.items():
     kernel(_primitive)(_ufunc)
 
@@ -62,6 +64,27 @@ def floor_divide(x1: Array, x2: Array, *, out: Array) -> None:
     if out.dtype in dtypes.FLOATING:
         # The Array API asks for the plain quotient here, where NumPy gives NaN or -1.
         np.divide(x1, x2, out=out, where=np.isinf(x1) | np.isinf(x2))
+
+
+def _complex_repair_bytes(x: Layout, **_: object) -> int:
+    return 3 * x.nbytes if x.dtype in dtypes.COMPLEX else 0
+
+
+@kernel(prims.expm1, temporaries=_complex_repair_bytes)
+def expm1(x: Array, *, out: Array) -> None:
+    np.expm1(x, out=out)
+    if x.dtype in dtypes.COMPLEX:
+        # NumPy's formula meets inf·0 where `exp` has the right limits, and nothing cancels.
+        plain = ~np.isfinite(x) | (x == 0) | (x.real > 1)
+        out[plain] = np.exp(x[plain]) - 1
+
+
+@kernel(prims.log1p, temporaries=_complex_repair_bytes)
+def log1p(x: Array, *, out: Array) -> None:
+    np.log1p(x, out=out)
+    if x.dtype in dtypes.COMPLEX:
+        small = np.abs(x) < 0.5  # NumPy adds the 1 first, and so loses these
+        out[small] = special.log1p(x[small])
 
 
 @kernel(prims.relu)

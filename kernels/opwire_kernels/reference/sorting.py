@@ -10,16 +10,21 @@ from opwire_kernels.table import kernel, wide_copies
 _POSITION_BITS = 32
 
 
-@kernel(prims.sort, temporaries=wide_copies(2))
+@kernel(prims.sort, temporaries=wide_copies(4))
 def sort(x: Array, *, out: Array, axis: int, descending: bool) -> None:
-    store(np.flip(out, axis) if descending else out, np.sort(widened(x), axis))
+    rows, out_rows = widened(np.moveaxis(x, axis, -1)), np.moveaxis(out, axis, -1)
+    ordered = np.sort(rows)[..., :: -1 if descending else 1]
+    # The fast sort is not stable, which shows only in the signs of zeros.
+    if x.dtype in dtypes.FLOATING and (is_zero := rows == 0).any():
+        ordered[ordered == 0] = rows[is_zero]
+    store(out_rows, ordered)
 
 
 def _keys(x: Array) -> Array:
     """New row-major signed integers that are ordered, and equal, as the elements of `x` are."""
     if x.dtype in (dtypes.uint32, dtypes.uint64):
         signed = np.dtype(f"i{x.itemsize}")
-        return np.bitwise_xor(x.view(signed), np.iinfo(signed).min, order="C")
+        return np.asarray(x.view(signed) ^ np.iinfo(signed).min, order="C")
     if x.dtype not in dtypes.FLOATING:
         return x.astype(np.promote_types(x.dtype, np.int32), order="C")
     values = np.add(widened(x), 0, order="C")  # which turns -0.0 into 0.0
@@ -34,9 +39,9 @@ def _smallest_first(keys: Array, count: int) -> Array:
     """The positions in each row of its `count` smallest keys, with no full sort if that is few."""
     length = keys.shape[-1]
     is_few = 2 * count <= length
-    if 8 * keys.itemsize + _POSITION_BITS <= 64 and length <= 2**_POSITION_BITS:
+    if keys.dtype == np.int32 and length <= 2**_POSITION_BITS:
         # With its position in the low bits no two keys tie, so the fast unstable sort will do.
-        packed = np.left_shift(keys, _POSITION_BITS, dtype=np.int64)
+        packed: Array = np.left_shift(keys, _POSITION_BITS, dtype=np.int64)
         packed |= np.arange(length)
         if is_few:
             packed.partition(count - 1)

@@ -1,7 +1,7 @@
 import numpy as np
 
 import opwire
-from opwire import bfloat16, complex64, float32, float64, int32, int64, uint64
+from opwire import bfloat16, complex64, float32, float64, int8, int32, int64, uint64
 from tests.operators.table import OpCase, Raises, Sample, indices, normal, values
 
 SOME = (float32, float64, bfloat16, int32, complex64)
@@ -40,6 +40,8 @@ CASES = [
         [
             Sample(REPEATS, normal(0)),
             Sample(2, MEMBERS),
+            Sample(values([2, 44], int8), 300),
+            Sample(values([2**64 - 1, 257, 1], uint64), values([-1, 1], int8)),
             Sample(WITH_NAN, WITH_NAN),
             Sample(values([-1, 2**62, 2**62 + 1], int64), values([2**64 - 1, 2**62], uint64)),
         ],

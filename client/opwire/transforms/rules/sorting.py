@@ -1,11 +1,25 @@
 import opwire.array_api as xp
 from opwire import prims
+from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
+from opwire.prims.sorting import Side
+from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.rules.families import Tangents, along_axes, or_zero
 
-for _primitive in (prims.sort, prims.argsort, prims.searchsorted):
-    along_axes(_primitive)
+along_axes(prims.sort)
+along_axes(prims.argsort)
+
+
+@batch_rule(prims.searchsorted)
+def _searchsorted_batch(batch: Batch, x1: Tensor, x2: Tensor, *, side: Side) -> Tensor:
+    if batch.has_axis[0]:
+        return bind(prims.searchsorted, *batch.everywhere(x1, x2), side=side)
+    # Rows that the whole batch shares are searched once, for all of its values.
+    inner = xp.moveaxis(x2, 0, -2)
+    merged = xp.reshape(inner, (*inner.shape[:-2], batch.size * inner.shape[-1]))
+    places = bind(prims.searchsorted, x1, merged, side=side)
+    return xp.moveaxis(xp.reshape(places, inner.shape), -2, 0)
 
 
 @jvp_rule(prims.sort)
