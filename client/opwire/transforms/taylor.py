@@ -119,7 +119,7 @@ class TaylorTrace(DerivativeTrace):
             terms = cache(self._expansion(primitive, inputs, results, attrs))
             for place, result in enumerate(results):
                 if isinstance(result, Series):
-                    result.more = lambda order, place=place: terms(order)[place]  # type: ignore[misc]
+                    result.more = lambda order, place=place: terms(order)[place]
             self._calls[key] = results
         return self._calls[key]
 
