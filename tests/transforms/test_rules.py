@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opwire
-from opwire import complex128, float64
+from opwire import bfloat16, complex64, complex128, float32, float64
 from opwire.array_api import dispatch
 from opwire.prims import dtypes
 from opwire.prims.core import PRIMITIVES
@@ -74,6 +74,21 @@ def test_derivatives_match_finite_differences(embedded, case):
 def test_jet_matches_repeated_jvp(embedded, case):
     first = replace(case, samples=case.samples[:2])  # the oracle's work is exponential
     for_samples(first, wide_dtypes(case)[:1], check_jet, chosen=is_wide)
+
+
+@each(DIFFERENTIABLE)
+def test_derivatives_keep_narrow_dtypes_and_take_edge_cases(embedded, case):
+    def check(function, arrays):
+        outputs, tangents = opwire.jvp(function, arrays, arrays)
+        cotangents = opwire.vjp(function, *arrays)[1](outputs)
+        found = [x.numpy() for x in (*tangents, *cotangents)]
+        assert [(x.dtype, x.shape) for x in found] == [
+            (x.dtype, x.shape) for x in (*outputs, *arrays)
+        ]
+
+    narrow = [dtype for dtype in (float32, bfloat16, complex64) if dtype in case.dtypes]
+    wider = replace(case, samples=[*case.samples, *case.edges])
+    for_samples(wider, narrow, check, chosen=lambda array: array.dtype in dtypes.INEXACT)
 
 
 @each([case for case in CASES if not case.no_vmap])
