@@ -148,19 +148,25 @@ def fft2(x: Tensor, /, s: Lengths = None, axes: Axes = (-2, -1), norm: Norm = "b
 
 
 @api("fft")
-def ifft2(x: Tensor, /, s: Lengths = None, axes: Axes = (-2, -1), norm: Norm = "backward") -> Tensor:
+def ifft2(
+    x: Tensor, /, s: Lengths = None, axes: Axes = (-2, -1), norm: Norm = "backward"
+) -> Tensor:
     """`ifftn` over the last two axes."""
     return ifftn(x, s, axes, norm)
 
 
 @api("fft")
-def rfft2(x: Tensor, /, s: Lengths = None, axes: Axes = (-2, -1), norm: Norm = "backward") -> Tensor:
+def rfft2(
+    x: Tensor, /, s: Lengths = None, axes: Axes = (-2, -1), norm: Norm = "backward"
+) -> Tensor:
     """`rfftn` over the last two axes."""
     return rfftn(x, s, axes, norm)
 
 
 @api("fft")
-def irfft2(x: Tensor, /, s: Lengths = None, axes: Axes = (-2, -1), norm: Norm = "backward") -> Tensor:
+def irfft2(
+    x: Tensor, /, s: Lengths = None, axes: Axes = (-2, -1), norm: Norm = "backward"
+) -> Tensor:
     """`irfftn` over the last two axes."""
     return irfftn(x, s, axes, norm)
 

@@ -45,10 +45,12 @@ class _Operand(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _plan(subscripts: str, *shapes: Shape) -> _Plan:
-    import opt_einsum  # noqa: PLC0415
+    import opt_einsum  # type: ignore[import-untyped]  # noqa: PLC0415
 
     if (count := subscripts.count(",") + 1) != len(shapes):
-        raise ValueError(f"{subscripts!r} has {count} terms; expected {len(shapes)}, one an operand")
+        raise ValueError(
+            f"{subscripts!r} has {count} terms; expected {len(shapes)}, one an operand"
+        )
     inputs, output, _ = opt_einsum.parser.parse_einsum_input((subscripts, *shapes), shapes=True)
     terms = inputs.split(",")
     extents: dict[str, int] = {}

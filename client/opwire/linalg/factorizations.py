@@ -9,7 +9,18 @@ from opwire.array_api.products import adjoint
 from opwire.array_api.promotion import floating
 from opwire.array_api.tensor import Tensor
 
-__all__ = ["cholesky", "det", "eig", "eigh", "eigvals", "eigvalsh", "qr", "slogdet", "svd", "svdvals"]
+__all__ = [
+    "cholesky",
+    "det",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "qr",
+    "slogdet",
+    "svd",
+    "svdvals",
+]
 
 
 class EigResult(NamedTuple):

@@ -58,7 +58,9 @@ def pinv(x: Tensor, /, rtol: TensorLike | None = None) -> Tensor:
     x = floating(x)
     cutoff = _cutoff(x, rtol)
     stack = xp.broadcast_shapes(x.shape[:-2], cutoff.shape)
-    return bind(prims.pinv, xp.broadcast_to(x, stack + x.shape[-2:]), xp.broadcast_to(cutoff, stack))
+    return bind(
+        prims.pinv, xp.broadcast_to(x, stack + x.shape[-2:]), xp.broadcast_to(cutoff, stack)
+    )
 
 
 @api("linalg")

@@ -18,7 +18,7 @@ from opwire.prims.layout import Shape, Spec, check_shape
 
 Distribution: TypeAlias = Literal[
     "uniform", "bernoulli", "normal", "exponential", "gamma", "poisson", "integers", "multinomial",
-    "permutation",
+    "permutation", "subset",
 ]  # fmt: skip
 
 
@@ -31,14 +31,17 @@ _WHOLE = frozenset({dtypes.int32, dtypes.int64})
 _SIGNATURES: dict[Distribution, _Signature] = {
     "uniform": _Signature(("low", "high"), dtypes.FLOATING),
     "bernoulli": _Signature(("p",), dtypes.ORDERED),
-    "normal": _Signature((), dtypes.FLOATING),
-    "exponential": _Signature((), dtypes.FLOATING),
-    "gamma": _Signature(("shape",), dtypes.FLOATING),
+    "normal": _Signature(("loc", "scale"), dtypes.FLOATING),
+    "exponential": _Signature(("scale",), dtypes.FLOATING),
+    "gamma": _Signature(("shape", "scale"), dtypes.FLOATING),
     "poisson": _Signature(("lam",), _WHOLE | dtypes.FLOATING),
     "integers": _Signature(("low", "high"), dtypes.INTEGRAL | dtypes.BOOLEAN),
     "multinomial": _Signature(("n", "pvals"), _WHOLE),
     "permutation": _Signature((), _WHOLE),
+    "subset": _Signature(("n",), frozenset({dtypes.int64})),
 }
+# A "subset" holds at most one in this many of the numbers below n, so needs no memory for the rest.
+SUBSET_SPARSITY = 50
 
 
 def _require_key(key: Spec) -> None:
@@ -53,7 +56,7 @@ def draw(
     """Samples of a distribution, whose parameters broadcast with `shape`.
 
     Parameters are float64, but for the bounds of "integers", which have `dtype` and are both
-    included. "uniform" and "bernoulli" repeat their noise along axes that only a parameter has.
+    included. Noise repeats along axes that only a bound, loc, scale or p of real samples has.
     "multinomial" and "permutation" work along the last axis.
     """
     _require_key(key)
@@ -67,6 +70,8 @@ def draw(
     result = Spec(dtype, broadcast_shapes(shape, *(x.shape for x in parameters)))
     if distribution in ("multinomial", "permutation"):
         require_rank("the result", result, 1)
+    if distribution == "subset":
+        require_shape("n", parameters[0], ())
     return result
 
 

@@ -11,7 +11,6 @@ import opwire.array_api as xp
 from opwire.array_api.arguments import integer
 from opwire.array_api.catalog import api
 from opwire.array_api.creation import dtype_or
-from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
@@ -37,7 +36,7 @@ def uniform(
 ) -> Tensor:
     """Numbers from `low` up to but not including `high`, even once rounded to `dtype`."""
     draw = Draw(size, device, seed, low=low, high=high)
-    return draw.sample("uniform", dtype_or(dtype, dtypes.float64), "low", "high")
+    return draw.sample("uniform", dtype_or(dtype, dtypes.float64))
 
 
 @api("random")
@@ -61,7 +60,7 @@ def standard_normal(
     size: Size = None, *, dtype: Any = None, device: Context | None = None, seed: Seed = None
 ) -> Tensor:
     """Normal numbers with mean 0 and standard deviation 1."""
-    return Draw(size, device, seed).sample("normal", dtype_or(dtype, dtypes.float64))
+    return normal(size=size, dtype=dtype, device=device, seed=seed)
 
 
 @api("random")
@@ -83,9 +82,8 @@ def normal(
     seed: Seed = None,
 ) -> Tensor:
     """Normal numbers with mean `loc` and standard deviation `scale`."""
-    draw, dtype = Draw(size, device, seed, loc=loc, scale=scale), dtype_or(dtype, dtypes.float64)
-    noise = draw.scaled("normal", dtype)
-    return cast(noise + draw.operand("loc", noise.dtype), dtype)
+    draw = Draw(size, device, seed, loc=loc, scale=scale)
+    return draw.sample("normal", dtype_or(dtype, dtypes.float64))
 
 
 @api("random")
@@ -98,8 +96,8 @@ def exponential(
     seed: Seed = None,
 ) -> Tensor:
     """Exponential numbers with mean `scale`."""
-    dtype = dtype_or(dtype, dtypes.float64)
-    return cast(Draw(size, device, seed, scale=scale).scaled("exponential", dtype), dtype)
+    draw = Draw(size, device, seed, scale=scale)
+    return draw.sample("exponential", dtype_or(dtype, dtypes.float64))
 
 
 @api("random")
@@ -113,11 +111,8 @@ def gamma(
     seed: Seed = None,
 ) -> Tensor:
     """Gamma numbers with mean shape · scale."""
-    draw, dtype = (
-        Draw(size, device, seed, shape=shape, scale=scale),
-        dtype_or(dtype, dtypes.float64),
-    )
-    return cast(draw.scaled("gamma", dtype, "shape"), dtype)
+    draw = Draw(size, device, seed, shape=shape, scale=scale)
+    return draw.sample("gamma", dtype_or(dtype, dtypes.float64))
 
 
 @api("random")
@@ -130,7 +125,7 @@ def poisson(
     seed: Seed = None,
 ) -> Tensor:
     """Poisson counts with mean `lam`."""
-    return Draw(size, device, seed, lam=lam).sample("poisson", dtype_or(dtype, dtypes.int64), "lam")
+    return Draw(size, device, seed, lam=lam).sample("poisson", dtype_or(dtype, dtypes.int64))
 
 
 @api("random")
@@ -143,7 +138,7 @@ def bernoulli(
     seed: Seed = None,
 ) -> Tensor:
     """True, or 1 in another dtype, with probability `p`."""
-    return Draw(size, device, seed, p=p).sample("bernoulli", dtype_or(dtype, dtypes.bool_), "p")
+    return Draw(size, device, seed, p=p).sample("bernoulli", dtype_or(dtype, dtypes.bool_))
 
 
 @api("random")
@@ -158,7 +153,7 @@ def multinomial(
 ) -> Tensor:
     """How many of `n` trials end in each outcome. `pvals` has the outcomes on its last axis."""
     draw = Draw(size, device, seed, n=integer("n", n), pvals=pvals, outcomes="pvals")
-    return draw.sample("multinomial", dtype_or(dtype, dtypes.int64), "n", "pvals")
+    return draw.sample("multinomial", dtype_or(dtype, dtypes.int64))
 
 
 def _bound(name: str, value: TensorLike, dtype: DType, *, less: int = 0) -> TensorLike:
@@ -177,7 +172,7 @@ def _bound(name: str, value: TensorLike, dtype: DType, *, less: int = 0) -> Tens
     )
     if np.any((bound < lowest) | (bound > highest)):
         raise ValueError(f"{name} is {value}; expected a range of numbers that fit {dtype}")
-    return bound.astype(dtype)
+    return bound.astype(dtype) if bound.ndim else int(bound)
 
 
 @api("random")
@@ -200,7 +195,7 @@ def integers(
     if isinstance(low, int) and isinstance(high, int) and low >= high + endpoint:
         raise ValueError(f"low is {low} and high is {high}; expected a range that is not empty")
     low, high = _bound("low", low, dtype), _bound("high", high, dtype, less=int(not endpoint))
-    return Draw(size, device, seed, low=low, high=high).sample("integers", dtype, "low", "high")
+    return Draw(size, device, seed, low=low, high=high).sample("integers", dtype)
 
 
 @api("random")

@@ -13,7 +13,6 @@ from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims import dtypes
 from opwire.prims.core import broadcast_shapes, require_broadcasts_to, require_dtype, require_rank
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Spec
 from opwire.prims.random import Distribution
 from opwire.random.keys import Seed, next_key
 from opwire.runtime.context import Context
@@ -32,7 +31,10 @@ def context_of(device: Context | None, *arguments: object) -> Context:
 
 
 class Draw:
-    """One call for samples. `outcomes` names a parameter whose last axis is added to `size`."""
+    """One call for samples, with its parameters in the order that the primitive takes them.
+
+    `outcomes` names a parameter whose last axis is added to `size`.
+    """
 
     def __init__(
         self,
@@ -64,23 +66,17 @@ class Draw:
         require_dtype(name, x.layout.spec, dtypes.ORDERED)
         return x
 
-    def operand(self, name: str, dtype: DType) -> Tensor:
+    def _operand(self, name: str, dtype: DType) -> Tensor:
         value = self._parameters[name]
         return cast(value, dtype) if isinstance(value, Tensor) else scalar(value, dtype)
 
-    def sample(self, distribution: Distribution, dtype: DType, *names: str) -> Tensor:
+    def sample(self, distribution: Distribution, dtype: DType) -> Tensor:
         exact = dtype if distribution == "integers" else dtypes.float64
         return bind(
             prims.draw,
             next_key(self._seed, self._context),
-            *(self.operand(name, exact) for name in names),
+            *(self._operand(name, exact) for name in self._parameters),
             distribution=distribution,
             shape=self._shape,
             dtype=dtype,
         )
-
-    def scaled(self, distribution: Distribution, dtype: DType, *names: str) -> Tensor:
-        """Samples times the parameter `scale`, not yet rounded to 16 bits."""
-        require_dtype("the result", Spec(dtype, ()), dtypes.FLOATING)
-        working = dtypes.accumulator(dtype)
-        return self.sample(distribution, working, *names) * self.operand("scale", working)

@@ -24,7 +24,7 @@ __all__ = ["categorical", "choice", "permutation"]
 
 def _population(name: str, x: TensorLike, axis: int, context: Context) -> tuple[Tensor | None, int]:
     """The tensor to choose from, which is None for a range, and the number of choices."""
-    if isinstance(x, list | tuple) or getattr(x, "ndim", 0):
+    if isinstance(x, list | tuple) or getattr(x, "shape", None):
         x = xp.asarray(x, device=context)
         return x, x.shape[arguments.wrap_axis(axis, x.shape)]
     if (count := arguments.integer(name, x)) < 0:
@@ -101,6 +101,8 @@ def choice(
         positions = categorical(p, count, replace=replace, seed=seed)
     elif replace:
         positions = integers(max(choices, 1), size=count, device=context, seed=seed)
+    elif count <= choices // prims.SUBSET_SPARSITY:
+        positions = Draw(count, context, seed, n=choices).sample("subset", dtypes.int64)
     else:
         positions = permutation(choices, device=context, seed=seed)[:count].copy()
     return _picked(population, positions.reshape(shape), axis, dtype)

@@ -34,7 +34,21 @@ def _bernoulli(rng: Generator, p: Array, *, shape: Shape, out: Array) -> Array:
     return np.less(rng.random(shape), p)
 
 
+def _scaled(noise: Array, scale: Array, loc: Array | None = None) -> Array:
+    if not np.all(scale >= 0):
+        raise ValueError("scale holds a negative number or NaN; expected 0 or more")
+    return noise * scale if loc is None else noise * scale + loc
+
+
+def _subset(rng: Generator, n: Array, *, shape: Shape, out: Array) -> Array:
+    if not out.size * prims.SUBSET_SPARSITY <= n <= 2**53:
+        raise ValueError(f"n is {n}; expected {out.size * prims.SUBSET_SPARSITY} to 2**53")
+    return rng.choice(int(n), shape, replace=False)
+
+
 def _multinomial(rng: Generator, n: Array, pvals: Array, *, shape: Shape, out: Array) -> Array:
+    if not np.all((n >= 0) & (n <= 2**53)):
+        raise ValueError("n is out of range; expected 0 to 2**53")
     pvals = np.broadcast_to(pvals, out.shape)
     totals = pvals.sum(-1, keepdims=True)
     # Wide enough for probabilities that were rounded to 16 bits.
@@ -51,20 +65,23 @@ def _permutation(rng: Generator, *, shape: Shape, out: Array) -> Array:
 _SAMPLERS: dict[Distribution, Callable[..., Array]] = {
     "uniform": _uniform,
     "bernoulli": _bernoulli,
-    "normal": lambda rng, shape, out: rng.standard_normal(shape),
-    "exponential": lambda rng, shape, out: rng.standard_exponential(shape),
-    "gamma": lambda rng, k, shape, out: rng.standard_gamma(k, out.shape),
+    "normal": lambda rng, loc, scale, shape, out: _scaled(rng.standard_normal(shape), scale, loc),
+    "exponential": lambda rng, scale, shape, out: _scaled(rng.standard_exponential(shape), scale),
+    "gamma": lambda rng, k, scale, shape, out: _scaled(
+        rng.standard_gamma(k, np.broadcast_shapes(shape, k.shape)), scale
+    ),
     "poisson": lambda rng, lam, shape, out: rng.poisson(lam, out.shape),
     "integers": lambda rng, low, high, shape, out: rng.integers(
         low, high, out.shape, out.dtype, endpoint=True
     ),
     "multinomial": _multinomial,
     "permutation": _permutation,
+    "subset": _subset,
 }
 
 
 def _sample_bytes(*inputs: Layout, out: Layout, distribution: Distribution, **_: object) -> int:
-    copies = 3 if distribution in ("uniform", "multinomial") else 1
+    copies = {"bernoulli": 1, "poisson": 1, "integers": 1, "subset": 4}.get(distribution, 3)
     return (8 * copies + 1) * out.size + 32 * sum(x.size for x in inputs)
 
 
@@ -107,7 +124,7 @@ def draw_indices(key: Array, weights: Array, *, out: Array, count: int, replace:
         raise ValueError(f"too many weights are 0; expected at least {needed} above 0 in each row")
     if replace:
         totals = np.cumsum(weights / weights.max(-1, keepdims=True), -1)
-        out[...] = _first_above(totals / totals[..., -1:], rng.random(out.shape))
+        out[...] = _first_above(totals / totals[..., -1:], np.asarray(rng.random(out.shape)))
     else:  # the largest of log-weights plus Gumbel noise come in the order of successive draws
         scores = np.log(weights) + rng.gumbel(size=weights.shape)
         out[...] = np.argsort(-scores, -1, kind="stable")[..., :count]

@@ -73,7 +73,13 @@ CASES = [
     case("permutation", [Sample(9), Sample(normal(6, 2)), Sample(normal(2, 5), 1), Sample(0)]),
     case(
         "choice",
-        [Sample(9, 5), Sample(normal(5, 2), (2, 3)), Sample(3, 9, p=[0.25, 0, 0.75]), Sample(4)],
+        [
+            Sample(9, 5),
+            Sample(normal(5, 2), (2, 3)),
+            Sample(3, 9, p=[0.25, 0, 0.75]),
+            Sample(4),
+            Sample(10**12, 5, replace=False),
+        ],
         errors=[Raises(ValueError, "at most the 3 choices", Sample(3, 4, replace=False))],
     ),
     case("categorical", [Sample(uniform(0, 1, 3, 7), 11)], categorical, no_vmap=FRESH_DRAWS),

@@ -16,15 +16,24 @@ from opwire.transforms.rules.families import Tangents, or_zero
 def _draw_jvp(
     tangents: Tangents, key: Tensor, *parameters: Tensor, out: Tensor, **attrs: Any
 ) -> Tensor:
-    if attrs["distribution"] != "uniform":
+    distribution, changes = attrs["distribution"], list(map(or_zero, tangents[1:], parameters))
+    zero, one = scalar(0, float64), scalar(1, float64)
+
+    def noise(*standard: Tensor) -> Tensor:
+        return bind(prims.draw, key, *standard, **(attrs | {"dtype": float64}))
+
+    if distribution == "uniform":
+        change = changes[0] + (changes[1] - changes[0]) * noise(zero, one)
+    elif distribution == "normal":
+        change = changes[0] + changes[1] * noise(zero, one)
+    elif distribution == "exponential" or (distribution == "gamma" and tangents[1] is None):
+        change = changes[-1] * noise(*parameters[:-1], one)
+    else:
         raise TypeError(
-            f"a draw from the {attrs['distribution']} distribution has no derivative in its "
-            "parameters; pass them through stop_gradient"
+            f"a {distribution} draw has no derivative in its first parameter; "
+            "pass that through stop_gradient"
         )
-    d_low, d_high = map(or_zero, tangents[1:], parameters)
-    attrs["dtype"] = float64
-    share = bind(prims.draw, key, scalar(0, float64), scalar(1, float64), **attrs)
-    return cast(d_low + (d_high - d_low) * share, out.dtype)
+    return cast(change, out.dtype)
 
 
 @batch_rule(prims.draw)
