@@ -3,6 +3,7 @@
 from opwire.prims.boxes import *
 from opwire.prims.elementwise import *
 from opwire.prims.fft import *
+from opwire.prims.guards import *
 from opwire.prims.indexing import *
 from opwire.prims.linalg import *
 from opwire.prims.memory import *
@@ -10,6 +11,7 @@ from opwire.prims.normalization import *
 from opwire.prims.products import *
 from opwire.prims.random import *
 from opwire.prims.reduction import *
+from opwire.prims.resampling import *
 from opwire.prims.sampling import *
 from opwire.prims.scans import *
 from opwire.prims.sorting import *

@@ -1,9 +1,20 @@
 """Primitives that rescale a tensor by statistics taken along its axes."""
 
+from typing import Literal, TypeAlias
+
 from opwire.prims import dtypes
-from opwire.prims.core import primitive, require_axes, require_broadcasts_to, require_dtype
+from opwire.prims.core import (
+    primitive,
+    require_axes,
+    require_broadcasts_to,
+    require_dtype,
+    require_same_dtype,
+    require_shape,
+)
 from opwire.prims.layout import Shape, Spec
 from opwire.prims.reduction import reduced_shape
+
+SoftmaxForm: TypeAlias = Literal["plain", "log", "log_transposed"]
 
 
 def _require_parameters(x: Spec, **parameters: Spec) -> None:
@@ -43,3 +54,62 @@ def softmax(x: Spec, *, axis: int, log: bool) -> Spec:
     require_dtype("x", x, dtypes.FLOATING)
     require_axes(x, axis)
     return x
+
+
+def _require_alike(x: Spec, t: Spec) -> None:
+    require_same_dtype(x=x, t=t)
+    require_shape("t", t, x.shape)
+
+
+@primitive
+def softmax_jacobian(t: Spec, y: Spec, *, axis: int, form: SoftmaxForm) -> Spec:
+    """The Jacobian of `softmax` at its result `y`, times `t`. Sums run along `axis`.
+
+    "plain" is y · (t - Σ t·y), which is its own transpose. With `log` it is t - Σ t·exp(y),
+    whose transpose is t - exp(y) · Σ t.
+    """
+    require_dtype("y", y, dtypes.FLOATING)
+    _require_alike(y, t)
+    require_axes(y, axis)
+    return y
+
+
+@primitive
+def normalize_jacobian(
+    t: Spec,
+    x: Spec,
+    mean: Spec,
+    variance: Spec,
+    weight: Spec,
+    *,
+    axes: Shape,
+    eps: float,
+    center: bool,
+    transposed: bool,
+) -> Spec:
+    """The Jacobian of `normalize` in `x`, times `t`: weight · J(t), or `transposed`, J(weight · t).
+
+    With r = 1 / sqrt(variance + eps), z = (x - mean) · r and averages over `axes`,
+    J(t) = r · (t - avg(t) - z · avg(t·z)). Without `center`, avg(t) is left out.
+    """
+    _require_parameters(x, mean=mean, variance=variance, weight=weight)
+    _require_alike(x, t)
+    require_axes(x, *axes)
+    require_broadcasts_to("mean", mean, reduced_shape(x.shape, axes))
+    require_broadcasts_to("variance", variance, reduced_shape(x.shape, axes))
+    return x
+
+
+@primitive
+def standardize_transpose(
+    t: Spec, x: Spec, mean: Spec, variance: Spec, *, axes: Shape, eps: float
+) -> tuple[Spec, Spec]:
+    """The transpose of `standardize` in a weight and a bias that are broadcast along `axes`.
+
+    That is Σ t · (x - mean) / sqrt(variance + eps), and Σ t.
+    """
+    _require_parameters(x, mean=mean, variance=variance)
+    _require_alike(x, t)
+    require_axes(x, *axes)
+    parameter = Spec(dtypes.accumulator(x.dtype), reduced_shape(x.shape, axes))
+    return parameter, parameter

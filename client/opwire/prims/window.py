@@ -95,3 +95,108 @@ def avg_pool(
     if len(counted) != len(padding) or any(not 0 <= n < 2**48 for pair in counted for n in pair):
         raise ValueError(f"counted is {counted}; expected {len(padding)} pairs, none negative")
     return _pooled(x, window, stride, padding, dilation)
+
+
+# The rest serve derivatives. `y` is shaped as the forward result is, and `extents` are the spatial
+# extents of the forward input, which the stride may have rounded away.
+
+
+def _unwindowed(y: Spec, channels: int, extents: Shape) -> Spec:
+    require_rank("y", y, 3, 5)
+    check_shape(extents)
+    return Spec(y.dtype, (y.shape[0], channels, *extents))
+
+
+@primitive
+def conv_transpose(
+    y: Spec,
+    weight: Spec,
+    bias: Spec | None = None,
+    *,
+    extents: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    groups: int,
+) -> Spec:
+    """The transpose of `conv` in `x`, plus a bias for each channel of the result."""
+    require_same_dtype(y=y, weight=weight, bias=bias)
+    require_rank("weight", weight, 3, 5)
+    x = _unwindowed(y, weight.shape[1] * groups, extents)
+    forward = conv.rule(x, weight, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    _require_result(y, forward)
+    if bias is not None:
+        require_shape("bias", bias, x.shape[1:2])
+    return x
+
+
+@primitive
+def conv_weight_gradient(
+    x: Spec,
+    y: Spec,
+    *,
+    window: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    groups: int,
+) -> Spec:
+    """The transpose of `conv` in a weight whose kernel has the extents `window`."""
+    require_rank("x", x, 3, 5)
+    require_rank("y", y, 3, 5)
+    weight = Spec(x.dtype, (y.shape[1], x.shape[1] // max(groups, 1), *window))
+    forward = conv.rule(x, weight, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    _require_result(y, forward)
+    return weight
+
+
+@primitive
+def avg_pool_transpose(
+    y: Spec,
+    *,
+    extents: Shape,
+    window: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    counted: Padding,
+) -> Spec:
+    """The transpose of `avg_pool`."""
+    require_rank("y", y, 3, 5)
+    x = _unwindowed(y, y.shape[1], extents)
+    forward = avg_pool.rule(
+        x, window=window, stride=stride, padding=padding, dilation=dilation, counted=counted
+    )
+    _require_result(y, forward)
+    return x
+
+
+@primitive
+def max_pool_gather(
+    x: Spec, values: Spec, *, window: Shape, stride: Shape, padding: Padding, dilation: Shape
+) -> Spec:
+    """For each window, the element of `values` at the first largest tap of `x`, or its first NaN.
+
+    A window that holds only padding gives zero.
+    """
+    require_dtype("x", x, dtypes.REAL)
+    require_dtype("values", values, dtypes.REAL)
+    require_shape("values", values, x.shape)
+    return _pooled(values, window, stride, padding, dilation)
+
+
+@primitive
+def max_pool_scatter(
+    x: Spec, y: Spec, *, window: Shape, stride: Shape, padding: Padding, dilation: Shape
+) -> Spec:
+    """The transpose of `max_pool_gather`: each element of `y` is added at the tap that won."""
+    require_dtype("x", x, dtypes.REAL)
+    require_dtype("y", y, dtypes.FLOATING)
+    require_shape("y", y, _pooled(x, window, stride, padding, dilation).shape)
+    return Spec(y.dtype, x.shape)
+
+
+def _require_result(y: Spec, forward: Spec | tuple[Spec, ...]) -> None:
+    assert isinstance(forward, Spec)
+    require_same_dtype(x=forward, y=y)
+    require_shape("y", y, forward.shape)

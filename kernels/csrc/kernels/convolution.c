@@ -117,3 +117,44 @@ KERNEL(conv, conv_plan) {
         else tile_row(p, weight, bias, staged, out, filters, count, TILE_FILTERS);
     }
 }
+
+/* The weight gradient: `y` times the transpose of the staged input, which has a plane for each tap.
+ *
+ * A task takes `channel_block` channels of one group, and `part` of the samples' blocks of
+ * positions. Each part has a whole weight of its own in `out`, and the caller adds those up.
+ * `gemm` and `gemv` are the addresses of CBLAS functions. `y` and `out` are contiguous. */
+PLAN(weight_gradient_plan, const float *x, *y; float *out, *scratch; const int64_t *origins;
+     int64_t gemm, gemv, samples, groups, channels, filters, taps, positions;
+     int64_t sample_stride, channel_stride, block, channel_block, part, pitch;
+     window_axis depth, height, width;);
+
+enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };
+
+KERNEL(conv_weight_gradient, weight_gradient_plan) {
+    void (*gemm)(int, int, int, int, int, int, float, const float *, int, const float *, int, float,
+                 float *, int) = (void *)p->gemm;
+    void (*gemv)(int, int, int, int, float, const float *, int, const float *, int, float, float *,
+                 int) = (void *)p->gemv;
+    const int64_t cuts = ceil_div(p->channels, p->channel_block), terms = p->channels * p->taps;
+    const int64_t channel = task % cuts * p->channel_block, group = task / cuts % p->groups;
+    const int64_t part = task / cuts / p->groups, blocks = ceil_div(p->positions, p->block);
+    const conv_plan staging = {
+        .origins = p->origins, .channels = least(p->channel_block, p->channels - channel),
+        .channel_stride = p->channel_stride, .planes = p->taps, .pitch = p->pitch,
+        .depth = p->depth, .height = p->height, .width = p->width};
+    const int64_t rows = staging.channels * p->taps;
+    float *staged = p->scratch + thread * p->channel_block * p->taps * p->pitch;
+    float *out = p->out + (part * p->groups + group) * p->filters * terms + channel * p->taps;
+    for (int64_t filter = 0; filter < p->filters; filter++) fill_floats(out + filter * terms, 0, rows);
+    for (int64_t item = part * p->part; item < least((part + 1) * p->part, p->samples * blocks); item++) {
+        int64_t sample = item / blocks, first = item % blocks * p->block;
+        int64_t count = least(p->block, p->positions - first);
+        const float *y = p->y + (sample * p->groups + group) * p->filters * p->positions + first;
+        stage(&staging,
+              p->x + sample * p->sample_stride + (group * p->channels + channel) * p->channel_stride,
+              first, count, staged);
+        if (p->filters == 1) gemv(ROW_MAJOR, AS_IS, rows, count, 1, staged, p->pitch, y, 1, 1, out, 1);
+        else gemm(ROW_MAJOR, AS_IS, TRANSPOSED, p->filters, rows, count, 1, y, p->positions, staged,
+                  p->pitch, 1, out, terms);
+    }
+}

@@ -53,3 +53,60 @@ INLINE void pool(const pool_plan *p, int64_t task, int thread, floats (*combine)
 
 POOLING(max_pool, maximum, -INFINITY)
 POOLING(avg_pool, plus, 0)
+
+/* Adds each element of `y` at the first largest tap of its window, or the first NaN.
+ *
+ * A task is `chunk` planes. It copies each to its scratch with the rows padded to `line` floats, so
+ * that a vector of windows is searched in registers. Places in a padded plane fit 32 bits. */
+PLAN(max_pool_scatter_plan, const float *x, *y; float *out, *scratch;
+     int64_t planes, chunk, line; window_axis depth, height, width;);
+
+/* The places in the plane of the winners of `n` windows along a row, or -1 for only padding. */
+INLINE ints winners(const max_pool_scatter_plan *p, const float *rows, int64_t od, int64_t oh,
+                    int64_t ow, int64_t n, int64_t step) {
+    const window_axis d = p->depth, h = p->height, w = p->width;
+    const ints starts = lane_numbers() * (int32_t)step + (int32_t)(ow * step - w.pad);
+    ints found = (ints){0} - 1;
+    floats best = {0};
+    for (int64_t td = 0, z = od * d.step - d.pad; td < d.taps; td++, z += d.gap)
+        for (int64_t th = 0, y = oh * h.step - h.pad; th < h.taps; th++, y += h.gap) {
+            if (z < 0 || z >= d.inputs || y < 0 || y >= h.inputs) continue;
+            const int64_t row = z * h.inputs + y;
+            for (int64_t reach = 0; reach < w.taps * w.gap; reach += w.gap) {
+                floats v = load_every(rows + row * p->line + ow * step + reach, step, n);
+                ints column = starts + (int32_t)reach;
+                ints wins = ((words)column < (uint32_t)w.inputs) &
+                            ((found < 0) | (~(v <= best) & (best == best)));
+                best = choose(wins, v, best);
+                found = (ints)choose(wins, (floats)(column + (int32_t)(row * w.inputs)), (floats)found);
+            }
+        }
+    return found;
+}
+
+INLINE void scatter_maxima(const max_pool_scatter_plan *p, int64_t task, int thread, int64_t step) {
+    const window_axis d = p->depth, h = p->height, w = p->width;
+    const int64_t count = d.inputs * h.inputs, size = count * w.inputs;
+    float *rows = p->scratch + thread * count * p->line;
+    fill_floats(rows, 0, count * p->line);
+    FOR_SHARE(plane, p->chunk, p->planes) {
+        const float *x = p->x + plane * size, *y = p->y + plane * d.outputs * h.outputs * w.outputs;
+        float *out = p->out + plane * size;
+        for (int64_t row = 0; row < count; row++)
+            copy_every(rows + row * p->line + w.pad, x + row * w.inputs, 1, w.inputs);
+        fill_floats(out, 0, size);
+        for (int64_t od = 0; od < d.outputs; od++)
+            for (int64_t oh = 0; oh < h.outputs; oh++, y += w.outputs)
+                FOR_VECTORS(i, n, w.outputs, {
+                    ints found = winners(p, rows, od, oh, i, n, step);
+                    for (int lane = 0; lane < n; lane++)
+                        if (found[lane] >= 0) out[found[lane]] += y[i + lane];
+                });
+    }
+}
+
+KERNEL(max_pool_scatter, max_pool_scatter_plan) {
+    if (p->width.step == 1) scatter_maxima(p, task, thread, 1);
+    else if (p->width.step == 2) scatter_maxima(p, task, thread, 2);
+    else scatter_maxima(p, task, thread, p->width.step);
+}

@@ -35,6 +35,13 @@ KERNEL(softmax_rows, softmax_plan) {
 /* The vectors in one strip of columns. */
 #define STRIP 16
 
+/* Kahan's summation. An infinite sum has lost nothing, and stays infinite. */
+INLINE void add_compensated(floats *sum, floats *lost, floats value) {
+    floats term = value - *lost, total = *sum + term;
+    *lost = choose(magnitude(total) < INFINITY, total - *sum - term, splat(0));
+    *sum = total;
+}
+
 /* For inner > 1, with a line in each lane. A task is `chunk` strips. */
 KERNEL(softmax_columns, softmax_plan) {
     const int64_t inner = p->inner, strips = ceil_div(inner, STRIP * LANES);
@@ -50,9 +57,7 @@ KERNEL(softmax_columns, softmax_plan) {
                 int64_t v = i / LANES;
                 floats weight = exponential(load_first(p->x + at + i, n) - top[v]);
                 store_first(p->out + at + i, weight, n);
-                floats term = weight - lost[v], total = sum[v] + term; /* Kahan's summation */
-                lost[v] = total - sum[v] - term;
-                sum[v] = total;
+                add_compensated(sum + v, lost + v, weight);
             });
         for (int v = 0; v * LANES < width; v++) {
             if (!p->log) sum[v] = 1 / sum[v];
@@ -66,4 +71,56 @@ KERNEL(softmax_columns, softmax_plan) {
                 store_first(p->out + at + i, result, n);
             });
     }
+}
+
+/* The Jacobian at the result `y`, times `t`. Tasks are as above. */
+PLAN(softmax_jacobian_plan, const float *t, *y; float *out; int64_t outer, length, inner, chunk, form;);
+
+/* In the order of `SoftmaxForm`. */
+enum { PLAIN, LOG, LOG_TRANSPOSED };
+
+INLINE floats jacobian_term(const softmax_jacobian_plan *p, int64_t at, int64_t n, const int form) {
+    floats t = load_first(p->t + at, n);
+    if (form == LOG_TRANSPOSED) return t;
+    floats y = load_first(p->y + at, n);
+    return t * (form == LOG ? exponential(y) : y);
+}
+
+INLINE void jacobian_result(const softmax_jacobian_plan *p, int64_t at, int64_t n, floats sum,
+                            const int form) {
+    floats t = load_first(p->t + at, n), y = load_first(p->y + at, n);
+    floats result = form == PLAIN ? y * (t - sum) : form == LOG ? t - sum : t - exponential(y) * sum;
+    store_first(p->out + at, result, n);
+}
+
+INLINE void jacobian_row(const softmax_jacobian_plan *p, int64_t row, const int form) {
+    const int64_t first = row * p->length, end = first + p->length;
+    double total = 0;
+    for (int64_t start = first; start < end; start += TERMS * LANES) {
+        floats sum = {0};
+        FOR_VECTORS(i, n, least(end - start, TERMS * LANES), sum += jacobian_term(p, start + i, n, form));
+        total += fold_lanes(sum, plus);
+    }
+    FOR_VECTORS(i, n, p->length, jacobian_result(p, first + i, n, splat(total), form));
+}
+
+INLINE void jacobian_strip(const softmax_jacobian_plan *p, int64_t strip, const int form) {
+    const int64_t inner = p->inner, strips = ceil_div(inner, STRIP * LANES);
+    int64_t first = strip % strips * STRIP * LANES, width = least(inner - first, STRIP * LANES);
+    int64_t start = strip / strips * p->length * inner + first, end = start + p->length * inner;
+    floats sum[STRIP] = {0}, lost[STRIP] = {0};
+    for (int64_t at = start; at < end; at += inner)
+        FOR_VECTORS(i, n, width,
+                    add_compensated(sum + i / LANES, lost + i / LANES, jacobian_term(p, at + i, n, form)));
+    for (int64_t at = start; at < end; at += inner)
+        FOR_VECTORS(i, n, width, jacobian_result(p, at + i, n, sum[i / LANES], form));
+}
+
+KERNEL(softmax_jacobian, softmax_jacobian_plan) {
+    FOR_SHARE(item, p->chunk, p->outer * ceil_div(p->inner, STRIP * LANES))
+        UNROLL for (int form = PLAIN; form <= LOG_TRANSPOSED; form++) {
+            if (form != p->form) continue;
+            if (p->inner == 1) jacobian_row(p, item, form);
+            else jacobian_strip(p, item, form);
+        }
 }

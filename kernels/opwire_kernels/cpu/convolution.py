@@ -19,14 +19,14 @@ from opwire_kernels.table import Plan, tuned
 _TILE_FILTERS = 6
 _TILE_POSITIONS = 4 * LANES
 # Staged input should stay in the second-level cache, beside the weights that stream through it.
-_STAGED_FLOATS = 96 * 1024
-_LONGEST_BLOCK = 4096
+STAGED_FLOATS = 96 * 1024
+LONGEST_BLOCK = 4096
 # A task stages its input afresh, which only pays over enough filters.
 _LEAST_FILTERS = 48
 # Plans are cached, so their tables have to stay small.
-_MOST_TERMS = 2**18
+MOST_TERMS = 2**18
 # Multiply-adds that cost as much as moving one element.
-_TERMS_PER_ELEMENT = 16
+TERMS_PER_ELEMENT = 16
 
 
 class _Staging(NamedTuple):
@@ -40,8 +40,17 @@ class _Staging(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        # An odd number of cache lines spreads the planes over the cache's sets.
-        return 16 * (ceil_div(self.block + self.overhang, 16) | 1)
+        return plane_pitch(self.block + self.overhang)
+
+
+def plane_pitch(length: int) -> int:
+    """An odd number of cache lines, which spreads the planes over the cache's sets."""
+    return 16 * (ceil_div(length, 16) | 1)
+
+
+def tap_reaches(axes: list[WindowAxis]) -> list[tuple[int, ...]]:
+    """How far each tap lies from its window's corner, in row-major order."""
+    return list(product(*(range(0, axis.taps * axis.gap, axis.gap) for axis in axes)))
 
 
 def _staging(axes: list[WindowAxis], channels: int, positions: int, *, shifts: bool) -> _Staging:
@@ -50,20 +59,20 @@ def _staging(axes: list[WindowAxis], channels: int, positions: int, *, shifts: b
     row = math.prod(axis.outputs for axis in axes[outermost + 1 :])
     planes: dict[tuple[int, ...], int] = {}
     taps = []
-    for reach in product(*(range(0, axis.taps * axis.gap, axis.gap) for axis in axes)):
+    for reach in tap_reaches(axes):
         origin = list(reach)
         steps = origin[outermost] // axes[outermost].step if shifts else 0
         origin[outermost] -= steps * axes[outermost].step
         taps.append((planes.setdefault(tuple(origin), len(planes)), steps * row))
     overhang = max(shift for _, shift in taps)
-    room = min(_STAGED_FLOATS // (channels * len(planes)) - overhang, _LONGEST_BLOCK)
+    room = min(STAGED_FLOATS // (channels * len(planes)) - overhang, LONGEST_BLOCK)
     blocks = ceil_div(positions, max(room // _TILE_POSITIONS, 1) * _TILE_POSITIONS)
     block = ceil_div(ceil_div(positions, blocks), LANES) * LANES
     return _Staging(list(planes), taps, overhang, block)
 
 
 @tuned(prims.conv)
-def _conv(
+def plan_conv(
     x: Layout,
     weight: Layout,
     *biases: Layout,
@@ -73,8 +82,9 @@ def _conv(
     dilation: Shape,
     groups: int,
 ) -> Plan | None:
+    """Reads only the padding before, which may be negative; `out` decides the rest."""
     terms, positions = math.prod(weight.shape[1:]), math.prod(out.shape[2:])
-    if dtypes.accumulator(x.dtype) is not dtypes.float32 or terms > _MOST_TERMS:
+    if dtypes.accumulator(x.dtype) is not dtypes.float32 or terms > MOST_TERMS:
         return None
     source = plain(x, keeps_strides=True)
     channels, filters = weight.shape[1], weight.shape[0] // groups
@@ -87,7 +97,7 @@ def _conv(
     within_channel = [plane * pitch + shift for plane, shift in staging.taps]
     offsets = np.add.outer(np.arange(channels, dtype=np.int64) * planes * pitch, within_channel)
 
-    cost = out.size * terms // _TERMS_PER_ELEMENT + out.size
+    cost = out.size * terms // TERMS_PER_ELEMENT + out.size
     blocks = out.shape[0] * groups * ceil_div(positions, staging.block)
     wanted = min(4 * THREADS, cost // GRAIN)
     cuts = max(1, min(ceil_div(wanted, blocks), filters // _LEAST_FILTERS))

@@ -1,10 +1,13 @@
 import math
+from collections.abc import Sequence
+from typing import Any, get_args
 
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape
-from opwire_kernels.cpu.native import LANES, ceil_div, launch, share
-from opwire_kernels.cpu.nests import NEST_DTYPES, memory_order, nest
+from opwire.prims.normalization import SoftmaxForm
+from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
+from opwire_kernels.cpu.nests import NEST_DTYPES, Nest, memory_order, nest
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned
 
@@ -30,6 +33,20 @@ def _standardize(
     return Plan(launch("standardize", tasks, x.size, chunk=chunk, eps=eps, loops=loops.packed))
 
 
+def _kept_and_reduced(operands: Sequence[Layout], axes: Shape) -> tuple[Nest, Nest] | None:
+    """Loops over the other axes and over `axes`, in the first operand's memory order."""
+    x, order = operands[0], memory_order(operands[0])
+    kept = nest(x.shape, operands, (axis for axis in order if axis not in axes))
+    reduced = nest(x.shape, operands, (axis for axis in order if axis in axes))
+    return (kept, reduced) if x.dtype in NEST_DTYPES and kept and reduced else None
+
+
+def _by_sets(kernel: str, kept: Nest, reduced: Nest, multiple: int = 1, **fields: Any) -> Plan:
+    chunk, tasks = share(kept.size, 3 * reduced.size, multiple)
+    loops = {"kept": kept.packed, "reduced": reduced.packed}
+    return Plan(launch(kernel, tasks, 3 * kept.size * reduced.size, chunk=chunk, **loops, **fields))
+
+
 @tuned(prims.normalize)
 def _normalize(
     x: Layout,
@@ -41,25 +58,73 @@ def _normalize(
     eps: float,
     center: bool,
 ) -> Plan | None:
-    operands, order = (x, out[0], weight, bias, *out[1:]), memory_order(x)
-    kept = nest(x.shape, operands, (axis for axis in order if axis not in axes))
-    reduced = nest(x.shape, operands[:4], (axis for axis in order if axis in axes))
-    if x.dtype not in NEST_DTYPES or kept is None or reduced is None:
+    if not (loops := _kept_and_reduced((x, out[0], weight, bias, *out[1:]), axes)):
         return None
-    chunk, tasks = share(kept.size, 3 * reduced.size)
-    loops = {"kept": kept.packed, "reduced": reduced.packed}
-    return Plan(
-        launch("normalize", tasks, 3 * x.size, chunk=chunk, center=center, eps=eps, **loops)
-    )
+    return _by_sets("normalize", *loops, center=center, eps=eps)
+
+
+@tuned(prims.normalize_jacobian)
+def _normalize_jacobian(
+    t: Layout,
+    x: Layout,
+    mean: Layout,
+    variance: Layout,
+    weight: Layout,
+    *,
+    out: Layout,
+    axes: Shape,
+    **fields: Any,
+) -> Plan | None:
+    if not (loops := _kept_and_reduced((x, out, weight, t, mean, variance), axes)):
+        return None
+    return _by_sets("normalize_jacobian", *loops, **fields)
+
+
+@tuned(prims.standardize_transpose)
+def _standardize_transpose(
+    t: Layout,
+    x: Layout,
+    mean: Layout,
+    variance: Layout,
+    *,
+    out: tuple[Layout, Layout],
+    axes: Shape,
+    eps: float,
+) -> Plan | None:
+    loops = _kept_and_reduced((x, *out, t, mean, variance), axes)
+    if not loops or out[0].strides != out[1].strides:
+        return None
+    (width, (kept_step, *_)), (length, (reduced_step, *_)) = (each.loops[0] for each in loops)
+    columns = width > 1 and (abs(kept_step) < abs(reduced_step) or length == 1)
+    # Wide strips of columns keep the reads long.
+    multiple = ceil_div(loops[0].size, THREADS * LANES) * LANES if columns else 1
+    return _by_sets("standardize_transpose", *loops, multiple, columns=columns, eps=eps)
+
+
+def _lines(x: Layout, axis: int) -> tuple[int, dict[str, int]]:
+    """How many tasks a softmax kernel has, and its sizes."""
+    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    chunk, tasks = share(outer * ceil_div(inner, _STRIP), 4 * length * min(inner, _STRIP))
+    return tasks, {"outer": outer, "length": length, "inner": inner, "chunk": chunk}
 
 
 @tuned(prims.softmax)
 def _softmax(x: Layout, *, out: Layout, axis: int, log: bool) -> Plan | None:
     if dtypes.accumulator(x.dtype) is not dtypes.float32:
         return None
-    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    chunk, tasks = share(outer * ceil_div(inner, _STRIP), 4 * length * min(inner, _STRIP))
-    sizes = {"outer": outer, "length": length, "inner": inner, "chunk": chunk}
-    kernel = "softmax_rows" if inner == 1 else "softmax_columns"
+    tasks, sizes = _lines(x, axis)
+    kernel = "softmax_rows" if sizes["inner"] == 1 else "softmax_columns"
     run = launch(kernel, tasks, 4 * x.size, log=log, **sizes)
     return staged(Plan(run), (x, out), (plain(x), plain(out)))
+
+
+@tuned(prims.softmax_jacobian)
+def _softmax_jacobian(
+    t: Layout, y: Layout, *, out: Layout, axis: int, form: SoftmaxForm
+) -> Plan | None:
+    if dtypes.accumulator(y.dtype) is not dtypes.float32:
+        return None
+    tasks, sizes = _lines(y, axis)
+    number = get_args(SoftmaxForm).index(form)
+    run = launch("softmax_jacobian", tasks, 4 * y.size, form=number, **sizes)
+    return staged(Plan(run), (t, y, out), (plain(t), plain(y), plain(out)))

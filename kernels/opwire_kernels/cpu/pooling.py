@@ -62,3 +62,29 @@ def _pool(
     )
     scratch = line_bytes * (THREADS if tasks > 1 else 1)
     return staged(Plan(run, scratch), (x, out), (plain(x), plain(out)))
+
+
+@tuned(prims.max_pool_scatter)
+def _max_pool_scatter(
+    x: Layout,
+    y: Layout,
+    *,
+    out: Layout,
+    window: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+) -> Plan | None:
+    line = x.shape[-1] + sum(padding[-1])
+    padded_plane = math.prod(x.shape[2:-1]) * line
+    if any(dtypes.accumulator(operand.dtype) is not dtypes.float32 for operand in (x, y)):
+        return None
+    if padded_plane + LANES * stride[-1] >= 2**31:
+        return None
+    depth, height, width = window_axes(plain(x), y, window, stride, padding, dilation)
+    planes, cost = math.prod(x.shape[:2]), 2 * x.size + y.size * math.prod(window)
+    chunk, tasks = share(planes, cost // planes)
+    sizes = {"planes": planes, "chunk": chunk, "line": line}
+    run = launch("max_pool_scatter", tasks, cost, depth=depth, height=height, width=width, **sizes)
+    plan = Plan(run, 4 * padded_plane * (THREADS if tasks > 1 else 1))
+    return staged(plan, (x, y, out), (plain(x), plain(y), plain(out)))

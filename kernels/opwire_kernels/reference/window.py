@@ -1,4 +1,5 @@
 import math
+from collections.abc import Iterator
 from functools import reduce
 
 import numpy as np
@@ -20,6 +21,21 @@ def windows(
     spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(window, dilation, strict=True))
     every = sliding_window_view(padded, spans, tuple(range(2, x.ndim)))
     return every[tuple(slice(None, None, step) for step in (1, 1, *stride, *dilation))]
+
+
+def by_group(x: Array, groups: int) -> Array:
+    """A weight or one sample, widened, as a matrix for each group of its first axis."""
+    return widened(x).reshape(groups, len(x) // groups, math.prod(x.shape[1:]))
+
+
+def patch_columns(
+    x: Array, window: Shape, stride: Shape, padding: Padding, dilation: Shape, groups: int
+) -> Iterator[Array]:
+    """For each sample, a (groups, channels · taps, positions) array of what its windows hold."""
+    rank, depth = len(window), x.shape[1] // groups * math.prod(window)
+    patches = windows(widened(x), window, stride, padding, dilation)
+    for sample in np.moveaxis(patches, range(-rank, 0), range(2, 2 + rank)):
+        yield sample.reshape(groups, depth, math.prod(sample.shape[-rank:]))
 
 
 def counted_taps(
@@ -46,7 +62,7 @@ def padded_bytes(x: Layout, *_inputs: Layout, out: Layout, padding: Padding, **_
     return (math.prod((*x.shape[:2], *extents)) + x.size + 2 * out.size) * max(x.dtype.itemsize, 4)
 
 
-def _conv_bytes(
+def conv_bytes(
     x: Layout, weight: Layout, *_bias: Layout, out: Layout, padding: Padding, **_: object
 ) -> int:
     patches = math.prod((x.shape[1], *weight.shape[2:], *out.shape[2:]))
@@ -54,7 +70,7 @@ def _conv_bytes(
     return padded_bytes(x, out=out, padding=padding) + extra
 
 
-@kernel(prims.conv, temporaries=_conv_bytes)
+@kernel(prims.conv, temporaries=conv_bytes)
 def conv(
     x: Array,
     weight: Array,
@@ -66,15 +82,12 @@ def conv(
     dilation: Shape,
     groups: int,
 ) -> None:
-    rank, depth = x.ndim - 2, math.prod(weight.shape[1:])
-    filters = widened(weight).reshape(groups, len(weight) // groups, depth)
-    patches = windows(widened(x), weight.shape[2:], stride, padding, dilation)
-    taps_first = np.moveaxis(patches, range(-rank, 0), range(2, 2 + rank))
-    for sample, result in zip(taps_first, out, strict=True):
-        columns = sample.reshape(groups, depth, result[0].size)
+    filters = by_group(weight, groups)
+    samples = patch_columns(x, weight.shape[2:], stride, padding, dilation, groups)
+    for columns, result in zip(samples, out, strict=True):
         sums = (filters @ columns).reshape(result.shape)
         if bias is not None:
-            sums += widened(bias).reshape(-1, *[1] * rank)
+            sums += widened(bias).reshape(-1, *[1] * (x.ndim - 2))
         store(result, sums)
 
 

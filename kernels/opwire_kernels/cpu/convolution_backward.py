@@ -1,0 +1,185 @@
+"""The two transposes of convolution, made from the parts of the forward kernel."""
+
+import math
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout, Shape, dense
+from opwire.prims.window import Padding
+from opwire_kernels.arrays import Array, array_over
+from opwire_kernels.cpu.convolution import (
+    LONGEST_BLOCK,
+    MOST_TERMS,
+    STAGED_FLOATS,
+    TERMS_PER_ELEMENT,
+    plan_conv,
+    plane_pitch,
+    tap_reaches,
+)
+from opwire_kernels.cpu.matmul import _address
+from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch
+from opwire_kernels.cpu.staging import aligned, plain, staged
+from opwire_kernels.cpu.windows import window_axes
+from opwire_kernels.table import Plan, tuned
+
+# Each phase has a plan of its own, and plans are cached.
+_MOST_PHASES = 1024
+# A product with about this many rows and terms runs near the peak, and its input fits the cache.
+_PRODUCT_ROWS = 288
+
+
+class _Phase(NamedTuple):
+    """Every stride-th output along an axis. They are a convolution of `y` with some of the taps."""
+
+    outputs: range
+    # From the last to the first.
+    taps: range
+    gap: int
+    pad: int
+
+
+def _phases(extent: int, taps: int, step: int, pad: int, gap: int) -> list[_Phase]:
+    common = math.gcd(step, gap)
+    phases = []
+    for first in range(min(step, extent)):
+        latest = range(taps)[::-1][:step]
+        last = next((tap for tap in latest if (first + pad - tap * gap) % step == 0), -1)
+        used = range(last, -1, -(step // common))
+        before = (last * gap - first - pad) // step
+        phases.append(_Phase(range(first, extent, step), used, gap // common, before))
+    return phases
+
+
+def _key(ranges: list[range]) -> tuple[Any, ...]:
+    return (..., *(slice(each.start, None, each.step) for each in ranges))
+
+
+@tuned(prims.conv_transpose)
+def _conv_transpose(
+    y: Layout,
+    weight: Layout,
+    *biases: Layout,
+    out: Layout,
+    extents: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    groups: int,
+) -> Plan | None:
+    if dtypes.accumulator(y.dtype) is not dtypes.float32 or math.prod(stride) > _MOST_PHASES:
+        return None
+    source, wide_biases = plain(y, keeps_strides=True), [plain(bias) for bias in biases]
+    filters, channels, window = weight.shape[0] // groups, weight.shape[1], weight.shape[2:]
+    if filters * math.prod(window) > MOST_TERMS:
+        return None
+    before = [pair[0] for pair in padding]
+    interleaves = max(stride) > 1
+    steps = []
+    unreached = False
+    for phase in product(*map(_phases, extents, window, stride, before, dilation)):
+        outputs, taps = [axis.outputs for axis in phase], [axis.taps for axis in phase]
+        if not all(taps):
+            unreached = True
+            continue
+        turned = dense(dtypes.float32, (groups * channels, filters, *map(len, taps)))
+        part = dense(dtypes.float32, (*out.shape[:2], *map(len, outputs)))
+        plan = plan_conv(
+            source,
+            turned,
+            *wide_biases,
+            out=part,
+            stride=(1,) * len(stride),
+            padding=tuple((axis.pad, 0) for axis in phase),
+            dilation=tuple(axis.gap for axis in phase),
+            groups=groups,
+        )
+        assert plan is not None
+        steps.append((plan, turned, _key(taps), part, _key(outputs)))
+    weights_at = aligned(max((plan.scratch for plan, *_ in steps), default=0))
+    part_at = weights_at + aligned(4 * weight.size)
+    part_bytes = max((part.nbytes for *_, part, _ in steps), default=0) if interleaves else 0
+
+    def run(y: Array, weight: Array, *bias: Array, out: Array, scratch: Array) -> None:
+        if unreached:
+            out[...] = bias[0].reshape(-1, *[1] * len(extents)) if bias else 0
+        swapped = weight.reshape(groups, filters, channels, *window).swapaxes(1, 2)
+        for plan, turned, taps, part, outputs in steps:
+            weights = array_over(scratch[weights_at:], turned)
+            weights.reshape(groups, channels, *turned.shape[1:])[...] = swapped[taps]
+            result = array_over(scratch[part_at:], part) if interleaves else out
+            plan.run(y, weights, *bias, out=result, scratch=scratch)
+            if interleaves:
+                out[outputs] = result
+
+    planned = (source, plain(weight, keeps_strides=True), *wide_biases, plain(out))
+    return staged(Plan(run, part_at + part_bytes), (y, weight, *biases, out), planned)
+
+
+@tuned(prims.conv_weight_gradient)
+def _weight_gradient(
+    x: Layout,
+    y: Layout,
+    *,
+    out: Layout,
+    window: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    groups: int,
+) -> Plan | None:
+    taps, positions = math.prod(window), math.prod(y.shape[2:])
+    channels, filters = out.shape[1], out.shape[0] // groups
+    if dtypes.accumulator(x.dtype) is not dtypes.float32 or taps > MOST_TERMS:
+        return None
+    if max(positions, filters, channels * taps) >= 2**31:  # BLAS counts in 32 bits
+        return None
+    source = plain(x, keeps_strides=True)
+    axes = window_axes(source, y, window, stride, padding, dilation)
+    channel_block = ceil_div(channels, ceil_div(channels * taps, _PRODUCT_ROWS))
+    longest = max(16, min(STAGED_FLOATS // (channel_block * taps), LONGEST_BLOCK))
+    block = ceil_div(positions, ceil_div(positions, longest))
+    cost = y.size * channels * taps // TERMS_PER_ELEMENT + x.size * taps
+    cuts, items = (
+        groups * ceil_div(channels, channel_block),
+        x.shape[0] * ceil_div(positions, block),
+    )
+    part = ceil_div(items, ceil_div(max(1, min(4 * THREADS, cost // GRAIN)), cuts))
+    partials = dense(dtypes.float32, (ceil_div(items, part), *out.shape))
+    tasks = cuts * partials.shape[0]
+    multiply = launch(
+        "conv_weight_gradient",
+        tasks,
+        cost,
+        origins=np.array(tap_reaches(axes), np.int64),
+        gemm=_address("sgemm"),
+        gemv=_address("sgemv"),
+        samples=x.shape[0],
+        groups=groups,
+        channels=channels,
+        filters=filters,
+        taps=taps,
+        positions=positions,
+        sample_stride=source.strides[0],
+        channel_stride=source.strides[1],
+        block=block,
+        channel_block=channel_block,
+        part=part,
+        pitch=plane_pitch(block),
+        depth=axes[0],
+        height=axes[1],
+        width=axes[2],
+    )
+    staging = 4 * channel_block * taps * plane_pitch(block) * (THREADS if tasks > 1 else 1)
+
+    def add_parts(x: Array, y: Array, *, out: Array, scratch: Array) -> None:
+        parts = array_over(scratch[staging:], partials)
+        multiply(x, y, parts, scratch)
+        np.add.reduce(parts, out=out)
+
+    whole = tasks == cuts
+    plan = Plan(multiply, staging) if whole else Plan(add_parts, staging + partials.nbytes)
+    return staged(plan, (x, y, out), (source, plain(y), plain(out)))

@@ -1,0 +1,16 @@
+from opwire import prims
+from opwire_kernels.arrays import Array, store
+from opwire_kernels.table import kernel
+
+
+@kernel(prims.checked_ids)
+def checked_ids(ids: Array, *, out: Array, count: int) -> None:
+    for value in (int(ids.min()), int(ids.max())):
+        if not 0 <= value < count:
+            raise IndexError(f"id {value} is out of range; expected at least 0 and below {count}")
+    store(out, ids)
+
+
+@kernel(prims.frozen)
+def frozen(x: Array, *, out: Array) -> None:
+    store(out, x)

@@ -1,0 +1,132 @@
+"""The tuned backward and interpolation kernels against the reference ones, on random geometry."""
+
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from opwire import bfloat16, float16, float32, prims
+from opwire.prims.normalization import SoftmaxForm
+from opwire.prims.reduction import reduced_shape
+from opwire.prims.resampling import ResamplingMode
+from opwire.prims.window import window_positions
+from tests.kernels.guarded import assert_agrees_with_reference, random_array
+
+
+def draws(count):
+    """Seeded generators, each with a dtype that is mostly float32."""
+    for seed in range(count):
+        yield np.random.default_rng(seed), (float32, float32, float16, float32, bfloat16)[seed % 5]
+
+
+def numbers(rng, low, high, count):
+    return tuple(rng.integers(low, high + 1, count).tolist())
+
+
+def sliding(rng):
+    """The input's extents, the output's, the window and the rest of the geometry."""
+    rank = int(rng.integers(1, 4))
+    window, stride, dilation = (numbers(rng, 1, most, rank) for most in (4, 3, 3))
+    padding = tuple(numbers(rng, 0, 4, 2) for _ in range(rank))
+    spare = numbers(rng, 0, (0, 150, 40, 9)[rank], rank)
+    extents = tuple(
+        max((taps - 1) * gap + 1 - sum(pair), 1) + more
+        for taps, gap, pair, more in zip(window, dilation, padding, spare, strict=True)
+    )
+    positions = window_positions(extents, window, stride, padding, dilation)
+    return extents, positions, window, {"stride": stride, "padding": padding, "dilation": dilation}
+
+
+def check_convolution(rng, dtype, batch, groups, channels, filters, geometry):
+    extents, positions, window, attrs = geometry
+    x = random_array(rng, (batch, groups * channels, *extents), dtype)
+    y = random_array(rng, (batch, groups * filters, *positions), dtype)
+    weight = random_array(rng, (groups * filters, channels, *window), dtype)
+    bias = random_array(rng, (groups * channels,), dtype)
+    # Operands of one sign keep sums away from zero, where no relative error is bounded.
+    operands = (y, weight, bias) if rng.random() < 0.5 else (abs(y), abs(weight))
+    attrs = {"groups": groups, **attrs}
+    assert_agrees_with_reference(prims.conv_transpose, *operands, extents=extents, **attrs)
+    x += 1
+    y += 1
+    assert_agrees_with_reference(prims.conv_weight_gradient, x, y, window=window, **attrs)
+
+
+def test_convolution():
+    for rng, dtype in draws(120):
+        sizes = (*numbers(rng, 1, 3, 2), *numbers(rng, 1, 8, 2))
+        check_convolution(rng, dtype, *sizes, sliding(rng))
+
+
+@pytest.mark.parametrize(
+    ("batch", "groups", "channels", "filters", "extent", "step"),
+    [(3, 1, 70, 50, 30, 1), (5, 1, 3, 20, 70, 2), (2, 16, 1, 1, 80, 1), (1, 2, 100, 3, 5, 2)],
+)
+def test_convolution_over_many_tasks(batch, groups, channels, filters, extent, step):
+    attrs = {"stride": (step, step), "padding": ((1, 1), (1, 1)), "dilation": (1, 1)}
+    geometry = ((extent,) * 2, window_positions((extent,) * 2, (3, 3), **attrs), (3, 3), attrs)
+    check_convolution(np.random.default_rng(0), float32, batch, groups, channels, filters, geometry)
+
+
+def test_pooling():
+    for rng, dtype in draws(120):
+        (extents, positions, window, attrs), planes = sliding(rng), numbers(rng, 1, 6, 2)
+        x, y = (random_array(rng, (*planes, *each), dtype) for each in (extents, positions))
+        if rng.random() < 0.5:
+            x[...] = rng.choice([-np.inf, -np.inf, 0, 1, 1, np.nan], x.shape)
+        y += 4
+        assert_agrees_with_reference(prims.max_pool_scatter, x, y, window=window, **attrs)
+        counted = attrs["padding"] if rng.random() < 0.5 else ((0, 0),) * len(window)
+        assert_agrees_with_reference(
+            prims.avg_pool_transpose, y, extents=extents, window=window, counted=counted, **attrs
+        )
+
+
+@pytest.mark.parametrize("mode", get_args(ResamplingMode))
+@pytest.mark.parametrize("primitive", [prims.resample, prims.resample_transpose], ids=str)
+def test_resampling(primitive, mode):
+    for rng, dtype in draws(30):
+        rank = int(rng.integers(1, 4))
+        source, extents = (numbers(rng, 1, (0, 200, 60, 16)[rank], rank) for _ in range(2))
+        x = random_array(rng, (*numbers(rng, 1, 7, 2), *source), dtype)
+        x += 4
+        zooms = tuple(rng.choice([0, 0, 0.7, 2.5], rank).tolist())
+        attrs = {"mode": mode, "align_corners": bool(rng.integers(2)), "zooms": zooms}
+        assert_agrees_with_reference(primitive, x, extents=extents, **attrs)
+
+
+def uneven_shape(rng):
+    """One axis is long enough to cross the kernels' blocks."""
+    shape = list(numbers(rng, 4, 7, rng.integers(1, 4)))
+    shape[rng.integers(len(shape))] = int(rng.choice([17, 70, 300, 1100, 4500]))
+    return tuple(shape)
+
+
+@pytest.mark.parametrize("form", get_args(SoftmaxForm))
+def test_softmax(form):
+    for rng, dtype in draws(30):
+        shape = uneven_shape(rng)
+        axis = int(rng.integers(len(shape)))
+        t, y = (random_array(rng, shape, dtype) for _ in range(2))
+        chances = rng.uniform(0.5, 1.5, shape) / shape[axis]
+        y[...] = chances if form == "plain" else np.log(chances)
+        assert_agrees_with_reference(prims.softmax_jacobian, t, y, axis=axis, form=form)
+
+
+def test_normalization():
+    for rng, dtype in draws(80):
+        shape = uneven_shape(rng)
+        axes, shared = (tuple(np.flatnonzero(rng.random(len(shape)) < 0.6).tolist()) for _ in "ab")
+        t, x = (random_array(rng, shape, dtype) for _ in range(2))
+        mean, variance, weight = (
+            rng.uniform(0.5, 2, reduced_shape(shape, each)).astype(float32)
+            for each in (axes, axes, shared)
+        )
+        flags = {name: bool(rng.integers(2)) for name in ("center", "transposed")}
+        assert_agrees_with_reference(
+            prims.normalize_jacobian, t, x, mean, variance, weight, axes=axes, eps=1e-3, **flags
+        )
+        t += 1
+        assert_agrees_with_reference(
+            prims.standardize_transpose, t, x, mean, variance, axes=shared, eps=1e-3
+        )
