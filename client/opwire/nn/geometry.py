@@ -1,9 +1,11 @@
 """The window arguments that convolution and pooling share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, Concatenate, TypeAlias
 
 from opwire.array_api.arguments import integers
+from opwire.array_api.catalog import Parameters, Result, api
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_rank
 from opwire.prims.layout import Shape
@@ -33,3 +35,16 @@ def over_batch(x: Tensor, rank: int, function: Callable[[Tensor], Tensor]) -> Te
     """Apply a function of (N, C, spatial...) to `x`, which may lack the batch axis."""
     require_rank("x", x.layout.spec, rank + 1, rank + 2)
     return function(x) if x.ndim == rank + 2 else function(x[None])[0]
+
+
+def for_each_rank(
+    function: Callable[Concatenate[int, Parameters], Result],
+) -> list[Callable[Parameters, Result]]:
+    """The public `name1d`, `name2d` and `name3d` of a `_name` that takes the rank first."""
+    published = []
+    for rank in (1, 2, 3):
+        ranked: Any = partial(function, rank)
+        ranked.__name__ = ranked.__qualname__ = f"{function.__name__[1:]}{rank}d"
+        ranked.__doc__, ranked.__module__ = function.__doc__, function.__module__
+        published.append(api("nn")(ranked))
+    return published

@@ -2,18 +2,28 @@
 
 import math
 
+import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.arguments import integer, integers
+from opwire.array_api.arguments import integer, integers, wrap_axis
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind, bind_all, copy_into
 from opwire.array_api.promotion import cast, floating, scalar, tensor
 from opwire.array_api.tensor import Tensor
 from opwire.nn.geometry import PerAxis
+from opwire.nn.precision import widened
 from opwire.prims import dtypes
 from opwire.prims.core import require_dtype, require_rank, require_shape
 from opwire.prims.layout import Shape
 
-__all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
+__all__ = [
+    "batch_norm",
+    "cosine_similarity",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "normalize",
+    "rms_norm",
+]
 
 
 def _parameter(name: str, value: Tensor, x: Tensor, shape: Shape, placed: Shape) -> Tensor:
@@ -87,6 +97,47 @@ def group_norm(
     return bind(prims.normalize, grouped, *affine, axes=axes, eps=eps, center=True).reshape(x.shape)
 
 
+def _by_channel(
+    x: Tensor,
+    axes: Shape | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """Standardize by the statistics over `axes`, or with None by the running ones."""
+    shape, placed = x.shape[1:2], (x.shape[1], *[1] * (x.ndim - 2))
+    affine = _affine(x, weight, bias, shape, placed)
+    given = {"running_mean": running_mean, "running_var": running_var}
+    running = {name: value for name, value in given.items() if value is not None}
+    statistics = [_parameter(name, value, x, shape, placed) for name, value in running.items()]
+    if len(running) == 1 or not (running or axes):
+        raise ValueError(
+            "running_mean or running_var is None; expected both, or neither in training"
+        )
+    if axes is None:
+        return bind(prims.standardize, x, *statistics, *affine, eps=eps)
+
+    count = math.prod(x.shape[axis] for axis in axes)
+    if count < 2:
+        raise ValueError(f"x has shape {x.shape}; expected more than one value for each channel")
+    attrs = {"axes": axes, "eps": eps, "center": True}
+    result, mean, variance = bind_all(prims.normalize, [x, *affine], attrs)
+    if targets := list(running.values()):
+        if not all(isinstance(target, Tensor) for target in targets):
+            raise TypeError("the running statistics are updated in place; expected tensors")
+        mean, variance = bind(prims.frozen, mean), bind(prims.frozen, variance)
+        observed = (xp.mean(mean, 0), xp.mean(variance, 0) * (count / (count - 1)))
+        updated = [
+            cast(old + float(momentum) * (new - old), target.dtype).reshape(shape)
+            for target, old, new in zip(targets, statistics, observed, strict=True)
+        ]
+        copy_into(targets, updated)
+    return result
+
+
 @api("nn")
 def batch_norm(
     x: Tensor,
@@ -105,30 +156,54 @@ def batch_norm(
     """
     x = floating(x)
     require_rank("x", x.layout.spec, 2)
-    shape, placed = x.shape[1:2], (x.shape[1], *[1] * (x.ndim - 2))
-    affine = _affine(x, weight, bias, shape, placed)
-    given = {"running_mean": running_mean, "running_var": running_var}
-    running = {name: value for name, value in given.items() if value is not None}
-    statistics = [_parameter(name, value, x, shape, placed) for name, value in running.items()]
-    if len(running) == 1 or not (running or training):
-        raise ValueError(
-            "running_mean or running_var is None; expected both, or neither in training"
-        )
-    if not training:
-        return bind(prims.standardize, x, *statistics, *affine, eps=eps)
+    axes = (0, *range(2, x.ndim)) if training else None
+    return _by_channel(x, axes, running_mean, running_var, weight, bias, momentum, eps)
 
-    count = math.prod((x.shape[0], *x.shape[2:]))
-    if count < 2:
-        raise ValueError(f"x has shape {x.shape}; expected more than one value for each channel")
-    attrs = {"axes": (0, *range(2, x.ndim)), "eps": eps, "center": True}
-    result, mean, variance = bind_all(prims.normalize, [x, *affine], attrs)
-    if targets := list(running.values()):
-        if not all(isinstance(target, Tensor) for target in targets):
-            raise TypeError("the running statistics are updated in place; expected tensors")
-        observed = (mean, variance * (count / (count - 1)))
-        updated = [
-            cast(old + float(momentum) * (new.reshape(placed) - old), target.dtype).reshape(shape)
-            for target, old, new in zip(targets, statistics, observed, strict=True)
-        ]
-        copy_into(targets, updated)
-    return result
+
+@api("nn")
+def instance_norm(
+    x: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """As `batch_norm`, but with `use_input_stats` each sample has statistics of its own."""
+    x = floating(x)
+    require_rank("x", x.layout.spec, 3)
+    axes = tuple(range(2, x.ndim)) if use_input_stats else None
+    return _by_channel(x, axes, running_mean, running_var, weight, bias, momentum, eps)
+
+
+@api("nn")
+def normalize(x: Tensor, p: float = 2.0, axis: PerAxis = 1, eps: float = 1e-12) -> Tensor:
+    """x over its p-norm along `axis`, or over `eps` if that is larger."""
+    if not p > 0:
+        raise ValueError(f"p is {p}; expected a positive number, or infinity")
+    dtype, (x,) = widened(x)
+    if p == math.inf:
+        norm = xp.max(xp.abs(x), axis, keepdims=True)
+    else:
+        total = xp.sum(xp.square(x) if p == 2 else xp.abs(x) ** float(p), axis, keepdims=True)
+        # The root has no derivative at zero.
+        vanishes = total == 0
+        norm = xp.where(vanishes, 0, xp.where(vanishes, 1, total) ** (1 / float(p)))
+    return cast(x / xp.maximum(norm, float(eps)), dtype)
+
+
+@api("nn")
+def cosine_similarity(x1: Tensor, x2: Tensor, axis: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between the vectors along `axis`. The operands broadcast."""
+    dtype, operands = widened(x1, x2)
+    shape = xp.broadcast_shapes(*(x.shape for x in operands))
+    axis = wrap_axis(axis, shape) - len(shape)
+    # Only along `axis` does broadcasting change a norm.
+    lane = (shape[axis], *[1] * (-axis - 1))
+    first, second = (
+        normalize(xp.broadcast_to(x, xp.broadcast_shapes(x.shape, lane)), 2, axis, eps)
+        for x in operands
+    )
+    return cast(xp.sum(first * second, axis), dtype)

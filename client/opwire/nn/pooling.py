@@ -1,16 +1,31 @@
 """Pooling. The stride defaults to the kernel size."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
+import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import floating, tensor
 from opwire.array_api.tensor import Tensor
-from opwire.nn.geometry import PaddingLike, PerAxis, over_batch, padding_pairs, per_axis
+from opwire.nn.geometry import (
+    PaddingLike,
+    PerAxis,
+    for_each_rank,
+    over_batch,
+    padding_pairs,
+    per_axis,
+)
+from opwire.prims.layout import Shape
 
-__all__ = ["avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d"]
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool2d", "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",
+    "max_pool1d", "max_pool2d", "max_pool3d",
+]  # fmt: skip
+
+# As `PerAxis`, where None keeps an axis as it is.
+OutputSize: TypeAlias = int | Sequence[int | None]
 
 
 def pooling_attrs(
@@ -39,48 +54,87 @@ def pooling_attrs(
     return {"window": window, "stride": steps, "padding": tuple(pairs), "dilation": gaps}
 
 
-def _max_pool(rank: int) -> Callable[..., Tensor]:
-    def max_pool(
-        x: Tensor,
-        kernel_size: PerAxis,
-        stride: PerAxis | None = None,
-        padding: PaddingLike = 0,
-        dilation: PerAxis = 1,
-        ceil_mode: bool = False,
-    ) -> Tensor:
-        """The largest element in each window of (N, C, spatial...)."""
+def _max_pool(
+    rank: int,
+    x: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PaddingLike = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The largest element in each window of (N, C, spatial...)."""
 
-        def pool(x: Tensor) -> Tensor:
-            attrs = pooling_attrs(x, kernel_size, stride, padding, dilation, ceil_mode)
-            return bind(prims.max_pool, x, **attrs)
+    def pool(x: Tensor) -> Tensor:
+        attrs = pooling_attrs(x, kernel_size, stride, padding, dilation, ceil_mode)
+        return bind(prims.max_pool, x, **attrs)
 
-        return over_batch(tensor(x), rank, pool)
-
-    max_pool.__name__ = max_pool.__qualname__ = f"max_pool{rank}d"
-    return api("nn")(max_pool)
+    return over_batch(tensor(x), rank, pool)
 
 
-def _avg_pool(rank: int) -> Callable[..., Tensor]:
-    def avg_pool(
-        x: Tensor,
-        kernel_size: PerAxis,
-        stride: PerAxis | None = None,
-        padding: PaddingLike = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-    ) -> Tensor:
-        """The mean of each window of (N, C, spatial...)."""
+def _avg_pool(
+    rank: int,
+    x: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PaddingLike = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window of (N, C, spatial...)."""
 
-        def pool(x: Tensor) -> Tensor:
-            attrs = pooling_attrs(x, kernel_size, stride, padding, 1, ceil_mode)
-            counted = padding_pairs(padding if count_include_pad else 0, rank)
-            return bind(prims.avg_pool, x, counted=counted, **attrs)
+    def pool(x: Tensor) -> Tensor:
+        attrs = pooling_attrs(x, kernel_size, stride, padding, 1, ceil_mode)
+        counted = padding_pairs(padding if count_include_pad else 0, rank)
+        return bind(prims.avg_pool, x, counted=counted, **attrs)
 
-        return over_batch(floating(x), rank, pool)
-
-    avg_pool.__name__ = avg_pool.__qualname__ = f"avg_pool{rank}d"
-    return api("nn")(avg_pool)
+    return over_batch(floating(x), rank, pool)
 
 
-max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
-avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
+def _output_extents(x: Tensor, output_size: OutputSize) -> Shape:
+    extents = x.shape[2:]
+    if isinstance(output_size, Sequence) and len(output_size) == len(extents):
+        output_size = [old if n is None else n for n, old in zip(output_size, extents, strict=True)]
+    sizes = per_axis("output_size", output_size, len(extents))
+    if min(*sizes, *extents) < 1:
+        raise ValueError(f"output_size is {sizes} for extents {extents}; expected positive ones")
+    return sizes
+
+
+def _adaptive_avg_pool(rank: int, x: Tensor, output_size: OutputSize) -> Tensor:
+    """The means of windows that are placed and sized to give `output_size` of them."""
+
+    def pool(x: Tensor) -> Tensor:
+        sizes = _output_extents(x, output_size)
+        window, left = zip(*map(divmod, x.shape[2:], sizes), strict=True)
+        if not any(left):
+            return _avg_pool(rank, x, window)
+        attrs = {"mode": "area", "align_corners": False, "zooms": (0.0,) * rank}
+        return bind(prims.resample, x, extents=sizes, **attrs)
+
+    return over_batch(floating(x), rank, pool)
+
+
+def _adaptive_max_pool(rank: int, x: Tensor, output_size: OutputSize) -> Tensor:
+    """The largest element of windows that are placed and sized to give `output_size` of them."""
+
+    def pool(x: Tensor) -> Tensor:
+        window = []
+        for axis, size in enumerate(_output_extents(x, output_size), 2):
+            extent = x.shape[axis]
+            window.append(extent // size + (2 if extent % size else 0))
+            if extent % size:
+                # Lay the windows end to end, each filled up with its last element.
+                output = xp.arange(size, device=x.device)[:, None]
+                taps = output * extent // size + xp.arange(window[-1], device=x.device)
+                taps = xp.minimum(taps, ((output + 1) * extent - 1) // size)
+                x = xp.take(x, xp.reshape(taps, -1), axis)
+        return _max_pool(rank, x, window)
+
+    return over_batch(tensor(x), rank, pool)
+
+
+max_pool1d, max_pool2d, max_pool3d = for_each_rank(_max_pool)
+avg_pool1d, avg_pool2d, avg_pool3d = for_each_rank(_avg_pool)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = for_each_rank(_adaptive_max_pool)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = for_each_rank(_adaptive_avg_pool)

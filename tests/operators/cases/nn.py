@@ -42,7 +42,7 @@ CHANNEL = normal(4)
 
 CASES = [
     *map(activation, ("relu", "sigmoid", "silu", "mish")),
-    activation("softplus", torch_form=lambda x: F.softplus(x, threshold=100)),
+    activation("softplus", Sample(normal(37), 2.5, 3)),
     activation("gelu", Sample(normal(37), approximate="tanh")),
     softmax("softmax"),
     softmax("log_softmax"),

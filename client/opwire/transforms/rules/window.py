@@ -1,0 +1,184 @@
+"""Convolution, pooling and interpolation. Each family is closed under differentiation."""
+
+from typing import Any, TypeAlias
+
+import opwire.array_api as xp
+from opwire import prims
+from opwire.array_api.dispatch import bind
+from opwire.array_api.tensor import Tensor
+from opwire.prims.core import Primitive
+from opwire.prims.layout import Shape, Spec
+from opwire.transforms.batching import Batch, batch_rule
+from opwire.transforms.forward import jvp_rule
+from opwire.transforms.reverse import transpose_rule
+from opwire.transforms.rules.families import (
+    Tangents,
+    bilinear,
+    linear,
+    piecewise_linear,
+    total,
+    zero,
+)
+
+Operand: TypeAlias = Tensor | Spec
+
+
+def _merged(x: Tensor, axis: int = 0) -> Tensor:
+    """`x` with its batch axis folded into what is otherwise `axis`."""
+    shape = list(x.shape[1:])
+    shape[axis] *= x.shape[0]
+    return xp.reshape(xp.moveaxis(x, 0, axis), shape)
+
+
+def _split(x: Tensor, size: int, axis: int = 0) -> Tensor:
+    """The inverse of `_merged`."""
+    shape = (*x.shape[:axis], size, x.shape[axis] // size, *x.shape[axis + 1 :])
+    return xp.moveaxis(xp.reshape(x, shape), axis, 0)
+
+
+def _empty_batch(primitive: Primitive, batch: Batch, *inputs: Tensor, **attrs: Any) -> Tensor:
+    specs = [Spec(x.dtype, x.shape[1:]) for x in batch.everywhere(*inputs)]
+    (result,) = primitive.infer(specs, attrs)
+    return zero(Spec(result.dtype, (0, *result.shape))).copy()
+
+
+def _by_sample(primitive: Primitive) -> None:
+    @batch_rule(primitive)
+    def rule(batch: Batch, *inputs: Tensor, **attrs: Any) -> Tensor:
+        if not batch.size:
+            return _empty_batch(primitive, batch, *inputs, **attrs)
+        return _split(
+            bind(primitive, *map(_merged, batch.everywhere(*inputs)), **attrs), batch.size
+        )
+
+
+def _convolution(primitive: Primitive) -> None:
+    @jvp_rule(primitive)
+    def jvp(
+        tangents: Tangents, x: Tensor, weight: Tensor, *_: Tensor, out: Tensor, **attrs: Any
+    ) -> Tensor | None:
+        dx, dweight, dbias = [*tangents, None][:3]
+        if dbias is not None:
+            dbias = xp.broadcast_to(xp.expand_dims(dbias, range(1, out.ndim - 1)), out.shape)
+        return total(
+            None if dx is None else bind(primitive, dx, weight, **attrs),
+            None if dweight is None else bind(primitive, x, dweight, **attrs),
+            dbias,
+        )
+
+    @batch_rule(primitive)
+    def batched(batch: Batch, *inputs: Tensor, groups: int, **attrs: Any) -> Tensor:
+        if not batch.size:
+            return _empty_batch(primitive, batch, *inputs, groups=groups, **attrs)
+        if not any(batch.has_axis[1:]):
+            result = bind(primitive, _merged(inputs[0]), *inputs[1:], groups=groups, **attrs)
+            return _split(result, batch.size)
+        # Each element of the batch gets groups of its own.
+        x, *parameters = batch.everywhere(*inputs)
+        operands = (_merged(x, 1), *map(_merged, parameters))
+        return _split(
+            bind(primitive, *operands, groups=groups * batch.size, **attrs), batch.size, 1
+        )
+
+
+_convolution(prims.conv)
+_convolution(prims.conv_transpose)
+bilinear(prims.conv_weight_gradient)
+
+
+@batch_rule(prims.conv_weight_gradient)
+def _weight_gradient_batch(batch: Batch, *inputs: Tensor, groups: int, **attrs: Any) -> Tensor:
+    if not batch.size:
+        return _empty_batch(prims.conv_weight_gradient, batch, *inputs, groups=groups, **attrs)
+    x, y = (_merged(operand, 1) for operand in batch.everywhere(*inputs))
+    result = bind(prims.conv_weight_gradient, x, y, groups=groups * batch.size, **attrs)
+    return _split(result, batch.size)
+
+
+def _solved(x: Operand, weight: Operand, y: Operand, **attrs: Any) -> Tensor:
+    """The derivative of Σ y · conv(x, weight) in the one of the three that is a `Spec`."""
+    if isinstance(x, Spec):
+        assert isinstance(y, Tensor) and isinstance(weight, Tensor)
+        return bind(prims.conv_transpose, y, weight, extents=x.shape[2:], **attrs)
+    if isinstance(weight, Spec):
+        assert isinstance(y, Tensor)
+        return bind(prims.conv_weight_gradient, x, y, window=weight.shape[2:], **attrs)
+    return bind(prims.conv, x, weight, **attrs)
+
+
+def _for_unknown(cotangent: Tensor, *inputs: Operand) -> Tangents:
+    return [cotangent if isinstance(x, Spec) else None for x in inputs]
+
+
+@transpose_rule(prims.conv)
+def _conv_transpose(cotangent: Tensor, x: Operand, weight: Operand, **attrs: Any) -> Tangents:
+    return _for_unknown(_solved(x, weight, cotangent, **attrs), x, weight)
+
+
+@transpose_rule(prims.conv_transpose)
+def _conv_transpose_transpose(
+    cotangent: Tensor, y: Operand, weight: Operand, *, extents: Shape, **attrs: Any
+) -> Tangents:
+    return _for_unknown(_solved(cotangent, weight, y, **attrs), y, weight)
+
+
+@transpose_rule(prims.conv_weight_gradient)
+def _weight_gradient_transpose(
+    cotangent: Tensor, x: Operand, y: Operand, *, window: Shape, **attrs: Any
+) -> Tangents:
+    return _for_unknown(_solved(x, cotangent, y, **attrs), x, y)
+
+
+def _routing(primitive: Primitive, transposed: Primitive) -> None:
+    """The first input only chooses the route, and the second is carried along it."""
+    _by_sample(primitive)
+
+    @jvp_rule(primitive)
+    def jvp(
+        tangents: Tangents, x: Tensor, _: Tensor, *, out: Tensor, **attrs: Any
+    ) -> Tensor | None:
+        return None if tangents[1] is None else bind(primitive, x, tangents[1], **attrs)
+
+    @transpose_rule(primitive)
+    def transpose(cotangent: Tensor, x: Tensor, _: Spec, **attrs: Any) -> Tangents:
+        return [None, bind(transposed, x, cotangent, **attrs)]
+
+
+_routing(prims.max_pool_gather, prims.max_pool_scatter)
+_routing(prims.max_pool_scatter, prims.max_pool_gather)
+_by_sample(prims.max_pool)
+
+
+@piecewise_linear(prims.max_pool)
+def _max_pool_jvp(tangents: list[Tensor], x: Tensor, *, out: Tensor, **attrs: Any) -> Tensor:
+    return bind(prims.max_pool_gather, x, *tangents, **attrs)
+
+
+for _primitive in (
+    prims.avg_pool,
+    prims.avg_pool_transpose,
+    prims.resample,
+    prims.resample_transpose,
+):
+    linear(_primitive)
+    _by_sample(_primitive)
+
+
+@transpose_rule(prims.avg_pool)
+def _avg_pool_transpose(cotangent: Tensor, x: Spec, **attrs: Any) -> Tangents:
+    return [bind(prims.avg_pool_transpose, cotangent, extents=x.shape[2:], **attrs)]
+
+
+@transpose_rule(prims.avg_pool_transpose)
+def _avg_pool_again(cotangent: Tensor, y: Spec, *, extents: Shape, **attrs: Any) -> Tangents:
+    return [bind(prims.avg_pool, cotangent, **attrs)]
+
+
+@transpose_rule(prims.resample)
+def _resample_transpose(cotangent: Tensor, x: Spec, *, extents: Shape, **attrs: Any) -> Tangents:
+    return [bind(prims.resample_transpose, cotangent, extents=x.shape[2:], **attrs)]
+
+
+@transpose_rule(prims.resample_transpose)
+def _resample_again(cotangent: Tensor, y: Spec, *, extents: Shape, **attrs: Any) -> Tangents:
+    return [bind(prims.resample, cotangent, extents=y.shape[2:], **attrs)]
