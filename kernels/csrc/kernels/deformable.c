@@ -76,6 +76,14 @@ static void find_neighbours(const deform_plan *p, const float *offsets, int64_t 
     }
 }
 
+/* The samples are not read again here, so whole cache lines of them need not be fetched first. */
+INLINE void store_past_cache(float *to, floats v, int64_t count) {
+#if defined(__AVX512F__)
+    if (count == LANES && (uintptr_t)to % sizeof v == 0) return _mm512_stream_ps(to, v);
+#endif
+    store_first(to, v, count);
+}
+
 /* One tap of `lanes` channels at `count` positions, up to LANES of each. It goes to
  * samples[places[position]], and transposed to staged[channel * pitch]. */
 INLINE void sample_square(const float *image, const neighbours *table, float *samples,
@@ -87,7 +95,7 @@ INLINE void sample_square(const float *image, const neighbours *table, float *sa
         if (i >= count) continue;
         UNROLL for (int k = 0; k < 4; k++)
             v[i] = multiply_add(splat(table[i].weight[k]), load_first(image + table[i].at[k], lanes), v[i]);
-        store_first(samples + places[i], v[i], lanes);
+        store_past_cache(samples + places[i], v[i], lanes);
     }
     transpose_square(v);
     UNROLL for (int c = 0; c < LANES; c++) store(staged + c * pitch, v[c]);
@@ -170,4 +178,7 @@ KERNEL(deform_conv, deform_plan) {
                 else accumulate(weight, pitch, staged + i, terms, to, positions, left, count - i, TILE_FILTERS);
             }
     }
+#if defined(__AVX512F__)
+    _mm_sfence();
+#endif
 }

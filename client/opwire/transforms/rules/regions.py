@@ -7,15 +7,14 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
-from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents
+from opwire.transforms.rules.families import Tangents, piecewise_linear
 
 
 def _linear_in_values(primitive: Primitive) -> None:
     """Regions are constants, as they are to the detectors that train through these operators."""
 
-    @jvp_rule(primitive)
+    @piecewise_linear(primitive)
     def rule(tangents: Tangents, _: Tensor, regions: Tensor, *, out: Tensor, **attrs: Any) -> Any:
         return None if tangents[0] is None else bind(primitive, tangents[0], regions, **attrs)
 
