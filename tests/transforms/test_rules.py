@@ -61,6 +61,10 @@ def for_samples(case, tested, check, **options):
                 raise
 
 
+def has_empty_input(case, sample):
+    return any(not x.size for x in as_function(case, sample, case.dtypes[0])[1])
+
+
 def is_wide(array):
     return array.dtype in (float64, complex128)
 
@@ -77,7 +81,7 @@ def test_jet_matches_repeated_jvp(embedded, case):
 
 
 @each(DIFFERENTIABLE)
-def test_derivatives_keep_narrow_dtypes_and_take_edge_cases(embedded, case):
+def test_derivatives_keep_narrow_dtypes_and_take_empty_inputs(embedded, case):
     def check(function, arrays):
         outputs, tangents = opwire.jvp(function, arrays, arrays)
         cotangents = opwire.vjp(function, *arrays)[1](outputs)
@@ -87,7 +91,9 @@ def test_derivatives_keep_narrow_dtypes_and_take_edge_cases(embedded, case):
         ]
 
     narrow = [dtype for dtype in (float32, bfloat16, complex64) if dtype in case.dtypes]
-    wider = replace(case, samples=[*case.samples, *case.edges])
+    # The other edges may be points with no derivative, such as a singular matrix.
+    empty = [edge for edge in case.edges if has_empty_input(case, edge)]
+    wider = replace(case, samples=[*case.samples, *empty])
     for_samples(wider, narrow, check, chosen=lambda array: array.dtype in dtypes.INEXACT)
 
 
