@@ -10,6 +10,7 @@ from opwire.prims.memory import *
 from opwire.prims.normalization import *
 from opwire.prims.products import *
 from opwire.prims.random import *
+from opwire.prims.recurrent import *
 from opwire.prims.reduction import *
 from opwire.prims.resampling import *
 from opwire.prims.sampling import *

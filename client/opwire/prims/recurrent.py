@@ -1,0 +1,135 @@
+"""One recurrent layer in one direction over a whole sequence, and its two linearisations.
+
+T is the number of steps, B the batch and H the hidden size. Gates lie side by side along the last
+axis, in blocks of H:
+
+    tanh, logistic, relu   z, of which the new h is that function; `slope` is relu's below zero
+    lstm                   input, forget, candidate, output
+    gru                    update, reset, candidate; the reset gate scales h before its product
+    lbr_gru                the same, but it scales a fourth block: that product plus its own bias
+
+`reset_first` swaps a GRU's first two blocks. States are h and, for an LSTM, c after it. A history
+of them has T + 1 entries in the order of time, so the initial state is first, or last in `reverse`.
+Where the (T, B, H) `mask` is zero, a step keeps the state.
+"""
+
+from typing import NamedTuple
+
+from opwire.prims import dtypes
+from opwire.prims.core import (
+    primitive,
+    require_dtype,
+    require_rank,
+    require_same_dtype,
+    require_shape,
+)
+from opwire.prims.layout import Spec
+
+__all__ = ["recur", "recur_cotangent", "recur_tangent"]
+
+
+class Cell(NamedTuple):
+    """How many blocks a cell's weights have, how many its bias and gates, and how many states."""
+
+    products: int
+    blocks: int
+    states: int
+
+
+CELLS = {
+    "tanh": Cell(1, 1, 1),
+    "logistic": Cell(1, 1, 1),
+    "relu": Cell(1, 1, 1),
+    "lstm": Cell(4, 4, 2),
+    "gru": Cell(3, 3, 1),
+    "lbr_gru": Cell(3, 4, 1),
+}
+
+
+def _checked(cell: str, **operands: Spec | None) -> dict[str, Spec]:
+    """The spec of every kind of operand, given some. The first is a sequence."""
+    if cell not in CELLS:
+        raise ValueError(f"cell is {cell!r}; expected one of {', '.join(CELLS)}")
+    given = {name: x for name, x in operands.items() if x is not None}
+    name, sequence = next(iter(given.items()))
+    require_dtype(name, sequence, frozenset({dtypes.float32, dtypes.float64}))
+    require_same_dtype(**given)
+    require_rank(name, sequence, 3, 3)
+    require_rank("weight", given["weight"], 2, 2)
+    (steps, batch, _), hidden = sequence.shape, given["weight"].shape[0]
+    products, blocks, states = CELLS[cell]
+    shapes = {
+        "projected": (steps, batch, products * hidden),
+        "weight": (hidden, products * hidden),
+        "bias": (blocks * hidden,),
+        "initial": (states, batch, hidden),
+        "mask": (steps, batch, hidden),
+        **dict.fromkeys(("history", "cotangent"), (states, steps + 1, batch, hidden)),
+        **dict.fromkeys(("gates", "drive"), (steps, batch, blocks * hidden)),
+    }
+    for name, x in given.items():
+        require_shape(name, x, shapes[name])
+    return {name: Spec(sequence.dtype, shape) for name, shape in shapes.items()}
+
+
+@primitive
+def recur(
+    projected: Spec,
+    initial: Spec,
+    weight: Spec,
+    bias: Spec,
+    mask: Spec | None = None,
+    *,
+    cell: str,
+    slope: float,
+    reset_first: bool,
+    reverse: bool,
+) -> tuple[Spec, Spec]:
+    """The history and the gates, given the inputs' product with their own weights.
+
+    Gates are given after their activation, but for z, and count as constants in derivatives.
+    """
+    specs = _checked(
+        cell, projected=projected, initial=initial, weight=weight, bias=bias, mask=mask
+    )
+    return specs["history"], specs["gates"]
+
+
+@primitive
+def recur_tangent(
+    drive: Spec,
+    initial: Spec,
+    weight: Spec,
+    history: Spec,
+    gates: Spec,
+    mask: Spec | None = None,
+    *,
+    cell: str,
+    slope: float,
+    reset_first: bool,
+    reverse: bool,
+) -> Spec:
+    """How the history moves as the initial state does, and as `drive` adds to each block's sum."""
+    return _checked(
+        cell, drive=drive, initial=initial, weight=weight, history=history, gates=gates, mask=mask
+    )["history"]
+
+
+@primitive
+def recur_cotangent(
+    cotangent: Spec,
+    weight: Spec,
+    history: Spec,
+    gates: Spec,
+    mask: Spec | None = None,
+    *,
+    cell: str,
+    slope: float,
+    reset_first: bool,
+    reverse: bool,
+) -> tuple[Spec, Spec]:
+    """The transpose of `recur_tangent`: backpropagation through time."""
+    specs = _checked(
+        cell, gates=gates, cotangent=cotangent, weight=weight, history=history, mask=mask
+    )
+    return specs["drive"], specs["initial"]

@@ -1,0 +1,103 @@
+from collections.abc import Sequence
+from typing import Any
+
+import opwire.array_api as xp
+from opwire import prims
+from opwire.array_api.dispatch import bind, bind_all
+from opwire.array_api.tensor import Tensor
+from opwire.prims.core import Primitive
+from opwire.prims.layout import Spec
+from opwire.transforms.batching import Batch, batch_rule
+from opwire.transforms.forward import jvp_rule
+from opwire.transforms.reverse import transpose_rule
+from opwire.transforms.rules.families import Tangents, or_zero, total, zero
+from opwire.transforms.rules.regions import merged, split
+
+
+def _product(sequence: Tensor, matrix: Tensor) -> Tensor:
+    """As one tall product, whose transpose needs no sum over the steps."""
+    steps, batch, hidden = sequence.shape
+    return (sequence.reshape(steps * batch, hidden) @ matrix).reshape(steps, batch, matrix.shape[1])
+
+
+def _weight_drive(
+    dweight: Tensor, h: Tensor, gates: Tensor, cell: str, reset_first: bool
+) -> Tensor:
+    """What a change of the weights adds to each block, where `h` is the state before each step."""
+    if cell not in ("gru", "lbr_gru"):
+        return _product(h, dweight)
+    hidden = len(dweight)
+    gating, candidate = _product(h, dweight[:, : 2 * hidden]), dweight[:, 2 * hidden :]
+    if cell == "lbr_gru":
+        return xp.concat([gating, zero(h), _product(h, candidate)], -1)
+    reset = gates[..., :hidden] if reset_first else gates[..., hidden : 2 * hidden]
+    return xp.concat([gating, _product(reset * h, candidate)], -1)
+
+
+@jvp_rule(prims.recur)
+def _recur_jvp(tangents: Tangents, *inputs: Tensor, out: Sequence[Tensor], **attrs: Any) -> Any:
+    dprojected, dinitial, dweight, dbias = tangents[:4]
+    (_, initial, weight, _, *mask), (history, gates) = inputs, out
+    h = history[0, 1:] if attrs["reverse"] else history[0, :-1]
+    if dprojected is not None and attrs["cell"] == "lbr_gru":
+        dprojected = xp.concat([dprojected, zero(h)], -1)
+    if dweight is not None:
+        dweight = _weight_drive(dweight, h, gates, attrs["cell"], attrs["reset_first"])
+    drive = total(dprojected, dweight, dbias)
+    if drive is None and dinitial is None:
+        return None
+    moved = xp.broadcast_to(or_zero(drive, gates), gates.shape), or_zero(dinitial, initial)
+    return [bind(prims.recur_tangent, *moved, weight, history, gates, *mask, **attrs), None]
+
+
+def _linear_in_first(count: int, primitive: Primitive) -> None:
+    @jvp_rule(primitive)
+    def rule(tangents: Tangents, *inputs: Tensor, out: Any, **attrs: Any) -> Any:
+        if any(tangent is not None for tangent in tangents[count:]):
+            raise TypeError("a recurrent layer has no second derivative; only its first is defined")
+        moved = map(or_zero, tangents[:count], inputs)
+        found = bind_all(primitive, [*moved, *inputs[count:]], attrs)
+        return found[0] if len(found) == 1 else found
+
+
+_linear_in_first(2, prims.recur_tangent)
+_linear_in_first(1, prims.recur_cotangent)
+
+
+@transpose_rule(prims.recur_tangent)
+def _tangent_transpose(
+    cotangent: Tensor, drive: Spec, initial: Spec, *saved: Tensor, **attrs: Any
+) -> Tangents:
+    return [*bind_all(prims.recur_cotangent, [cotangent, *saved], attrs), *[None] * len(saved)]
+
+
+@transpose_rule(prims.recur_cotangent)
+def _cotangent_transpose(given: Tangents, _: Spec, *saved: Tensor, **attrs: Any) -> Tangents:
+    history, gates = saved[1:3]
+    moved = or_zero(given[0], gates), or_zero(given[1], history[:, 0])
+    return [bind(prims.recur_tangent, *moved, *saved, **attrs), *[None] * len(saved)]
+
+
+def _batched(primitive: Primitive, *parameters: int) -> None:
+    """Every operand but the `parameters` has the layer's own batch as its last axis but one."""
+
+    @batch_rule(primitive)
+    def rule(batch: Batch, *inputs: Tensor, **attrs: Any) -> list[Tensor]:
+        stacks = batch.everywhere(*inputs)
+        if not batch.size:
+            specs = primitive.infer([Spec(x.dtype, x.shape[1:]) for x in stacks], attrs)
+            return [xp.zeros((0, *x.shape), dtype=x.dtype, device=inputs[0].device) for x in specs]
+        if any(batch.has_axis[place] for place in parameters):  # then each is a layer of its own
+            layers = [bind_all(primitive, [x[n] for x in stacks], attrs) for n in range(batch.size)]
+            return [xp.stack(results) for results in zip(*layers, strict=True)]
+        joined = [
+            inputs[place] if place in parameters else merged(x, x.ndim - 3)
+            for place, x in enumerate(stacks)
+        ]
+        rows = stacks[0].shape[-2]
+        return [split(x, batch.size, rows, x.ndim - 2) for x in bind_all(primitive, joined, attrs)]
+
+
+_batched(prims.recur, 2, 3)
+_batched(prims.recur_tangent, 2)
+_batched(prims.recur_cotangent, 1)
