@@ -12,4 +12,5 @@ IN_PLACE: dict[Primitive, Sequence[Collection[int]]] = {
     **{primitive: [{0, 1}] for primitive in prims.ELEMENTWISE if primitive is not prims.pow},
     prims.where: [{1, 2}],
     prims.scatter: [{0}],
+    prims.adam_step: [{0}, {1}, {2}],
 }

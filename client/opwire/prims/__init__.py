@@ -8,6 +8,7 @@ from opwire.prims.indexing import *
 from opwire.prims.linalg import *
 from opwire.prims.memory import *
 from opwire.prims.normalization import *
+from opwire.prims.optimizers import *
 from opwire.prims.products import *
 from opwire.prims.random import *
 from opwire.prims.recurrent import *

@@ -6,6 +6,7 @@ from opwire.torch_npu.box_coders import *
 from opwire.torch_npu.deformable import *
 from opwire.torch_npu.iou import *
 from opwire.torch_npu.nms import *
+from opwire.torch_npu.optimizers import *
 from opwire.torch_npu.recurrent import *
 from opwire.torch_npu.regions import *
 from opwire.torch_npu.rotated import *
