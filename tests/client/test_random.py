@@ -66,6 +66,7 @@ def test_rounding_stays_inside_the_range(embedded, dtype, low, high):
 
 def test_choices_without_replacement_are_distinct(embedded):
     assert sorted(random.choice(9, 9, replace=False).tolist()) == list(range(9))
+    assert sorted(random.permutation(range(3, 6)).tolist()) == [3, 4, 5]
     assert sorted(random.choice(4, 2, replace=False, p=[0, 0.5, 0, 0.5]).tolist()) == [1, 3]
 
 

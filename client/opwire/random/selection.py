@@ -24,7 +24,7 @@ __all__ = ["categorical", "choice", "permutation"]
 
 def _population(name: str, x: TensorLike, axis: int, context: Context) -> tuple[Tensor | None, int]:
     """The tensor to choose from, which is None for a range, and the number of choices."""
-    if isinstance(x, list | tuple) or getattr(x, "shape", None):
+    if isinstance(x, list | tuple | range) or getattr(x, "shape", None):
         x = xp.asarray(x, device=context)
         return x, x.shape[arguments.wrap_axis(axis, x.shape)]
     if (count := arguments.integer(name, x)) < 0:
