@@ -91,8 +91,16 @@ def test_sort_keeps_zeros_of_either_sign_in_order(embedded, descending):
     assert got.tobytes() == np.array(sorted(array, reverse=descending)).tobytes()
 
 
-def test_complex_expm1_and_log1p_at_the_extremes(embedded):
+def test_complex_functions_at_the_extremes(embedded):
     far = opwire.asarray([complex(np.inf, 0), complex(-np.inf, np.inf), 800])
     assert opwire.expm1(far).tolist() == [np.inf, -1, np.inf]
     assert opwire.expm1(far[0]).item() == np.inf
+    assert not np.signbit(opwire.tanh(complex(np.inf, 2)).item().imag)
     assert opwire.log1p(opwire.asarray(1e-20 + 0j)).item() == pytest.approx(1e-20, abs=1e-35)
+
+
+def test_assignment_to_a_part_of_a_complex_tensor_is_refused(embedded):
+    z = opwire.asarray([1 + 2j])
+    with pytest.raises(ValueError, match="are copies"):
+        z.imag[0] = 0
+    assert (z.real * z.imag).tolist() == [2]

@@ -9,7 +9,7 @@ from opwire.array_api.arguments import integer, integers, require_choice, wrap_a
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import scalar, tensor
 from opwire.array_api.tensor import Axes, Tensor, TensorLike
-from opwire.array_api.views import along, diagonal_view, restrided, sliced
+from opwire.array_api.views import along, restrided, sliced
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
 
@@ -104,9 +104,9 @@ def diag(x: Tensor, /, k: int = 0) -> Tensor:
     x, k = tensor(x), integer("k", k)
     require_rank("x", x.layout.spec, 1, 2)
     if x.ndim == 2:
-        return diagonal_view(x, k).copy()
+        return xp.diagonal(x, k).copy()
     matrix = xp.zeros((len(x) + abs(k),) * 2, x.dtype, device=x.device)
-    diagonal_view(matrix, k).fill(x)
+    xp.diagonal(matrix, k).fill(x)
     return matrix
 
 

@@ -112,11 +112,11 @@ class Tensor:
 
     @property
     def real(self) -> "Tensor":
-        return xp.real(self) if self.dtype in dtypes.COMPLEX else self
+        return _Part.of(xp.real(self)) if self.dtype in dtypes.COMPLEX else self
 
     @property
     def imag(self) -> "Tensor":
-        return xp.imag(self)
+        return _Part.of(xp.imag(self))
 
     def numpy(self) -> Array:
         """Wait for the values and return a copy of them."""
@@ -313,6 +313,19 @@ class Tensor:
     trace = _method("trace")
     var = _method("var")
     conjugate = conj
+
+
+class _Part(Tensor):
+    """`x.real` or `x.imag`. NumPy's are views and this is a copy, so assignment would be lost."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, x: Tensor) -> Self:
+        return cls(x.buffer, x.layout, x.offset)
+
+    def __setitem__(self, key: Any, value: TensorLike) -> None:
+        raise ValueError("x.real and x.imag are copies; assign to x itself, or to a copy() of this")
 
 
 _OPERAND_TYPES = (Tensor, float, int, complex, np.ndarray, np.generic, list, tuple)

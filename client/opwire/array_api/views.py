@@ -31,13 +31,6 @@ def sliced(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
     return x[(*[slice(None)] * axis, slice(start, stop))]
 
 
-def diagonal_view(matrix: Tensor, k: int) -> Tensor:
-    """The diagonal that lies `k` above the main one."""
-    corner = matrix[max(-k, 0) :, max(k, 0) :]
-    length = min(corner.shape)
-    return restrided(corner, (length,), (sum(corner.strides) if length > 1 else 1,))
-
-
 @api()
 def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The same elements under another shape, in which one extent may be -1. A view if it can be."""

@@ -87,6 +87,14 @@ def log1p(x: Array, *, out: Array) -> None:
         out[small] = special.log1p(x[small])
 
 
+@kernel(prims.tanh, temporaries=_complex_repair_bytes)
+def tanh(x: Array, *, out: Array) -> None:
+    np.tanh(x, out=out)
+    if x.dtype in dtypes.COMPLEX:
+        # The Array API gives this zero the sign of the argument's, where C takes it from a sine.
+        np.copysign(0, x.imag, out=out.imag, where=np.isinf(x.real))
+
+
 @kernel(prims.relu)
 def relu(x: Array, *, out: Array) -> None:
     np.maximum(x, x.dtype.type(0), out=out)

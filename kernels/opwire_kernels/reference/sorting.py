@@ -47,7 +47,8 @@ def _smallest_first(keys: Array, count: int) -> Array:
             packed.partition(count - 1)
             packed = packed[:, :count]
         packed.sort()
-        return packed[:, :count] & (2**_POSITION_BITS - 1)
+        packed &= 2**_POSITION_BITS - 1
+        return packed[:, :count]
     if not is_few:
         return np.argsort(keys, stable=True)[:, :count]
     limit = np.partition(keys, count - 1)[:, [count - 1]]
