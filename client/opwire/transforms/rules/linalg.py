@@ -142,6 +142,8 @@ def _eig_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Any, vectors: bool) 
 @jvp_rule(prims.qr)
 def _qr_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Sequence[Tensor], mode: str) -> Tangents:
     (dx,), (q, r), count = tangents, out, min(x.shape[-2:])
+    if not x.size:
+        return [None, None]
     if q.shape[-1] > count:
         raise TypeError("the complete qr of a tall matrix has no derivative; use mode='reduced'")
     scaled = _divided(dx[..., :count], r[..., :count])
@@ -156,6 +158,8 @@ def _qr_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Sequence[Tensor], mod
 @jvp_rule(prims.svd)
 def _svd_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Any, mode: str) -> Any:
     (dx,), (rows, columns) = tangents, x.shape[-2:]
+    if mode == "full" and not x.size:
+        return None, None, None
     if mode == "full" and rows != columns:
         raise TypeError(
             "the full svd of a matrix that is not square has no derivative; "
