@@ -12,5 +12,7 @@ IN_PLACE: dict[Primitive, Sequence[Collection[int]]] = {
     **{primitive: [{0, 1}] for primitive in prims.ELEMENTWISE if primitive is not prims.pow},
     prims.where: [{1, 2}],
     prims.scatter: [{0}],
+    prims.addr: [{3}],
+    prims.im2col: [()],
     prims.adam_step: [{0}, {1}, {2}],
 }

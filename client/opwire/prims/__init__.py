@@ -9,8 +9,10 @@ from opwire.prims.linalg import *
 from opwire.prims.memory import *
 from opwire.prims.normalization import *
 from opwire.prims.optimizers import *
+from opwire.prims.patches import *
 from opwire.prims.products import *
 from opwire.prims.random import *
+from opwire.prims.rank_one import *
 from opwire.prims.recurrent import *
 from opwire.prims.reduction import *
 from opwire.prims.resampling import *

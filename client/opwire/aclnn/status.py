@@ -1,0 +1,105 @@
+"""Turns exceptions into the vendor's status codes, and keeps the reason."""
+
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from opwire.aclnn import constants as acl
+from opwire.array_api.catalog import BAD_ARGUMENT
+from opwire.wire.errors import ContextLostError, OpwireError, ServerUnreachableError
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class StatusError(ValueError):
+    """A mistake that has a code of its own among the runtime's."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NullError(ValueError):
+    """A required argument is null."""
+
+
+class _Recent(threading.local):
+    message = ""
+
+
+_recent = _Recent()
+
+
+def aclGetRecentErrMsg() -> str:
+    """The reason for the latest call on this thread that failed, or "" if none has."""
+    return _recent.message
+
+
+def is_null(value: object) -> bool:
+    return value is None or (type(value) is int and value == 0)
+
+
+def require_present(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if is_null(value):
+            raise NullError(f"{name} is null; it is required")
+
+
+def _operator_status(error: Exception) -> int:
+    if isinstance(error, OpwireError | MemoryError):
+        return acl.ACLNN_ERR_RUNTIME_ERROR
+    null = isinstance(error, NullError)
+    return acl.ACLNN_ERR_PARAM_NULLPTR if null else acl.ACLNN_ERR_PARAM_INVALID
+
+
+def _runtime_status(error: Exception) -> int:
+    if isinstance(error, StatusError):
+        return error.status
+    if isinstance(error, MemoryError):
+        return acl.ACL_ERROR_RT_MEMORY_ALLOCATION
+    if isinstance(error, ContextLostError | ServerUnreachableError):
+        return acl.ACL_ERROR_RT_CONTEXT_NULL
+    if isinstance(error, OpwireError):
+        return acl.ACL_ERROR_RT_PARAM_INVALID
+    return acl.ACL_ERROR_INVALID_PARAM
+
+
+def _reporting(
+    function: Callable[Parameters, Result], on_error: Callable[[Exception], Any]
+) -> Callable[Parameters, Result]:
+    @wraps(function)
+    def reported(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except (*BAD_ARGUMENT, OpwireError, MemoryError) as error:
+            _recent.message = f"{function.__name__}: {error}"
+            return on_error(error)  # type: ignore[no-any-return]
+
+    return reported
+
+
+def aclnn_status(function: Callable[Parameters, int]) -> Callable[Parameters, int]:
+    """For a call that returns an `aclnnStatus` alone."""
+    return _reporting(function, _operator_status)
+
+
+def first_phase(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For a call that returns (workspace size, executor, `aclnnStatus`)."""
+    return _reporting(function, lambda error: (0, None, _operator_status(error)))
+
+
+def null_on_error(function: Callable[Parameters, Result]) -> Callable[Parameters, Result | None]:
+    """For a call that returns a handle and no status."""
+    return _reporting(function, lambda _: None)
+
+
+def acl_error(function: Callable[Parameters, int]) -> Callable[Parameters, int]:
+    """For a call that returns an `aclError` alone."""
+    return _reporting(function, _runtime_status)
+
+
+def value_and_acl_error(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For a call that returns (a number, `aclError`)."""
+    return _reporting(function, lambda error: (0, _runtime_status(error)))

@@ -1,0 +1,15 @@
+from opwire import prims
+from opwire.prims.layout import Layout
+from opwire_kernels.cpu.native import launch, share
+from opwire_kernels.cpu.nests import NEST_DTYPES, memory_order, nest
+from opwire_kernels.table import Plan, tuned
+
+
+@tuned(prims.addr)
+def _addr(*inputs: Layout, out: Layout) -> Plan | None:
+    loops = nest(out.shape, (*inputs, out), memory_order(out))
+    if loops is None or out.dtype not in NEST_DTYPES:
+        return None
+    chunk, tasks = share(out.size, multiple=64)
+    kernel = "addr" if len(inputs) == 5 else "addr_without_base"
+    return Plan(launch(kernel, tasks, out.size, chunk=chunk, loops=loops.packed))
