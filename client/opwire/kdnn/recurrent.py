@@ -52,10 +52,10 @@ class _Network(NamedTuple):
                 slope=self.slope,
             )
             tops[stack] = layer.states[0]
-            finals.append(layer.final)
-        if self.direction == "bidirectional_concat":
-            tops = [xp.concat(tops, -1)]
-        return sum(tops[1:], tops[0]), [list(kind) for kind in zip(*finals, strict=True)]
+            finals.append([state.copy() for state in layer.final])
+        # Joining copies even one stack's output, so that no result keeps a history in memory.
+        top = xp.add(*tops) if self.direction == "bidirectional_sum" else xp.concat(tops, -1)
+        return top, [list(kind) for kind in zip(*finals, strict=True)]
 
 
 def _network(cell_kind: str, direction: str, activation: str, alpha: float) -> _Network:
@@ -120,7 +120,8 @@ def _parts(x: Tensor) -> Parts:
 
 
 def _whole(parts: Parts, like: Tensor) -> Tensor:
-    return cast(xp.stack(parts), like.dtype).reshape(like.shape)
+    """The inverse of `_parts`. A lone part is not copied."""
+    return cast(xp.stack(parts) if len(parts) > 1 else parts[0], like.dtype).reshape(like.shape)
 
 
 @api("kdnn")

@@ -1,6 +1,7 @@
 """The Adam steps, which update their tensors in place."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any, TypeAlias
 
 import opwire.array_api as xp
@@ -20,7 +21,7 @@ Updated: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
 def _number(name: str, value: Any) -> Any:
     """A float, so that arithmetic on it costs no calls, unless it is a tensor already."""
-    if isinstance(value, Tensor) or getattr(value, "ndim", 0):
+    if isinstance(value, Tensor) or getattr(value, "shape", None):
         return real_operand(name, value, float64)
     return real(name, value.item() if hasattr(value, "item") else value)
 
@@ -29,6 +30,15 @@ def _where(condition: bool | Tensor, yes: Number, no: Number) -> Any:
     if isinstance(condition, Tensor):
         return xp.where(condition, yes, no)
     return yes if condition else no
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors surely share an element. Strided ones may interleave and share none."""
+    if a.buffer is not b.buffer or not (a.size and b.size):
+        return False
+    if a.layout.contiguous and b.layout.contiguous:
+        return -b.size < b.offset - a.offset < a.size
+    return a.offset == b.offset
 
 
 def _step(
@@ -46,6 +56,8 @@ def _step(
     if not isinstance(out, tuple | list) or [isinstance(x, Tensor) for x in out] != [True] * 3:
         given = [type(x).__name__ for x in out] if isinstance(out, tuple | list) else type(out)
         raise TypeError(f"out is {given}; expected the three tensors (var, m, v)")
+    if any(_overlap(*pair) for pair in combinations(out, 2)):
+        raise ValueError("out has tensors that share memory; expected var, m and v to lie apart")
     var, m, v = out
     numbers = [_number("beta1", beta1), _number("beta2", beta2), _number("epsilon", epsilon)]
     numbers += [step_size, grad_scale, 0.0, decay]

@@ -53,7 +53,7 @@ def npu_lstm(
     x: TensorLike,
     weight: TensorLike,
     bias: TensorLike,
-    seqMask: TensorLike,
+    seqMask: TensorLike,  # noqa: N803
     h: TensorLike,
     c: TensorLike,
     has_biases: bool,
@@ -69,7 +69,7 @@ def npu_lstm(
 
     `weight` is (I + H, 4H), with column blocks i, f, j, o. With `flag_seq`, `seqMask` is a
     (T, B, H) mask or (B,) lengths, and a masked step keeps h and c and gives y = 0. `direction`
-    runs time backwards. Derivatives pass through the first three results.
+    runs time backwards. First derivatives pass through the first three results.
     """
     _require_one_plain_layer(num_layers, dropout, bidirectional, batch_first)
     x = shaped("x", x, "T", "B", "I")
@@ -108,7 +108,7 @@ def npu_gru(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    """One GRU layer over `input` (T, B, I). Gives y, h, z, r, n and n's hidden term, each (T, B, H).
+    """One GRU layer on `input` (T, B, I). Gives y, h, z, r, n and h's term of n, each (T, B, H).
 
     The weights are (I, 3H) and (H, 3H), with column blocks r, z, n. Results have the dtype of
     `bias_input`, and derivatives pass through the first two. `seq_length` is ignored.

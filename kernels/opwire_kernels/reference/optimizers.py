@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 
 from opwire import prims
@@ -9,7 +11,7 @@ from opwire_kernels.table import kernel, wide_copies
 @kernel(prims.adam_step, temporaries=wide_copies(12))
 def adam_step(*inputs: Array, out: tuple[Array, Array, Array], nesterov: bool) -> None:
     tensors, numbers = inputs[:4], inputs[4:]
-    wide = np.float64 if any(x.dtype == dtypes.float64 for x in tensors) else np.float32
+    wide: Any = np.float64 if any(x.dtype == dtypes.float64 for x in tensors) else np.float32
     var, m, v, grad = (x.astype(wide, copy=False) for x in tensors)
     beta1, beta2, epsilon, step_size, grad_scale, penalty, decay = (x.astype(wide) for x in numbers)
     rest1, rest2 = (wide(1 - beta) for beta in numbers[:2])
