@@ -123,3 +123,12 @@ def test_an_unfinished_event_cannot_be_timed(device):
     assert status == 507006
     ok(rt.synchronize_event(event))
     assert ok(rt.event_elapsed_time(event, event)) == 0
+
+
+def test_an_event_is_complete_once_its_stream_is_synchronized(every_device):
+    event, pointer = ok(rt.create_event()), ok(rt.malloc(2**20, 0))
+    for _ in range(100):
+        ok(rt.memcpy_async(pointer, 2**19, pointer + 2**19, 2**19, ON_DEVICE, 0))
+        ok(rt.record_event(event, 0))
+        ok(rt.synchronize_stream(0))
+        assert ok(rt.query_event_status(event)) == 1

@@ -43,8 +43,10 @@ def test_inputs_are_read_before_an_overlapping_output_is_written(every_device, s
 def test_results_are_written_straight_into_their_targets():
     with opwire.connect("embedded", memory_limit=6 * 2**20):
         matrix, vector = opwire.ones((1024, 1024), "float32"), opwire.ones(1024, "float32")
+        opwire.synchronize()
         assert (aclnn.addr_(matrix, vector, vector, 2, 3).numpy() == 5).all()
         image = opwire.ones((256, 33, 33), "float32")
+        opwire.synchronize()
         run("aclnnIm2col", image, [2, 2], [1, 1], [0, 0], [1, 1], matrix)
         assert (matrix.numpy() == 1).all()
 
