@@ -87,7 +87,9 @@ def empty_like(x: Tensor, /, dtype: Any = None, *, device: Context | None = None
 
 
 def _number(name: str, value: Any) -> Any:
-    number = value.item() if isinstance(value, Tensor | np.generic | np.ndarray) else value
+    if isinstance(value, Tensor):
+        value = value.numpy()  # unlike item(), this refuses to drop a derivative
+    number = value.item() if isinstance(value, np.generic | np.ndarray) else value
     if not isinstance(number, Scalar):
         raise TypeError(f"{name} is {value!r}; expected a number")
     return number

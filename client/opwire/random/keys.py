@@ -11,6 +11,7 @@ from opwire.array_api.arguments import integer
 from opwire.array_api.catalog import api
 from opwire.array_api.conversion import constant
 from opwire.array_api.tensor import Tensor
+from opwire.array_api.tracing import marked_key
 from opwire.runtime.context import Context
 
 _lock = threading.Lock()
@@ -76,7 +77,9 @@ def next_key(seed: Seed, context: Context) -> Tensor:
     """The key operand for one draw."""
     if seed is None:
         seed = _default
-    return (seed if isinstance(seed, KeySource) else KeySource(seed)).next_key(context)
+    if isinstance(seed, KeySource):  # it advances, so each turn of a loop would draw anew
+        return marked_key(seed.next_key(context))
+    return KeySource(seed).next_key(context)
 
 
 @api("random", served=False)

@@ -2,14 +2,22 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from opwire.array_api.arguments import integer, wrap_axis
 from opwire.array_api.conversion import asarray
 from opwire.array_api.dispatch import copy_into
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
-from opwire.array_api.tracing import Trace, Tracer, UnreadableError, innermost, placed, tensor_of
+from opwire.array_api.tracing import (
+    Trace,
+    Tracer,
+    UnreadableError,
+    innermost,
+    marking_keys,
+    placed,
+    tensor_of,
+)
 from opwire.array_api.views import broadcast_to, moveaxis
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Spec
@@ -104,6 +112,10 @@ class BatchTrace(Trace):
         """The tensor that stands for each slice of `value` along its first axis."""
         return tensor_of(Batched(self, row_major(value)), value.device)
 
+    def spread(self, x: Tensor) -> Tensor:
+        """`x` as a batched tensor, with the same value for each element."""
+        return self.join(broadcast_to(x, (self.size, *x.shape)))
+
     def split(self, x: Tensor) -> Tensor:
         """The values of `x` for the whole batch, along a first axis."""
         tracer = self.tracer_of(x)
@@ -116,13 +128,23 @@ class BatchTrace(Trace):
 
 
 def vmap(
-    fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None
+    fun: Callable[..., Any],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    *,
+    axis_size: int | None = None,
+    randomness: Literal["different", "same"] = "different",
 ) -> Callable[..., Any]:
     """`fun` mapped over an axis of its arguments, in one call of each operator.
 
     `in_axes` and `out_axes` are an axis, None for no axis, or a tree of them that is a prefix of
-    the arguments or the result. Keyword arguments are mapped over axis 0.
+    the arguments or the result. Keyword arguments are mapped over axis 0. Each element gets random
+    numbers of its own, unless `randomness` is "same".
     """
+    if randomness not in ("different", "same"):
+        raise ValueError(
+            f"opwire.vmap: randomness is {randomness!r}; expected 'different' or 'same'"
+        )
 
     @wraps(fun)
     def mapped(*args: Any, **kwargs: Any) -> Any:
@@ -137,7 +159,8 @@ def vmap(
         context = next((x.device for x in leaves if isinstance(x, Tensor)), None)
         with BatchTrace(size, context or current_context()) as trace:
             slices = {place: trace.join(x) for place, x in stacks.items()}
-            with left_unwritten("vmap", list(stacks.values())):
+            marker = trace.spread if size and randomness == "different" else lambda key: key
+            with left_unwritten("vmap", list(stacks.values())), marking_keys(marker):
                 args, kwargs = rebuild(slices.get(place, x) for place, x in enumerate(leaves))
                 returned = fun(*args, **kwargs)
             outputs, rebuild = flatten(returned)

@@ -54,7 +54,8 @@ def jacfwd(
             )
             return tangent, aux
 
-        columns, aux = vmap(column, out_axes=(-1, None))(_basis("jacfwd", "an input", inputs))
+        mapped = vmap(column, out_axes=(-1, None), randomness="same")
+        columns, aux = mapped(_basis("jacfwd", "an input", inputs))
         stacks, rebuild = flatten(columns)
         found = rebuild(
             rebuild_inputs(
@@ -78,7 +79,8 @@ def jacrev(
         partial, chosen = with_chosen_arguments("jacrev", fun, argnums, args, kwargs)
         recording = Recording("jacrev", partial, (chosen,), has_aux)
         outputs, rebuild = flatten(recording.result)
-        (rows,) = vmap(recording.pullback)(rebuild(_basis("jacrev", "an output", outputs)))
+        mapped = vmap(recording.pullback, randomness="same")
+        (rows,) = mapped(rebuild(_basis("jacrev", "an output", outputs)))
         stacks, rebuild_inputs = flatten(rows)
         found = rebuild(
             rebuild_inputs(

@@ -41,11 +41,15 @@ def _draw_batch(
     batch: Batch, key: Tensor, *parameters: Tensor, shape: Shape, **attrs: Any
 ) -> Tensor:
     flagged = list(zip(parameters, batch.has_axis[1:], strict=True))
-    rank = 1 + max(len(shape), *(x.ndim - has_axis for x, has_axis in flagged))
+    rank = 1 + max([len(shape), *(x.ndim - has_axis for x, has_axis in flagged)])
+    if batch.has_axis[0]:  # one stream, drawn from for the whole batch
+        key, shape = key[0], (batch.size, *[1] * (rank - 1 - len(shape)), *shape)
     aligned = [xp.expand_dims(x, range(1, 1 + rank - x.ndim)) if has else x for x, has in flagged]
     return bind(prims.draw, key, *aligned, shape=shape, **attrs)
 
 
 @batch_rule(prims.draw_indices)
 def _draw_indices_batch(batch: Batch, key: Tensor, weights: Tensor, **attrs: Any) -> Tensor:
+    if batch.has_axis[0]:
+        key, weights = key[0], batch.everywhere(key, weights)[1]
     return bind(prims.draw_indices, key, weights, **attrs)
