@@ -26,8 +26,6 @@ class Relay:
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         self.cut()
-        for end in self._sockets:
-            end.close()
 
     def cut(self):
         for end in list(self._sockets):
@@ -57,3 +55,4 @@ class Relay:
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
+        source.close()

@@ -12,6 +12,8 @@ from opwire.runtime.current import connect as connect
 from opwire.runtime.current import current_context as current_context
 from opwire.runtime.current import memory_stats as memory_stats
 from opwire.runtime.current import synchronize as synchronize
+from opwire.runtime.current import synchronize_async as synchronize_async
+from opwire.runtime.profiling import profile as profile
 from opwire.runtime.streams import Event as Event
 from opwire.runtime.streams import Stream as Stream
 from opwire.runtime.streams import current_stream as current_stream

@@ -1,5 +1,6 @@
 """The kernel tables, and the `Plan` that a kernel makes for one call."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -20,6 +21,20 @@ class Plan(NamedTuple):
     scratch: int = 0
     # Bytes that `run` may take from NumPy, counted against the memory limit while it runs.
     temporaries: int = 0
+    # Bytes of tables that it keeps. `plan_call` fills this in.
+    tables: int = 0
+
+
+class _Tables(threading.local):
+    nbytes = 0
+
+
+_tables = _Tables()
+
+
+def note_table(nbytes: int) -> None:
+    """Called while planning, for each array that the plan will keep."""
+    _tables.nbytes += nbytes
 
 
 # Called as `planner(*input_layouts, out=layout or layouts, **attrs)`. None declines the call.
@@ -79,9 +94,9 @@ def plan_call(
     if not any(layout.size for layout in outputs):
         return Plan(lambda *_, out: None)
     out = outputs[0] if len(outputs) == 1 else outputs
-    plan = None
+    plan, tables_before = None, _tables.nbytes
     if use_tuned and primitive in TUNED and all(layout.size for layout in (*inputs, *outputs)):
         plan = TUNED[primitive](*inputs, out=out, **attrs)
     plan = plan or REFERENCE[primitive](*inputs, out=out, **attrs)
     assert plan is not None
-    return plan
+    return plan._replace(tables=_tables.nbytes - tables_before)

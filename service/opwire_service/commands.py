@@ -6,13 +6,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import click
-from pydantic import ValidationError
+from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
 from opwire.wire.errors import OpwireError
+from opwire.wire.units import format_bytes
 from opwire_service.settings import ServerSettings
+from opwire_service.tenants import TenantsFile
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -23,7 +25,9 @@ def _flags(*names: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for name in reversed(names):
             field = ServerSettings.model_fields[name]
-            default = "" if field.default_factory else f"; default {field.default}"
+            default = (
+                "" if field.default_factory or not field.default else f"; default {field.default}"
+            )
             text = f"{field.description}  [OPWIRE_{name.upper()}{default}]"
             command = click.option(f"--{name.replace('_', '-')}", help=text)(command)
         return command
@@ -37,6 +41,8 @@ def _settings(flags: dict[str, Any]) -> Iterator[ServerSettings]:
         yield ServerSettings(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
+        if not problem["loc"]:
+            raise click.UsageError(problem["msg"]) from None
         name = str(problem["loc"][0])
         hint = f"--{name.replace('_', '-')} (OPWIRE_{name.upper()})"
         raise click.BadParameter(problem["msg"], param_hint=hint) from None
@@ -51,7 +57,8 @@ def _stop_when_stdin_closes() -> None:
 
 
 @click.command()
-@_flags("host", "port", "device", "memory_limit", "state_dir", "lease")
+@_flags("host", "port", "device", "memory_limit", "state_dir", "lease", "max_lease")
+@_flags("disk_quota", "work_limit", "tls_cert", "tls_key", "allow_origin", "drain", "log_level")
 @click.option("--until-stdin-closes", is_flag=True, hidden=True)
 def serve(until_stdin_closes: bool, **flags: Any) -> None:
     """Run a server.
@@ -66,12 +73,80 @@ def serve(until_stdin_closes: bool, **flags: Any) -> None:
         server.serve(settings)
 
 
-@click.command()
+@click.group(invoke_without_command=True)
 @_flags("state_dir")
-def token(**flags: Any) -> None:
-    """Print the token that clients of this machine's server need."""
-    with _settings(flags) as settings:
-        click.echo(settings.resolve_token())
+@click.pass_context
+def token(context: click.Context, /, **flags: Any) -> None:
+    """Print the operator's token, or manage tenants' tokens. A server needs no restart."""
+    context.obj = flags["state_dir"]
+    if context.invoked_subcommand is None:
+        with _settings(flags) as settings:
+            click.echo(settings.resolve_token())
+
+
+@contextmanager
+def _tenants(state_dir: str | None) -> Iterator[TenantsFile]:
+    with _settings({"state_dir": state_dir or click.get_current_context().obj}) as settings:
+        yield TenantsFile(settings.state_dir)
+
+
+def _size(text: str) -> int:
+    """A positive size such as 8GiB."""
+    try:
+        return int(TypeAdapter(Annotated[ByteSize, Field(gt=0)]).validate_python(text))
+    except ValidationError:
+        raise click.BadParameter(f"{text!r} is not a size such as 8GiB") from None
+
+
+def _limit_options(command: Command) -> Command:
+    for option in (
+        click.option("--contexts", type=click.IntRange(1), help="The most open at once."),
+        click.option("--disk-quota", type=_size, metavar="SIZE", help="The most to publish."),
+        click.option("--quota", type=_size, metavar="SIZE", help="The most memory, as in 8GiB."),
+        _flags("state_dir"),
+        click.argument("name"),
+    ):
+        command = option(command)
+    return command
+
+
+def _given(limits: dict[str, int | None]) -> dict[str, int]:
+    return {name: value for name, value in limits.items() if value is not None}
+
+
+@token.command()
+@_limit_options
+def add(name: str, state_dir: str | None, **limits: int | None) -> None:
+    """Add a tenant, and print its token. Only a hash is kept, so it is shown this once."""
+    with _tenants(state_dir) as tenants:
+        click.echo(tenants.add(name, **_given(limits)))
+
+
+@token.command("set")
+@_limit_options
+def set_limits(name: str, state_dir: str | None, **limits: int | None) -> None:
+    """Change a tenant's limits."""
+    with _tenants(state_dir) as tenants:
+        tenants.change(name, **_given(limits))
+
+
+@token.command()
+@click.argument("name")
+@_flags("state_dir")
+def revoke(name: str, state_dir: str | None) -> None:
+    """End a tenant's token and its contexts. What it published stays under its name."""
+    with _tenants(state_dir) as tenants:
+        tenants.revoke(name)
+
+
+@token.command("list")
+@_flags("state_dir")
+def list_tenants(state_dir: str | None) -> None:
+    """List the tenants and their limits."""
+    with _tenants(state_dir) as tenants:
+        for name, tenant in sorted(tenants.read().items()):
+            quota, disk = (format_bytes(n) if n else "server's" for n in tenant.limits[:2])
+            click.echo(f"{name}: quota {quota}, disk quota {disk}, {tenant.contexts} contexts")
 
 
 @click.command()

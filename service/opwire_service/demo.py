@@ -33,7 +33,7 @@ def run_demo() -> None:
         )
         _find_shapes(rng)
         _fit_line(rng)
-        peak = format_bytes(context.memory_stats()["server_peak_bytes"])
+        peak = format_bytes(context.memory_stats()["tenant_peak_bytes"])
     click.echo(f"\nThe server used {peak} for tensors at most, and has stopped.")
     click.echo("`opwire serve` starts one that stays.")
 

@@ -9,11 +9,22 @@ from functools import cache
 import msgspec
 
 from opwire.runtime.transport import Ledger, Ticket
-from opwire.wire.messages import Batch, MemoryStats, Reply, Status
+from opwire.wire.messages import (
+    Batch,
+    Found,
+    Lookup,
+    MemoryStats,
+    Publish,
+    Published,
+    Reply,
+    Status,
+)
 from opwire.wire.pieces import pieces_of
+from opwire_service.engine import publishing
 from opwire_service.engine.context import Context
 from opwire_service.engine.engine import Engine
 from opwire_service.engine.settings import EngineSettings
+from opwire_service.engine.tenancy import Tenancy
 from opwire_service.interrupts import DeferredInterrupts
 
 _decode_batch = msgspec.msgpack.Decoder(Batch).decode
@@ -24,11 +35,12 @@ class EmbeddedTransport:
 
     address = "embedded"
 
-    def __init__(self, engine: Engine, shared: Context | None = None) -> None:
+    def __init__(self, engine: Engine, tenancy: Tenancy, shared: Context | None = None) -> None:
         """Work in a context of its own, or in `shared`, which it then leaves open."""
         self.ledger = Ledger()
         self._engine = engine
-        self._session = engine.new_session(shared)
+        self._tenancy = tenancy
+        self._session = tenancy.new_session(shared)
         self._owns_context = shared is None
         self._arrived = threading.Condition()
         self._registry = self._session.context.registry
@@ -38,7 +50,7 @@ class EmbeddedTransport:
         # Earlier ones too: Ctrl-C may have come between a batch's numbering and its sending.
         with DeferredInterrupts():
             for unsent in self.ledger.unsent():
-                self._session.submit(_decode_batch(unsent.encoded), self._engine.plans.for_msgpack)
+                self._session.submit(_decode_batch(unsent.encoded), len(unsent.encoded))
                 if isinstance(reply := self._session.watch(unsent.number, self._deliver), Reply):
                     self.ledger.deliver(reply)
                 self.ledger.sent = unsent.number + 1
@@ -60,9 +72,22 @@ class EmbeddedTransport:
         return self._session.context.memory_stats()
 
     def status(self) -> Status:
-        return self._engine.status()
+        return self._engine.status(self._tenancy)
+
+    def publish(self, request: Publish) -> None:
+        publishing.publish(self._tenancy, self._session.context, request)
+
+    def lookup(self, request: Lookup) -> Found:
+        return publishing.lookup(self._tenancy, self._session.context, request)
+
+    def list_published(self) -> list[Published]:
+        return self._tenancy.weights.names()
+
+    def unpublish(self, name: str) -> None:
+        self._tenancy.weights.delete(name)
 
     def close(self) -> None:
+        self._session.close()
         if self._owns_context:
             self._session.context.close()
 
@@ -82,4 +107,5 @@ def _engine(settings: str, process: int) -> Engine:
 
 def open_transport(**settings: object) -> EmbeddedTransport:
     chosen = EngineSettings(**settings)  # type: ignore[arg-type]
-    return EmbeddedTransport(_engine(chosen.model_dump_json(), os.getpid()))
+    engine = _engine(chosen.model_dump_json(), os.getpid())
+    return EmbeddedTransport(engine, engine.tenancy())

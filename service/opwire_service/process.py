@@ -24,7 +24,13 @@ def local_server(*flags: str, env: Mapping[str, str] | None = None) -> Iterator[
     command = [sys.executable, "-P", "-m", "opwire", "serve", "--host=127.0.0.1", "--port=0"]
     with subprocess.Popen(  # noqa: S603
         [*command, "--until-stdin-closes", *flags],
-        env={**os.environ, "OPWIRE_TOKEN": token, **(env or {})},
+        env={
+            **os.environ,
+            "OPWIRE_TOKEN": token,
+            "OPWIRE_LOG_LEVEL": "warning",
+            "OPWIRE_DRAIN": "0",
+            **(env or {}),
+        },
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

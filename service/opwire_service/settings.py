@@ -1,14 +1,15 @@
 """The settings of a server, and its token."""
 
 import os
+import re
 import secrets
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import Field, FilePath, SecretStr, field_validator, model_validator
 
-from opwire.runtime.local_token import default_state_dir
 from opwire.wire.messages import DEFAULT_PORT
 from opwire_service.engine.settings import EngineSettings
 
@@ -16,16 +17,38 @@ from opwire_service.engine.settings import EngineSettings
 class ServerSettings(EngineSettings):
     host: str = Field("127.0.0.1", description="The address to listen on; 0.0.0.0 for all.")
     port: int = Field(DEFAULT_PORT, ge=0, le=65535, description="The port; 0 picks a free one.")
-    state_dir: Path = Field(
-        default_factory=default_state_dir, description="Where the server keeps its token."
+    tls_cert: FilePath | None = Field(None, description="A PEM certificate chain, to serve HTTPS.")
+    tls_key: FilePath | None = Field(None, description="Its private key, unless the chain has it.")
+    allow_origin: str = Field(
+        "", description="The origins of web pages that may call the server, separated by commas."
+    )
+    drain: float = Field(
+        25, ge=0, description="The most seconds for which work goes on after SIGTERM."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="The least severe records to log."
     )
     # No flag: a command line is visible to every user of the machine.
     token: SecretStr | None = None
 
-    @field_validator("state_dir")
+    @field_validator("allow_origin")
     @classmethod
-    def _expand_home(cls, path: Path) -> Path:
-        return path.expanduser()
+    def _check_origins(cls, text: str) -> str:
+        origins = [origin.lower().rstrip("/") for origin in text.replace(",", " ").split()]
+        for origin in origins:
+            if not re.fullmatch(r"https?://[^/*@?#]+", origin):
+                raise ValueError(f"{origin!r} is not an origin such as https://example.com")
+        return ",".join(re.sub(r"^(https:.*):443$|^(http:.*):80$", r"\1\2", x) for x in origins)
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("--tls-key needs --tls-cert")
+        return self
+
+    @property
+    def origins(self) -> list[str]:
+        return [origin for origin in self.allow_origin.split(",") if origin]
 
     @property
     def token_file(self) -> Path:

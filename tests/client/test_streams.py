@@ -119,3 +119,12 @@ def test_far_more_calls_than_the_credit_allows(context):
     for _ in range(20_000):
         x = x + 1
     assert float(x) == 20_000
+
+
+def test_an_event_has_happened_once_its_stream_is_synchronized(remote):
+    x = opwire.ones(100_000)
+    for _ in range(300):
+        x = x + 1
+        event = opwire.current_stream().record_event()
+        opwire.current_stream().synchronize()
+        assert event.query()

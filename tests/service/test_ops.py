@@ -61,7 +61,7 @@ def test_results_can_stay_as_handles(http, context_id):
 
 X = tensor([1, 2])
 REFUSALS = [
-    ("ad", {}, 404, "did you mean add"),
+    ("matmull", {}, 404, "did you mean matmul"),
     ("os.system", {}, 404, "no function"),
     ("connect", {}, 404, "no function"),
     ("add", {"args": [X]}, 400, "missing 1 required"),

@@ -132,7 +132,7 @@ def test_malformed_bodies_get_a_typed_error(client, body, kind):
 
 
 def test_an_oversized_body_is_refused(client):
-    pieces = (b" " * 2**20 for _ in range(17))
+    pieces = (b" " * 2**20 for _ in range(9))
     assert client.http.post(f"{client.path}/batches", content=pieces).status_code == 413
 
 

@@ -13,20 +13,21 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType, as_dtype
 from opwire.prims.layout import MAX_RANK, dense
-from opwire.runtime.buffers import Buffer
+from opwire.runtime.awaiting import awaited
+from opwire.runtime.buffers import ReadOnlyBuffer
 from opwire.runtime.context import Context
 from opwire.runtime.transfer import upload
 from opwire.wire.messages import MAX_INLINE_BYTES
 from opwire.wire.pieces import Array
 
-__all__ = ["asarray", "astype"]
+__all__ = ["asarray", "asarray_async", "astype"]
 
 
 def constant(array: Array, context: Context | None) -> Tensor:
     """A small read-only tensor that takes no memory in the engine: calls carry its bytes."""
     layout = dense(as_dtype(array.dtype), array.shape)
     data = array.astype(layout.dtype, copy=False).tobytes()
-    return Tensor(Buffer(context, data, layout), layout, 0)
+    return Tensor(ReadOnlyBuffer(context, data, layout), layout, 0)
 
 
 @api()
@@ -52,6 +53,12 @@ def asarray(
         return bind(prims.copy, constant(array, context))
     buffer = upload(context, array)
     return Tensor(buffer, buffer.layout, 0)
+
+
+async def asarray_async(obj: Any, /, dtype: Any = None, *, device: Context | None = None) -> Tensor:
+    """`asarray` for an asyncio program, which a large upload would otherwise hold up."""
+    context = context_for(device)
+    return await awaited(context, lambda: asarray(obj, dtype, device=context))
 
 
 @api()

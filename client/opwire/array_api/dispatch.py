@@ -19,7 +19,7 @@ from opwire.wire.calls import Call
 from opwire.wire.errors import LimitError, NotFoundError
 from opwire.wire.messages import Instruction, encode
 
-_MAX_INPUTS = 65536
+_MAX_INPUTS = 2048
 
 
 class Prepared(NamedTuple):
@@ -79,7 +79,7 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
         handles.append(handle := context.next_number())
         results.append(Tensor(Buffer(context, handle, layout), layout, 0))
     context.batcher.queue(
-        context.thread.stream,
+        context.stream_number(),
         Instruction(signature, operands, handles, calling_site(3)),
         weight + inline_bytes * INLINE_BYTE_WEIGHT,
     )
@@ -88,8 +88,8 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
 
 def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Write each source, of its target's dtype and shape, into it: all of them or none."""
-    if any(type(target.buffer.handle) is bytes for target in targets):
-        raise ValueError("the target is a constant; write to a copy of it")
+    if not all(target.buffer.writable for target in targets):
+        raise ValueError("the target is read-only, as a published tensor is; write to a copy of it")
     bind_all(prims.copy_into, [*targets, *sources], {})
     for target in targets:
         target.buffer.version += 1

@@ -6,6 +6,7 @@ from typing import Any
 from opwire.array_api import tracing
 from opwire.array_api.tensor import Tensor
 from opwire.runtime.transfer import download
+from opwire.wire.messages import Operand
 from opwire.wire.pieces import Array
 
 
@@ -21,10 +22,11 @@ def to_numpy(tensors: Sequence[Tensor], *, as_array: bool = True) -> list[Array]
     for x in plain:
         if x.buffer.context not in (None, context):
             raise tracing.mixed_contexts(context, x.device)
-    return download(
-        context,
-        [((x.buffer.handle, x.offset) if x.offset else x.buffer.handle, x.layout) for x in plain],
-    )
+    return download(context, [(operand_of(x), x.layout) for x in plain])
+
+
+def operand_of(x: Tensor) -> Operand:
+    return (x.buffer.handle, x.offset) if x.offset else x.buffer.handle
 
 
 def only_element(x: Tensor) -> Any:

@@ -12,6 +12,7 @@ import opwire.array_api as xp
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape
+from opwire.runtime.awaiting import awaited
 from opwire.runtime.buffers import Buffer
 from opwire.runtime.context import Context
 from opwire.runtime.current import current_context
@@ -121,6 +122,14 @@ class Tensor:
     def numpy(self) -> Array:
         """Wait for the values and return a copy of them."""
         return xp.reading.to_numpy([self])[0]
+
+    async def numpy_async(self) -> Array:
+        """`numpy`, for an asyncio program."""
+        return await awaited(self.device, self.numpy)
+
+    async def item_async(self) -> Any:
+        """`item`, for an asyncio program."""
+        return await awaited(self.device, self.item)
 
     def tolist(self) -> Any:
         return self.numpy().tolist()

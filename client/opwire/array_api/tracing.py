@@ -7,7 +7,9 @@ write, as it does outside a transform, while the transform sees only pure calls.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import count
 from typing import Self
 
@@ -20,6 +22,7 @@ from opwire.runtime.buffers import Buffer
 from opwire.runtime.context import Context
 
 _levels = count()
+_key_markers: ContextVar[tuple[Callable[[Tensor], Tensor], ...]] = ContextVar("markers", default=())
 
 
 class UnreadableError(TypeError):
@@ -146,6 +149,22 @@ def placed(x: Tensor, context: Context | None) -> Tensor:
     if buffer.context is not None:
         raise mixed_contexts(context, buffer.context)
     return Tensor(Buffer(context, buffer.handle, buffer.layout), x.layout, x.offset)
+
+
+@contextmanager
+def marking_keys(marker: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Pass each new random key through `marker`, so a transform sees draws from no traced input."""
+    token = _key_markers.set((*_key_markers.get(), marker))
+    try:
+        yield
+    finally:
+        _key_markers.reset(token)
+
+
+def marked_key(key: Tensor) -> Tensor:
+    for marker in _key_markers.get():
+        key = marker(key)
+    return key
 
 
 def offer(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:

@@ -9,17 +9,16 @@ from typing import Any
 from opwire.runtime.sites import describe_site
 from opwire.runtime.transport import Ticket, Transport
 from opwire.wire.errors import ContextLostError, error_from
-from opwire.wire.messages import Batch, Instruction, Read, Reply, Upload, Wait, encode
+from opwire.wire.messages import MAX_TENSORS, Batch, Instruction, Read, Reply, Upload, Wait, encode
 
 # A batch is full at this weight. An instruction weighs a fixed amount, plus the bytes that it
 # allocates, plus more for each byte that it carries.
 _FULL = 64 * 2**20
 INSTRUCTION_WEIGHT = _FULL // 128
 INLINE_BYTE_WEIGHT = 64
-_MAX_FREES = 65536
 # The most batches in flight, well within what a server takes.
 _CREDIT = 64
-_POLL_SECONDS = 15.0
+_POLL_SECONDS = 5.0
 
 
 class Batcher:
@@ -38,6 +37,10 @@ class Batcher:
         self._stream = 0
         self._weight = 0
         self._next_number = 0
+        self._options: dict[str, Any] = {}
+        self._abandoned: list[Ticket] = []
+        # While a profile is being taken, every batch's ticket goes here.
+        self.recorded: list[Ticket] | None = None
 
     @property
     def has_unsent(self) -> bool:
@@ -80,14 +83,35 @@ class Batcher:
             finally:
                 self._lock.release()
 
-    def wait(self, ticket: Ticket) -> Reply:
-        """The ticket's reply. Raises the error that it carries."""
+    def set_options(self, **options: Any) -> None:
+        """Set fields of every batch from the next instruction on."""
+        with self._lock:
+            self._start_batch(self._stream)
+            self._options.update(options)
+
+    def reply_to(self, ticket: Ticket) -> Reply:
         while ticket.reply is None:
             self._require_usable()
             self.transport.receive(ticket, _POLL_SECONDS)
-        if failure := ticket.reply.error:
-            raise error_from(failure.code, failure.message + describe_site(failure.site))
+        if ticket.reply.refused or self.closed is not None:
+            self._require_usable()
         return ticket.reply
+
+    def wait(self, ticket: Ticket) -> Reply:
+        """The reply to a batch that waits for its stream. Raises the stream's error."""
+        try:
+            reply = self.reply_to(ticket)
+        except BaseException:
+            # The server hands an error over once, and this reply may be the one that has it.
+            self._abandoned.append(ticket)
+            raise
+        failure = reply.error
+        for earlier in [x for x in self._abandoned if x.reply and x.stream == ticket.stream]:
+            self._abandoned.remove(earlier)
+            failure = failure or earlier.reply.error  # type: ignore[union-attr]
+        if failure:
+            raise error_from(failure.code, failure.message + describe_site(failure.site))
+        return reply
 
     def close(self, reason: str) -> None:
         self.closed = reason
@@ -127,17 +151,20 @@ class Batcher:
             self._next_number,
             self._stream,
             instructions=self._instructions,
-            free=_take(self.freed, _MAX_FREES),
-            acknowledge=_take(ledger.to_acknowledge, _MAX_FREES),
+            free=_take(self.freed, MAX_TENSORS),
+            acknowledge=_take(ledger.to_acknowledge, MAX_TENSORS),
+            **self._options,
             **{name: part for name, part in parts.items() if part},
         )
-        ticket = Ticket(batch.number, encode(batch), urgent=urgent)
+        ticket = Ticket(batch.number, batch.stream, encode(batch), urgent=urgent)
         # No call among these four, so Ctrl-C cannot come between them.
         ledger.unanswered[batch.number] = ticket
         self._next_number += 1
         self._instructions = []
         self._weight = 0
         self.last_sent = time.monotonic()
+        if self.recorded is not None:
+            self.recorded.append(ticket)
         self.transport.send(ticket)
         return ticket
 

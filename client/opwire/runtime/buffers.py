@@ -11,6 +11,8 @@ class Buffer:
 
     __slots__ = ("context", "handle", "layout", "traced", "version")
 
+    writable = True
+
     def __init__(self, context: Context | None, handle: Any, layout: Layout) -> None:
         # None only for a constant that may go to any context.
         self.context = context
@@ -29,3 +31,11 @@ class Buffer:
         """Swap contents with a new buffer of the same size, which then frees the old ones."""
         self.handle, other.handle = other.handle, self.handle
         self.traced, other.traced = other.traced, self.traced
+
+
+class ReadOnlyBuffer(Buffer):
+    """That of a constant or of a published tensor."""
+
+    __slots__ = ()
+
+    writable = False

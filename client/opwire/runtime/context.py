@@ -5,15 +5,17 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
+from contextvars import ContextVar
 from itertools import count
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
 from opwire.runtime.batcher import Batcher
 from opwire.runtime.caretaker import start_caretaker
 from opwire.runtime.transport import Transport
+from opwire.wire.messages import MAX_TENSORS
 
 CLOSED = "the context is closed, and its tensors are gone; call opwire.connect for a new one"
 
@@ -25,7 +27,28 @@ class _ThreadState(threading.local):
 
     def __init__(self, numbers: Iterator[int]) -> None:
         self.stream = next(numbers)
-        self.outer_streams: list[int] = []
+
+
+class _Choice(NamedTuple):
+    context: "Context"
+    stream: int
+    outer: "_Choice | None"
+
+
+# The `with stream:` blocks that the running thread or task is in, the innermost first.
+_chosen: ContextVar[_Choice | None] = ContextVar("opwire streams", default=None)
+
+# Handles from here on come in blocks, each enough for a lookup.
+_FIRST_BLOCK = 2**52
+
+
+def choose_stream(context: "Context", stream: int) -> None:
+    _chosen.set(_Choice(context, stream, _chosen.get()))
+
+
+def leave_stream() -> None:
+    if choice := _chosen.get():
+        _chosen.set(choice.outer)
 
 
 class Context:
@@ -44,7 +67,8 @@ class Context:
         self.primitives = transport.info.primitives
         # Numbers for handles and streams. None is used twice, so no call waits for one.
         self.next_number = numbers.__next__
-        self.thread = _ThreadState(numbers)
+        self.next_handle_block = count(_FIRST_BLOCK, MAX_TENSORS).__next__
+        self._thread = _ThreadState(numbers)
         # The context that was current before this one, and is again when this one closes.
         self.previous: Context | None = None
         self.entered = False
@@ -76,6 +100,15 @@ class Context:
     def closed(self) -> bool:
         return self.batcher.closed is not None
 
+    def stream_number(self) -> int:
+        """The stream that the caller's work goes to."""
+        choice = _chosen.get()
+        while choice is not None:
+            if choice.context is self:
+                return choice.stream
+            choice = choice.outer
+        return self._thread.stream
+
     def close(self) -> None:
         """Free every tensor of this context, and drop its queued work."""
         if not self.closed:
@@ -84,11 +117,11 @@ class Context:
 
     def synchronize(self) -> None:
         """Wait for all queued work on every stream, and raise the first error among it."""
-        self.batcher.wait(self.batcher.send(self.thread.stream, wait="context"))
+        self.batcher.wait(self.batcher.send(self.stream_number(), wait="context"))
 
     def memory_stats(self) -> dict[str, int]:
         """Memory figures, once this thread's queued work has run."""
-        self.batcher.wait(self.batcher.send(self.thread.stream))
+        self.batcher.reply_to(self.batcher.send(self.stream_number()))
         return msgspec.structs.asdict(self.transport.memory_stats())
 
     def status(self) -> dict[str, Any]:

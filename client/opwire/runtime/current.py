@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+from opwire.runtime.awaiting import awaited
 from opwire.runtime.context import Context
 from opwire.runtime.transport import Transport
 from opwire.wire.errors import ServerUnreachableError
@@ -33,6 +34,8 @@ def connect(
     token: str | None = None,
     *,
     transport: Literal["auto", "websocket", "rest"] = "auto",
+    lease: float | None = None,
+    ca: str | os.PathLike[str] | None = None,
     **engine_settings: object,
 ) -> Context:
     """Open a context and make it current.
@@ -40,7 +43,8 @@ def connect(
     `url` defaults to OPWIRE_URL, or else to "embedded": an engine inside this process, for which
     `device` and `memory_limit` may be given. `token` defaults to OPWIRE_TOKEN, or else to the
     token of this user's own server on this machine. `transport` "auto" uses a WebSocket, and
-    REST where that is blocked.
+    REST where that is blocked. `lease` asks for the tensors to outlast that many seconds of
+    silence. `ca`, or else OPWIRE_CA, is a PEM file of the authorities to trust for HTTPS.
     """
     url = url or os.environ.get("OPWIRE_URL") or EMBEDDED
     if url == EMBEDDED:
@@ -53,7 +57,7 @@ def connect(
     else:
         from opwire.runtime.remote import RemoteTransport  # noqa: PLC0415  (httpx loads slowly)
 
-        context = Context(RemoteTransport(url, token, transport))
+        context = Context(RemoteTransport(url, token, transport, lease, ca))
     with _Process.lock:
         previous = context.previous = _chosen()
         if previous is not None and not previous.entered:
@@ -90,8 +94,14 @@ def synchronize() -> None:
     current_context().synchronize()
 
 
+async def synchronize_async() -> None:
+    """`synchronize`, for an asyncio program."""
+    context = current_context()
+    await awaited(context, context.synchronize)
+
+
 def memory_stats() -> dict[str, int]:
-    """The current context's `allocated_bytes` and `buffers`, and the whole server's figures."""
+    """The current context's `allocated_bytes` and `buffers`, and its tenant's figures."""
     return current_context().memory_stats()
 
 

@@ -9,11 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import platformdirs
-
-
-def default_state_dir() -> Path:
-    return platformdirs.user_state_path("opwire", appauthor=False)
+from opwire.wire.state import default_state_dir
 
 
 def _record(ip: str, port: int) -> Path:

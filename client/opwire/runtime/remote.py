@@ -1,22 +1,30 @@
 """The transport to a server: batches by WebSocket or REST, and everything else by REST."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import NoneType
 
+import httpx
 import msgspec
 
-from opwire.runtime.rest import Rest
+from opwire.runtime.rest import CONNECT_SECONDS, Rest
+from opwire.runtime.retry import Patience
 from opwire.runtime.transport import Ledger, Ticket
 from opwire.runtime.websocket import WebSocket
-from opwire.wire.errors import OpwireError, ServerUnreachableError
+from opwire.wire.errors import BusyError, NotFoundError, OpwireError, ServerUnreachableError
 from opwire.wire.messages import (
     PROTOCOL_VERSION,
     ContextInfo,
+    Found,
+    Lookup,
     MemoryStats,
     OpenContext,
+    Publish,
+    Published,
+    PublishedList,
     Replies,
     Reply,
     Status,
@@ -30,24 +38,37 @@ _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 _POST_WAIT_SECONDS = 0.02
 _REOPEN_SECONDS = 5.0
 _CLOSE_SECONDS = 2.0
+# After this long with no word on the socket, REST is asked whether all is well.
+_DOUBT_SECONDS = 4.0
+# A server says nothing while it writes or reads a file, which may be huge.
+_DISK_TIMEOUT = httpx.Timeout(3600, connect=CONNECT_SECONDS)
 
 
 class RemoteTransport:
     """Batch numbers span both routes, so whatever a broken one may have lost is sent again."""
 
-    def __init__(self, address: str, token: str | None, route: str) -> None:
+    def __init__(
+        self,
+        address: str,
+        token: str | None,
+        route: str,
+        lease: float | None,
+        ca: str | os.PathLike[str] | None,
+    ) -> None:
         if route not in ("auto", "websocket", "rest"):
             raise ValueError(f"transport is {route!r}; expected 'auto', 'websocket' or 'rest'")
         self.ledger = Ledger()
-        self._rest = Rest(address, token)
+        self._rest = Rest(address, token, ca)
         self.address = self._rest.address
         self._socket: WebSocket | None = None
         self._sending = threading.RLock()
         self._reading = threading.Condition()
         self._has_reader = False
         self._closed = False
+        # When the socket last showed that it works, or began to be waited on.
+        self._trusted_at = 0.0
         try:
-            opening = encode(OpenContext(PROTOCOL_VERSION))
+            opening = encode(OpenContext(PROTOCOL_VERSION, None if lease is None else float(lease)))
             self.info = self._rest.call("POST", "/v1/contexts", ContextInfo, content=opening)
         except BaseException:
             self._rest.close()
@@ -73,16 +94,16 @@ class RemoteTransport:
         socket = self._socket
         if socket is not None and self.ledger.sent > ticket.number:
             self._receive_by_socket(socket, ticket, timeout)
-            if ticket.reply is not None or (timeout < 1 and socket is self._socket):
-                return
-            timeout = 0  # after a long silence, ask whether the server is still there
+            if ticket.reply is None and time.monotonic() - self._trusted_at > _DOUBT_SECONDS:
+                self._check_socket(socket, ticket)
+            return
         with self._sending:
             self._catch_up()
-        if ticket.reply is None and (timeout == 0 or self._socket is None):
+        if ticket.reply is None and self._socket is None:
             self._exchange("GET", f"/batches/{ticket.number}", timeout)
 
     def upload(self, handle: int, size: int, pieces: Callable[[int], Iterable[memoryview]]) -> None:
-        path, start = f"{self._path}/uploads/{handle}", 0
+        path, start, patience = f"{self._path}/uploads/{handle}", 0, Patience()
         while start < size:
             headers = {
                 "content-length": f"{size - start}",
@@ -91,32 +112,44 @@ class RemoteTransport:
             request = {"params": {"offset": start}, "headers": headers, "content": pieces(start)}
             try:
                 start = self._rest.call("PUT", path, UploadState, **request).received
-            except ServerUnreachableError:
-                received = self._rest.call("GET", path, UploadState).received
-                if received == start:
-                    raise
-                start = received
+            except (ServerUnreachableError, BusyError) as error:
+                before, start = start, self._rest.persist("GET", path, UploadState).received
+                if start > before:
+                    patience.renew()
+                patience.pause_or_raise(error)
 
     def download(self, handle: int) -> Iterator[bytes]:
-        path, received = f"{self._path}/downloads/{handle}", 0
+        path, received, patience = f"{self._path}/downloads/{handle}", 0, Patience()
         while True:
-            start = received
             try:
-                with self._rest.stream("GET", path, params={"offset": start}) as response:
+                with self._rest.stream("GET", path, params={"offset": received}) as response:
                     for piece in response.iter_raw():
                         received += len(piece)
+                        patience.renew()
                         yield piece
-            except ServerUnreachableError:
-                if received == start:
-                    raise
-            else:
                 return
+            except (ServerUnreachableError, BusyError) as error:
+                patience.pause_or_raise(error)
 
     def memory_stats(self) -> MemoryStats:
-        return self._rest.call("GET", self._path, MemoryStats)
+        return self._rest.persist("GET", self._path, MemoryStats)
 
     def status(self) -> Status:
-        return self._rest.call("GET", "/v1/status", Status)
+        return self._rest.persist("GET", "/v1/status", Status)
+
+    def publish(self, request: Publish) -> None:
+        path, body = f"{self._path}/publish", encode(request)
+        self._rest.persist("POST", path, Published, content=body, timeout=_DISK_TIMEOUT)
+
+    def lookup(self, request: Lookup) -> Found:
+        path, body = f"{self._path}/lookup", encode(request)
+        return self._rest.persist("POST", path, Found, content=body, timeout=_DISK_TIMEOUT)
+
+    def list_published(self) -> list[Published]:
+        return self._rest.persist("GET", "/v1/published", PublishedList).published
+
+    def unpublish(self, name: str) -> None:
+        self._rest.persist("DELETE", "/v1/published", NoneType, params={"name": name})
 
     def close(self) -> None:
         with self._reading:
@@ -142,19 +175,23 @@ class RemoteTransport:
 
     def _exchange(self, method: str, path: str, timeout: float, body: bytes | None = None) -> None:
         request = {"params": {"timeout": timeout}, "content": body}
-        try:
-            answer = self._rest.call(method, self._path + path, Replies, **request)
-        except ServerUnreachableError:
-            # Safe, because a batch applies once; a kept connection may simply have gone stale.
-            answer = self._rest.call(method, self._path + path, Replies, **request)
-        for reply in answer.replies:
+        for reply in self._rest.persist(method, self._path + path, Replies, **request).replies:
             self.ledger.deliver(reply)
+
+    def _check_socket(self, socket: WebSocket, ticket: Ticket) -> None:
+        """Drop a socket that has swallowed the batch or its reply without closing."""
+        self._trusted_at = time.monotonic()
+        with suppress(NotFoundError):
+            self._exchange("GET", f"/batches/{ticket.number}", 0)
+            if ticket.reply is None:
+                return
+        self._drop_socket(socket)
 
     def _open_socket(self) -> bool:
         url = self._rest.url
         try:
             path = f"{url.path.rstrip('/')}{self._path}/socket"
-            self._socket = WebSocket(url.copy_with(path=path), self._rest.token)
+            self._socket = WebSocket(url.copy_with(path=path), self._rest.token, self._rest.tls)
         except OSError:
             self._reopen_at = max(self._reopen_at, time.monotonic() + _REOPEN_SECONDS)
             return False
@@ -179,6 +216,8 @@ class RemoteTransport:
                 raise
         else:
             self.ledger.sent = ticket.number + 1
+            if len(self.ledger.unanswered) == 1:
+                self._trusted_at = time.monotonic()
 
     def _receive_by_socket(self, socket: WebSocket, ticket: Ticket, timeout: float) -> None:
         """One waiting thread reads for all of them, and wakes the others as replies come."""
@@ -206,6 +245,7 @@ class RemoteTransport:
         try:
             for message in socket.read():
                 self.ledger.deliver(_decode_reply(message))
+            self._trusted_at = time.monotonic()
         except BaseException as error:  # Ctrl-C too may have lost a reply
             self._drop_socket(socket)
             if not isinstance(error, OSError):

@@ -2,17 +2,21 @@
 
 import ipaddress
 import os
+import ssl
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
 import msgspec
 
 from opwire.runtime.local_token import local_server
+from opwire.runtime.retry import Patience
 from opwire.wire.errors import (
     AuthenticationError,
+    BusyError,
     ContextLostError,
     ServerUnreachableError,
     error_from,
@@ -23,7 +27,7 @@ Answer = TypeVar("Answer")
 
 CONNECT_SECONDS = 5.0
 # Longer than any wait that the client asks a server for.
-SILENCE_SECONDS = 45.0
+SILENCE_SECONDS = 20.0
 
 
 def parse_address(address: str) -> httpx.URL:
@@ -46,8 +50,19 @@ def is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
+def _tls_context(ca: str | os.PathLike[str] | None) -> ssl.SSLContext:
+    if not (ca := ca or os.environ.get("OPWIRE_CA")):
+        return httpx.create_ssl_context()
+    try:
+        return ssl.create_default_context(cafile=Path(ca).expanduser())
+    except OSError as error:
+        raise ValueError(f"ca is {ca}, which is not a readable PEM file: {error}") from None
+
+
 class Rest:
-    def __init__(self, address: str, token: str | None) -> None:
+    def __init__(
+        self, address: str, token: str | None, ca: str | os.PathLike[str] | None = None
+    ) -> None:
         self.url = parse_address(address)
         self.address = str(self.url).rstrip("/")
         token = token or os.environ.get("OPWIRE_TOKEN")
@@ -60,6 +75,10 @@ class Rest:
         headers = {"accept": MSGPACK, "content-type": MSGPACK, "accept-encoding": "identity"}
         if self.token:
             headers["authorization"] = f"Bearer {self.token}"
+        # Only if it is needed: loading certificates takes longer than all the rest of connecting.
+        self.tls = _tls_context(ca) if self.url.scheme == "https" else None
+        if ca is not None and self.tls is None:
+            raise ValueError(f"ca is given, but {self.address} does not start with https://")
         self._lock, self._users, self._closed = threading.RLock(), 0, False
         self._client = httpx.Client(
             base_url=self.url,
@@ -69,8 +88,7 @@ class Rest:
             limits=httpx.Limits(max_connections=None, keepalive_expiry=20),
             # HTTP_PROXY has no exception for loopback, and would be sent the token.
             trust_env=not is_loopback(self.url.host),
-            # Loading the certificates takes longer than all the rest of connecting.
-            verify=self.url.scheme == "https",
+            verify=self.tls or False,
         )
 
     def call(self, method: str, path: str, answer: type[Answer], **request: Any) -> Answer:
@@ -80,6 +98,15 @@ class Rest:
             except msgspec.DecodeError:
                 raise self._not_opwire(response) from None
 
+    def persist(self, method: str, path: str, answer: type[Answer], **request: Any) -> Answer:
+        """`call`, again and again for a while if need be. The request must be safe to repeat."""
+        patience = Patience()
+        while True:
+            try:
+                return self.call(method, path, answer, **request)
+            except (ServerUnreachableError, BusyError) as error:
+                patience.pause_or_raise(error)
+
     @contextmanager
     def stream(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
         try:
@@ -88,6 +115,11 @@ class Rest:
                     raise self._refusal(response)
                 yield response
         except httpx.RequestError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise AuthenticationError(
+                    f"the certificate of {self.address} is not trusted ({error}); give its "
+                    "authority's PEM file to connect(ca=...) or in OPWIRE_CA"
+                ) from None
             raise ServerUnreachableError(
                 f"no opwire server answers at {self.address} ({error or type(error).__name__}). "
                 "Start one there with `opwire serve`; to be reached from another machine it "

@@ -37,10 +37,15 @@ def calling_site(depth: int) -> int:
     return number
 
 
-def describe_site(number: int) -> str:
-    """Text to append to an error's message."""
+def place_of(number: int) -> str:
+    """The file, the line's number and its text."""
     if number not in _places:
         return ""
     code, line = _places[number]
     text = linecache.getline(code.co_filename, line).strip()
-    return f'\n  queued at "{code.co_filename}", line {line}' + (f": {text}" if text else "")
+    return f'"{code.co_filename}", line {line}' + (f": {text}" if text else "")
+
+
+def describe_site(number: int) -> str:
+    """Text to append to an error's message."""
+    return f"\n  queued at {place_of(number)}" if number in _places else ""

@@ -2,13 +2,14 @@
 
 from typing import Self
 
-from opwire.runtime.context import Context
+from opwire.runtime.awaiting import awaited
+from opwire.runtime.context import Context, choose_stream, leave_stream
 from opwire.runtime.current import current_context
 from opwire.runtime.transport import Ticket
 
 
 class Stream:
-    """An ordered queue of work. `with stream:` sends this thread's calls to it.
+    """An ordered queue of work. `with stream:` sends this thread's or task's calls to it.
 
     Streams run side by side. Where two of them use one tensor, the engine keeps the order in
     which the calls were made, so events are only needed for timing and for waiting.
@@ -31,14 +32,14 @@ class Stream:
         return hash((self.device, self.number))
 
     def __enter__(self) -> Self:
-        thread = self.device.thread
-        thread.outer_streams.append(thread.stream)
-        thread.stream = self.number
+        choose_stream(self.device, self.number)
         return self
 
     def __exit__(self, *_: object) -> None:
-        thread = self.device.thread
-        thread.stream = thread.outer_streams.pop()
+        leave_stream()
+
+    async def synchronize_async(self) -> None:
+        await awaited(self.device, self.synchronize)
 
     def synchronize(self) -> None:
         """Wait for the work queued so far, and raise the first error among it."""
@@ -69,7 +70,7 @@ class Stream:
 def current_stream(device: Context | None = None) -> Stream:
     """The stream that this thread's calls go to."""
     device = device or current_context()
-    return Stream(device, number=device.thread.stream)
+    return Stream(device, number=device.stream_number())
 
 
 class Event:
@@ -105,8 +106,12 @@ class Event:
         """Wait for the event, and raise the first error of the work before it."""
         if self._recorded is not None:
             stream, ticket = self._recorded
-            if stream.device.batcher.wait(ticket).failed:
+            if stream.device.batcher.reply_to(ticket).failed:
                 stream.synchronize()
+
+    async def synchronize_async(self) -> None:
+        if self._recorded is not None:
+            await awaited(self._recorded[0].device, self.synchronize)
 
     def elapsed_time(self, end: "Event") -> float:
         """Milliseconds from this event to `end`, on the engine's clock. Waits for both."""
@@ -116,4 +121,4 @@ class Event:
         if self._recorded is None:
             raise ValueError("Event.elapsed_time: an event was never recorded; call record() first")
         stream, ticket = self._recorded
-        return stream.device.batcher.wait(ticket).finished_at
+        return stream.device.batcher.reply_to(ticket).finished_at

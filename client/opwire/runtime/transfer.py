@@ -45,7 +45,7 @@ def download(context: Context, views: Sequence[tuple[Operand, Layout]]) -> list[
             Read(layout_message(layout), operand, None if inline else context.next_number())
         )
     try:
-        reply = context.batcher.wait(context.batcher.send(context.thread.stream, reads=reads))
+        reply = context.batcher.wait(context.batcher.send(context.stream_number(), reads=reads))
         data = iter(reply.data)
         return [
             np.ndarray(layout.shape, layout.dtype, next(data)).copy()

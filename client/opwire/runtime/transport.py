@@ -4,16 +4,27 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
-from opwire.wire.messages import ContextInfo, Failure, MemoryStats, Reply, Status
+from opwire.wire.messages import (
+    ContextInfo,
+    Failure,
+    Found,
+    Lookup,
+    MemoryStats,
+    Publish,
+    Published,
+    Reply,
+    Status,
+)
 
 
 class Ticket:
     """A batch that has been numbered, and in time its reply."""
 
-    __slots__ = ("encoded", "number", "reply", "urgent")
+    __slots__ = ("encoded", "number", "reply", "stream", "urgent")
 
-    def __init__(self, number: int, encoded: bytes, *, urgent: bool) -> None:
+    def __init__(self, number: int, stream: int, encoded: bytes, *, urgent: bool) -> None:
         self.number = number
+        self.stream = stream
         self.encoded = encoded
         # Whether the sender is about to wait for the reply.
         self.urgent = urgent
@@ -63,4 +74,8 @@ class Transport(Protocol):
     def download(self, handle: int) -> Iterator[bytes | memoryview]: ...
     def memory_stats(self) -> MemoryStats: ...
     def status(self) -> Status: ...
+    def publish(self, request: Publish) -> None: ...
+    def lookup(self, request: Lookup) -> Found: ...
+    def list_published(self) -> list[Published]: ...
+    def unpublish(self, name: str) -> None: ...
     def close(self) -> None: ...

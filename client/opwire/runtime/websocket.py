@@ -2,6 +2,7 @@
 
 import selectors
 import socket
+import ssl
 import threading
 
 import httpx
@@ -21,9 +22,8 @@ _READ_BYTES = 256 * 1024
 class WebSocket:
     """One thread may send while another reads. Any failure is an OSError, and is final."""
 
-    def __init__(self, url: httpx.URL, token: str) -> None:
-        secure = url.scheme == "https"
-        uri = parse_uri(str(url.copy_with(scheme="wss" if secure else "ws")))
+    def __init__(self, url: httpx.URL, token: str, tls: ssl.SSLContext | None) -> None:
+        uri = parse_uri(str(url.copy_with(scheme="wss" if tls else "ws")))
         self._protocol = ClientProtocol(uri, max_size=MAX_MESSAGE_BYTES)
         self._protocol_lock = threading.Lock()
         self._fragments: list[bytes] = []
@@ -31,8 +31,7 @@ class WebSocket:
         self._socket = socket.create_connection((uri.host, uri.port), CONNECT_SECONDS)
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            if secure:
-                tls = httpx.create_ssl_context()
+            if tls:
                 self._socket = tls.wrap_socket(self._socket, server_hostname=uri.host)
             self._shake_hands(token)
         except BaseException:

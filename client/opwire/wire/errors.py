@@ -5,9 +5,9 @@ from typing import ClassVar
 import numpy as np
 
 __all__ = [
-    "AuthenticationError", "ContextLostError", "IndexOutOfRangeError", "InvalidRequestError",
-    "InvalidValueError", "LimitError", "LinAlgError", "NotFoundError", "OpwireError",
-    "OutOfMemoryError", "ServerUnreachableError",
+    "AuthenticationError", "BusyError", "ContextLostError", "ForbiddenError",
+    "IndexOutOfRangeError", "InvalidRequestError", "InvalidValueError", "LimitError", "LinAlgError",
+    "NotFoundError", "OpwireError", "OutOfMemoryError", "ServerUnreachableError",
 ]  # fmt: skip
 
 _BY_CODE: dict[str, type["OpwireError"]] = {}
@@ -32,6 +32,10 @@ class AuthenticationError(OpwireError, code="unauthenticated", status=401):
     """The token is missing or wrong."""
 
 
+class ForbiddenError(OpwireError, code="forbidden", status=403):
+    """The request came from a web page that the server's operator has not listed."""
+
+
 class NotFoundError(OpwireError, LookupError, code="not_found", status=404):
     """No such route, operator or handle."""
 
@@ -42,6 +46,10 @@ class ContextLostError(OpwireError, code="context_lost", status=410):
 
 class LimitError(OpwireError, code="limit_exceeded", status=413):
     """A request is past one of the server's limits."""
+
+
+class BusyError(OpwireError, code="busy", status=429):
+    """The tenant has too much under way for now. Nothing was applied; send it again."""
 
 
 class OutOfMemoryError(OpwireError, MemoryError, code="out_of_memory", status=413):

@@ -9,8 +9,12 @@ PROTOCOL_VERSION = 1
 DEFAULT_PORT = 8470
 MSGPACK = "application/msgpack"
 
-MAX_MESSAGE_BYTES = 16 * 2**20
-MAX_INSTRUCTIONS = 16384
+MAX_MESSAGE_BYTES = 8 * 2**20
+MAX_INSTRUCTIONS = 4096
+MAX_OPERANDS = 65536
+MAX_SIGNATURE_BYTES = 2**20
+MAX_TENSORS = 32768
+MAX_STREAMS = 1024
 MAX_UNFINISHED_BATCHES = 256
 # The most tensor bytes that one reply carries. Larger reads are downloads.
 MAX_INLINE_BYTES = 2**20
@@ -18,6 +22,7 @@ MAX_INLINE_BYTES = 2**20
 # Clients number handles and streams from 0 up; a server numbers its own from -1 down.
 Number: TypeAlias = Annotated[int, Meta(gt=-(2**53), lt=2**53)]
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**53)]
+Numbers: TypeAlias = Annotated[list[int], Meta(max_length=MAX_TENSORS)]
 # A buffer's handle or a constant's bytes, alone or with an offset in elements.
 Operand: TypeAlias = int | bytes | tuple[int | bytes, int]
 Wait: TypeAlias = Literal["none", "stream", "context"]
@@ -74,13 +79,17 @@ class Batch(Message):
 
     number: Count
     stream: Number = 0
-    uploads: list[Upload] = []
+    uploads: Annotated[list[Upload], Meta(max_length=MAX_INSTRUCTIONS)] = []
     instructions: Annotated[list[Instruction], Meta(max_length=MAX_INSTRUCTIONS)] = []
-    reads: list[Read] = []
-    free: list[int] = []
-    after: list[int] = []
+    reads: Annotated[list[Read], Meta(max_length=MAX_TENSORS)] = []
+    free: Numbers = []
+    after: Numbers = []
     wait: Wait = "none"
-    acknowledge: list[int] = []
+    acknowledge: Numbers = []
+    # Whether the reply should carry each step's timing.
+    profile: bool = False
+    # A buffer whose first float32 is set to 1 if an operator makes inf or NaN from finite inputs.
+    overflow_flag: int | None = None
 
 
 class Failure(Struct, omit_defaults=True, frozen=True):
@@ -97,6 +106,15 @@ class ErrorBody(Struct):
     error: Failure
 
 
+class Timing(Struct, array_like=True):
+    """[op, start, seconds, site] of one step, on the clock of `finished_at`."""
+
+    op: str
+    start: float
+    seconds: float
+    site: int
+
+
 class Reply(Struct, omit_defaults=True):
     """The outcome of a batch. `failed` says that its stream holds an error for the next wait."""
 
@@ -106,6 +124,7 @@ class Reply(Struct, omit_defaults=True):
     error: Failure | None = None
     failed: bool = False
     refused: bool = False
+    timings: list[Timing] = []
 
 
 class Replies(Struct):
@@ -118,6 +137,7 @@ class OpenContext(Message):
     """A request for a context."""
 
     protocol: int | None = None
+    lease: Annotated[float, Meta(ge=1)] | None = None
 
 
 class ContextInfo(Struct):
@@ -138,21 +158,22 @@ class UploadState(Struct):
 
 
 class MemoryStats(Struct):
-    """A context's own `allocated_bytes` and `buffers`, beside the whole server's figures."""
+    """A context's own `allocated_bytes` and `buffers`, beside its tenant's figures."""
 
     allocated_bytes: int
     buffers: int
-    server_allocated_bytes: int
-    server_peak_bytes: int
-    server_reserved_bytes: int
+    tenant_allocated_bytes: int
+    tenant_peak_bytes: int
+    free_bytes: int
     limit_bytes: int
 
 
 class Status(Struct):
-    """What a server is and how busy."""
+    """What a server is and how busy. A tenant sees only its own share."""
 
     version: str
     protocol: int
+    tenant: str
     device: str
     instruction_set: str
     threads: int
@@ -163,6 +184,46 @@ class Status(Struct):
     reserved_bytes: int
     limit_bytes: int
     uptime_seconds: float
+
+
+class View(Message):
+    """A tensor of a context."""
+
+    layout: TensorLayout
+    source: Operand
+
+
+class Publish(Message):
+    """Store tensors under a name, in place of any that had it."""
+
+    name: str
+    tensors: Annotated[dict[str, View], Meta(max_length=MAX_TENSORS)]
+
+
+class Published(Struct):
+    """What is stored under a name."""
+
+    name: str
+    tensors: int
+    nbytes: int
+
+
+class PublishedList(Struct):
+    published: list[Published]
+
+
+class Lookup(Message):
+    """Give published tensors, all or those with `keys`, the handles from `first_handle` on."""
+
+    name: str
+    first_handle: Count
+    keys: list[str] | None = None
+
+
+class Found(Struct):
+    """The tensors of a lookup, in the order of their handles."""
+
+    tensors: dict[str, TensorLayout]
 
 
 class FunctionInfo(Struct):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opwire_kernels.host import usable_cpus
+from opwire_kernels.table import note_table
 
 SUPPORTED: list[str] = importlib.import_module("opwire_kernels.cpu._detect").supported.split()
 INSTRUCTION_SET = os.environ.get("OPWIRE_INSTRUCTION_SET") or SUPPORTED[-1]
@@ -62,6 +63,7 @@ def launch(kernel: str, tasks: int, cost: int, /, **fields: Any) -> Callable[...
     for name, value in fields.items():
         if plan.dtype[name] == np.uintp:
             tables.append(value)
+            note_table(value.nbytes)
         plan[name] = value.ctypes.data if plan.dtype[name] == np.uintp else value
     brief = tasks == 1 and cost < GRAIN
     return _module.Launch(kernel, plan.tobytes(), tables, arrays, tasks, brief)  # type: ignore[no-any-return]

@@ -1,16 +1,20 @@
 """The FastAPI application."""
 
+from collections.abc import Sequence
+
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 import opwire
 from opwire.wire.errors import InvalidRequestError, NotFoundError, OpwireError
 from opwire.wire.messages import Status
-from opwire_service.api import contexts, ops, socket, transfers
-from opwire_service.api.auth import RequireToken
+from opwire_service.api import contexts, ops, published, socket, transfers
 from opwire_service.api.codec import refusal, respond
+from opwire_service.api.gate import Gate, engine_of, tenancy_of
 from opwire_service.api.openapi import complete_document, described
+from opwire_service.directory import Directory
 from opwire_service.engine.engine import Engine
 
 health = APIRouter(tags=["health"])
@@ -23,15 +27,16 @@ async def live() -> dict[str, bool]:
 
 
 @health.get("/health/ready", openapi_extra={"security": []})
-async def ready() -> dict[str, bool]:
-    """Whether it takes work. The engine is up before the port is served."""
-    return {"ready": True}
+async def ready(request: Request, response: Response) -> dict[str, bool]:
+    """Whether it opens new contexts: 503 once it has begun to stop."""
+    response.status_code = 503 if request.app.state.draining else 200
+    return {"ready": not request.app.state.draining}
 
 
 @health.get("/v1/status", **described(answer=Status))
 async def status(request: Request) -> Response:
     """What the server is, and how busy."""
-    return respond(request.headers, contexts.engine_of(request).status())
+    return respond(request.headers, engine_of(request).status(tenancy_of(request)))
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -48,7 +53,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return response
 
 
-def create_app(engine: Engine, token: str) -> FastAPI:
+def create_app(engine: Engine, directory: Directory, origins: Sequence[str]) -> FastAPI:
     app = FastAPI(
         title="opwire",
         version=opwire.__version__,
@@ -61,8 +66,14 @@ def create_app(engine: Engine, token: str) -> FastAPI:
         ),
     )
     app.state.engine = engine
-    for router in (contexts.router, socket.router, transfers.router, ops.router, health):
-        app.include_router(router)
-    app.add_middleware(RequireToken, token=token)
+    app.state.draining = False
+    for routes in (contexts, socket, transfers, ops, published):
+        app.include_router(routes.router)
+    app.include_router(health)
+    app.add_middleware(Gate, directory=directory, origins=origins)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
     complete_document(app)
     return app

@@ -1,5 +1,7 @@
 """Bodies in msgpack or JSON, whichever the request uses."""
 
+import asyncio
+from collections.abc import AsyncIterator, Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -9,9 +11,11 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 
 from opwire.wire.errors import InvalidRequestError, LimitError, OpwireError
-from opwire.wire.messages import MSGPACK, ErrorBody, Failure, encode
+from opwire.wire.messages import MAX_MESSAGE_BYTES, MSGPACK, ErrorBody, Failure, encode
 
 Message = TypeVar("Message")
+
+STALL_SECONDS = 60.0
 
 
 def sends_msgpack(headers: Headers) -> bool:
@@ -24,19 +28,51 @@ def accepts_msgpack(headers: Headers) -> bool:
     return "msgpack" in accept or ("json" not in accept and sends_msgpack(headers))
 
 
-async def read_body(request: Request, limit: int) -> bytearray:
-    body = bytearray()
+async def pieces_of_body(request: Request) -> AsyncIterator[bytes]:
+    """The body as it arrives. One that stalls is refused, so that it holds nothing for long."""
+    pieces = request.stream()
     try:
-        if int(request.headers.get("content-length", 0)) <= limit:
-            async for piece in request.stream():
-                body += piece
-                if len(body) > limit:
-                    break
-            else:
-                return body
+        while True:
+            async with asyncio.timeout(STALL_SECONDS):
+                piece = await anext(pieces, None)
+            if piece is None:
+                return
+            yield piece
+    except TimeoutError:
+        raise LimitError(f"no byte of the body came for {STALL_SECONDS:g} seconds") from None
     except ClientDisconnect:
         raise InvalidRequestError("the request ended early") from None
-    raise LimitError(f"the body is over {limit} bytes; send large tensors as uploads")
+
+
+def declared_size(request: Request, limit: int) -> int | None:
+    size = request.headers.get("content-length")
+    if size is not None and int(size) > limit:
+        raise _too_long(limit)
+    return None if size is None else int(size)
+
+
+async def read_body(
+    request: Request, limit: int, on_piece: Callable[[int], object] | None = None
+) -> bytearray:
+    declared_size(request, limit)
+    body = bytearray()
+    async for piece in pieces_of_body(request):
+        if len(body) + len(piece) > limit:
+            raise _too_long(limit)
+        if on_piece:
+            on_piece(len(piece))
+        body += piece
+    return body
+
+
+async def read_message(request: Request, kind: type[Message]) -> Message:
+    """An empty body stands for a message with every field left out."""
+    body = await read_body(request, MAX_MESSAGE_BYTES)
+    return decode(body or "{}", kind, msgpack=bool(body) and sends_msgpack(request.headers))
+
+
+def _too_long(limit: int) -> LimitError:
+    return LimitError(f"the body is over {limit} bytes; send large tensors as uploads")
 
 
 @cache
@@ -50,9 +86,11 @@ def decode(body: bytes | bytearray | str, kind: type[Message], *, msgpack: bool)
             body = body.decode("utf-8-sig")
         message: Message = _decoder(kind, msgpack=msgpack)(body)  # type: ignore[arg-type]
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise InvalidRequestError(
-            f"the {'msgpack' if msgpack else 'JSON'} body is not valid: {error}"
-        ) from None
+        if msgpack:
+            raise InvalidRequestError(f"the msgpack body is not valid: {error}") from None
+        bare = isinstance(body, str) and ("NaN" in body or "Infinity" in body)
+        hint = '; JSON has no NaN or Infinity, so write "nan", "inf" or "-inf"' if bare else ""
+        raise InvalidRequestError(f"the JSON body is not valid: {error}{hint}") from None
     return message
 
 

@@ -5,9 +5,8 @@ from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
-from starlette.requests import HTTPConnection
 
-from opwire.wire.errors import InvalidRequestError
+from opwire.wire.errors import InvalidRequestError, ServerUnreachableError
 from opwire.wire.messages import (
     MAX_MESSAGE_BYTES,
     PROTOCOL_VERSION,
@@ -17,56 +16,61 @@ from opwire.wire.messages import (
     OpenContext,
     Replies,
 )
-from opwire_service.api.codec import decode, read_body, respond, sends_msgpack
+from opwire_service.api import intake
+from opwire_service.api.codec import declared_size, read_message, respond
+from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.loop import on_this_loop
 from opwire_service.api.openapi import described
-from opwire_service.engine.engine import Engine
 from opwire_service.engine.session import Session
 
 router = APIRouter(prefix="/v1/contexts", tags=["contexts"])
 
+_ROOM_SECONDS = 5.0
+
 Timeout = Annotated[float, Query(ge=0, le=30, description="Seconds to wait for the batch.")]
-
-
-def engine_of(connection: HTTPConnection) -> Engine:
-    engine: Engine = connection.app.state.engine
-    return engine
 
 
 @router.post("", **described(OpenContext, ContextInfo, 201))
 async def open_context(request: Request) -> Response:
     """Open a context."""
-    if body := await read_body(request, MAX_MESSAGE_BYTES):
-        protocol = decode(body, OpenContext, msgpack=sends_msgpack(request.headers)).protocol
-        if protocol not in (None, PROTOCOL_VERSION):
-            raise InvalidRequestError(
-                f"the client speaks protocol {protocol} and this server {PROTOCOL_VERSION}; "
-                "upgrade the older of the two"
-            )
-    engine = engine_of(request)
-    return respond(request.headers, engine.describe(engine.open().context), 201)
+    wanted = await read_message(request, OpenContext)
+    if wanted.protocol not in (None, PROTOCOL_VERSION):
+        raise InvalidRequestError(
+            f"the client speaks protocol {wanted.protocol} and this server {PROTOCOL_VERSION}; "
+            "upgrade the older of the two"
+        )
+    if request.app.state.draining:
+        raise ServerUnreachableError("the server is stopping, and opens no new contexts")
+    session = tenancy_of(request).open(wanted.lease)
+    return respond(request.headers, engine_of(request).describe(session.context), 201)
 
 
 @router.get("/{context}", **described(answer=MemoryStats))
 async def context_memory(request: Request, context: str) -> Response:
     """The context's memory figures."""
-    return respond(request.headers, engine_of(request).find(context).context.memory_stats())
+    return respond(request.headers, tenancy_of(request).find(context).context.memory_stats())
 
 
 @router.delete("/{context}", **described(status=204))
 async def close_context(request: Request, context: str) -> Response:
     """Close a context, freeing its tensors and dropping its queued work."""
-    engine_of(request).close(context)
+    tenancy_of(request).close(context)
     return Response(status_code=204)
 
 
 @router.post("/{context}/batches", **described(Batch, Replies))
 async def submit_batch(request: Request, context: str, timeout: Timeout = 20) -> Response:
     """Queue a batch. One that has already arrived is not applied again."""
-    engine, msgpack = engine_of(request), sends_msgpack(request.headers)
-    session = engine.find(context)
-    batch = decode(await read_body(request, MAX_MESSAGE_BYTES), Batch, msgpack=msgpack)
-    session.submit(batch, engine.plans.for_msgpack if msgpack else engine.plans.for_json)
+    tenancy = tenancy_of(request)
+    session, size = tenancy.find(context), declared_size(request, MAX_MESSAGE_BYTES)
+    size = MAX_MESSAGE_BYTES if size is None else size
+    await intake.await_room(tenancy, _ROOM_SECONDS)
+    tenancy.account.charge(0, size)
+    try:
+        batch = await read_message(request, Batch)
+    finally:
+        tenancy.account.charge(0, -size)
+    await intake.submit(tenancy, session, batch, size)
     return respond(request.headers, await _replies(session, batch.number, timeout))
 
 
@@ -75,7 +79,7 @@ async def await_batch(
     request: Request, context: str, number: int, timeout: Timeout = 20
 ) -> Response:
     """Wait for a batch to finish."""
-    session = engine_of(request).find(context)
+    session = tenancy_of(request).find(context)
     return respond(request.headers, await _replies(session, number, timeout))
 
 

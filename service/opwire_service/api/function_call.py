@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 import opwire
 from opwire.array_api.reading import to_numpy
-from opwire.runtime.buffers import Buffer
+from opwire.runtime.buffers import Buffer, ReadOnlyBuffer
 from opwire.runtime.current import using
 from opwire.wire.calls import dtype_named, layout_from
 from opwire.wire.errors import LimitError
@@ -23,9 +23,11 @@ from opwire_service.api.inline_tensors import (
 )
 from opwire_service.embedded import EmbeddedTransport
 from opwire_service.engine.engine import Engine
+from opwire_service.engine.tenancy import Tenancy
 
 MAX_CALL_BYTES = 256 * 2**20
 _MAX_LISTED_ELEMENTS = 2**24
+_MAX_HANDLES = 100_000
 
 
 class FunctionCall(BaseModel):
@@ -50,19 +52,27 @@ class _HeldTensor(Message):
     offset: int = 0
 
 
+class _PublishedTensor(Message):
+    """The tensor with this key among those that are published under this name."""
+
+    published: str
+    key: str
+
+
 class Invocation:
     """The tensors of one call. Leaving the `with` block frees all but the results that it keeps."""
 
-    def __init__(self, engine: Engine, call: FunctionCall) -> None:
+    def __init__(self, engine: Engine, tenancy: Tenancy, call: FunctionCall) -> None:
         if call.keep and call.context is None:
             raise ValueError("`keep` needs a `context` to keep the results in")
         self._call = call
-        session = engine.new_session() if call.context is None else engine.find(call.context)
+        self._weights = tenancy.weights
+        session = tenancy.new_session() if call.context is None else tenancy.find(call.context)
         self._owner = session.context
         self._made: set[int] = set()
         # Held to the end, or their finalizers would free the caller's handles.
         self._borrowed: dict[int, Buffer] = {}
-        transport = EmbeddedTransport(engine, self._owner)
+        transport = EmbeddedTransport(engine, tenancy, self._owner)
         self._client = opwire.Context(transport, self._numbers(), tended=False)
 
     def __enter__(self) -> "Invocation":
@@ -70,8 +80,9 @@ class Invocation:
 
     def __exit__(self, *_: object) -> None:
         self._client.close()
-        with self._owner.lock:
-            self._owner.registry.free(list(self._made))
+        if self._call.context is None:
+            self._owner.close()
+        self._owner.free(list(self._made))
 
     def run(self, function: Callable[..., Any], encoding: Encoding) -> list[Any]:
         with using(self._client):
@@ -91,6 +102,8 @@ class Invocation:
     def _numbers(self) -> Iterator[int]:
         for number in self._owner.own_numbers:
             self._made.add(number)
+            if len(self._made) > _MAX_HANDLES:
+                raise LimitError(f"the call makes over {_MAX_HANDLES} tensors; split it")
             yield number
 
     def _argument(self, value: Any) -> Any:
@@ -102,11 +115,20 @@ class Invocation:
             return value
         if "handle" in value:
             return self._borrow(msgspec.convert(value, _HeldTensor))
+        if "published" in value:
+            return self._look_up(msgspec.convert(value, _PublishedTensor))
         if value.keys() == {"dtype"}:
             return dtype_named(value["dtype"])
         if value.keys() == {"real", "imag"}:
             return complex(self._argument(value["real"]), self._argument(value["imag"]))
         return opwire.asarray(read_tensor(value))
+
+    def _look_up(self, wanted: _PublishedTensor) -> opwire.Tensor:
+        buffer = self._weights.lookup(wanted.published, [wanted.key])[wanted.key]
+        handle = self._client.next_number()
+        with self._owner.lock:
+            self._owner.registry.buffers[handle] = buffer
+        return opwire.Tensor(ReadOnlyBuffer(self._client, handle, buffer.layout), buffer.layout, 0)
 
     def _borrow(self, held: _HeldTensor) -> opwire.Tensor:
         registry = self._owner.registry
@@ -118,7 +140,8 @@ class Invocation:
             layout = layout_from(TensorLayout(held.dtype or whole.dtype.name, shape, held.strides))
         registry.resolve((held.handle, held.offset), layout)
         if held.handle not in self._borrowed:
-            self._borrowed[held.handle] = Buffer(self._client, held.handle, whole)
+            kind = Buffer if registry.buffer(held.handle).writable else ReadOnlyBuffer
+            self._borrowed[held.handle] = kind(self._client, held.handle, whole)
         return opwire.Tensor(self._borrowed[held.handle], layout, held.offset if layout.size else 0)
 
     def _keep(self, tensors: list[opwire.Tensor]) -> list[dict[str, Any]]:
@@ -127,7 +150,7 @@ class Invocation:
         for x in tensors:
             handle = x.buffer.handle
             owned = handle in self._made and handle not in kept and x.layout is x.buffer.layout
-            result = x if owned and x.layout.contiguous else x.copy()
+            result = x if owned and x.layout.contiguous and x.buffer.writable else x.copy()
             kept[result.buffer.handle] = result
         opwire.current_stream().synchronize()
         self._made -= kept.keys()

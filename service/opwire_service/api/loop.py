@@ -1,13 +1,24 @@
-"""Hands replies from the engine's threads to the event loop."""
+"""Crossings between the event loop and threads."""
 
 import asyncio
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
+
+import anyio
 
 from opwire.wire.messages import Reply
+from opwire_service.engine.tenancy import Tenancy
+
+Result = TypeVar("Result")
+
+_THREADS_PER_TENANT = 8
+_limiters: weakref.WeakKeyDictionary[Tenancy, anyio.CapacityLimiter] = weakref.WeakKeyDictionary()
 
 
 def on_this_loop(callback: Callable[[Reply], object]) -> Callable[[Reply], None]:
+    """A callback for the engine's threads that runs `callback` on the running loop."""
     loop = asyncio.get_running_loop()
 
     def hand_over(reply: Reply) -> None:
@@ -15,3 +26,10 @@ def on_this_loop(callback: Callable[[Reply], object]) -> Callable[[Reply], None]
             loop.call_soon_threadsafe(callback, reply)
 
     return hand_over
+
+
+async def in_thread(tenancy: Tenancy, function: Callable[[], Result]) -> Result:
+    """Run blocking work on one of the tenant's own threads, so that it holds up no one else."""
+    if tenancy not in _limiters:
+        _limiters[tenancy] = anyio.CapacityLimiter(_THREADS_PER_TENANT)
+    return await anyio.to_thread.run_sync(function, limiter=_limiters[tenancy])

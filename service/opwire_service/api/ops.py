@@ -2,23 +2,25 @@
 
 import difflib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 
 from opwire.array_api.catalog import BAD_ARGUMENT, function_list, served_functions
 from opwire.wire.errors import InvalidRequestError, NotFoundError, OpwireError
 from opwire.wire.messages import FunctionList
 from opwire_service.api.codec import accepts_msgpack, decode, read_body, respond, sends_msgpack
-from opwire_service.api.contexts import engine_of
 from opwire_service.api.function_call import MAX_CALL_BYTES, FunctionCall, Invocation
+from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.inline_tensors import Encoding
+from opwire_service.api.loop import in_thread
 from opwire_service.api.openapi import described
 from opwire_service.engine.engine import Engine
+from opwire_service.engine.tenancy import Tenancy
 
 router = APIRouter(prefix="/v1/ops", tags=["ops"])
 
@@ -43,18 +45,32 @@ async def call_op(request: Request, name: str) -> Response:
         close = difflib.get_close_matches(name[:100], served_functions(), n=1)
         hint = f"did you mean {close[0]}?" if close else "GET /v1/ops lists them"
         raise NotFoundError(f"there is no function named {name[:100]!r}; {hint}")
-    body = await read_body(request, MAX_CALL_BYTES)
-    return await run_in_threadpool(_call, engine_of(request), function, request.headers, body)
+    tenancy, reserved = tenancy_of(request), []
+
+    def reserve(nbytes: int) -> None:
+        tenancy.account.reserve(nbytes)
+        reserved.append(nbytes)
+
+    try:
+        body = await read_body(request, MAX_CALL_BYTES, reserve)
+        call = partial(_call, engine_of(request), tenancy, function, request.headers, body)
+        return await in_thread(tenancy, call)
+    finally:
+        tenancy.account.unreserve(sum(reserved))
 
 
 def _call(
-    engine: Engine, function: Callable[..., Any], headers: Headers, body: bytearray
+    engine: Engine,
+    tenancy: Tenancy,
+    function: Callable[..., Any],
+    headers: Headers,
+    body: bytearray,
 ) -> Response:
     try:
         call = FunctionCall.model_validate(decode(body, dict, msgpack=sends_msgpack(headers)))
         raw = call.encoding == "data" and accepts_msgpack(headers)
         encoding: Encoding = "bytes" if raw else call.encoding
-        with Invocation(engine, call) as invocation:
+        with Invocation(engine, tenancy, call) as invocation:
             return respond(headers, Outputs(invocation.run(function, encoding)))
     except OpwireError as error:
         # Any further line is the calling site, which here is the server's own.

@@ -1,7 +1,10 @@
 """A context's WebSocket: the same batches as REST carries, with less delay."""
 
 import asyncio
+import math
+from collections import deque
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
@@ -9,58 +12,73 @@ from starlette.types import Message
 
 from opwire.wire.errors import OpwireError
 from opwire.wire.messages import Batch, Reply, encode
+from opwire_service.api import intake
 from opwire_service.api.codec import decode, failure_of, refusal
-from opwire_service.api.contexts import engine_of
+from opwire_service.api.gate import tenancy_of
 from opwire_service.api.loop import on_this_loop
 
 router = APIRouter()
 
 # The number of the reply to a message that could not be read.
 _UNKNOWN_BATCH = -1
+_CHECK_SECONDS = 1.0
 
 
 @router.websocket("/v1/contexts/{context}/socket")
 async def exchange_batches(socket: WebSocket, context: str) -> None:
     """Binary messages are msgpack and text ones JSON. Each batch is answered in its own format."""
-    engine = engine_of(socket)
+    tenancy = tenancy_of(socket)
     try:
-        session = engine.find(context)
+        session = tenancy.find(context)
     except OpwireError as error:
         await socket.send_denial_response(refusal(socket.headers, error))
         return
     await socket.accept()
-    outbox: asyncio.Queue[Message] = asyncio.Queue()
-    send_later = {
-        True: on_this_loop(lambda reply: outbox.put_nowait(_message(reply, msgpack=True))),
-        False: on_this_loop(lambda reply: outbox.put_nowait(_message(reply, msgpack=False))),
-    }
+    # Workers append to it, and every reply leaves through it, so that none overtakes another.
+    outbox: deque[tuple[Reply, bool]] = deque()
+    has_late_replies = asyncio.Event()
+    wake_sender = on_this_loop(lambda _: has_late_replies.set())
+
+    def send_later(msgpack: bool, reply: Reply) -> None:
+        outbox.append((reply, msgpack))
+        wake_sender(reply)
+
+    async def empty_outbox() -> None:
+        while outbox:
+            await socket.send(_message(*outbox.popleft()))
+
+    async def take_batches() -> None:
+        with suppress(WebSocketDisconnect):
+            while (message := await socket.receive())["type"] == "websocket.receive":
+                msgpack, number = message.get("bytes") is not None, _UNKNOWN_BATCH
+                data = message["bytes" if msgpack else "text"]
+                try:
+                    batch = decode(data, Batch, msgpack=msgpack)
+                    number = batch.number
+                    if tenancy.account.queue_is_full and (batch.instructions or batch.reads):
+                        await intake.await_room(tenancy, math.inf)
+                    await intake.submit(tenancy, session, batch, len(data))
+                    reply = session.watch(number, partial(send_later, msgpack))
+                except OpwireError as error:
+                    reply = Reply(number, error=failure_of(error), refused=True)
+                if isinstance(reply, Reply):
+                    outbox.append((reply, msgpack))
+                    await empty_outbox()
 
     async def send_late_replies() -> None:
         with suppress(WebSocketDisconnect, RuntimeError):
-            while True:
-                await socket.send(await outbox.get())
+            while await has_late_replies.wait():
+                has_late_replies.clear()
+                await empty_outbox()
 
-    def run(data: bytes | str) -> Message | None:
-        """The answer, if the batch is refused or finishes at once."""
-        msgpack, number = isinstance(data, bytes), _UNKNOWN_BATCH
-        try:
-            batch = decode(data, Batch, msgpack=msgpack)
-            number = batch.number
-            session.submit(batch, engine.plans.for_msgpack if msgpack else engine.plans.for_json)
-            reply = session.watch(number, send_later[msgpack])
-        except OpwireError as error:
-            reply = Reply(number, error=failure_of(error), refused=True)
-        return _message(reply, msgpack) if isinstance(reply, Reply) else None
-
-    sender = asyncio.create_task(send_late_replies())
+    tasks = [asyncio.create_task(job()) for job in (take_batches, send_late_replies)]
     try:
-        with suppress(WebSocketDisconnect):
-            while (message := await socket.receive())["type"] == "websocket.receive":
-                data = message.get("bytes")
-                if answer := run(message["text"] if data is None else data):
-                    await socket.send(answer)
+        # A client that vanished never closes its socket, so that goes with the context.
+        while not session.context.closed and not any(task.done() for task in tasks):
+            await asyncio.wait(tasks, timeout=_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        sender.cancel()
+        for task in tasks:
+            task.cancel()
 
 
 def _message(reply: Reply, msgpack: bool) -> Message:

@@ -1,20 +1,17 @@
 """The routes that stream bulk bytes straight into and out of buffers."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
-from starlette.requests import ClientDisconnect
 
 from opwire.wire.errors import InvalidRequestError
 from opwire.wire.messages import UploadState
 from opwire.wire.pieces import pieces_of
-from opwire_service.api.codec import respond
-from opwire_service.api.contexts import engine_of
+from opwire_service.api.codec import pieces_of_body, respond
+from opwire_service.api.gate import tenancy_of
 from opwire_service.api.openapi import described
 
 router = APIRouter(prefix="/v1/contexts/{context}", tags=["transfers"])
@@ -25,28 +22,28 @@ Offset = Annotated[int, Query(ge=0, description="The first byte, for resuming.")
 @router.put("/uploads/{handle}", **described(bytes, UploadState))
 async def upload(request: Request, context: str, handle: int, offset: Offset = 0) -> Response:
     """Fill a buffer that a batch has reserved."""
-    owner = engine_of(request).find(context).context
+    owner = tenancy_of(request).find(context).context
     state = owner.registry.upload(handle).state
-    with suppress(ClientDisconnect):  # what arrived is kept, and the client resumes from there
-        async for piece in request.stream():
-            # Looked up each time, so that a stalled upload holds no memory once it is freed.
-            owner.registry.upload(handle).write(offset, piece)
-            offset += len(piece)
-            owner.last_seen = time.monotonic()
+    # If the request breaks off, what arrived is kept, and the client resumes from there.
+    async for piece in pieces_of_body(request):
+        # Looked up each time, so that a stalled upload holds no memory once it is freed.
+        owner.registry.upload(handle).write(offset, piece)
+        offset += len(piece)
+        owner.renew()
     return respond(request.headers, state)
 
 
 @router.get("/uploads/{handle}", **described(answer=UploadState))
 async def upload_state(request: Request, context: str, handle: int) -> Response:
     """How much of an upload has arrived."""
-    registry = engine_of(request).find(context).context.registry
+    registry = tenancy_of(request).find(context).context.registry
     return respond(request.headers, registry.upload(handle).state)
 
 
 @router.get("/downloads/{handle}", response_class=Response, **described(answer=bytes))
 async def download(request: Request, context: str, handle: int, offset: Offset = 0) -> Response:
     """The bytes that a batch's read holds under this handle."""
-    owner = engine_of(request).find(context).context
+    owner = tenancy_of(request).find(context).context
     size = owner.registry.download(handle).array.nbytes
     if offset > size:
         raise InvalidRequestError(f"offset {offset} is past the download's {size} bytes")
@@ -58,7 +55,7 @@ async def download(request: Request, context: str, handle: int, offset: Offset =
             piece = bytes(next(pieces_of(snapshot.array, position)))
             del snapshot
             position += len(piece)
-            owner.last_seen = time.monotonic()
+            owner.renew()
             yield piece
             await asyncio.sleep(0)  # or a fast reader would keep every other request waiting
 

@@ -1,29 +1,44 @@
 """Turns a batch into steps, checking every handle and view. A refused batch changes nothing."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from opwire.prims import dtypes
 from opwire.prims.layout import dense
 from opwire.wire.calls import layout_from
 from opwire.wire.errors import InvalidRequestError, LimitError, OpwireError
-from opwire.wire.messages import MAX_INLINE_BYTES, Batch, Instruction
+from opwire.wire.messages import MAX_INLINE_BYTES, MAX_OPERANDS, Batch, Instruction
+from opwire_service.engine.buffers import Source
 from opwire_service.engine.planner import write_directly
 from opwire_service.engine.plans import Planned
 from opwire_service.engine.registry import Registry
-from opwire_service.engine.steps import Compute, HoldForDownload, ReadInline, Reserve, Step, Write
+from opwire_service.engine.steps import (
+    Compute,
+    HoldForDownload,
+    ReadInline,
+    Reserve,
+    Step,
+    WatchedCompute,
+    Write,
+)
 
-PlanLookup = Callable[[bytes], Planned]
+_FLAG = dense(dtypes.float32, ())
 
 
-def admit(batch: Batch, registry: Registry, plan: PlanLookup, data: list[bytes]) -> list[Step]:
+def admit(
+    batch: Batch, registry: Registry, plans: Mapping[bytes, Planned], data: list[bytes]
+) -> list[Step]:
     """The batch's steps, with its new handles entered. Inline reads will append to `data`."""
+    if (operands := sum([len(x.inputs) for x in batch.instructions])) > MAX_OPERANDS:
+        raise LimitError(f"the batch has {operands} operands; the most is {MAX_OPERANDS}")
     buffers_before = len(registry.buffers)
     try:
         steps: list[Step] = [
             Reserve(registry, x.handle, registry.create(x.handle, dense(dtypes.uint8, (x.size,))))
             for x in batch.uploads
         ]
-        steps += [_step(instruction, registry, plan) for instruction in batch.instructions]
+        if batch.overflow_flag is not None:
+            flag = _writable(registry.resolve(batch.overflow_flag, _FLAG))
+        steps += [_step(instruction, registry, plans) for instruction in batch.instructions]
         if batch.reads:
             steps += _reads(batch, registry, data)
     except BaseException as error:
@@ -32,15 +47,16 @@ def admit(batch: Batch, registry: Registry, plan: PlanLookup, data: list[bytes])
         if isinstance(error, TypeError | ValueError) and not isinstance(error, OpwireError):
             raise InvalidRequestError(str(error)) from None
         raise
+    if batch.overflow_flag is not None:
+        return [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
     if batch.free and any(not step.small and step.targets for step in steps):
-        return write_directly(
-            steps, {registry.buffers[n] for n in batch.free if n in registry.buffers}
-        )
+        freed = {registry.buffers[handle] for handle in batch.free if handle in registry.buffers}
+        return write_directly(steps, freed)
     return steps
 
 
-def _step(instruction: Instruction, registry: Registry, plan: PlanLookup) -> Step:
-    planned = plan(bytes(instruction.signature))
+def _step(instruction: Instruction, registry: Registry, plans: Mapping[bytes, Planned]) -> Step:
+    planned = plans[bytes(instruction.signature)]
     call = planned.call
     if len(instruction.inputs) != len(call.inputs) or len(instruction.outputs) != len(call.outputs):
         raise InvalidRequestError(
@@ -53,9 +69,15 @@ def _step(instruction: Instruction, registry: Registry, plan: PlanLookup) -> Ste
         outputs = list(map(registry.create, instruction.outputs, call.outputs))
         return Compute(planned, inputs, outputs, instruction.site)
     write = Write(planned, inputs, instruction.site)
-    if any(target.buffer is None for target in write.targets):
-        raise InvalidRequestError("copy_into: a target is a constant; expected a handle")
+    for target in write.targets:
+        _writable(target)
     return write
+
+
+def _writable(target: Source) -> Source:
+    if target.buffer is None or not target.buffer.writable:
+        raise InvalidRequestError("a target is a constant or is published, and so is read-only")
+    return target
 
 
 def _reads(batch: Batch, registry: Registry, data: list[bytes]) -> list[Step]:

@@ -1,7 +1,6 @@
 """A caching allocator of aligned blocks, under a limit."""
 
 import threading
-from contextlib import suppress
 
 import numpy as np
 
@@ -21,7 +20,10 @@ def block_size(nbytes: int) -> int:
 
 
 class Allocator:
-    """Hands out uint8 arrays, and keeps returned ones so that their pages stay mapped."""
+    """Hands out uint8 arrays, and keeps returned ones so that their pages stay mapped.
+
+    Callers hold `lock`. It is reentrant, because a finalizer may release a block at any point.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -29,58 +31,54 @@ class Allocator:
         self.peak = 0
         self.cached = 0
         self.allocations = 0
-        # Reentrant, because the garbage collector may release a block at any point.
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._free: dict[int, list[Array]] = {}
 
     def allocate(self, size: int) -> Array:
         """A block with arbitrary contents. `size` comes from `block_size`."""
-        with self._lock:
-            self.allocations += 1
-            if blocks := self._free.get(size):
-                self.cached -= size
-                self.allocated += size
-                self.peak = max(self.peak, self.allocated)
-                return blocks.pop()
-            self.reserve(size)
-        with suppress(MemoryError):
+        self.allocations += 1
+        if blocks := self._free.get(size):
+            self.cached -= size
+            self.allocated += size
+            if self.allocated > self.peak:
+                self.peak = self.allocated
+            return blocks.pop()
+        self.reserve(size)
+        try:
             memory = np.empty(size + ALIGNMENT, np.uint8)
-            start = -memory.__array_interface__["data"][0] % ALIGNMENT
-            return memory[start : start + size]
-        self.unreserve(size)
-        raise OutOfMemoryError(f"the server's host refused {format_bytes(size)} of memory")
+        except MemoryError:
+            self.unreserve(size)
+            raise OutOfMemoryError(f"the server's host refused {format_bytes(size)}") from None
+        start = -memory.__array_interface__["data"][0] % ALIGNMENT
+        return memory[start : start + size]
 
     def release(self, block: Array) -> None:
         size = len(block)
-        with self._lock:
-            self.allocated -= size
-            self.cached += size
-            self._free.setdefault(size, []).append(block)
+        self.allocated -= size
+        self.cached += size
+        self._free.setdefault(size, []).append(block)
 
     def reserve(self, size: int) -> None:
         """Count `size` bytes, which the caller takes elsewhere, against the limit."""
-        with self._lock:
-            if self.allocated + size > self.limit:
-                raise OutOfMemoryError(
-                    f"needs {format_bytes(size)}, but {format_bytes(self.allocated)} of the "
-                    f"server's {format_bytes(self.limit)} is in use; delete tensors, work in "
-                    "smaller pieces, or raise the memory limit (OPWIRE_MEMORY_LIMIT)"
-                )
-            self.allocated += size
-            self.peak = max(self.peak, self.allocated)
-            self.trim(min(self.limit - self.allocated, max(self.peak, _LEAST_CACHE)))
+        if self.allocated + size > self.limit:
+            raise OutOfMemoryError(
+                f"needs {format_bytes(size)}, but {format_bytes(self.allocated)} of the "
+                f"server's {format_bytes(self.limit)} is in use; delete tensors, work in "
+                "smaller pieces, or raise the memory limit (OPWIRE_MEMORY_LIMIT)"
+            )
+        self.allocated += size
+        self.peak = max(self.peak, self.allocated)
+        self.trim(min(self.limit - self.allocated, max(self.peak, _LEAST_CACHE)))
 
     def unreserve(self, size: int) -> None:
-        with self._lock:
-            self.allocated -= size
+        self.allocated -= size
 
     def trim(self, keep: int = 0) -> None:
         """Give cached blocks back to the host, oldest size first, until `keep` bytes remain."""
-        with self._lock:
-            while self.cached > keep:
-                size = next(iter(self._free))
-                if blocks := self._free[size]:
-                    blocks.pop()
-                    self.cached -= size
-                else:
-                    del self._free[size]
+        while self.cached > keep:
+            size = next(iter(self._free))
+            if blocks := self._free[size]:
+                blocks.pop()
+                self.cached -= size
+            else:
+                del self._free[size]

@@ -5,15 +5,18 @@ back to the allocator at the moment the last of them lets go.
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 
-from opwire.prims.layout import Layout
+from opwire.prims.dtypes import as_dtype
+from opwire.prims.layout import Layout, dense
 from opwire.wire.errors import InvalidRequestError
 from opwire.wire.messages import Failure
 from opwire_kernels.arrays import Array, array_over
-from opwire_service.engine.allocator import Allocator, block_size
+from opwire_service.engine.account import Account
+from opwire_service.engine.allocator import block_size
 
 
 class Incident:
@@ -40,12 +43,13 @@ class Source(Protocol):
 class Buffer:
     """The memory behind a handle. It gets its block when the step that fills it runs."""
 
-    __slots__ = ("allocator", "array", "block", "layout", "snapshots", "trouble")
+    __slots__ = ("account", "array", "block", "layout", "snapshots", "trouble")
 
+    writable = True
     array: Array
 
-    def __init__(self, allocator: Allocator, layout: Layout) -> None:
-        self.allocator = allocator
+    def __init__(self, account: Account, layout: Layout) -> None:
+        self.account = account
         self.layout = layout
         self.block: Array | None = None
         # A Failure means that it holds no values; an Incident, that a write to it was skipped.
@@ -54,7 +58,7 @@ class Buffer:
 
     def __del__(self) -> None:
         if self.block is not None:
-            self.allocator.release(self.block)
+            self.account.release(self.block)
 
     @property
     def buffer(self) -> "Buffer":
@@ -62,7 +66,7 @@ class Buffer:
 
     def allocate(self) -> Array:
         layout = self.layout
-        block = self.block = self.allocator.allocate(block_size(layout.nbytes))
+        block = self.block = self.account.allocate(block_size(layout.nbytes))
         if layout.contiguous:
             self.array = np.ndarray(layout.shape, layout.dtype, block)
         else:
@@ -72,18 +76,37 @@ class Buffer:
     def release(self) -> None:
         block, self.block = self.block, None
         if block is not None:
-            self.allocator.release(block)
+            self.account.release(block)
 
     def prepare_for_write(self) -> None:
         """Leave the present contents to the downloads that are under way."""
         if self.snapshots:
-            spare = Buffer(self.allocator, self.layout)
+            spare = Buffer(self.account, self.layout)
             spare.allocate()[...] = self.array
             self.block, spare.block = spare.block, self.block
             self.array, spare.array = spare.array, self.array
             for snapshot in self.snapshots:
                 snapshot.keeper = spare
             self.snapshots = None
+
+
+class ReadOnlyBuffer(Buffer):
+    """A published tensor, which contexts share. It adopts the array that `read` returns."""
+
+    __slots__ = ("__weakref__", "_reserved")
+
+    writable = False
+
+    def __init__(self, account: Account, nbytes: int, read: Callable[[], Array]) -> None:
+        self.account, self._reserved = account, 0
+        account.reserve(nbytes)
+        self._reserved = nbytes
+        array = read()
+        super().__init__(account, dense(as_dtype(array.dtype), array.shape))
+        self.array, self.block = array, array.reshape(-1).view(np.uint8)
+
+    def __del__(self) -> None:
+        self.account.unreserve(self._reserved)
 
 
 class View:
@@ -126,7 +149,7 @@ class Snapshot:
     def __init__(self, source: Source) -> None:
         self.array = source.array
         self.keeper = source.buffer
-        if self.keeper is not None:
+        if self.keeper is not None and self.keeper.writable:
             if self.keeper.snapshots is None:
                 self.keeper.snapshots = weakref.WeakSet()
             self.keeper.snapshots.add(self)

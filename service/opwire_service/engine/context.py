@@ -3,13 +3,15 @@
 import secrets
 import threading
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterable
 from itertools import count
 
-from opwire.wire.messages import Batch, Failure, MemoryStats
-from opwire_service.engine.admission import PlanLookup, admit
-from opwire_service.engine.allocator import Allocator
+from opwire.wire.messages import MAX_STREAMS, Batch, Failure, MemoryStats
+from opwire_service.engine.account import BOOKKEEPING_BYTES, Account
+from opwire_service.engine.admission import admit
 from opwire_service.engine.jobs import Job, Stream
+from opwire_service.engine.plans import Planned, Plans
 from opwire_service.engine.registry import Registry
 from opwire_service.engine.scheduler import Scheduler
 
@@ -17,9 +19,17 @@ LOST = "the context is gone: it was closed, its lease ran out, or the server res
 
 
 class Context:
-    def __init__(self, allocator: Allocator, scheduler: Scheduler) -> None:
+    def __init__(self, account: Account, scheduler: Scheduler, plans: Plans, lease: float) -> None:
         self.id = secrets.token_urlsafe(18)
-        self.registry = Registry(allocator)
+        # Enough of the id to tell contexts apart in logs, and too little to use one.
+        self.label = self.id[:6]
+        self.account = account
+        self.plans = plans
+        self.registry = Registry(account)
+        self.lease = lease
+        # Bytes of replies that await their acknowledgement.
+        self.kept_bytes = 0
+        self._charged = 0
         # Handles and stream numbers for work that the server submits on the client's behalf.
         self.own_numbers = count(-1, -1)
         self.last_seen = time.monotonic()
@@ -30,16 +40,29 @@ class Context:
         self._streams: dict[int, Stream] = {}
         self._unfinished: dict[Job, None] = {}
 
+    @property
+    def expired(self) -> bool:
+        return time.monotonic() - self.last_seen > self.lease
+
+    @property
+    def queued_batches(self) -> int:
+        return len(self._unfinished)
+
+    def renew(self) -> None:
+        self.last_seen = time.monotonic()
+
     def enqueue(
         self,
         batch: Batch,
-        plan: PlanLookup,
+        planned: dict[bytes, Planned] | None,
         after: Iterable[Job],
         data: list[bytes],
         on_finish: Callable[[Job], None],
     ) -> tuple[Job, bool]:
         """Admit a batch. Returns its job, and whether the caller must start its stream."""
-        steps = admit(batch, self.registry, plan, data)
+        steps = admit(
+            batch, self.registry, ChainMap(planned, self.plans) if planned else self.plans, data
+        )
         stream = self._streams.get(batch.stream) or self._streams.setdefault(batch.stream, Stream())
         job = Job(batch, stream, steps, on_finish)
         # Work on other streams is ordered wherever either side changes what the other touches.
@@ -52,16 +75,24 @@ class Context:
         earlier += after
         self._unfinished[job] = None
         # Queued steps hold their buffers, so each free takes effect at the buffer's last use.
-        self.registry.free(batch.free)
+        self.free(batch.free)
         return job, self._scheduler.enqueue(job, earlier)
+
+    def free(self, handles: list[int]) -> None:
+        """Forget handles, and bring the account up to date with what the context still holds."""
+        with self.lock:
+            self.registry.free(handles)
+            held = 0 if self.closed else BOOKKEEPING_BYTES * len(self.registry) + self.kept_bytes
+            if held != self._charged:
+                self.account.charge(held - self._charged)
+                self._charged = held
 
     def _could_starve_queue(self, job: Job) -> bool:
         """Whether a job that ran ahead might take memory that earlier work has yet to ask for."""
-        allocator = self.registry.allocator
         wanted = sum(
             step.demand for queued in (*self._unfinished, job) for step in list(queued.steps)
         )
-        return allocator.allocated + wanted > allocator.limit
+        return wanted > self.account.room
 
     def retire(self, job: Job) -> Failure | None:
         """Forget a finished job, and return the error that it waited for, if there is one."""
@@ -76,20 +107,22 @@ class Context:
                     if not stream.jobs:
                         del self._streams[number]
                     break
-        if len(job.stream.jobs) == 1 and job.stream.incident is None:
+        # An idle stream is kept only for its error. Past the limit, failed tensors still raise.
+        if len(job.stream.jobs) == 1 and (
+            job.stream.incident is None or len(self._streams) > MAX_STREAMS
+        ):
             self._streams.pop(batch.stream, None)
         return failure
 
     def memory_stats(self) -> MemoryStats:
-        allocator = self.registry.allocator
         blocks = [buffer.block for buffer in list(self.registry.buffers.values())]
         return MemoryStats(
             allocated_bytes=sum(len(block) for block in blocks if block is not None),
             buffers=len(blocks),
-            server_allocated_bytes=allocator.allocated,
-            server_peak_bytes=allocator.peak,
-            server_reserved_bytes=allocator.allocated + allocator.cached,
-            limit_bytes=allocator.limit,
+            tenant_allocated_bytes=self.account.allocated,
+            tenant_peak_bytes=self.account.peak,
+            free_bytes=max(self.account.room, 0),
+            limit_bytes=self.account.limit,
         )
 
     def close(self) -> None:
@@ -98,3 +131,4 @@ class Context:
             for job in self._unfinished:
                 job.cancelled = True
             self.registry.clear()
+            self.free([])

@@ -1,93 +1,108 @@
-"""The engine: a device, its memory and workers, and the contexts that share them."""
+"""The engine: a device and its memory, and the tenants that share them."""
 
+import ctypes
 import threading
 import time
 from importlib.metadata import version
 
 from opwire.prims.core import PRIMITIVES
-from opwire.wire.errors import ContextLostError
 from opwire.wire.messages import PROTOCOL_VERSION, ContextInfo, Status
 from opwire_kernels.devices import open_device
-from opwire_kernels.host import usable_cpus
 from opwire_service.engine.allocator import Allocator
-from opwire_service.engine.context import LOST, Context
-from opwire_service.engine.plans import Plans
+from opwire_service.engine.context import Context
 from opwire_service.engine.scheduler import Scheduler
-from opwire_service.engine.session import Session
 from opwire_service.engine.settings import EngineSettings
+from opwire_service.engine.tenancy import OPERATOR, Tenancy
 
-_IDLE_SECONDS_BEFORE_TRIM = 10
+_TICK_SECONDS = 0.25
+_QUIET_SECONDS = 2.0
+_IDLE_SECONDS_BEFORE_TRIM = 5
 
 
 class Engine:
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.device = open_device(settings.device)
-        self.plans = Plans(self.device)
         self.allocator = Allocator(int(settings.memory_limit))
-        # One to spare, so that small calls get through while large ones fill the cores.
-        self.scheduler = Scheduler(self.allocator, workers=usable_cpus() + 1)
-        self._sessions: dict[str, Session] = {}
+        self.tenancies: dict[str, Tenancy] = {}
+        self._running: dict[int, Scheduler] = {}
+        self._lock = threading.Lock()
         self._version = version("opwire")
-        self._started = time.monotonic()
+        self._started = self._busy_at = time.monotonic()
         self._stopped = threading.Event()
         threading.Thread(target=self._keep_house, name="opwire-housekeeping", daemon=True).start()
 
-    def new_session(self, context: Context | None = None) -> Session:
-        """A session that no lease applies to, on `context` or on a context of its own."""
-        return Session(context or Context(self.allocator, self.scheduler), self.scheduler)
+    def tenancy(self, name: str = OPERATOR) -> Tenancy:
+        with self._lock:
+            if name not in self.tenancies:
+                parts = (self.settings, self.device, self.allocator, self._running)
+                self.tenancies = {**self.tenancies, name: Tenancy(name, *parts)}
+            return self.tenancies[name]
 
-    def open(self) -> Session:
-        """A session that clients reach by its context's id, until its lease runs out."""
-        session = self.new_session()
-        self._sessions[session.context.id] = session
-        return session
+    def visible_to(self, viewer: Tenancy) -> list[Tenancy]:
+        return list(self.tenancies.values()) if viewer.name == OPERATOR else [viewer]
 
-    def find(self, context_id: str) -> Session:
-        session = self._sessions.get(context_id)
-        if session is None:
-            raise ContextLostError(LOST)
-        session.context.last_seen = time.monotonic()
-        return session
+    @property
+    def is_busy(self) -> bool:
+        return any(tenancy.scheduler.unfinished for tenancy in self.tenancies.values())
 
-    def close(self, context_id: str) -> None:
-        if session := self._sessions.pop(context_id, None):
-            session.context.close()
+    @property
+    def is_quiet(self) -> bool:
+        """Whether no work is queued, and no client has been heard from for a moment."""
+        if self.is_busy:
+            self._busy_at = time.monotonic()
+        sessions = [
+            x for tenancy in self.tenancies.values() for x in list(tenancy.sessions.values())
+        ]
+        heard = [max(session.context.last_seen, self._busy_at) for session in sessions]
+        return not self.is_busy and all(time.monotonic() - at > _QUIET_SECONDS for at in heard)
 
     def describe(self, context: Context) -> ContextInfo:
-        lease = self.settings.lease
+        primitives = frozenset(PRIMITIVES)
         return ContextInfo(
-            context.id, PROTOCOL_VERSION, self.device.name, lease, frozenset(PRIMITIVES)
+            context.id, PROTOCOL_VERSION, self.device.name, context.lease, primitives
         )
 
-    def status(self) -> Status:
+    def status(self, viewer: Tenancy) -> Status:
+        """The whole server's figures for its operator, and a tenant's own for the tenant."""
+        seen, whole = self.visible_to(viewer), viewer.name == OPERATOR
+        memory = self.allocator if whole else viewer.account
         return Status(
             version=self._version,
             protocol=PROTOCOL_VERSION,
+            tenant=viewer.name,
             device=self.device.name,
             instruction_set=self.device.instruction_set,
             threads=self.device.threads,
-            contexts=len(self._sessions),
-            queued_batches=len(self.scheduler.unfinished),
-            allocated_bytes=self.allocator.allocated,
-            peak_bytes=self.allocator.peak,
-            reserved_bytes=self.allocator.allocated + self.allocator.cached,
-            limit_bytes=self.allocator.limit,
+            contexts=sum(len(tenancy.sessions) for tenancy in seen),
+            queued_batches=sum(len(tenancy.scheduler.unfinished) for tenancy in seen),
+            allocated_bytes=memory.allocated,
+            peak_bytes=memory.peak,
+            reserved_bytes=memory.allocated + (self.allocator.cached if whole else 0),
+            limit_bytes=memory.limit,
             uptime_seconds=round(time.monotonic() - self._started, 3),
         )
 
     def shut_down(self) -> None:
         self._stopped.set()
-        self.scheduler.close()
+        for tenancy in self.tenancies.values():
+            tenancy.scheduler.close()
 
     def _keep_house(self) -> None:
-        allocations, busy_at = 0, time.monotonic()
-        while not self._stopped.wait(min(1.0, self.settings.lease / 4)):
-            now = time.monotonic()
-            for context_id, session in list(self._sessions.items()):
-                if now - session.context.last_seen > self.settings.lease:
-                    self.close(context_id)
-            if allocations != self.allocator.allocations:
-                allocations, busy_at = self.allocator.allocations, now
-            elif now - busy_at > _IDLE_SECONDS_BEFORE_TRIM:
-                self.allocator.trim()
+        allocations, idle_since = 0, float("inf")
+        while not self._stopped.wait(_TICK_SECONDS):
+            for tenancy in self.tenancies.values():
+                tenancy.close_expired()
+            if allocations != self.allocator.allocations or self.is_busy:
+                allocations, idle_since = self.allocator.allocations, time.monotonic()
+            elif (
+                self.allocator.cached and time.monotonic() - idle_since > _IDLE_SECONDS_BEFORE_TRIM
+            ):
+                self._give_memory_back()
+
+    def _give_memory_back(self) -> None:
+        with self.allocator.lock:
+            self.allocator.trim()
+        # glibc keeps freed blocks of up to 32 MiB in its heaps unless it is asked.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)

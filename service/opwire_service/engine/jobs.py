@@ -1,6 +1,7 @@
 """A job is one admitted batch; a stream is a queue of jobs."""
 
 import logging
+import traceback
 from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
@@ -10,14 +11,15 @@ from time import perf_counter
 import numpy as np
 
 from opwire.wire import errors
-from opwire.wire.messages import Batch, Failure
-from opwire_service.engine.allocator import Allocator
+from opwire.wire.messages import Batch, Failure, Operand, Timing
+from opwire_service.engine.account import Account
 from opwire_service.engine.buffers import Incident
 from opwire_service.engine.steps import Step, abandon
 
-logger = logging.getLogger("opwire.engine")
+log = logging.getLogger("opwire")
 
 _ERROR_OF_KERNEL: dict[type[Exception], type[errors.OpwireError]] = {
+    errors.LimitError: errors.LimitError,
     MemoryError: errors.OutOfMemoryError,
     IndexError: errors.IndexOutOfRangeError,
     np.linalg.LinAlgError: errors.LinAlgError,
@@ -59,6 +61,7 @@ class Job:
         self.steps = deque(steps)
         self.on_finish = on_finish
         self.cancelled = False
+        self.timings: list[Timing] = []
         # How many jobs on other streams must finish first, and the jobs that wait for this one.
         self.blockers = 0
         self.dependents: list[Job] = []
@@ -70,7 +73,7 @@ class Job:
         batch = self.batch
         used = [read.source for read in batch.reads]
         written = [upload.handle for upload in batch.uploads]
-        targets = []
+        targets: list[Operand] = [] if batch.overflow_flag is None else [batch.overflow_flag]
         for instruction in batch.instructions:
             used += instruction.inputs
             written += instruction.outputs
@@ -83,18 +86,18 @@ class Job:
         (touched, changed), (other_touched, other_changed) = self.footprint, other.footprint
         return not (touched.isdisjoint(other_changed) and changed.isdisjoint(other_touched))
 
-    def advance(self, allocator: Allocator, deadline: float, *, small_only: bool) -> Progress:
-        steps = self.steps
+    def advance(self, account: Account, deadline: float, *, small_only: bool) -> Progress:
+        steps, profiled, now = self.steps, self.batch.profile, perf_counter()
         while steps and not self.cancelled:
             step = steps[0]
-            if (small_only and not step.small) or perf_counter() > deadline:
+            if (small_only and not step.small) or now > deadline:
                 return Progress.PAUSED
             try:
                 for source in step.inputs:
                     if source.trouble is not None and self._inherits_failure(step):
                         break
                 else:
-                    step.run(allocator)
+                    step.run(account)
             except Exception as error:
                 if isinstance(error, MemoryError) and self._starved is not step:
                     self._starved = step
@@ -102,6 +105,11 @@ class Job:
                         output.release()
                     return Progress.STARVED
                 self._fail(step, _failure(step, error))
+            began, now, usage = now, perf_counter(), step.usage
+            usage.calls += 1
+            usage.seconds += now - began
+            if profiled:
+                self.timings.append(Timing(step.name, began, now - began, step.site))
             # Dropping the step is what frees the buffers it was the last to use.
             steps.popleft()
             self._starved = None
@@ -128,7 +136,7 @@ class Job:
         abandon(step, incident)
 
 
-def _handles(operands: list[int | bytes | tuple[int | bytes, int]]) -> set[int]:
+def _handles(operands: list[Operand]) -> set[int]:
     held = (operand[0] if isinstance(operand, tuple) else operand for operand in operands)
     return {handle for handle in held if isinstance(handle, int)}
 
@@ -137,7 +145,6 @@ def _failure(step: Step, error: Exception) -> Failure:
     for raised, reported in _ERROR_OF_KERNEL.items():
         if isinstance(error, raised):
             return Failure(reported.code, f"{step.name}: {error}", step.site)
-    logger.error("the kernel of %s failed", step.name, exc_info=error)
-    # A log handler may keep the error, and its frames hold the step's buffers.
-    error.__traceback__ = None
+    # As text, since a log handler may keep a record, and the error's frames hold buffers.
+    log.error("kernel failed: %s", "".join(traceback.format_exception(error)))
     return Failure(errors.OpwireError.code, f"{step.name}: the kernel failed: {error!r}", step.site)

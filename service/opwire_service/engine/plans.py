@@ -1,21 +1,39 @@
 """Checks each distinct signature once, and keeps the kernel's plan for it."""
 
-from collections.abc import Callable
-from functools import lru_cache
+import threading
+from collections import defaultdict
 from typing import NamedTuple
 
 import msgspec
 
 from opwire import prims
 from opwire.wire.calls import Call
-from opwire.wire.errors import InvalidRequestError
-from opwire.wire.messages import Signature
+from opwire.wire.errors import InvalidRequestError, LimitError
+from opwire.wire.messages import MAX_SIGNATURE_BYTES, Signature
 from opwire_kernels.devices import Device
 from opwire_kernels.table import Plan, plan_call
+from opwire_kernels.work import work_of
+from opwire_service.engine.account import Account
 
 # Work this small finishes sooner than it could be handed to a worker.
 SMALL_BYTES = 64 * 1024
-_LONGEST_CACHED = 4096
+_SMALL_WORK = 2**21
+_MOST_CACHED_BYTES = 64 * 2**20
+# About what a plan's objects take, besides its tables, and for each byte of its signature.
+_PLAN_BYTES, _BYTES_PER_SIGNATURE_BYTE = 4096, 8
+
+_decode_json = msgspec.json.Decoder(Signature).decode
+_decode_msgpack = msgspec.msgpack.Decoder(Signature).decode
+
+
+class Usage:
+    """How much a tenant has used one primitive."""
+
+    __slots__ = ("calls", "seconds")
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.seconds = 0.0
 
 
 class Planned(NamedTuple):
@@ -23,36 +41,76 @@ class Planned(NamedTuple):
     # None for `copy_into`, which the engine carries out itself.
     plan: Plan | None
     small: bool
+    usage: Usage
+    cached_bytes: int
 
 
-class Plans:
-    """The planned calls of one device, keyed by their encoded signatures."""
+class Plans(dict[bytes, Planned]):
+    """One tenant's planned calls, by encoded signature. Looking up a new one plans it."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, account: Account, work_limit: float) -> None:
+        self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self._device = device
-        self.for_msgpack = self._cache(msgspec.msgpack.Decoder(Signature).decode)
-        self.for_json = self._cache(msgspec.json.Decoder(Signature).decode)
+        self._account = account
+        self._work_limit = work_limit
+        self._lock = threading.Lock()
+        self._cached_bytes = 0
 
-    def _cache(self, decode: Callable[[bytes], Signature]) -> Callable[[bytes], Planned]:
-        def plan(encoded: bytes) -> Planned:
-            try:
-                signature = decode(encoded)
-            except (ValueError, RecursionError) as error:
-                raise InvalidRequestError(f"malformed signature: {error}") from None
-            return self._plan(signature)
+    def __missing__(self, encoded: bytes) -> Planned:
+        planned = self._plan(encoded)
+        with self._lock:
+            if self.setdefault(encoded, planned) is planned:
+                self._charge(planned.cached_bytes)
+        self.trim(min(self._account.limit // 16, _MOST_CACHED_BYTES))
+        return planned
 
-        cached = lru_cache(maxsize=8192)(plan)
-        return lambda encoded: (cached if len(encoded) <= _LONGEST_CACHED else plan)(encoded)
+    def trim(self, keep: int = 0) -> None:
+        """Drop the oldest plans until they take `keep` bytes."""
+        with self._lock:
+            while self._cached_bytes > keep:
+                self._charge(-self.pop(next(iter(self))).cached_bytes)
 
-    def _plan(self, signature: Signature) -> Planned:
-        try:
-            call = Call.from_signature(signature)
-        except (TypeError, ValueError, OverflowError) as error:
-            raise InvalidRequestError(f"{signature.op}: {error}") from None
+    def _charge(self, nbytes: int) -> None:
+        self._cached_bytes += nbytes
+        self._account.charge(nbytes)
+
+    def _plan(self, encoded: bytes) -> Planned:
+        call = _checked_call(encoded)
+        work = work_of(call.primitive, call.inputs, call.outputs, call.attrs)
+        plan = None
+        if work > self._work_limit:
+            plan = self._refusal(work)
+        elif call.primitive is not prims.copy_into:
+            tuned = self._device.use_tuned
+            plan = plan_call(call.primitive, call.inputs, call.outputs, call.attrs, use_tuned=tuned)
         touched = sum(layout.nbytes for layout in (*call.inputs, *call.outputs))
-        if call.primitive is prims.copy_into:
-            return Planned(call, None, touched <= SMALL_BYTES)
-        plan = plan_call(
-            call.primitive, call.inputs, call.outputs, call.attrs, use_tuned=self._device.use_tuned
+        touched += plan.temporaries + plan.scratch if plan else 0
+        size = _PLAN_BYTES + _BYTES_PER_SIGNATURE_BYTE * len(encoded) + (plan.tables if plan else 0)
+        small = touched <= SMALL_BYTES and work <= _SMALL_WORK
+        return Planned(call, plan, small, self.usage[call.primitive.name], size)
+
+    def _refusal(self, work: int) -> Plan:
+        """A plan that fails as a kernel would, so that the rest of the batch still runs."""
+        message = (
+            f"takes about {work:.2g} operations, and the server allows {self._work_limit:.2g} in "
+            "one call; split the work"
         )
-        return Planned(call, plan, touched + plan.temporaries + plan.scratch <= SMALL_BYTES)
+
+        def refuse(*_: object, out: object) -> None:
+            raise LimitError(message)
+
+        return Plan(refuse)
+
+
+def _checked_call(encoded: bytes) -> Call:
+    if len(encoded) > MAX_SIGNATURE_BYTES:
+        raise LimitError(f"a signature has {len(encoded)} bytes; the most is {MAX_SIGNATURE_BYTES}")
+    try:
+        # A signature is a map, and no msgpack map starts with this byte.
+        signature = (_decode_json if encoded.startswith(b"{") else _decode_msgpack)(encoded)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"malformed signature: {error}") from None
+    try:
+        return Call.from_signature(signature)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(f"{signature.op[:100]}: {error}") from None

@@ -5,7 +5,7 @@ import numpy as np
 from opwire.prims.layout import Layout
 from opwire.wire.errors import InvalidRequestError, NotFoundError
 from opwire.wire.messages import Failure, Operand, UploadState
-from opwire_service.engine.allocator import Allocator
+from opwire_service.engine.account import Account
 from opwire_service.engine.buffers import Buffer, Constant, Snapshot, Source, View
 
 INCOMPLETE = Failure(InvalidRequestError.code, "the tensor's upload has not finished")
@@ -37,17 +37,20 @@ class Filling:
 class Registry:
     """Maps handles to buffers, uploads and downloads."""
 
-    def __init__(self, allocator: Allocator) -> None:
-        self.allocator = allocator
+    def __init__(self, account: Account) -> None:
+        self.account = account
         self.buffers: dict[int, Buffer] = {}
         self.uploads: dict[int, Filling] = {}
         # None until the read that fills it has run.
         self.downloads: dict[int, Snapshot | None] = {}
 
+    def __len__(self) -> int:
+        return len(self.buffers) + len(self.downloads)
+
     def create(self, handle: int, layout: Layout) -> Buffer:
         if handle in self.buffers:
             raise InvalidRequestError(f"handle {handle} is in use; each output needs a new one")
-        buffer = self.buffers[handle] = Buffer(self.allocator, layout)
+        buffer = self.buffers[handle] = Buffer(self.account, layout)
         return buffer
 
     def buffer(self, handle: int) -> Buffer:

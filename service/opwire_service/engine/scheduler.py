@@ -1,21 +1,33 @@
-"""Runs ready streams on a pool of workers, in short slices."""
+"""Runs one tenant's ready streams on a pool of workers, in short slices.
+
+Each tenant has workers of its own, so none waits for another's long operator. While others are
+running too, a tenant runs one stream at a time, and the system shares the cores evenly among them.
+"""
 
 import threading
 from collections.abc import Iterable
+from contextlib import nullcontext
 from queue import SimpleQueue
 from time import perf_counter
 
 import numpy as np
 
-from opwire_service.engine.allocator import Allocator
+from opwire_kernels.host import usable_cpus
+from opwire_service.engine.account import Account
 from opwire_service.engine.jobs import Job, Progress, Stream
 
 _SLICE_SECONDS = 0.001
+_MOST_WORKERS = 16
 
 
 class Scheduler:
-    def __init__(self, allocator: Allocator, workers: int) -> None:
-        self._allocator = allocator
+    def __init__(self, account: Account, running: dict[int, "Scheduler"]) -> None:
+        """All tenants share `running`: the scheduler of each thread that is at work."""
+        self._running = running
+        self._turn = threading.Lock()
+        # One to spare, so that small calls get through while large ones fill the cores.
+        workers = min(usable_cpus(), _MOST_WORKERS) + 1
+        self._account = account
         self._lock = threading.Lock()
         self._ready: SimpleQueue[Stream | None] = SimpleQueue()
         # In order of arrival. A job only ever waits for earlier ones, so none can deadlock.
@@ -57,10 +69,17 @@ class Scheduler:
 
     def _work(self) -> None:
         while (stream := self._ready.get()) is not None:
-            while self._run_slice(stream, small_only=False):
+            self._running[threading.get_ident()] = self
+            while self._take_turn(stream):
                 if not self._ready.empty():
                     self._ready.put(stream)
                     break
+            del self._running[threading.get_ident()]
+
+    def _take_turn(self, stream: Stream) -> bool:
+        crowded = any(other is not self for other in list(self._running.values()))
+        with self._turn if crowded else nullcontext():
+            return self._run_slice(stream, small_only=False)
 
     @np.errstate(all="ignore")
     def _run_slice(self, stream: Stream, *, small_only: bool) -> bool:
@@ -68,7 +87,7 @@ class Scheduler:
         deadline = perf_counter() + _SLICE_SECONDS
         while True:
             job = stream.jobs[0]
-            progress = job.advance(self._allocator, deadline, small_only=small_only)
+            progress = job.advance(self._account, deadline, small_only=small_only)
             if progress is Progress.PAUSED:
                 return True
             if progress is Progress.FINISHED:

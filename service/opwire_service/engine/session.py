@@ -6,14 +6,16 @@ from functools import partial
 
 from opwire.wire.errors import ContextLostError, InvalidRequestError, LimitError, NotFoundError
 from opwire.wire.messages import MAX_INLINE_BYTES, MAX_UNFINISHED_BATCHES, Batch, Failure, Reply
-from opwire_service.engine.admission import PlanLookup
+from opwire_service.engine.account import BOOKKEEPING_BYTES
 from opwire_service.engine.context import LOST, Context
 from opwire_service.engine.jobs import Job
+from opwire_service.engine.plans import Planned
 from opwire_service.engine.scheduler import Scheduler
 
 Watcher = Callable[[Reply], None]
 
 _MAX_KEPT_REPLIES = 4 * MAX_UNFINISHED_BATCHES
+_TIMING_BYTES = 128
 _MAX_KEPT_BYTES = MAX_UNFINISHED_BATCHES * MAX_INLINE_BYTES
 
 
@@ -28,24 +30,28 @@ class Session:
         self._unfinished: dict[int, Job] = {}
         self._watchers: dict[int, list[Watcher]] = {}
         self._replies: dict[int, Reply] = {}
-        self._kept_bytes = 0
 
-    def submit(self, batch: Batch, plan: PlanLookup) -> None:
+    def submit(
+        self, batch: Batch, encoded_bytes: int, planned: dict[bytes, Planned] | None = None
+    ) -> None:
+        """`planned` has calls planned beforehand, which the cache may be too small to keep."""
         with self._lock:
-            self.context.last_seen = time.monotonic()
+            self.context.renew()
             if self.context.closed:
                 raise ContextLostError(LOST)
             if batch.number < self._next_number:
                 return
             for number in batch.acknowledge:
-                if (reply := self._replies.pop(number, None)) and reply.data:
-                    self._kept_bytes -= sum(map(len, reply.data))
+                if reply := self._replies.pop(number, None):
+                    self.context.kept_bytes -= _size(reply)
             self._require_room_for(batch)
             after = [self._unfinished[n] for n in batch.after if n in self._unfinished]
             data: list[bytes] = []
-            job, must_start = self.context.enqueue(
-                batch, plan, after, data, partial(self._finish, data)
-            )
+            parts = len(batch.instructions) + len(batch.reads) + len(batch.uploads)
+            queued = encoded_bytes + BOOKKEEPING_BYTES * parts
+            finish = partial(self._finish, data, queued)
+            job, must_start = self.context.enqueue(batch, planned, after, data, finish)
+            self.context.account.charge(0, queued)
             self._unfinished[batch.number] = job
             self._next_number += 1
         if must_start:
@@ -66,6 +72,12 @@ class Session:
             if watcher in (watchers := self._watchers.get(number, [])):
                 watchers.remove(watcher)
 
+    def close(self) -> None:
+        """Let go of the replies of a session that leaves its context open."""
+        with self._lock:
+            self.context.kept_bytes -= sum(map(_size, self._replies.values()))
+            self._replies.clear()
+
     def replies(self) -> list[Reply]:
         with self._lock:
             return list(self._replies.values())
@@ -79,20 +91,28 @@ class Session:
             raise InvalidRequestError(f"`after` is {batch.after}; expected earlier batches")
         if len(self._unfinished) >= MAX_UNFINISHED_BATCHES:
             raise LimitError(f"{MAX_UNFINISHED_BATCHES} batches are unfinished; wait for one")
-        if len(self._replies) >= _MAX_KEPT_REPLIES or self._kept_bytes >= _MAX_KEPT_BYTES:
+        if len(self._replies) >= _MAX_KEPT_REPLIES or self.context.kept_bytes >= _MAX_KEPT_BYTES:
             raise LimitError("too many replies are being kept; list some in `acknowledge`")
+        if self.context.account.is_overrun and (batch.instructions or batch.uploads or batch.reads):
+            raise LimitError("handles and unacknowledged replies fill the whole quota; free some")
 
-    def _finish(self, data: list[bytes], job: Job) -> None:
+    def _finish(self, data: list[bytes], queued: int, job: Job) -> None:
         number = job.batch.number
         with self._lock:
+            self.context.account.charge(0, -queued)
             error = self.context.retire(job)
             if job.cancelled:
                 error = Failure(ContextLostError.code, LOST)
             failed = job.stream.incident is not None
-            reply = Reply(number, time.perf_counter(), [] if error else data, error, failed)
+            data = [] if error else data
+            reply = Reply(number, time.perf_counter(), data, error, failed, timings=job.timings)
             self._replies[number] = reply
-            self._kept_bytes += sum(map(len, reply.data))
+            self.context.kept_bytes += _size(reply)
             del self._unfinished[number]
-            watchers = self._watchers.pop(number, ())
-        for watcher in watchers:
-            watcher(reply)
+            # Under the lock, so that watchers hear of batches in the order that they finish.
+            for watcher in self._watchers.pop(number, ()):
+                watcher(reply)
+
+
+def _size(reply: Reply) -> int:
+    return sum(map(len, reply.data)) + len(reply.timings) * _TIMING_BYTES

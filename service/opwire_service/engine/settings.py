@@ -1,10 +1,12 @@
 """The settings of an engine, whether it is served or embedded."""
 
+from pathlib import Path
 from typing import Literal
 
-from pydantic import ByteSize, Field
+from pydantic import ByteSize, Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from opwire.wire.state import default_state_dir
 from opwire_kernels.host import usable_memory
 
 
@@ -21,6 +23,24 @@ class EngineSettings(BaseSettings):
         gt=0,
         description="The most memory for tensors, as in 8GiB. By default 3/4 of what is there.",
     )
+    state_dir: Path = Field(
+        default_factory=default_state_dir,
+        description="Where the token, the tenants and the published tensors are kept.",
+    )
+    disk_quota: ByteSize = Field(
+        ByteSize(64 * 2**30), gt=0, description="The most that each tenant may publish."
+    )
+    work_limit: float = Field(
+        1e14, gt=0, description="The most multiply-adds, roughly, in one operator."
+    )
+    max_lease: float = Field(
+        24 * 3600, gt=0, le=10**7, description="The longest lease that a client may ask for."
+    )
     lease: float = Field(
         600, gt=0, le=10**7, description="Seconds for which a silent client keeps its tensors."
     )
+
+    @field_validator("state_dir")
+    @classmethod
+    def _expand_home(cls, path: Path) -> Path:
+        return path.expanduser()

@@ -6,9 +6,11 @@ from typing import Protocol
 from opwire.wire.messages import Failure
 from opwire.wire.pieces import pieces_of
 from opwire_kernels.arrays import Array
-from opwire_service.engine.allocator import Allocator, block_size
+from opwire_service.engine.account import Account
+from opwire_service.engine.allocator import block_size
 from opwire_service.engine.buffers import Buffer, Incident, Snapshot, Source
-from opwire_service.engine.plans import SMALL_BYTES, Planned
+from opwire_service.engine.overflow import overflowed
+from opwire_service.engine.plans import SMALL_BYTES, Planned, Usage
 from opwire_service.engine.registry import INCOMPLETE, Filling, Registry
 
 
@@ -16,6 +18,7 @@ class Step(Protocol):
     # Whether it may run on the thread that submitted it.
     small: bool
     site: int
+    usage: Usage
 
     @property
     def name(self) -> str: ...
@@ -30,7 +33,7 @@ class Step(Protocol):
     def demand(self) -> int:
         """The bytes that it will ask the allocator for."""
 
-    def run(self, allocator: Allocator) -> None: ...
+    def run(self, account: Account) -> None: ...
 
 
 class _Base:
@@ -40,6 +43,7 @@ class _Base:
     outputs: Sequence[Buffer] = ()
     targets: Sequence[Source] = ()
     site = 0
+    usage = Usage()  # of no primitive
 
     @property
     def demand(self) -> int:
@@ -59,13 +63,14 @@ def abandon(step: Step, incident: Incident) -> None:
 class Compute(_Base):
     """Run a kernel into new buffers."""
 
-    __slots__ = ("inputs", "outputs", "planned", "site", "small")
+    __slots__ = ("inputs", "outputs", "planned", "site", "small", "usage")
 
     def __init__(
-        self, planned: Planned, inputs: list[Source], outputs: list[Buffer], site: int
+        self, planned: Planned, inputs: Sequence[Source], outputs: Sequence[Buffer], site: int
     ) -> None:
         self.planned = planned
         self.small = planned.small
+        self.usage = planned.usage
         self.inputs = inputs
         self.outputs = outputs
         self.site = site
@@ -79,28 +84,28 @@ class Compute(_Base):
         plan = self.planned.plan
         return super().demand + (plan.scratch + plan.temporaries if plan else 0)
 
-    def run(self, allocator: Allocator) -> None:
+    def run(self, account: Account) -> None:
         outputs = self.outputs
         out = outputs[0].allocate() if len(outputs) == 1 else tuple(x.allocate() for x in outputs)
-        self._run_kernel(allocator, [source.array for source in self.inputs], out)
+        self._run_kernel(account, [source.array for source in self.inputs], out)
 
-    def _run_kernel(self, allocator: Allocator, arrays: list[Array], out: object) -> None:
-        run, scratch_bytes, temporaries = self.planned.plan  # type: ignore[misc]
+    def _run_kernel(self, account: Account, arrays: list[Array], out: object) -> None:
+        run, scratch_bytes, temporaries, _ = self.planned.plan  # type: ignore[misc]
         if not scratch_bytes and temporaries < SMALL_BYTES:
             run(*arrays, out=out)
             return
-        allocator.reserve(temporaries)
+        account.reserve(temporaries)
         scratch = None
         try:
             if scratch_bytes:
-                scratch = allocator.allocate(block_size(scratch_bytes))
+                scratch = account.allocate(block_size(scratch_bytes))
                 run(*arrays, out=out, scratch=scratch)
             else:
                 run(*arrays, out=out)
         finally:
-            allocator.unreserve(temporaries)
+            account.unreserve(temporaries)
             if scratch is not None:
-                allocator.release(scratch)
+                account.release(scratch)
 
 
 class ComputeInto(Compute):
@@ -110,13 +115,29 @@ class ComputeInto(Compute):
         super().__init__(compute.planned, [*compute.inputs, *targets], [], compute.site)
         self.targets = targets
 
-    def run(self, allocator: Allocator) -> None:
+    def run(self, account: Account) -> None:
         for target in self.targets:
             assert target.buffer is not None
             target.buffer.prepare_for_write()
         arrays, count = [source.array for source in self.inputs], len(self.targets)
         out = arrays[-1] if count == 1 else tuple(arrays[-count:])
-        self._run_kernel(allocator, arrays[:-count], out)
+        self._run_kernel(account, arrays[:-count], out)
+
+
+class WatchedCompute(Compute):
+    """Run a kernel, and set a flag to 1 if it makes inf or NaN from finite inputs."""
+
+    def __init__(self, compute: Compute, flag: Source) -> None:
+        super().__init__(compute.planned, compute.inputs, compute.outputs, compute.site)
+        self._flag = flag
+
+    def run(self, account: Account) -> None:
+        super().run(account)
+        buffer = self._flag.buffer
+        arrays = ([x.array for x in operands] for operands in (self.inputs, self.outputs))
+        if buffer is not None and buffer.block is not None and overflowed(*arrays):
+            buffer.prepare_for_write()
+            self._flag.array[...] = 1
 
 
 class Write(_Base):
@@ -126,25 +147,26 @@ class Write(_Base):
 
     def __init__(self, planned: Planned, inputs: list[Source], site: int) -> None:
         self.small = planned.small
+        self.usage = planned.usage
         self.inputs = inputs
         self.targets = inputs[: len(inputs) // 2]
         self.sources = inputs[len(inputs) // 2 :]
         self.site = site
 
-    def run(self, allocator: Allocator) -> None:
+    def run(self, account: Account) -> None:
         written = {target.buffer for target in self.targets}
         for buffer in written:
             assert buffer is not None
             buffer.prepare_for_write()
         sources = self.sources
         overlap = sum(source.array.nbytes for source in sources if source.buffer in written)
-        allocator.reserve(overlap)
+        account.reserve(overlap)
         try:
             values = [x.array.copy() if x.buffer in written else x.array for x in sources]
             for target, value in zip(self.targets, values, strict=True):
                 target.array[...] = value
         finally:
-            allocator.unreserve(overlap)
+            account.unreserve(overlap)
 
 
 class Reserve(_Base):
@@ -158,7 +180,7 @@ class Reserve(_Base):
         self._handle = handle
         self.outputs = (buffer,)
 
-    def run(self, allocator: Allocator) -> None:
+    def run(self, account: Account) -> None:
         (buffer,) = self.outputs
         buffer.allocate()
         buffer.trouble = INCOMPLETE if buffer.layout.nbytes else None
@@ -177,7 +199,7 @@ class ReadInline(_Base):
         self.inputs = (source,)
         self._data = data
 
-    def run(self, allocator: Allocator) -> None:
+    def run(self, account: Account) -> None:
         self._data.append(b"".join(pieces_of(self.inputs[0].array)))
 
 
@@ -192,6 +214,6 @@ class HoldForDownload(_Base):
         self._downloads = registry.downloads
         self._handle = handle
 
-    def run(self, allocator: Allocator) -> None:
+    def run(self, account: Account) -> None:
         if self._handle in self._downloads:  # else it was freed while it was queued
             self._downloads[self._handle] = Snapshot(self.inputs[0])

@@ -1,0 +1,36 @@
+"""Takes in batches from either route, at a pace that is fair to other tenants."""
+
+import asyncio
+import time
+
+from opwire.wire.errors import BusyError
+from opwire.wire.messages import Batch
+from opwire_service.api.loop import in_thread
+from opwire_service.engine.session import Session
+from opwire_service.engine.tenancy import Tenancy
+
+_POLL_SECONDS = 0.005
+# More than this is worth a pause for other connections; and more to plan than this, a thread.
+_FEW_INSTRUCTIONS = 16
+_FEW_SIGNATURE_BYTES = 4096
+
+
+async def await_room(tenancy: Tenancy, patience: float) -> None:
+    """Leave a batch with its sender while the tenant's queue is full."""
+    deadline = time.monotonic() + patience
+    while tenancy.account.queue_is_full:
+        if time.monotonic() > deadline:
+            raise BusyError("too much work is queued; send the batch again")
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def submit(tenancy: Tenancy, session: Session, batch: Batch, encoded_bytes: int) -> None:
+    if len(batch.instructions) > _FEW_INSTRUCTIONS or encoded_bytes > _FEW_SIGNATURE_BYTES:
+        plans = tenancy.plans
+        new = [x for x in {bytes(x.signature) for x in batch.instructions} if x not in plans]
+        if sum(map(len, new)) > _FEW_SIGNATURE_BYTES:
+            planned = await in_thread(tenancy, lambda: {x: plans[x] for x in new})
+            session.submit(batch, encoded_bytes, planned)
+            return
+        await asyncio.sleep(0)
+    session.submit(batch, encoded_bytes)

@@ -1,0 +1,91 @@
+"""One tenant's share of the allocator."""
+
+from opwire.wire.errors import OutOfMemoryError
+from opwire.wire.units import format_bytes
+from opwire_kernels.arrays import Array
+from opwire_service.engine.allocator import Allocator
+
+# About what the engine's own objects take for a handle, or for a queued instruction.
+BOOKKEEPING_BYTES = 512
+
+_NO_QUOTA = 2**63
+_MIB = 2**20
+
+
+class Account:
+    """Tensors, scratch, queued batches, plans and bookkeeping all count against the quota."""
+
+    def __init__(self, pool: Allocator) -> None:
+        self.pool = pool
+        self.quota = _NO_QUOTA
+        self.allocated = 0
+        self.peak = 0
+        # Memory that does not come from the allocator, and the part of it that is queued work.
+        self.overhead = 0
+        self.queued = 0
+        self._lock = pool.lock
+
+    def set_quota(self, quota: int | None) -> None:
+        self.quota = _NO_QUOTA if quota is None else quota
+
+    @property
+    def limit(self) -> int:
+        return min(self.quota, self.pool.limit)
+
+    @property
+    def room(self) -> int:
+        return min(
+            self.quota - self.allocated - self.overhead, self.pool.limit - self.pool.allocated
+        )
+
+    @property
+    def queue_is_full(self) -> bool:
+        """Whether new batches should be left with their senders for now."""
+        return self.queued > min(max(self.limit // 8, _MIB), 256 * _MIB)
+
+    @property
+    def is_overrun(self) -> bool:
+        """Whether the overhead alone is past all reason, so that only frees can be taken."""
+        return self.overhead > max(self.limit, 64 * _MIB)
+
+    def allocate(self, size: int) -> Array:
+        with self._lock:
+            if self.allocated + self.overhead + size > self.quota:
+                raise self._over_quota(size)
+            block = self.pool.allocate(size)
+            self.allocated += size
+            if self.allocated > self.peak:
+                self.peak = self.allocated
+            return block
+
+    def release(self, block: Array) -> None:
+        with self._lock:
+            self.allocated -= len(block)
+            self.pool.release(block)
+
+    def reserve(self, size: int) -> None:
+        """Count `size` bytes, which the caller takes elsewhere, until `unreserve`."""
+        with self._lock:
+            if size and self.allocated + self.overhead + size > self.quota:
+                raise self._over_quota(size)
+            self.pool.reserve(size)
+            self.allocated += size
+            self.peak = max(self.peak, self.allocated)
+
+    def unreserve(self, size: int) -> None:
+        with self._lock:
+            self.allocated -= size
+            self.pool.unreserve(size)
+
+    def charge(self, overhead: int, queued: int = 0) -> None:
+        """Note memory that is already taken, or with negative figures, given back."""
+        with self._lock:
+            self.overhead += overhead + queued
+            self.queued += queued
+
+    def _over_quota(self, size: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"needs {format_bytes(size)}, but {format_bytes(self.allocated + self.overhead)} of "
+            f"your quota of {format_bytes(self.quota)} is in use; delete tensors, work in smaller "
+            "pieces, or ask the server's operator for more"
+        )
