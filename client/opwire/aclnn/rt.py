@@ -37,13 +37,6 @@ def _event(handle: int) -> Event:
     return DEVICE.events.find(handle)
 
 
-def _is_complete(event: Event) -> bool:
-    if not event.query():
-        # The event's reply may trail that of a later wait. One more round trip brings it in.
-        Stream(DEVICE.require_context()).synchronize()
-    return event.query()
-
-
 def _stream(handle: Any) -> Stream:
     DEVICE.require_context()
     return DEVICE.stream(handle)
@@ -134,14 +127,14 @@ def stream_wait_event(stream: int | Stream | None, event: int) -> int:
 @value_and_acl_error
 def query_event_status(event: int) -> tuple[int, int]:
     """1 if the event is complete, else 0."""
-    return int(_is_complete(_event(event))), acl.ACL_SUCCESS
+    return int(_event(event).query()), acl.ACL_SUCCESS
 
 
 @value_and_acl_error
 def event_elapsed_time(start: int, end: int) -> tuple[float, int]:
     """The milliseconds between two complete events."""
     first, last = _event(start), _event(end)
-    if not (_is_complete(first) and _is_complete(last)):
+    if not (first.query() and last.query()):
         raise StatusError(
             acl.ACL_ERROR_RT_EVENT_NOT_COMPLETE, "an event is not complete; synchronize it first"
         )
