@@ -108,7 +108,8 @@ def test_vmap_matches_a_loop(embedded, case):
     def check(function, arrays):
         check_vmap(function, arrays, case.looser[0])
 
-    for_samples(case, wide_dtypes(case) or case.dtypes[:1], check)
+    listed = [dtype for dtype in wide_dtypes(case) if dtype in case.dtypes]
+    for_samples(case, listed or case.dtypes[:1], check)
 
 
 def test_every_primitive_has_a_batch_rule():

@@ -66,7 +66,6 @@ CASES = [
         ],
         dtypes=(float32, float16, bfloat16),
         no_grad=NO_FLOAT64,
-        no_vmap=NO_FLOAT64,
     ),
     OpCase(
         im2col_primitive,

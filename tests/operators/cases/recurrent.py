@@ -4,7 +4,6 @@ from opwire import bfloat16, float32, int32, kdnn, torch_npu
 from tests.operators.table import OpCase, Raises, Sample, normal, through_torch, uniform, values
 
 FIRST_ORDER = "only first derivatives exist, which tests/vendor/test_recurrent.py checks"
-NO_FLOAT64 = "KDNN has no float64; tests/vendor/test_recurrent.py batches it in float32"
 PLAIN = (True, 1, 0.0, True, False, False)
 UNUSED = values([0], int32)
 
@@ -168,7 +167,6 @@ CASES = [
             Raises(TypeError, "src_layer has dtype int32", GRU, int32),
         ],
         dtypes=(float32, bfloat16),
-        no_vmap=NO_FLOAT64,
         no_grad=FIRST_ORDER,
     ),
     OpCase(
@@ -177,7 +175,6 @@ CASES = [
         networks(backward=True),
         errors=[Raises(ValueError, "diff_dst_layer has", with_argument(GRU, 6, normal(3, 2, 4)))],
         dtypes=(float32, bfloat16),
-        no_vmap=NO_FLOAT64,
         no_grad=FIRST_ORDER,
     ),
 ]
