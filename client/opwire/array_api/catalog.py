@@ -15,7 +15,14 @@ Result = TypeVar("Result")
 # Every tensor function, by its dotted name below `opwire`. `/v1/ops` serves these and no others.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 # The modules that fill it. Some load only when they are asked for.
-FRONT_ENDS = ("opwire", "opwire.nn", "opwire.torch_npu", "opwire.kdnn", "opwire.aclnn")
+FRONT_ENDS = (
+    "opwire",
+    "opwire.nn",
+    "opwire.torch_npu",
+    "opwire.kdnn",
+    "opwire.aclnn",
+    "opwire.mindspore",
+)
 
 BAD_ARGUMENT = (TypeError, ValueError, IndexError, OverflowError)
 

@@ -19,4 +19,5 @@ from opwire.prims.resampling import *
 from opwire.prims.sampling import *
 from opwire.prims.scans import *
 from opwire.prims.sorting import *
+from opwire.prims.special import *
 from opwire.prims.window import *

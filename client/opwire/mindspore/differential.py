@@ -1,0 +1,177 @@
+"""The differential functions: opwire's transforms in MindSpore's calling conventions."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+import opwire.array_api as xp
+from opwire import transforms
+from opwire.array_api.arguments import integers
+from opwire.array_api.catalog import api
+from opwire.array_api.promotion import cast
+from opwire.mindspore.functions.registry import NAMESPACE, at_least, require_tensor
+from opwire.mindspore.tensors import Parameter, lifted, unwrapped, wrapped
+from opwire.prims import dtypes
+from opwire.transforms.trees import flatten
+
+__all__ = ["derivative", "grad", "jet", "jvp", "stop_gradient", "value_and_grad", "vjp", "vmap"]
+
+Function = Callable[..., Any]
+_public = api(NAMESPACE, served=False)
+
+
+def _lowered(fn: Function) -> Function:
+    return lambda *args, **kwargs: unwrapped(fn(*wrapped(args), **wrapped(kwargs)))
+
+
+def _several(values: Any) -> tuple[Any, ...]:
+    return tuple(values) if isinstance(values, list | tuple) else (values,)
+
+
+def _bare_if_one(values: Sequence[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+@contextmanager
+def _standing_in(weights: Sequence[Parameter], values: Sequence[xp.Tensor]) -> Iterator[None]:
+    """Give the parameters other values for a while, so that a closure over them is traced."""
+    originals = [weight.to_opwire() for weight in weights]
+    versions = [value.buffer.version for value in values]
+    try:
+        for weight, value in zip(weights, values, strict=True):
+            weight._value = value
+        yield
+    finally:
+        for weight, original in zip(weights, originals, strict=True):
+            weight._value = original
+    if versions != [value.buffer.version for value in values]:
+        raise ValueError("fn updated one of its weights; update them after the gradient is taken")
+
+
+def _varies(x: Any) -> bool:
+    return isinstance(x, xp.Tensor) and x.dtype in dtypes.INEXACT
+
+
+@_public
+def value_and_grad(
+    fn: Function, grad_position: Any = 0, weights: Any = None, has_aux: bool = False
+) -> Function:
+    """As `grad`, but the function returns (what `fn` does, the gradients)."""
+    if grad_position is None and weights is None:
+        raise ValueError("grad_position and weights are both None; expected at least one")
+    places = () if grad_position is None else integers("grad_position", grad_position)
+    parameters = () if weights is None else _several(weights)
+    if not all(isinstance(weight, Parameter) for weight in parameters):
+        raise TypeError("weights holds something other than Parameters; expected only those")
+
+    @wraps(fn)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        if not all(0 <= place < len(args) for place in places):
+            raise ValueError(
+                f"{NAMESPACE}.grad: grad_position is {grad_position}; expected 0 to {len(args) - 1}"
+            )
+        # By identity, since a tensor that is named twice has one gradient.
+        slots = {
+            place: id(args[place]) if any(args[place] is w for w in parameters) else place
+            for place in places
+        }
+        sources = {slots[place]: args[place] for place in places} | {id(w): w for w in parameters}
+        leaves, rebuild = flatten(unwrapped(sources))
+        for leaf in leaves:
+            require_tensor(f"{NAMESPACE}.grad: an argument at grad_position", leaf)
+
+        def traced(varying: list[xp.Tensor]) -> Any:
+            supply = iter(varying)
+            values = rebuild(next(supply) if _varies(x) else x for x in leaves)
+            given = [wrapped(values[slots[k]]) if k in slots else x for k, x in enumerate(args)]
+            with _standing_in(parameters, [values[id(weight)] for weight in parameters]):
+                result = unwrapped(fn(*given, **kwargs))
+            if has_aux and not (isinstance(result, tuple | list) and len(result) > 1):
+                raise ValueError(f"{NAMESPACE}.grad: has_aux is True; expected several outputs")
+            return list(filter(_varies, flatten(result[0] if has_aux else result)[0])), result
+
+        varying = list(filter(_varies, leaves))
+        outputs, pullback, value = transforms.vjp(traced, varying, has_aux=True)
+        supply = iter(pullback(list(map(xp.ones_like, outputs)))[0])
+        found = rebuild(next(supply) if _varies(x) else xp.zeros_like(x) for x in leaves)
+        groups = [_bare_if_one([found[slots[place]] for place in places])] if places else []
+        if weights is not None:
+            groups.append(tuple(found[id(weight)] for weight in parameters))
+        return wrapped((value, _bare_if_one(groups)), {x.buffer for x in leaves})
+
+    return both
+
+
+@_public
+def grad(
+    fn: Function, grad_position: Any = 0, weights: Any = None, has_aux: bool = False
+) -> Function:
+    """The gradient of the sum of `fn`'s outputs, in arguments, in Parameters or in both.
+
+    With `has_aux` only the first output counts, and the others follow the gradients as a tuple.
+    """
+    both = value_and_grad(fn, grad_position, weights, has_aux)
+
+    @wraps(fn)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, found = both(*args, **kwargs)
+        return (found, tuple(value[1:])) if has_aux else found
+
+    return gradient
+
+
+@_public
+@lifted
+def jvp(fn: Function, inputs: Any, v: Any) -> Any:
+    """(fn(*inputs), its derivative in the direction `v`)."""
+    return transforms.jvp(_lowered(fn), _several(inputs), _several(v))
+
+
+@_public
+@lifted
+def vjp(fn: Function, inputs: Any, v: Any = None) -> Any:
+    """(fn(*inputs), `v` times its Jacobian). Without `v`, the second is a function of it."""
+    value, pullback = transforms.vjp(_lowered(fn), *_several(inputs))
+    if v is not None:
+        return value, _bare_if_one(pullback(v))
+    return value, lifted(lambda *cotangents: pullback(_bare_if_one(cotangents)))
+
+
+@_public
+def vmap(fn: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
+    """`fn` mapped over an axis of its arguments."""
+    return lifted(transforms.vmap(_lowered(fn), in_axes, out_axes))
+
+
+def _floating(name: str, values: Any) -> list[xp.Tensor]:
+    for x in _several(values):
+        require_tensor(name, x)
+    return [x if _varies(x) else cast(x, dtypes.float32) for x in _several(values)]
+
+
+def _expanded(fn: Function, points: Any, series: Any, gather: Function) -> Any:
+    """fn's result, and `gather` of the list of derivatives of each of its tensors."""
+    value, terms = transforms.jet(_lowered(fn), points, series)
+    several = isinstance(value, list | tuple)
+    return value, tuple(map(gather, terms)) if several else gather(terms)
+
+
+@_public
+@lifted
+def jet(fn: Function, primals: Any, series: Any) -> Any:
+    """fn(*primals), and its stacked derivatives along a curve with the derivatives `series`."""
+    terms = [list(x) for x in _floating("series", series)]
+    return _expanded(fn, _floating("primals", primals), terms, xp.stack)
+
+
+@_public
+@lifted
+def derivative(fn: Function, primals: Any, order: int) -> Any:
+    """fn(*primals), and its derivative of `order` as all the primals move together."""
+    points, later = _floating("primals", primals), at_least(1, "order", order) - 1
+    series = [[xp.ones_like(x), *[xp.zeros_like(x)] * later] for x in points]
+    return _expanded(fn, points, series, lambda terms: terms[-1])
+
+
+stop_gradient = _public(lifted(transforms.stop_gradient))

@@ -1,0 +1,336 @@
+"""MindSpore's `Tensor` and `Parameter`, each a face on an opwire tensor."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from functools import wraps
+from typing import Any, Self
+
+import numpy as np
+
+import opwire.array_api as xp
+from opwire.array_api.arguments import require_choice
+from opwire.array_api.catalog import api
+from opwire.array_api.promotion import cast
+from opwire.mindspore.dtype import BY_ELEMENT, Type, element_of
+from opwire.mindspore.functions.registry import OPERATORS
+from opwire.prims import dtypes
+from opwire.prims.layout import Shape
+from opwire.runtime.buffers import Buffer
+from opwire.wire.pieces import Array
+
+# Python numbers are narrower in MindSpore than in NumPy.
+_NARROWED = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
+
+
+def unwrapped(value: Any, seen: set[Buffer] | None = None) -> Any:
+    """`value` with opwire's tensors and dtypes for MindSpore's. `seen` collects their buffers."""
+    if isinstance(value, Tensor):
+        value = value.to_opwire()
+    if isinstance(value, xp.Tensor):
+        if seen is not None:
+            seen.add(value.buffer)
+    elif isinstance(value, Type):
+        return element_of(value)
+    elif isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(unwrapped(x, seen) for x in value)
+    elif isinstance(value, dict):
+        return {key: unwrapped(x, seen) for key, x in value.items()}
+    return value
+
+
+def wrapped(value: Any, seen: set[Buffer] | None = None) -> Any:
+    """The inverse of `unwrapped`. Given `seen`, no result shares memory with another tensor."""
+    if isinstance(value, xp.Tensor):
+        if seen is not None:
+            buffer, layout = value.buffer, value.layout
+            whole = layout.contiguous and layout.size == buffer.layout.size
+            if buffer in seen or not whole or type(buffer.handle) is bytes:
+                value = value.copy()
+            seen.add(buffer)
+        return Tensor.from_opwire(value)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(wrapped(x, seen) for x in value)
+    if isinstance(value, dict):
+        return {key: wrapped(x, seen) for key, x in value.items()}
+    return BY_ELEMENT[value] if isinstance(value, np.dtype) else value
+
+
+def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function on opwire's tensors as one on MindSpore's, whose results are never views."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        seen: set[Buffer] = set()
+        return wrapped(function(*unwrapped(args, seen), **unwrapped(kwargs, seen)), seen)
+
+    return call
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lifted(OPERATORS[name])
+
+
+def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The plain and reflected forms of an operator."""
+    function = _method(name)
+    return function, lambda self, other: function(other, self)
+
+
+def _with_keepdims(name: str) -> Callable[..., Any]:
+    function = _method(name)
+    return lambda self, axis=None, keepdims=False: function(self, axis, keepdims)
+
+
+def _spread(values: tuple[Any, ...]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+@api("mindspore", served=False)
+def tensor(input_data: Any, dtype: Type | None = None) -> "Tensor":
+    """A tensor from a number, nested lists, a NumPy array or another tensor."""
+    element = None if dtype is None else element_of(dtype)
+    if isinstance(input_data, xp.Tensor):
+        return Tensor.from_opwire(input_data if element is None else cast(input_data, element))
+    if isinstance(input_data, Tensor):
+        return Tensor.from_opwire(xp.asarray(input_data.to_opwire(), element, copy=True))
+    array = np.asarray(input_data)
+    if element is None and not isinstance(input_data, np.ndarray | np.generic):
+        element = _NARROWED.get(array.dtype)
+    return Tensor.from_opwire(xp.asarray(array, element))
+
+
+class Tensor:
+    """An array with MindSpore's dtypes and promotion. It copies any input but an opwire tensor."""
+
+    __slots__ = ("__weakref__", "_value")
+    _value: xp.Tensor
+    # NumPy must leave `array + tensor` to the reflected operators.
+    __array_priority__ = 100
+
+    def __init__(
+        self,
+        input_data: Any = None,
+        dtype: Type | None = None,
+        shape: Shape | None = None,
+        init: None = None,
+    ) -> None:
+        if shape is not None or init is not None:
+            raise ValueError(
+                "mindspore.Tensor: shape and init need initializers, which are not offered; "
+                "pass input_data, or use ops.zeros or ops.normal"
+            )
+        self._value = tensor(input_data, dtype)._value
+
+    @staticmethod
+    def from_opwire(value: xp.Tensor) -> "Tensor":
+        """A tensor that shares the memory of `value`."""
+        made = object.__new__(Tensor)
+        made._value = value
+        return made
+
+    @staticmethod
+    def from_numpy(array: Array) -> "Tensor":
+        return Tensor(array)
+
+    def to_opwire(self) -> xp.Tensor:
+        """The opwire tensor that shares this one's memory."""
+        return self._value
+
+    def asnumpy(self) -> Array:
+        """Wait for the values and return a copy of them."""
+        return self._value.numpy()
+
+    numpy = asnumpy
+
+    @property
+    def dtype(self) -> Type:
+        return BY_ELEMENT[self._value.dtype]
+
+    shape = property(lambda self: self._value.shape)
+    ndim = property(lambda self: self._value.ndim)
+    size = property(lambda self: self._value.size)
+    itemsize = property(lambda self: self._value.itemsize)
+    nbytes = property(lambda self: self._value.nbytes)
+    T = property(lambda self: self.transpose())
+
+    def item(self) -> Any:
+        return self._value.item()
+
+    def tolist(self) -> Any:
+        return self._value.tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self._value.__array__(dtype, copy)
+
+    def __bool__(self) -> bool:
+        return bool(self._value)
+
+    def __int__(self) -> int:
+        return int(self._value)
+
+    def __float__(self) -> float:
+        return float(self._value)
+
+    def __index__(self) -> int:
+        return operator.index(self._value)
+
+    def __len__(self) -> int:
+        return len(self._value)
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[position] for position in range(len(self)))
+
+    def __str__(self) -> str:
+        return str(self.asnumpy())
+
+    def __repr__(self) -> str:
+        gap = "\n" if self.ndim > 1 else " "
+        return f"Tensor(shape={list(self.shape)}, dtype={self.dtype}, value={gap}{self.asnumpy()})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __copy__(self) -> "Tensor":
+        return Tensor(self)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._value[unwrapped(key)] = unwrapped(value)
+
+    def __eq__(self, other: object) -> Any:
+        return self.equal(other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return self.ne(other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __invert__(self) -> Any:
+        return self.logical_not() if self._value.dtype is dtypes.bool_ else self.invert()
+
+    __hash__ = object.__hash__
+    __getitem__ = lifted(xp.indexing.getitem)
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("div")
+    __floordiv__, __rfloordiv__ = _operators("floor_div")
+    __mod__, __rmod__ = _operators("floor_mod")
+    __pow__, __rpow__ = _operators("pow")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lt__, __le__, __gt__, __ge__ = map(_method, ("less", "le", "gt", "ge"))
+    __neg__, __abs__ = _method("neg"), _method("abs")
+    __pos__ = copy = __copy__
+
+    equal, ne, logical_not, invert = map(_method, ("equal", "ne", "logical_not", "invert"))
+    max, min = _with_keepdims("amax"), _with_keepdims("amin")
+    flatten = ravel = lifted(xp.ravel)
+    swapaxes = lifted(xp.swapaxes)
+    reshape = view = lifted(lambda x, *shape: OPERATORS["reshape"](x, _spread(shape)))
+    transpose = permute = lifted(xp.Tensor.transpose)
+    argmax = lifted(lambda x, axis=None: cast(OPERATORS["argmax"](x, axis), dtypes.int32))
+    argmin = lifted(lambda x, axis=None: OPERATORS["argmin"](x, axis))
+    std = lifted(
+        lambda x, axis=None, ddof=0, keepdims=False: x.std(axis, ddof=ddof, keepdims=keepdims)
+    )
+    var = lifted(
+        lambda x, axis=None, ddof=0, keepdims=False: x.var(axis, ddof=ddof, keepdims=keepdims)
+    )
+
+    def astype(self, dtype: Any, copy: bool = True) -> "Tensor":
+        """A copy in `dtype`, which may also be a NumPy dtype or its name."""
+        named = _NARROWED[dtypes.float64] if dtype is float else unwrapped(dtype)
+        return Tensor.from_opwire(self._value.astype(named))
+
+    to = astype
+
+    def sum(self, axis: Any = None, dtype: Type | None = None, keepdims: bool = False) -> "Tensor":
+        """The sum in `dtype`, or in this tensor's own. Booleans are counted in int32."""
+        x = self._value if dtype is None else cast(self._value, element_of(dtype))
+        x = cast(x, dtypes.int32) if x.dtype is dtypes.bool_ else x
+        return _method("reduce_sum")(x, axis, keepdims)  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        """Any function that takes a tensor first is also a method."""
+        if name not in OPERATORS or name in _NOT_METHODS:
+            raise AttributeError(f"mindspore.{type(self).__name__} has no attribute {name!r}")
+        if name.startswith("scatter_"):
+            raise AttributeError(f"{name} is not a method; use ops.{name} or ops.tensor_{name}")
+        return _method(name).__get__(self)
+
+
+_COMPARABLE = (Tensor, xp.Tensor, int, float, complex, np.generic, np.ndarray)
+# These take something else first, or mean something else as MindSpore's methods.
+_NOT_METHODS = frozenset({"fill", "full", "select", "where", "eye", "ones", "zeros", "range"})
+
+
+class Parameter(Tensor):
+    """A named tensor that is updated in place, and that `grad` can take as a weight."""
+
+    __slots__ = ("layerwise_parallel", "name", "parallel_optimizer", "requires_grad")
+
+    def __init__(
+        self,
+        default_input: Any,
+        name: str | None = None,
+        requires_grad: bool = True,
+        layerwise_parallel: bool = False,
+        parallel_optimizer: bool = True,
+    ) -> None:
+        super().__init__(
+            default_input, BY_ELEMENT[dtypes.int32] if type(default_input) is int else None
+        )
+        self.name = "Parameter" if name is None else name
+        self.requires_grad = requires_grad
+        self.layerwise_parallel, self.parallel_optimizer = layerwise_parallel, parallel_optimizer
+
+    def __repr__(self) -> str:
+        return (
+            f"Parameter (name={self.name}, shape={self.shape}, dtype={self.dtype}, "
+            f"requires_grad={self.requires_grad})"
+        )
+
+    __str__ = __repr__
+    data = property(lambda self: self)
+
+    def value(self) -> Tensor:
+        """A snapshot."""
+        return Tensor(self)
+
+    def set_data(self, data: Any, slice_shape: bool = False) -> Self:
+        """Take the values of `data`, by the rules of `ops.assign`."""
+        OPERATORS["assign"](self._value, unwrapped(data))
+        return self
+
+    def clone(self, init: str = "same") -> "Parameter":
+        """A new parameter with the "same" values, or with "zeros" or "ones"."""
+        makers: dict[str, Any] = {
+            "same": xp.Tensor.copy,
+            "zeros": xp.zeros_like,
+            "ones": xp.ones_like,
+        }
+        require_choice("mindspore.Parameter.clone: init", init, list(makers))
+        return Parameter(makers[init](self._value), self.name, self.requires_grad)
+
+    def __copy__(self) -> "Parameter":
+        return self.clone()
+
+
+class ParameterTuple(tuple[Parameter, ...]):
+    """A tuple that holds only parameters."""
+
+    def __new__(cls, iterable: Iterable[Parameter]) -> Self:
+        items = tuple(iterable)
+        for item in items:
+            if not isinstance(item, Parameter):
+                raise TypeError(
+                    f"mindspore.ParameterTuple: got a {type(item).__name__}; expected Parameters"
+                )
+        return super().__new__(cls, items)
+
+    def clone(self, prefix: str, init: str = "same") -> "ParameterTuple":
+        """Clones, each named `prefix.name`."""
+        clones = ParameterTuple(parameter.clone(init) for parameter in self)
+        for clone in clones:
+            clone.name = f"{prefix}.{clone.name}"
+        return clones

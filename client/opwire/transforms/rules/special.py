@@ -1,0 +1,45 @@
+from collections.abc import Callable
+from functools import partial
+
+import opwire.array_api as xp
+from opwire import prims
+from opwire.array_api.dispatch import bind
+from opwire.array_api.tensor import Tensor
+from opwire.prims.core import PRIMITIVES
+from opwire.transforms.forward import jvp_rule
+from opwire.transforms.rules.families import along_axes
+
+along_axes(prims.running_extreme)
+
+
+def _bessel(suffix: str, x: Tensor) -> Tensor:
+    return bind(PRIMITIVES[f"bessel_{suffix}"], x)
+
+
+def _over(out: Tensor, x: Tensor) -> Tensor:
+    """out / x, for a function of order 1 that starts as x / 2."""
+    return xp.where(x == 0, 0.5, out / xp.where(x == 0, 1, x))
+
+
+_SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "i0": lambda x, _: _bessel("i1", x),
+    "i1": lambda x, out: _bessel("i0", x) - _over(out, x),
+    "i0e": lambda x, out: _bessel("i1e", x) - xp.sign(x) * out,
+    "i1e": lambda x, out: _bessel("i0e", x) - _over(out, x) - xp.sign(x) * out,
+    "j0": lambda x, _: -_bessel("j1", x),
+    "j1": lambda x, out: _bessel("j0", x) - _over(out, x),
+    "y0": lambda x, _: -_bessel("y1", x),
+    "y1": lambda x, out: _bessel("y0", x) - out / x,
+    "k0": lambda x, _: -_bessel("k1", x),
+    "k1": lambda x, out: -_bessel("k0", x) - out / x,
+    "k0e": lambda x, out: out - _bessel("k1e", x),
+    "k1e": lambda x, out: out - _bessel("k0e", x) - out / x,
+}
+
+
+def _bessel_jvp(suffix: str, tangents: list[Tensor], x: Tensor, *, out: Tensor) -> Tensor:
+    return tangents[0] * _SLOPES[suffix](x, out)
+
+
+for _suffix in _SLOPES:
+    jvp_rule(PRIMITIVES[f"bessel_{_suffix}"])(partial(_bessel_jvp, _suffix))
