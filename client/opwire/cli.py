@@ -10,6 +10,7 @@ import msgspec
 
 from opwire import __version__
 from opwire.array_api.catalog import function_list
+from opwire.launch.command import launch
 from opwire.runtime.current import EMBEDDED
 from opwire.runtime.rest import Rest
 from opwire.wire.errors import OpwireError
@@ -93,3 +94,19 @@ def ops(text: str, url: str | None) -> None:
     for function in listed.ops:
         if text.lower() in function.name.lower():
             click.echo(f"{function.name}{function.signature}\n    {function.summary}")
+
+
+@main.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.option("--url", envvar="OPWIRE_URL", show_envvar=True, help="Compute on this server.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(url: str | None, command: tuple[str, ...]) -> None:
+    """Run a program with torch_npu, mindspore, acl and libkdnn_ext supplied by opwire.
+
+    COMMAND is `SCRIPT.py`, `-m MODULE` or any command, followed by its arguments.
+    """
+    try:
+        launch(command, {"OPWIRE_URL": url} if url else {})
+    except OSError as error:
+        click.echo(f"Error: cannot run {command[0]}: {error.strerror}", err=True)
+        # A shell's statuses.
+        raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None

@@ -1,0 +1,3 @@
+from opwire.launch.aliases import stand_in
+
+stand_in(__name__, "opwire.mindspore")
