@@ -101,6 +101,36 @@ def test_complex_functions_at_the_extremes(embedded):
 
 def test_assignment_to_a_part_of_a_complex_tensor_is_refused(embedded):
     z = opwire.asarray([1 + 2j])
-    with pytest.raises(ValueError, match="are copies"):
-        z.imag[0] = 0
+    for part in (z.imag, z.real[:1], z.real.reshape(1, 1).T):
+        with pytest.raises(ValueError, match="read-only"):
+            part[0] = 0
+        with pytest.raises(ValueError, match="read-only"):
+            operator.iadd(part, 1)
     assert (z.real * z.imag).tolist() == [2]
+    assert opwire.grad(lambda z: (z.real * z.imag).sum())(z).tolist() == [2 - 1j]
+
+
+@pytest.mark.parametrize(
+    ("obj", "dtype", "error"),
+    [
+        ([1, None], "float32", TypeError),
+        ([[1], ["2"]], "float32", TypeError),
+        (1j, "float32", TypeError),
+        (np.nan, "int64", ValueError),
+        (300.0, "uint8", OverflowError),
+    ],
+)
+def test_asarray_refuses_python_values_that_the_dtype_cannot_hold(embedded, obj, dtype, error):
+    with pytest.raises(error, match=r"opwire\.asarray"):
+        opwire.asarray(obj, dtype)
+
+
+def test_less_usual_forms_of_numpy_calls(embedded):
+    array = np.array([[7, 0, -7], [0, 3, 0]])
+    x = opwire.asarray(array)
+    np.testing.assert_array_equal(opwire.where(x), np.where(array))
+    np.testing.assert_array_equal(divmod(x, 3), divmod(array, 3))
+    np.testing.assert_array_equal(divmod(20, x + 9), divmod(20, array + 9))
+    assert opwire.pad(x[0, 0], []).item() == 7
+    with pytest.raises(TypeError, match="both or neither"):
+        opwire.where(x, 1)

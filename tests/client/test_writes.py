@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import opwire
+from opwire.array_api.dispatch import copy_into
 
 # Small writes are copied in and large ones computed in place, so each runs at both sizes.
 SIDES = [4, 300]
@@ -51,3 +52,11 @@ def test_writes_that_would_lose_values_are_refused(embedded):
     with pytest.raises(ValueError, match="read-only"):
         np.copyto(x, 5)
     assert x.tolist() == [0, 1, 2]
+
+
+def test_targets_of_one_write_may_interleave_but_not_share_elements(embedded):
+    x, ones = opwire.zeros(6), opwire.ones(3)
+    with pytest.raises(ValueError, match="share elements"):
+        copy_into([x[:3], x[:1:-1][1:]], [ones, ones])
+    copy_into([x[::2], x[::-2]], [ones, ones * 2])
+    assert x.tolist() == [1, 2] * 3

@@ -102,3 +102,12 @@ def test_nearest_is_exact_where_float32_is_not(context):
     x = opwire.arange(inputs, dtype=float32)[None, None]
     expected = [(2 * o + 1) * inputs // (2 * outputs) for o in range(outputs)]
     assert nn.interpolate(x, outputs, mode="nearest-exact")[0, 0].numpy().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["softmax", "log_softmax", "glu", "normalize", "cosine_similarity"]
+)
+def test_dim_is_accepted_for_axis(embedded, name):
+    arrays = [FILTERS, FILTERS + 1][: 2 if name == "cosine_similarity" else 1]
+    expected = getattr(F, name)(*map(torch.from_numpy, arrays), dim=0)
+    assert_matches(getattr(nn, name)(*arrays, dim=0).numpy(), expected.numpy())

@@ -1,6 +1,5 @@
 """How the transforms are called, how they compose, and what they refuse."""
 
-import math
 from collections import namedtuple
 
 import numpy as np
@@ -164,7 +163,7 @@ REFUSED = [
     (lambda: grad(opwire.sin)(MATRIX), TypeError, r"shape \(2, 3\); expected a scalar"),
     (lambda: grad(opwire.sin)(1j), TypeError, "holomorphic=True"),
     (lambda: grad(opwire.argmax)(MATRIX), TypeError, "the result has dtype int64"),
-    (lambda: grad(math.sin)(1.0), TypeError, "returned a float"),
+    (lambda: grad(lambda x: 2.0)(1.0), TypeError, "returned a float"),
     (lambda: grad(lambda x: (x, x))(1.0), TypeError, "has_aux=True"),
     (lambda: grad(opwire.sin, has_aux=True)(1.0), TypeError, "expected a pair"),
     (lambda: grad(opwire.sin, 1)(1.0), TypeError, "argnums is 1"),

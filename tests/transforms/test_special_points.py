@@ -90,3 +90,10 @@ def test_half_precision_does_not_overflow_on_the_way():
         assert_array_equal(grad(reduction)(many), np.full(2**17, 2.0**-17, np.float16), strict=True)
     assert grad(lambda x: nn.gelu(x, "tanh"))(np.float16(300)) == 1
     assert_allclose(grad(opwire.atan)(np.float16(300)), 300.0**-2, 1e-2)
+
+
+@pytest.mark.parametrize(
+    "function", [opwire.std, opwire.linalg.norm, lambda x: opwire.linalg.vector_norm(x, ord=3)]
+)
+def test_roots_of_sums_have_slope_zero_at_zero(function):
+    assert_array_equal(grad(function)(np.zeros(3)), np.zeros(3))

@@ -6,6 +6,7 @@ import typing as _typing
 from opwire.array_api.tensor import Tensor as Tensor
 
 # isort: split
+from opwire.array_api import detached as detached
 from opwire.array_api import dispatch as dispatch
 from opwire.array_api import dlpack as dlpack
 from opwire.array_api import indexing as indexing

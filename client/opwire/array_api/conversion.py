@@ -1,5 +1,6 @@
 """Tensors from host data, and from tensors of another dtype or context."""
 
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import context_for
 from opwire.array_api.catalog import api
+from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.dispatch import bind
-from opwire.array_api.tensor import Tensor
+from opwire.array_api.tensor import Scalar, Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType, as_dtype
 from opwire.prims.layout import MAX_RANK, dense
@@ -46,6 +48,8 @@ def asarray(
             return bind(prims.cast, obj, dtype=wanted)
     if copy is False:
         raise ValueError("copy is False, but a new tensor is needed; pass None to allow one")
+    if isinstance(obj, DetachedFloat):
+        obj = obj.as_operand()
     if isinstance(obj, list | tuple) and _holds_tensors(obj):
         return asarray(xp.stack(obj), wanted, device=device)
     array, context = _host_array(obj, wanted), context_for(device)
@@ -68,7 +72,14 @@ def astype(x: Tensor, dtype: Any, /, *, copy: bool = True, device: Context | Non
 
 
 def _holds_tensors(items: list[Any] | tuple[Any, ...], depth: int = 0) -> bool:
+    """On the way, refuses what NumPy would quietly turn into a number."""
     kinds = set(map(type, items))
+    if not kinds.isdisjoint((NoneType, str, bytes)):
+        raise TypeError("obj holds None or text; expected numbers, with nan for a missing one")
+    if DetachedFloat in kinds:
+        for item in items:
+            if isinstance(item, DetachedFloat):
+                item.as_operand()
     if any(issubclass(kind, Tensor) for kind in kinds):
         return True
     nested = (item for item in items if isinstance(item, list | tuple))
@@ -82,8 +93,10 @@ def _holds_tensors(items: list[Any] | tuple[Any, ...], depth: int = 0) -> bool:
 def _host_array(obj: Any, dtype: DType | None) -> Array:
     if isinstance(obj, np.ndarray) and type(obj) is not np.ndarray and np.ma.is_masked(obj):
         raise ValueError("obj has masked elements, which a tensor cannot; pass obj.filled(value)")
-    # Lists go to `dtype` directly, so that large integers never pass through a float.
-    array = np.asarray(obj, dtype if isinstance(obj, list | tuple | int) else None)
+    # Python's numbers go to `dtype` directly: none passes through a float, and each must fit.
+    is_python = isinstance(obj, list | tuple | Scalar) and not isinstance(obj, np.generic)
+    with np.errstate(over="ignore"):
+        array = np.asarray(obj, dtype if is_python else None)
     if array.dtype.kind in "OSU":
         raise TypeError(
             f"obj is a {type(obj).__name__} with {array.dtype.name} elements; "

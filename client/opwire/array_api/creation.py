@@ -10,6 +10,7 @@ from opwire import prims
 from opwire.array_api.arguments import context_for, integer, integers
 from opwire.array_api.catalog import api
 from opwire.array_api.conversion import asarray
+from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import DEFAULT_DTYPES, cast, common_dtype, scalar, tensor
 from opwire.array_api.tensor import Scalar, Tensor, TensorLike
@@ -90,6 +91,8 @@ def _number(name: str, value: Any) -> Any:
     if isinstance(value, Tensor):
         value = value.numpy()  # unlike item(), this refuses to drop a derivative
     number = value.item() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(number, DetachedFloat):
+        return number.as_operand()
     if not isinstance(number, Scalar):
         raise TypeError(f"{name} is {value!r}; expected a number")
     return number

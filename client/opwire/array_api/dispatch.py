@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import combinations, starmap
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec import Raw
+from numpy.lib.stride_tricks import as_strided
 
 from opwire import prims
 from opwire.array_api import tracing
@@ -89,10 +92,31 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
 def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Write each source, of its target's dtype and shape, into it: all of them or none."""
     if not all(target.buffer.writable for target in targets):
-        raise ValueError("the target is read-only, as a published tensor is; write to a copy of it")
+        raise ValueError(
+            "the target is read-only, as a published tensor, z.real and z.imag are; "
+            "write to a copy of it, or to z itself"
+        )
+    if len(targets) > 1 and any(starmap(_overlap, combinations(targets, 2))):
+        raise ValueError("two of the tensors to be written share elements; expected separate ones")
     bind_all(prims.copy_into, [*targets, *sources], {})
     for target in targets:
         target.buffer.version += 1
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    if first.buffer is not second.buffer:
+        return False
+    # NumPy works this out from addresses alone, so these arrays need no memory behind them.
+    origin = np.empty(1, np.complex128)
+    first_view, second_view = (
+        as_strided(
+            origin.view(f"V{x.itemsize}"),
+            (2, *x.shape),
+            [step * x.itemsize for step in (x.offset, *x.strides)],
+        )[1, ...]
+        for x in (first, second)
+    )
+    return np.shares_memory(first_view, second_view)
 
 
 def _view(x: Tensor, *, shape: Shape, strides: Shape, offset: int) -> Tensor:

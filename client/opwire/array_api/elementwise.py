@@ -1,14 +1,15 @@
 """Functions that work element by element. Operands broadcast, and may be Python numbers."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, overload
 
 import numpy as np
 
 from opwire import prims
 from opwire.array_api.arguments import integer
 from opwire.array_api.catalog import api
+from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.dispatch import bind, bind_all
-from opwire.array_api.promotion import DEFAULT_DTYPES, cast, floating, promoted, scalar, tensor
+from opwire.array_api.promotion import cast, floating, number_or_tensor, promoted, scalar, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims import dtypes
 from opwire.prims.core import Attrs, Primitive
@@ -83,8 +84,9 @@ def _comparable(value: TensorLike, other: TensorLike) -> TensorLike:
 
 def comparison_operands(x1: TensorLike, x2: TensorLike) -> tuple[Any, Any]:
     """Each side as a tensor, or as a Python number that promotion will not refuse."""
-    first = x1 if type(x1) in DEFAULT_DTYPES else tensor(x1, x2)
-    second = x2 if type(x2) in DEFAULT_DTYPES else tensor(x2, x1)
+    # A comparison has no derivative to lose.
+    x1, x2 = (x.real if type(x) is DetachedFloat else x for x in (x1, x2))
+    first, second = number_or_tensor(x1, x2), number_or_tensor(x2, x1)
     return _comparable(first, second), _comparable(second, first)
 
 
@@ -216,12 +218,22 @@ def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
     return cast(where(isfinite(scaled), bind(prims.round, scaled) / 10.0**decimals, wide), x.dtype)
 
 
+@overload
+def where(condition: TensorLike, /) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor: ...
 @api()
-def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1` where `condition` holds, else `x2`."""
+def where(
+    condition: TensorLike, x1: TensorLike | None = None, x2: TensorLike | None = None, /
+) -> Tensor | tuple[Tensor, ...]:
+    """`x1` where `condition` holds, else `x2`. With neither, this is `nonzero`."""
     mask = _truth(condition, x1, x2)
-    choices = (x if type(x) in DEFAULT_DTYPES else tensor(x, mask) for x in (x1, x2))
-    return bind(prims.where, mask, *promoted(*choices))
+    if x1 is None and x2 is None:
+        return mask.nonzero()
+    if x1 is None or x2 is None:
+        raise TypeError("got only one of x1 and x2; expected both or neither")
+    choices = promoted(number_or_tensor(x1, mask), number_or_tensor(x2, mask))
+    return bind(prims.where, mask, *choices)
 
 
 @api()

@@ -20,6 +20,8 @@ PadMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 
 def _pairs(name: str, value: Any, x: Tensor) -> list[list[Any]]:
     """A (before, after) pair for each axis."""
+    if not x.ndim and isinstance(value, list | tuple) and not value:
+        return []
     try:
         pairs: list[list[Any]] = np.broadcast_to(np.array(value, object), (x.ndim, 2)).tolist()
     except ValueError:

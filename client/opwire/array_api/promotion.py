@@ -8,6 +8,7 @@ import numpy as np
 
 from opwire import prims
 from opwire.array_api import conversion
+from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Scalar, Tensor, TensorLike
 from opwire.prims import dtypes
@@ -47,6 +48,13 @@ def tensor(value: TensorLike, *beside: object) -> Tensor:
     return conversion.asarray(value, device=context)
 
 
+def number_or_tensor(value: TensorLike, *beside: object) -> Any:
+    """A Python number as it is, since it has no dtype yet, and anything else as a `tensor`."""
+    if type(value) is DetachedFloat:
+        return value.as_operand()
+    return value if type(value) in DEFAULT_DTYPES else tensor(value, *beside)
+
+
 def cast(x: Tensor, dtype: DType) -> Tensor:
     """`x` itself if it has `dtype`, else a converted copy."""
     return x if x.layout.dtype is dtype else bind(prims.cast, x, dtype=dtype)
@@ -80,7 +88,7 @@ def common_dtype(strong: Iterable[DType], weak: Iterable[type] = ()) -> DType:
 def promoted(*values: TensorLike, to_inexact: bool = False) -> list[Tensor]:
     """The values as tensors of their common dtype. Numbers among them become `scalar`s."""
     first = next((x for x in values if isinstance(x, Tensor)), None)
-    operands: list[Any] = [x if type(x) in DEFAULT_DTYPES else tensor(x, first) for x in values]
+    operands = [number_or_tensor(x, first) for x in values]
     dtype = common_dtype(
         [x.dtype for x in operands if isinstance(x, Tensor)],
         [type(x) for x in operands if not isinstance(x, Tensor)],

@@ -13,6 +13,14 @@ from opwire.prims.dtypes import accumulator, real_part
 __all__ = ["count_nonzero", "logsumexp", "median", "std", "var"]
 
 
+def root(total: Tensor, order: float = 2) -> Tensor:
+    """The root of a sum of powers. Where that is 0, the slope is 0 as for `abs`, and not NaN."""
+    guarded = total.buffer.traced is not None and order > 0
+    base = xp.where(total == 0, 1, total) if guarded else total
+    result = xp.sqrt(base) if order == 2 else base ** (1 / order)
+    return xp.where(total == 0, 0, result) if guarded else result
+
+
 def _wide_variance(x: Tensor, axis: Axes, correction: float, ddof: float, keepdims: bool) -> Tensor:
     if correction and ddof:
         raise ValueError("got both correction and ddof; expected one, as they mean the same")
@@ -55,7 +63,7 @@ def std(
 ) -> Tensor:
     """The standard deviation: the square root of `var`."""
     x = floating(x)
-    return cast(xp.sqrt(_wide_variance(x, axis, correction, ddof, keepdims)), real_part(x.dtype))
+    return cast(root(_wide_variance(x, axis, correction, ddof, keepdims)), real_part(x.dtype))
 
 
 @api()

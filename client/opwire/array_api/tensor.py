@@ -13,7 +13,7 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape
 from opwire.runtime.awaiting import awaited
-from opwire.runtime.buffers import Buffer
+from opwire.runtime.buffers import Buffer, ReadOnlyBuffer
 from opwire.runtime.context import Context
 from opwire.runtime.current import current_context
 from opwire.wire.pieces import Array
@@ -113,11 +113,11 @@ class Tensor:
 
     @property
     def real(self) -> "Tensor":
-        return _Part.of(xp.real(self)) if self.dtype in dtypes.COMPLEX else self
+        return _read_only(xp.real(self)) if self.dtype in dtypes.COMPLEX else self
 
     @property
     def imag(self) -> "Tensor":
-        return _Part.of(xp.imag(self))
+        return _read_only(xp.imag(self))
 
     def numpy(self) -> Array:
         """Wait for the values and return a copy of them."""
@@ -136,19 +136,19 @@ class Tensor:
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        return xp.reading.only_element(self)
+        return xp.detached.marked(xp.reading.only_element(self), self)
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(xp.reading.only_element(self))
 
     def __int__(self) -> int:
         return int(self.item())
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(xp.detached.converted(xp.reading.only_element(self), self))
 
     def __complex__(self) -> complex:
-        return complex(self.item())
+        return complex(xp.detached.converted(xp.reading.only_element(self), self))
 
     def __index__(self) -> int:
         if self.ndim or self.dtype not in dtypes.INTEGRAL:
@@ -162,7 +162,7 @@ class Tensor:
         return xp.printing.describe(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
+        return format(xp.reading.only_element(self), spec) if spec else str(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -245,6 +245,12 @@ class Tensor:
     __ne__ = _operator("not_equal")  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
 
+    def __divmod__(self, other: TensorLike) -> tuple["Tensor", "Tensor"]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: TensorLike) -> tuple["Tensor", "Tensor"]:
+        return xp.floor_divide(other, self), xp.remainder(other, self)
+
     def __neg__(self) -> "Tensor":
         return xp.negative(self)
 
@@ -324,17 +330,11 @@ class Tensor:
     conjugate = conj
 
 
-class _Part(Tensor):
-    """`x.real` or `x.imag`. NumPy's are views and this is a copy, so assignment would be lost."""
-
-    __slots__ = ()
-
-    @classmethod
-    def of(cls, x: Tensor) -> Self:
-        return cls(x.buffer, x.layout, x.offset)
-
-    def __setitem__(self, key: Any, value: TensorLike) -> None:
-        raise ValueError("x.real and x.imag are copies; assign to x itself, or to a copy() of this")
+def _read_only(part: Tensor) -> Tensor:
+    """NumPy's `real` and `imag` are views. These are copies, so a write to one would be lost."""
+    buffer = ReadOnlyBuffer(part.buffer.context, None, part.buffer.layout)
+    buffer.take_contents(part.buffer)
+    return Tensor(buffer, part.layout, part.offset)
 
 
 _OPERAND_TYPES = (Tensor, float, int, complex, np.ndarray, np.generic, list, tuple)

@@ -7,6 +7,7 @@ import opwire.array_api as xp
 from opwire.array_api.arguments import wrap_axes
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast, floating
+from opwire.array_api.statistics import root
 from opwire.array_api.tensor import Axes, Tensor
 from opwire.linalg.factorizations import svdvals
 from opwire.prims import dtypes
@@ -21,14 +22,14 @@ def _squared_magnitude(x: Tensor) -> Tensor:
 
 def _vector_norm(x: Tensor, axis: Axes, keepdims: bool, order: float) -> Tensor:
     if order == 2:
-        return xp.sqrt(xp.sum(_squared_magnitude(x), axis, keepdims=keepdims))
+        return root(xp.sum(_squared_magnitude(x), axis, keepdims=keepdims))
     if order == 0:
         return xp.sum(x != 0, axis, keepdims=keepdims)
     if order == 1 or (order == math.inf and not x.size):
         return xp.sum(xp.abs(x), axis, keepdims=keepdims)
     if math.isinf(order):
         return (xp.max if order > 0 else xp.min)(xp.abs(x), axis, keepdims=keepdims)
-    return xp.sum(xp.abs(x) ** order, axis, keepdims=keepdims) ** (1 / order)
+    return root(xp.sum(xp.abs(x) ** order, axis, keepdims=keepdims), order)
 
 
 # Each matrix norm is a vector norm of some values: how to find them, and that norm's order.

@@ -143,10 +143,10 @@ def hardswish(x: Tensor) -> Tensor:
 
 
 @api("nn")
-def glu(x: Tensor, axis: int = -1) -> Tensor:
+def glu(x: Tensor, axis: int = -1, *, dim: int | None = None) -> Tensor:
     """The first half of `x` along `axis`, times the sigmoid of the second."""
     dtype, (x,) = widened(x)
-    axis = wrap_axis(axis, x.shape)
+    axis = wrap_axis(axis if dim is None else dim, x.shape)
     half, odd = divmod(x.shape[axis], 2)
     if odd:
         raise ValueError(f"axis {axis} of shape {x.shape} is odd; expected an even extent")
@@ -162,12 +162,12 @@ def _softmax(x: Tensor, axis: int, dtype: Any, *, log: bool) -> Tensor:
 
 
 @api("nn")
-def softmax(x: Tensor, axis: int = -1, *, dtype: Any = None) -> Tensor:
+def softmax(x: Tensor, axis: int = -1, *, dim: int | None = None, dtype: Any = None) -> Tensor:
     """exp(x) scaled to sum to 1 along `axis`, after a cast to `dtype` if one is given."""
-    return _softmax(x, axis, dtype, log=False)
+    return _softmax(x, axis if dim is None else dim, dtype, log=False)
 
 
 @api("nn")
-def log_softmax(x: Tensor, axis: int = -1, *, dtype: Any = None) -> Tensor:
+def log_softmax(x: Tensor, axis: int = -1, *, dim: int | None = None, dtype: Any = None) -> Tensor:
     """The logarithm of `softmax`, finite even where that underflows."""
-    return _softmax(x, axis, dtype, log=True)
+    return _softmax(x, axis if dim is None else dim, dtype, log=True)

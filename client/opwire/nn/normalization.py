@@ -9,6 +9,7 @@ from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind, bind_all, copy_into
 from opwire.array_api.promotion import cast, floating, scalar, tensor
 from opwire.array_api.tensor import Tensor
+from opwire.linalg.norms import vector_norm
 from opwire.nn.geometry import PerAxis
 from opwire.nn.precision import widened
 from opwire.prims import dtypes
@@ -179,27 +180,25 @@ def instance_norm(
 
 
 @api("nn")
-def normalize(x: Tensor, p: float = 2.0, axis: PerAxis = 1, eps: float = 1e-12) -> Tensor:
+def normalize(
+    x: Tensor, p: float = 2.0, axis: PerAxis = 1, eps: float = 1e-12, *, dim: PerAxis | None = None
+) -> Tensor:
     """x over its p-norm along `axis`, or over `eps` if that is larger."""
     if not p > 0:
         raise ValueError(f"p is {p}; expected a positive number, or infinity")
     dtype, (x,) = widened(x)
-    if p == math.inf:
-        norm = xp.max(xp.abs(x), axis, keepdims=True)
-    else:
-        total = xp.sum(xp.square(x) if p == 2 else xp.abs(x) ** float(p), axis, keepdims=True)
-        # The root has no derivative at zero.
-        vanishes = total == 0
-        norm = xp.where(vanishes, 0, xp.where(vanishes, 1, total) ** (1 / float(p)))
+    norm = vector_norm(x, axis=axis if dim is None else dim, keepdims=True, ord=p)
     return cast(x / xp.maximum(norm, float(eps)), dtype)
 
 
 @api("nn")
-def cosine_similarity(x1: Tensor, x2: Tensor, axis: int = 1, eps: float = 1e-8) -> Tensor:
+def cosine_similarity(
+    x1: Tensor, x2: Tensor, axis: int = 1, eps: float = 1e-8, *, dim: int | None = None
+) -> Tensor:
     """The cosine of the angle between the vectors along `axis`. The operands broadcast."""
     dtype, operands = widened(x1, x2)
     shape = xp.broadcast_shapes(*(x.shape for x in operands))
-    axis = wrap_axis(axis, shape) - len(shape)
+    axis = wrap_axis(axis if dim is None else dim, shape) - len(shape)
     # Only along `axis` does broadcasting change a norm.
     lane = (shape[axis], *[1] * (-axis - 1))
     first, second = (

@@ -110,7 +110,7 @@ def pad(
     def cropped(x: Tensor) -> Tensor:
         return x[(..., *(slice(max(-a, 0), b if b < 0 else None) for a, b in pairs))]
 
-    widths = [(max(a, 0), max(b, 0)) for a, b in pairs] or 0
+    widths = [(max(a, 0), max(b, 0)) for a, b in pairs]
     if mode == "circular":  # what is cropped does not wrap round
         return xp.pad(cropped(x), widths, "wrap")
     return cropped(xp.pad(x, widths, _PAD_MODES[mode], constant_values=value or 0))

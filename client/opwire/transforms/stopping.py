@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.tracing import innermost
 from opwire.transforms.batching import Batched
@@ -11,10 +12,12 @@ from opwire.transforms.trees import map_leaves
 
 def stop_gradient(x: Any) -> Any:
     """A copy of a tensor, or of a tree of them, that is a constant to every derivative."""
-    return map_leaves(lambda leaf: _detached(leaf) if isinstance(leaf, Tensor) else leaf, x)
+    return map_leaves(_detached, x)
 
 
-def _detached(x: Tensor) -> Tensor:
+def _detached(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return x.real if isinstance(x, DetachedFloat) else x
     trace = innermost([x])
     tracer = trace and trace.tracer_of(x)
     if isinstance(tracer, Varying):

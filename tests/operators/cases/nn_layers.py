@@ -30,6 +30,8 @@ CASES = [
         Sample(IMAGES, 1),
         errors=[Raises(ValueError, "expected an even extent", Sample(IMAGES, 2))],
     ),
+    case("unfold", Sample(IMAGES, 2), Sample(normal(2, 6, 7), (2, 3), (2, 1), (1, 0), 2)),
+    case("fold", Sample(normal(2, 8, 12), (4, 5), 2), Sample(normal(9, 9), 5, 3, 1, 1, 2)),
     case(
         "conv_transpose1d",
         Sample(normal(2, 4, 9), normal(4, 3, 3), normal(6), 3, 1, 2, 2, 2),
