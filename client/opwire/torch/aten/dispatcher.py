@@ -1,0 +1,177 @@
+"""Hands the tables to PyTorch's dispatcher, and finds a way to run each operator they lack."""
+
+import threading
+import warnings
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+
+from opwire.array_api.promotion import cast
+from opwire.array_api.tensor import Tensor
+from opwire.torch.aten.memory import resize
+from opwire.torch.aten.schemas import functional_form, in_place_form, out_names
+from opwire.torch.aten.table import (
+    DIRECT,
+    KERNELS,
+    LAYERED,
+    LOWERINGS,
+    Function,
+    Operator,
+    call_lowering,
+    raised,
+)
+from opwire.torch.device import NAME
+from opwire.torch.tensors import TORCH_DTYPES, dtype_of, to_opwire, write
+from opwire.wire.errors import OpwireError
+
+_KEY = "PrivateUse1"
+# A decomposition may call its own operator on simpler arguments, but not this many times over.
+_MAX_NESTING = 6
+
+# Registrations last as long as these do.
+_libraries: list[torch.library.Library] = []
+
+
+class _Nesting(threading.local):
+    def __init__(self) -> None:
+        self.operators: list[Operator] = []
+
+
+_nesting = _Nesting()
+
+
+def install() -> None:
+    library, everything = (torch.library.Library(name, "IMPL") for name in ("aten", "_"))
+    _libraries.extend((library, everything))
+    direct = [op for op in LOWERINGS if op in DIRECT or not _checks_then_calls_out(op)]
+    in_place = filter(None, map(in_place_form, DIRECT))
+    for op in {*KERNELS, *direct, *in_place}:
+        library.impl(op, _implementation(op), _KEY)
+    for (op, key), function in LAYERED.items():
+        library.impl(op, function, key)
+    everything.fallback(lambda op, *args, **kwargs: _implementation(op)(*args, **kwargs), _KEY)
+    everything.fallback(torch.library.fallthrough_kernel, f"Autocast{_KEY}")
+
+
+def _checks_then_calls_out(op: Operator) -> bool:
+    """Whether PyTorch checks the arguments and lays out the results, then calls the `out=` form."""
+    return bool(op.has_kernel_for_dispatch_key("CompositeExplicitAutogradNonFunctional"))
+
+
+@cache
+def _implementation(op: Operator) -> Function:
+    function = _derived(op)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except (TypeError, ValueError, OverflowError) as error:
+            if isinstance(error, OpwireError):
+                raise
+            # PyTorch reports bad arguments so, and programs catch that.
+            raise RuntimeError(f"{op}: {error}") from error
+
+    return run
+
+
+def _derived(op: Operator) -> Function:
+    if op in KERNELS:
+        return KERNELS[op]
+    if lowering := LOWERINGS.get(op):
+        return lambda *args, **kwargs: raised(call_lowering(lowering, args, kwargs))
+    pure = functional_form(op)
+    if pure is not None and (pure in LOWERINGS or pure in KERNELS or pure in decomposition_table):
+        return partial(_into_out if out_names(op) else _in_place, op, _values_of(pure))
+    if op in decomposition_table:
+        return partial(_decomposed, op)
+    if pure is not None and not out_names(op):
+        return partial(_in_place, op, lambda args, kwargs: to_opwire(pure(*args, **kwargs)))
+    return partial(_missing, pure or op)
+
+
+def _values_of(pure: Operator) -> Function:
+    """A function from the operator's arguments to its results as opwire tensors."""
+    if pure in LOWERINGS:
+        return partial(call_lowering, LOWERINGS[pure])
+    function = _derived(pure)
+
+    def values(args: Any, kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        # The detour gives each result a buffer that no argument has.
+        return call_lowering(lambda _, x: x, (list(args), _listed(result)), {})
+
+    return values
+
+
+def _listed(result: Any) -> Any:
+    return list(result) if isinstance(result, tuple) else result
+
+
+def _in_place(op: Operator, values: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    target: torch.Tensor = args[0]
+    result = values(args, kwargs)
+    if result.shape != target.shape:
+        raise RuntimeError(
+            f"output with shape {list(target.shape)} doesn't match "
+            f"the broadcast shape {list(result.shape)}"
+        )
+    _store(target, result)
+    return target
+
+
+def _into_out(op: Operator, values: Function, /, *args: Any, **kwargs: Any) -> Any:
+    targets = [kwargs.pop(name) for name in out_names(op)]
+    if _takes_dtype_from_out(op) and kwargs.get("dtype") is None:
+        kwargs["dtype"] = targets[0].dtype
+    results = values(args, kwargs)
+    for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
+        if result is None:
+            continue
+        if target.shape != result.shape:
+            if target.numel():
+                warnings.warn(
+                    f"{op}: an output of shape {list(target.shape)} was resized "
+                    f"to {list(result.shape)}",
+                    stacklevel=3,
+                )
+            resize(target, result.shape)
+        _store(target, result)
+    return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+@cache
+def _takes_dtype_from_out(op: Operator) -> bool:
+    pure = functional_form(op)
+    return len(out_names(op)) == 1 and any(
+        x.name == "dtype" and x.kwarg_only and "norm" not in op.name()
+        for x in pure._schema.arguments
+    )
+
+
+def _store(target: torch.Tensor, result: Tensor) -> None:
+    dtype = TORCH_DTYPES[result.dtype]
+    if dtype is not target.dtype and not torch.can_cast(dtype, target.dtype):
+        raise RuntimeError(
+            f"result type {dtype} can't be cast to the desired output type {target.dtype}"
+        )
+    write(target, cast(result, dtype_of(target.dtype)))
+
+
+def _decomposed(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    running = _nesting.operators
+    if running.count(op) >= _MAX_NESTING:
+        _missing(op)
+    running.append(op)
+    try:
+        return decomposition_table[op](*args, **kwargs)
+    finally:
+        running.pop()
+
+
+def _missing(op: Operator, /, *_: Any, **__: Any) -> None:
+    raise NotImplementedError(
+        f"the operator {op} is not implemented for the {NAME} device; "
+        "move its operands to the CPU to run it there"
+    )

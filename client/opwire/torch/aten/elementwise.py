@@ -1,0 +1,271 @@
+"""Elementwise operators."""
+
+import math
+from functools import partial
+from typing import Any
+
+import opwire.array_api as xp
+from opwire import prims
+from opwire.array_api.dispatch import bind
+from opwire.array_api.promotion import cast
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.prims.core import Primitive
+from opwire.torch.aten.memory import filler
+from opwire.torch.aten.operands import (
+    Operand,
+    common_dtype,
+    number,
+    pointwise,
+    promoted,
+    widened,
+)
+from opwire.torch.aten.table import lowering
+
+for _name in (
+    "reciprocal", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos",
+    "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc",
+    "sigmoid", "atan2",
+):  # fmt: skip
+    lowering(_name, direct=True)(partial(pointwise, getattr(prims, _name), inexact=True))
+lowering("copysign.Tensor")(partial(pointwise, prims.copysign, inexact=True))
+
+for _names, _primitive in {
+    "abs": prims.abs,
+    "neg": prims.negative,
+    "ceil": prims.ceil,
+    "floor": prims.floor,
+    "trunc": prims.trunc,
+    "round": prims.round,
+    "isnan": prims.isnan,
+    "isinf": prims.isinf,
+    "relu": prims.relu,
+    "silu": prims.silu,
+    "mish": prims.mish,
+    "_conj_physical": prims.conj,
+    "maximum": prims.maximum,
+    "minimum": prims.minimum,
+    "hypot": prims.hypot,
+    "logaddexp": prims.logaddexp,
+    "nextafter": prims.nextafter,
+    "complex": prims.make_complex,
+    "floor_divide": prims.floor_divide,
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": prims.remainder,
+    "bitwise_not": prims.bitwise_invert,
+    "bitwise_and.Tensor": prims.bitwise_and,
+    "bitwise_or.Tensor": prims.bitwise_or,
+    "bitwise_xor.Tensor": prims.bitwise_xor,
+    "bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar": prims.bitwise_left_shift,
+    "bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar": prims.bitwise_right_shift,
+    "eq.Tensor eq.Scalar": prims.equal,
+    "ne.Tensor ne.Scalar": prims.not_equal,
+    "lt.Tensor lt.Scalar": prims.less,
+    "le.Tensor le.Scalar": prims.less_equal,
+    "gt.Tensor gt.Scalar": prims.greater,
+    "ge.Tensor ge.Scalar": prims.greater_equal,
+}.items():
+    lowering(_names, direct=True)(partial(pointwise, _primitive))
+
+
+def _logical(primitive: Primitive, *operands: Tensor) -> Tensor:
+    return pointwise(primitive, *(number(x, dtypes.bool_) for x in operands))
+
+
+lowering("logical_not")(partial(_logical, prims.bitwise_invert))
+for _name in ("and", "or", "xor"):
+    lowering(f"logical_{_name}")(partial(_logical, getattr(prims, f"bitwise_{_name}")))
+
+
+def _scaling(primitive: Primitive, x: Operand, y: Operand, inexact: bool = False) -> Tensor:
+    """A product or quotient. A single factor, such as a loss scale, may not fit 16 bits."""
+    dtype = common_dtype(x, y, inexact=inexact)
+    if dtype in dtypes.HALF and not all(isinstance(z, Tensor) and z.dtype is dtype for z in (x, y)):
+        wide = (number(z, dtypes.float32) for z in (x, y))
+        return number(pointwise(primitive, *wide), dtype)
+    return pointwise(primitive, x, y, inexact=inexact)
+
+
+@lowering("mul.Tensor mul.Scalar", direct=True)
+def multiply(x: Operand, y: Operand) -> Tensor:
+    return _scaling(prims.multiply, x, y)
+
+
+def _combined(primitive: Primitive, x: Operand, y: Operand, alpha: Any = 1) -> Tensor:
+    if alpha != 1:
+        dtype = common_dtype(x, y)
+        if isinstance(alpha, float) and dtype not in dtypes.INEXACT:
+            raise TypeError(f"alpha is {alpha}; expected an integer for {dtype} operands")
+        wide = dtypes.accumulator(dtype)
+        y = pointwise(prims.multiply, number(y, wide), number(alpha, wide))
+        return number(pointwise(primitive, number(x, wide), y), dtype)
+    return pointwise(primitive, x, y)
+
+
+lowering("add.Tensor add.Scalar", direct=True)(partial(_combined, prims.add))
+lowering("sub.Tensor sub.Scalar", direct=True)(partial(_combined, prims.subtract))
+
+
+@lowering("rsub.Tensor rsub.Scalar")
+def _rsub(x: Operand, y: Operand, alpha: Any = 1) -> Tensor:
+    return _combined(prims.subtract, y, x, alpha)
+
+
+@lowering("div.Tensor div.Scalar div.Tensor_mode", direct=True)
+def _divide(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return _scaling(prims.divide, x, y, inexact=True)
+    if rounding_mode == "floor":
+        return pointwise(prims.floor_divide, x, y)
+    if rounding_mode != "trunc":
+        raise ValueError(f"rounding_mode is {rounding_mode!r}; expected None, 'trunc' or 'floor'")
+    x, y = promoted(x, y)
+    return xp.trunc(x / y) if x.dtype in dtypes.INEXACT else (x - _fmod(x, y)) // y
+
+
+@lowering("fmod.Tensor")
+def _fmod(x: Operand, y: Operand) -> Tensor:
+    x, y = promoted(x, y)
+    if x.dtype in dtypes.FLOATING:
+        return xp.copysign(abs(x) % abs(y), x)
+    rest = x % y
+    return xp.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
+
+
+@lowering("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", direct=True)
+def _power(x: Operand, y: Operand) -> Tensor:
+    dtype = common_dtype(x, y)
+    if isinstance(y, Tensor):
+        if dtype not in dtypes.SIGNED:
+            return pointwise(prims.pow, x, y)
+        x, y = promoted(x, y)
+        # A negative power of an integer rounds to zero, unless the base is 1 or -1.
+        return xp.where((y < 0) & (abs(x) != 1), 0, x ** xp.where(y < 0, y & 1, y))
+    x = number(x, dtype)
+    if dtype in dtypes.INTEGRAL and y.real < 0:
+        raise ValueError("Integers to negative integer powers are not allowed.")
+    if y == 3 and dtype not in dtypes.HALF:
+        return pointwise(prims.multiply, pointwise(prims.square, x), x)
+    special = {2: prims.square, 0.5: prims.sqrt, -0.5: prims.rsqrt, -1: prims.reciprocal}
+    return pointwise(special[y], x) if y in special else pointwise(prims.pow, x, y)  # type: ignore[index]
+
+
+@lowering("addcmul", direct=True)
+def _addcmul(x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
+    dtype = common_dtype(x, y, z)
+    x, y, z = (number(t, dtypes.accumulator(dtype)) for t in (x, y, z))
+    scaled = y if value == 1 else multiply(y, number(value, y.dtype))
+    return number(pointwise(prims.add, x, multiply(scaled, z)), dtype)
+
+
+@lowering("addcdiv", direct=True)
+def _addcdiv(x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
+    dtype = common_dtype(x, y, z)
+    x, y, z = (number(t, dtypes.accumulator(dtype)) for t in (x, y, z))
+    quotient = pointwise(prims.divide, multiply(y, value), z)
+    return number(pointwise(prims.add, x, quotient), dtype)
+
+
+@lowering("lerp.Scalar lerp.Tensor", direct=True)
+def _lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    dtype = common_dtype(start, end, weight)
+    start, end = widened(start), widened(end)
+    gap = pointwise(prims.subtract, end, start)
+    # Going from the nearer end makes weights of 0 and 1 exact.
+    if isinstance(weight, Tensor):
+        weight = number(weight, gap.dtype)
+        result = xp.where(abs(weight) < 0.5, start + weight * gap, end + (weight - 1) * gap)
+    elif abs(weight) < 0.5:
+        result = pointwise(prims.add, start, multiply(gap, weight))
+    else:
+        result = pointwise(prims.add, end, multiply(gap, weight - 1))
+    return number(result, dtype)
+
+
+@lowering("where.self", direct=True)
+def _where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
+    if condition.dtype is dtypes.uint8:
+        condition = cast(condition, dtypes.bool_)
+    return bind(prims.where, condition, *promoted(x, y))
+
+
+@lowering("masked_fill.Scalar masked_fill.Tensor", direct=True)
+def _masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return bind(prims.where, mask, filler(value, x.dtype), x)
+
+
+@lowering("clamp clamp.Tensor", direct=True)
+def _clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    bounds = [bound for bound in (low, high) if bound is not None]
+    if not bounds:
+        raise ValueError("min and max are both None; expected at least one")
+    x = number(x, common_dtype(x, *bounds))
+    x = x if low is None else pointwise(prims.maximum, x, low)
+    return x if high is None else pointwise(prims.minimum, x, high)
+
+
+lowering("clamp_min clamp_min.Tensor", direct=True)(partial(pointwise, prims.maximum))
+lowering("clamp_max clamp_max.Tensor", direct=True)(partial(pointwise, prims.minimum))
+
+
+@lowering("hardtanh", direct=True)
+def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+    return _clamp(x, number(low, x.dtype), number(high, x.dtype))
+
+
+@lowering("fmax")
+def _fmax(x: Tensor, y: Tensor) -> Tensor:
+    x, y = promoted(x, y)
+    return xp.where((x > y) | xp.isnan(y), x, y)
+
+
+@lowering("fmin")
+def _fmin(x: Tensor, y: Tensor) -> Tensor:
+    x, y = promoted(x, y)
+    return xp.where((x < y) | xp.isnan(y), x, y)
+
+
+@lowering("sign sgn")
+def _sign(x: Tensor) -> Tensor:
+    return x if x.dtype is dtypes.bool_ else xp.where(xp.isnan(x), 0, xp.sign(x))
+
+
+@lowering("signbit")
+def _signbit(x: Tensor) -> Tensor:
+    return xp.signbit(x) if x.dtype in dtypes.FLOATING else x < 0
+
+
+@lowering("round.decimals")
+def _round(x: Tensor, *, decimals: int) -> Tensor:
+    wide, scale = widened(x), 10.0 ** abs(decimals)
+    rounded = xp.round(wide / scale) * scale if decimals < 0 else xp.round(wide * scale) / scale
+    return cast(rounded, x.dtype)
+
+
+@lowering("exp2")
+def _exp2(x: Tensor) -> Tensor:
+    return pointwise(prims.pow, 2.0, x, inexact=True)
+
+
+@lowering("angle")
+def _angle(x: Tensor) -> Tensor:
+    (x,) = promoted(x, inexact=True)
+    if x.dtype in dtypes.COMPLEX:
+        return xp.atan2(xp.imag(x), xp.real(x))
+    return xp.where(xp.isnan(x), x, cast(x < 0, x.dtype) * math.pi)
+
+
+@lowering("polar")
+def _polar(length: Tensor, angle: Tensor) -> Tensor:
+    return bind(prims.make_complex, length * xp.cos(angle), length * xp.sin(angle))
+
+
+@lowering("gelu", direct=True)
+def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate is {approximate!r}; expected 'none' or 'tanh'")
+    return pointwise(prims.gelu if approximate == "none" else prims.gelu_tanh, x)
+
+
+@lowering("threshold_backward", direct=True)
+def _threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return _where(pointwise(prims.less_equal, x, threshold), 0, grad)

@@ -1,0 +1,212 @@
+"""Allocation, views, copies and reads."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+import opwire.array_api as xp
+from opwire import prims
+from opwire.array_api.dispatch import bind, copy_into
+from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.prims.dtypes import DType
+from opwire.prims.layout import Layout, Shape, dense
+from opwire.torch.aten.operands import Operand
+from opwire.torch.aten.table import KERNELS, kernel, lowering, operators
+from opwire.torch.device import NAME, require_index
+from opwire.torch.tensors import (
+    CPU_KEYS,
+    bytes_reached,
+    dtype_of,
+    from_opwire,
+    host_array,
+    host_tensor,
+    layout_of,
+    memory_order,
+    new_storage,
+    tensor_over,
+    to_opwire,
+    write,
+)
+
+_CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
+
+for _op in operators(
+    "view as_strided _reshape_alias unfold view_as_real view_as_complex is_set_to "
+    "set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor"
+):
+    KERNELS[_op] = partial(_op._handle.redispatch_boxed, CPU_KEYS)
+
+
+def _order(memory_format: Any, like: Layout | None = None) -> Shape | None:
+    if like is not None and memory_format in (None, torch.preserve_format):
+        return memory_order(like)
+    return _CHANNELS_LAST.get(memory_format)
+
+
+def require_options(device: torch.device | None = None, layout: Any = None, **_: Any) -> None:
+    """Check what every factory takes besides a dtype."""
+    require_index(device)
+    if layout not in (None, torch.strided):
+        raise NotImplementedError(f"layout {layout} is not implemented for the {NAME} device")
+
+
+@kernel("empty_strided")
+def empty_strided(
+    size: Sequence[int], stride: Sequence[int], *, dtype: Any = None, **options: Any
+) -> torch.Tensor:
+    require_options(**options)
+    dtype = dtype or torch.get_default_dtype()
+    if min(stride, default=0) < 0:
+        raise ValueError(f"stride is {stride}; expected none to be negative")
+    nbytes = bytes_reached(layout_of(dtype, tuple(size), tuple(stride)))
+    return tensor_over(new_storage(nbytes), dtype, size, stride)
+
+
+@kernel("empty.memory_format")
+def empty(size: Sequence[int], *, memory_format: Any = None, **options: Any) -> torch.Tensor:
+    strides = dense(dtypes.uint8, tuple(size), _order(memory_format)).strides
+    return empty_strided(size, strides, **options)
+
+
+@kernel("_efficientzerotensor")
+def _efficient_zeros(size: Sequence[int], **options: Any) -> torch.Tensor:
+    return empty(size, **options).zero_()
+
+
+@kernel("set_")
+def _clear(x: torch.Tensor) -> torch.Tensor:
+    return x.set_(new_storage(0), 0, (0,), (1,))
+
+
+@kernel("resize_")
+def resize(x: torch.Tensor, size: Sequence[int], *, memory_format: Any = None) -> torch.Tensor:
+    if x.shape == tuple(size) and memory_format is None:
+        return x
+    layout = dense(dtype_of(x.dtype), tuple(size), _order(memory_format))
+    storage, offset = x.untyped_storage(), int(x.storage_offset())
+    if (needed := bytes_reached(layout, offset)) > storage.nbytes():
+        _grow(storage, needed)
+    KERNELS[operators("set_.source_Storage_storage_offset")[0]](
+        x, storage, offset, layout.shape, layout.strides
+    )
+    return x
+
+
+def _grow(storage: Any, nbytes: int) -> None:
+    """Enlarge a storage where it stands, so that all its views follow."""
+    old = storage.opwire_buffer
+    buffer = None
+    if old is not None and old.layout.nbytes:
+        kept = Tensor(old, dense(dtypes.uint8, (old.layout.nbytes,)), 0)
+        grown = xp.zeros(nbytes, dtype=dtypes.uint8, device=old.context)
+        copy_into([grown[: kept.size]], [kept])
+        buffer = grown.buffer
+    storage._swap_data_ptr_(new_storage(nbytes))
+    storage.opwire_buffer = buffer
+
+
+def uploaded(x: torch.Tensor) -> Tensor:
+    """A tensor of the CPU or the device as one of opwire's."""
+    return xp.asarray(host_array(x)) if x.is_cpu else to_opwire(x)
+
+
+@kernel("copy_")
+def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    if not isinstance(source, torch.Tensor):
+        return fill_(target, source)
+    if target.is_cpu:
+        return target.copy_(host_tensor(to_opwire(source).numpy()))
+    original = uploaded(source)
+    values = xp.broadcast_to(cast(original, dtype_of(target.dtype)), target.shape)
+    unused = target.untyped_storage().opwire_buffer is None  # type: ignore[attr-defined]
+    if unused and values.buffer is original.buffer and not source.is_cpu:
+        order = memory_order(layout_of(target.dtype, target.shape, target.stride()))
+        values = bind(prims.copy, values, order=order)  # the target is about to adopt it
+    write(target, values)
+    return target
+
+
+@kernel("_copy_from")
+def _copy_from(source: torch.Tensor, target: torch.Tensor, _: bool = False) -> torch.Tensor:
+    return copy_(target, source)
+
+
+@kernel("_to_copy")
+def _to_copy(
+    x: torch.Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    memory_format: Any = None,
+    **options: Any,
+) -> torch.Tensor:
+    device = device or x.device
+    if device.type != NAME or x.is_cpu:
+        layout = options.get("layout")
+        like = torch.empty_like(
+            x, dtype=dtype, device=device, layout=layout, memory_format=memory_format
+        )
+        return like.copy_(x)
+    require_options(device, **options)
+    source = to_opwire(x)
+    order = _order(memory_format, source.layout)
+    if dtype in (None, x.dtype):
+        return from_opwire(bind(prims.copy, source, order=order))
+    return from_opwire(bind(prims.cast, source, dtype=dtype_of(dtype), order=order))
+
+
+@lowering("clone")
+def clone(x: Tensor, *, memory_format: Any = None) -> Tensor:
+    return bind(prims.copy, x, order=_order(memory_format, x.layout))
+
+
+@kernel("_local_scalar_dense")
+def _item(x: torch.Tensor) -> Any:
+    return to_opwire(x).item()
+
+
+def filler(value: Operand, dtype: DType) -> Tensor:
+    """The value to fill with, which must fit `dtype` unless it is a tensor."""
+    if isinstance(value, Tensor):
+        if value.ndim:
+            raise ValueError(f"value has shape {value.shape}; expected a number or shape ()")
+        return cast(value, dtype)
+    if dtype in dtypes.UNSIGNED and isinstance(value, int) and value < 0:
+        value += 1 << 8 * dtype.itemsize
+    return scalar(value, dtype)
+
+
+@kernel("fill_.Scalar fill_.Tensor zero_")
+def fill_(x: torch.Tensor, value: Any = 0) -> torch.Tensor:
+    value = to_opwire(value) if isinstance(value, torch.Tensor) else value
+    # Filling is the one write that PyTorch allows into a broadcast.
+    target = x
+    if 0 in x.stride():
+        shape = [n if step else min(n, 1) for n, step in zip(x.shape, x.stride(), strict=True)]
+        target = x.as_strided(shape, x.stride())
+    values = filler(value, dtype_of(x.dtype))
+    if values.buffer.writable:
+        values = bind(prims.copy, values)
+    write(target, xp.broadcast_to(values, target.shape))
+    return x
+
+
+@lowering("arange.start_step")
+def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
+    require_options(**options)
+    whole = all(isinstance(n, int) for n in (start, end, step))
+    if not step or (end - start) * step < 0:
+        raise ValueError(f"step is {step}; expected one that leads from {start} to {end}")
+    dtype = dtype_of(dtype or (torch.int64 if whole else None))
+    length = len(range(start, end, step)) if whole else -int((start - end) / step // 1)
+    exact = dtypes.int64 if whole or dtype in dtypes.INTEGRAL else dtypes.float64
+    return bind(prims.arange, scalar(start, exact), scalar(step, exact), length=length, dtype=dtype)
+
+
+@kernel("record_stream")
+def _record_stream(*_: Any) -> None:
+    """The engine orders a tensor's uses across streams by itself."""

@@ -1,0 +1,109 @@
+"""PyTorch's rules for operands: type promotion, result strides, numbers and dimensions."""
+
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from typing import Any, TypeAlias
+
+import torch
+
+from opwire import prims
+from opwire.array_api.dispatch import bind
+from opwire.array_api.promotion import scalar
+from opwire.array_api.tensor import Scalar, Tensor
+from opwire.prims import dtypes
+from opwire.prims.core import Primitive, broadcast_shapes
+from opwire.prims.dtypes import DType
+from opwire.prims.layout import Layout, Shape
+from opwire.torch.tensors import TORCH_DTYPES, dtype_of, memory_order
+
+Operand: TypeAlias = Tensor | Scalar
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def number(value: Operand, dtype: DType) -> Tensor:
+    """`value` as a tensor of `dtype`. An integer that does not fit wraps round."""
+    if isinstance(value, Tensor):
+        if value.layout.dtype is dtype:
+            return value
+        return bind(prims.cast, value, dtype=dtype, order=memory_order(value.layout))
+    if type(value) is int and dtype in dtypes.INTEGRAL:
+        span = 1 << 8 * dtype.itemsize
+        lowest = -span // 2 if dtype in dtypes.SIGNED else 0
+        value = (value - lowest) % span + lowest
+    return scalar(value, dtype)
+
+
+def common_dtype(*operands: Operand, inexact: bool = False) -> DType:
+    """The dtype in which the operands meet. With `inexact`, integers become the default float."""
+    kinds = [x.layout if isinstance(x, Tensor) else type(x) for x in operands]
+    return _plan(torch.get_default_dtype(), inexact, *kinds)[0]
+
+
+def promoted(*operands: Operand, inexact: bool = False) -> list[Tensor]:
+    dtype = common_dtype(*operands, inexact=inexact)
+    return [number(x, dtype) for x in operands]
+
+
+def pointwise(primitive: Primitive, *operands: Operand, inexact: bool = False) -> Tensor:
+    """An elementwise primitive, with the dtype and strides that PyTorch gives its result."""
+    kinds = [x.layout if isinstance(x, Tensor) else type(x) for x in operands]
+    dtype, order = _plan(torch.get_default_dtype(), inexact, *kinds)
+    return bind(primitive, *[number(x, dtype) for x in operands], order=order)
+
+
+def widened(x: Tensor) -> Tensor:
+    return number(x, dtypes.accumulator(x.dtype))
+
+
+@lru_cache(maxsize=8192)
+def _plan(default: torch.dtype, inexact: bool, *kinds: Any) -> tuple[DType, Shape | None]:
+    layouts = [x for x in kinds if isinstance(x, Layout)]
+    weak = {bool: torch.bool, int: torch.int64, float: default}
+    tiers = (
+        [weak.get(x) or _complex(default) for x in kinds if not isinstance(x, Layout)],
+        [TORCH_DTYPES[x.dtype] for x in layouts if not x.ndim],
+        [TORCH_DTYPES[x.dtype] for x in layouts if x.ndim],
+    )
+    dtype = reduce(_outranked, [reduce(torch.promote_types, tier) for tier in tiers if tier])
+    if inexact and not (dtype.is_floating_point or dtype.is_complex):
+        dtype = default
+    # The result is laid out as the first operand that spans it is.
+    shape = broadcast_shapes(*(x.shape for x in layouts))
+    spanning = (x for x in layouts if x.shape == shape and not x.overlaps_itself())
+    return dtype_of(dtype), next(map(memory_order, spanning), None)
+
+
+def _complex(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.complex64)
+
+
+def _outranked(lower: torch.dtype, higher: torch.dtype) -> torch.dtype:
+    """Numbers, then tensors of shape (), only count where they are of a wider kind."""
+    if torch.can_cast(lower, higher):
+        return higher
+    return _complex(higher) if higher.is_floating_point else torch.promote_types(lower, higher)
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """A non-negative axis. As in PyTorch, shape () counts as having one."""
+    rank = max(rank, 1)
+    if not -rank <= dim < rank:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], "
+            f"but got {dim})"
+        )
+    return dim % rank
+
+
+def axes_of(dims: Dims, rank: int) -> Shape:
+    """The ascending axes that a reduction covers. None or an empty list means all."""
+    listed = (dims,) if isinstance(dims, int) else dims
+    axes = sorted(axis_of(dim, rank) for dim in listed or range(rank))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"dim is {dims}; expected each dimension once")
+    return tuple(axes) if rank else ()
+
+
+def lanes(x: Tensor, dim: int) -> tuple[Tensor, int]:
+    """`x` with at least one axis, and the axis that `dim` names."""
+    return x if x.ndim else x.reshape(1), axis_of(dim, x.ndim)

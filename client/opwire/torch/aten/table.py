@@ -1,0 +1,90 @@
+"""How an ATen operator is given to the device.
+
+A `lowering` is written on opwire tensors, and a `kernel` on PyTorch's. Either takes the arguments
+of the operator's schema, less any trailing ones that have their default values.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from opwire import prims
+from opwire.array_api.dispatch import bind
+from opwire.array_api.tensor import Tensor
+from opwire.runtime.buffers import Buffer
+from opwire.torch.tensors import from_opwire, is_whole, to_opwire
+
+Operator: TypeAlias = Any
+Function: TypeAlias = Callable[..., Any]
+Defined = TypeVar("Defined", bound=Function)
+
+aten: Any = torch.ops.aten
+
+LOWERINGS: dict[Operator, Function] = {}
+KERNELS: dict[Operator, Function] = {}
+# Lowerings that check their own arguments, and so can skip PyTorch's checks and its allocation.
+DIRECT: set[Operator] = set()
+# Kernels for other dispatch keys than the device's own.
+LAYERED: dict[tuple[Operator, str], Function] = {}
+
+
+def operators(names: str) -> list[Operator]:
+    """The overloads that names such as "add.Tensor relu" stand for."""
+    parts = (name.partition(".") for name in names.split())
+    return [getattr(getattr(aten, name), overload or "default") for name, _, overload in parts]
+
+
+def lowering(names: str, *, direct: bool = False) -> Callable[[Defined], Defined]:
+    """Define pure operators. Their in-place and `out=` forms follow from the schemas."""
+
+    def define(function: Defined) -> Defined:
+        LOWERINGS.update(dict.fromkeys(operators(names), function))
+        DIRECT.update(operators(names) if direct else ())
+        return function
+
+    return define
+
+
+def kernel(names: str) -> Callable[[Defined], Defined]:
+    def define(function: Defined) -> Defined:
+        KERNELS.update(dict.fromkeys(operators(names), function))
+        return function
+
+    return define
+
+
+def call_lowering(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call it with PyTorch's arguments. Each tensor that it returns owns all of a new buffer."""
+    taken: list[Buffer] = []
+    if kwargs:
+        kwargs = {name: _lowered(value, taken) for name, value in kwargs.items()}
+    return _owned(function(*[_lowered(value, taken) for value in args], **kwargs), taken)
+
+
+def raised(result: Any) -> Any:
+    """What a lowering returned, as PyTorch's tensors."""
+    if isinstance(result, Tensor):
+        return from_opwire(result)
+    return type(result)(map(raised, result)) if type(result) in (tuple, list) else result
+
+
+def _lowered(value: Any, taken: list[Buffer]) -> Any:
+    if type(value) is list:
+        return tuple([_lowered(item, taken) for item in value])
+    if isinstance(value, torch.Tensor):
+        value = to_opwire(value)
+        taken.append(value.buffer)
+    return value
+
+
+def _owned(result: Any, taken: list[Buffer]) -> Any:
+    if isinstance(result, Tensor):
+        if result.buffer in taken or not is_whole(result):
+            return bind(prims.copy, result)
+        taken.append(result.buffer)
+    elif isinstance(result, tuple):
+        return tuple([_owned(item, taken) for item in result])
+    elif isinstance(result, list):
+        return [_owned(item, taken) for item in result]
+    return result

@@ -1,0 +1,185 @@
+"""PyTorch tensors as opwire's and back, sharing their memory.
+
+A device storage holds an opwire buffer, and PyTorch's own sizes, strides and offset make the view.
+A storage from `torch.empty` gets its buffer at first use, so that it can adopt a result as it is.
+"""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from opwire import prims
+from opwire.array_api.conversion import constant
+from opwire.array_api.creation import zeros
+from opwire.array_api.dispatch import bind, copy_into
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.prims.dtypes import DType
+from opwire.prims.layout import Layout, Shape, dense, strided
+from opwire.runtime.buffers import Buffer
+from opwire.torch.device import NAME
+from opwire.wire.pieces import Array
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()
+}
+_OPWIRE_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+# The CPU's kernels for views touch no element, so they serve this device too.
+CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
+_blank_tensor = torch._C._acc.create_empty_tensor
+_storage_at = torch._C._construct_storage_from_data_pointer
+_DEVICE = _blank_tensor((), torch.uint8).device
+
+
+class _Addresses:
+    """Made-up addresses, never used twice: libraries compare them to find shared memory."""
+
+    next = 2**56
+    lock = threading.RLock()
+
+
+def dtype_of(dtype: torch.dtype | None) -> DType:
+    """opwire's dtype for one of PyTorch's, or for its default."""
+    try:
+        return _OPWIRE_DTYPES[dtype or torch.get_default_dtype()]
+    except KeyError:
+        raise TypeError(
+            f"dtype {dtype} is not supported on {NAME}; expected one of {', '.join(dtypes.BY_NAME)}"
+        ) from None
+
+
+@lru_cache(maxsize=16384)
+def layout_of(dtype: torch.dtype, shape: Shape, strides: Shape) -> Layout:
+    layout = strided(dtype_of(dtype), tuple(shape), strides)
+    return dense(layout.dtype, layout.shape) if layout.contiguous else layout
+
+
+def bytes_reached(layout: Layout, offset: int = 0) -> int:
+    return (offset + layout.highest + 1) * layout.dtype.itemsize if layout.size else 0
+
+
+def new_storage(nbytes: int, buffer: Buffer | None = None) -> torch.UntypedStorage:
+    """A device storage. PyTorch's own constructor would need an allocator, which there is not."""
+    with _Addresses.lock:
+        address = _Addresses.next
+        _Addresses.next += (nbytes | 511) + 1
+    storage: Any = _storage_at(address, _DEVICE, nbytes)
+    storage.opwire_buffer = buffer
+    return storage  # type: ignore[no-any-return]
+
+
+def tensor_over(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int = 0,
+) -> torch.Tensor:
+    result: torch.Tensor = _blank_tensor((), dtype)
+    _set_storage(CPU_KEYS, result, storage, offset, shape, strides)
+    return result
+
+
+def from_opwire(x: Tensor) -> torch.Tensor:
+    """`x` as a device tensor that shares its memory. PyTorch has no reversed views: those copy."""
+    if x.layout.lowest or type(x.buffer.handle) is bytes:
+        x = bind(prims.copy, x)
+    buffer, layout = x.buffer, x.layout
+    strides = dense(layout.dtype, layout.shape).strides if layout.contiguous else layout.strides
+    if not layout.contiguous:  # an axis of one element may still be reversed
+        strides = tuple(map(abs, strides))
+    storage = new_storage(buffer.layout.nbytes, buffer)
+    return tensor_over(storage, TORCH_DTYPES[layout.dtype], layout.shape, strides, x.offset)
+
+
+def to_opwire(x: torch.Tensor) -> Tensor:
+    """A device tensor as an opwire tensor that shares its memory.
+
+    A CPU tensor of shape () becomes a constant, and a lazy conjugate or negation a copy.
+    """
+    if x.is_cpu and not x.ndim:
+        return constant(host_array(x), None)
+    result = _stored(x)
+    if x.is_conj():
+        result = bind(prims.conj, result)
+    return bind(prims.negative, result) if x.is_neg() else result
+
+
+def write(target: torch.Tensor, source: Tensor) -> None:
+    """Give `target` the values of `source`, which has its dtype and shape and is used up."""
+    if target.is_conj():
+        source = bind(prims.conj, source)
+    if target.is_neg():
+        source = bind(prims.negative, source)
+    storage = _storage_of(target)
+    if storage.opwire_buffer is None and not target.storage_offset():
+        layout = layout_of(target.dtype, target.shape, target.stride())
+        if storage.nbytes() == layout.nbytes and not layout.overlaps_itself():
+            if source.layout is not layout or not is_whole(source):
+                source = bind(prims.copy, source, order=memory_order(layout))
+            storage.opwire_buffer = source.buffer
+            return
+    copy_into([_stored(target)], [source])
+
+
+def is_whole(x: Tensor) -> bool:
+    """Whether `x` is all of a writable buffer, either row-major or as its primitive laid it out."""
+    layout, made = x.layout, x.buffer.layout
+    return x.buffer.writable and (
+        layout is made or (layout.contiguous and layout.nbytes == made.nbytes)
+    )
+
+
+@lru_cache(maxsize=4096)
+def memory_order(layout: Layout) -> Shape | None:
+    """The axes from outermost in memory to innermost, or None for row-major."""
+    # Axes that are broadcast or hold one element have no say, and keep their places.
+    moving = [a for a, n in enumerate(layout.shape) if n > 1 and layout.strides[a]]
+    order = list(range(layout.ndim))
+    for place, axis in zip(moving, sorted(moving, key=lambda a: -layout.strides[a]), strict=True):
+        order[place] = axis
+    return None if order == sorted(order) else tuple(order)
+
+
+def host_array(x: torch.Tensor) -> Array:
+    """The values of a CPU tensor, without a copy."""
+    if x.dtype is torch.bfloat16:
+        return x.detach().resolve_neg().view(torch.int16).numpy().view(dtypes.bfloat16)
+    return x.numpy(force=True)
+
+
+def host_tensor(array: Array) -> torch.Tensor:
+    if array.dtype == dtypes.bfloat16:
+        return torch.from_numpy(array.view(dtypes.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _storage_of(x: torch.Tensor) -> Any:
+    storage = x.untyped_storage()
+    if not hasattr(storage, "opwire_buffer"):
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, "
+            f"but found at least two devices, {NAME}:0 and {x.device}!"
+        )
+    return storage
+
+
+def _stored(x: torch.Tensor) -> Tensor:
+    storage = _storage_of(x)
+    buffer = storage.opwire_buffer
+    if buffer is None:
+        buffer = storage.opwire_buffer = zeros(storage.nbytes(), dtype=dtypes.uint8).buffer
+    layout = layout_of(x.dtype, x.shape, x.stride())
+    offset = int(x.storage_offset()) if layout.size else 0
+    # The server would refuse the whole batch, which ends the context.
+    if bytes_reached(layout, offset) > buffer.layout.nbytes:
+        raise RuntimeError(
+            f"a view of shape {layout.shape}, strides {layout.strides} and offset {offset} "
+            f"reaches outside its storage of {buffer.layout.nbytes} bytes"
+        )
+    return Tensor(buffer, layout, offset)
