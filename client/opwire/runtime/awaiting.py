@@ -1,23 +1,55 @@
 """Waits that an asyncio program can await, so that its event loop keeps running."""
 
 import contextvars
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Future
+from functools import cache, partial
+from itertools import count
 from os import getpid
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from opwire.runtime.context import Context, choose_stream
 
 Result = TypeVar("Result")
 
-# The loop's own executor is sized for computing, and these threads only wait.
-_MOST_WAITS = 64
+_MOST_WAITS = 256
+
+
+class _Waiters:
+    """Daemon threads. An executor's would hold up the program's exit for a cancelled wait."""
+
+    def __init__(self) -> None:
+        self._waits: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._started = count()
+
+    def submit(self, wait: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
+        self._waits.put((future, wait))
+        if not self._idle.acquire(blocking=False) and next(self._started) < _MOST_WAITS:
+            threading.Thread(target=self._serve, name="opwire-waiter", daemon=True).start()
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            _settle(*self._waits.get())
+            self._idle.release()
+
+
+def _settle(future: Future[Result], wait: Callable[[], Result]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(wait())
+        except BaseException as error:
+            future.set_exception(error)
+            del future, wait  # the error's traceback holds this frame
 
 
 @cache
-def _waiters(_process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MOST_WAITS, "opwire-waiter")
+def _waiters(_process: int) -> _Waiters:
+    return _Waiters()
 
 
 async def awaited(context: Context, wait: Callable[[], Result]) -> Result:
@@ -26,4 +58,4 @@ async def awaited(context: Context, wait: Callable[[], Result]) -> Result:
 
     caller = contextvars.copy_context()
     caller.run(choose_stream, context, context.stream_number())
-    return await asyncio.wrap_future(_waiters(getpid()).submit(caller.run, wait))
+    return await asyncio.wrap_future(_waiters(getpid()).submit(partial(caller.run, wait)))

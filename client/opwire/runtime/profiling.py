@@ -11,6 +11,7 @@ from opwire.runtime.context import Context
 from opwire.runtime.current import current_context
 from opwire.runtime.sites import place_of
 from opwire.runtime.transport import Ticket
+from opwire.wire.errors import OpwireError
 from opwire.wire.messages import Timing
 
 
@@ -19,30 +20,66 @@ class OperatorTime(NamedTuple):
     seconds: float
 
 
+class _Recording(list[Ticket]):
+    """The batches that have no reply yet. Of the others it keeps the timings, not the data."""
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[int, Timing]] = []
+
+    def append(self, ticket: Ticket) -> None:
+        self.take_timings()
+        super().append(ticket)
+
+    def take_timings(self) -> None:
+        waiting = []
+        for ticket in self:
+            if ticket.reply is None:
+                waiting.append(ticket)
+            else:
+                self.steps += [(ticket.stream, step) for step in ticket.reply.timings]
+        self[:] = waiting
+
+
 class Profile:
     """Times each operator that a context queues inside the `with` block, on the engine's clock."""
 
     def __init__(self, context: Context) -> None:
-        self._batcher = context.batcher
-        self._tickets: list[Ticket] = []
-        # Each step with its stream's number, once the block has ended.
-        self.steps: list[tuple[int, Timing]] = []
+        # Not only its batcher: a context closes once nothing refers to it.
+        self._context: Context | None = context
+        self._recording = _Recording()
 
     def __enter__(self) -> Self:
-        if self._batcher.recorded is not None:
+        if self._context is None:
+            raise RuntimeError("opwire.profile: this profile has ended; make another")
+        batcher = self._context.batcher
+        if batcher.recorded is not None:
             raise RuntimeError("opwire.profile: the context is being profiled already")
-        self._batcher.set_options(profile=True)
-        self._batcher.recorded = self._tickets
+        batcher.set_options(profile=True)
+        batcher.recorded = self._recording
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        assert self._context is not None
+        batcher, self._context = self._context.batcher, None
         try:
-            self._batcher.set_options(profile=False)
+            try:
+                batcher.set_options(profile=False)
+            finally:
+                batcher.recorded = None
+            # After an exception nothing is waited for, and the work that has finished is kept.
+            for ticket in list(self._recording) if kind is None else ():
+                batcher.reply_to(ticket)
+        except OpwireError:
+            if kind is None:  # else it would hide the block's own exception
+                raise
         finally:
-            self._batcher.recorded = None
-        for ticket in self._tickets if kind is None else ():
-            self.steps += [(ticket.stream, step) for step in self._batcher.reply_to(ticket).timings]
-        self._tickets.clear()
+            self._recording.take_timings()
+            self._recording.clear()
+
+    @property
+    def steps(self) -> list[tuple[int, Timing]]:
+        """Each step with its stream's number, in the order that they began."""
+        return sorted(self._recording.steps, key=lambda pair: pair[1].start)
 
     def __repr__(self) -> str:
         return self.table()
@@ -58,9 +95,10 @@ class Profile:
     def table(self) -> str:
         operators = self.operators()
         total = sum(seconds for _, seconds in operators.values()) or 1
-        rows = [f"{'operator':<24}{'calls':>8}{'total ms':>12}{'mean µs':>12}{'share':>8}"]
+        width = max(map(len, ["operator", *operators]))
+        rows = [f"{'operator':<{width}}{'calls':>10}{'total ms':>12}{'mean µs':>12}{'share':>8}"]
         rows += [
-            f"{op:<24}{calls:>8}{1e3 * seconds:>12.3f}{1e6 * seconds / calls:>12.1f}"
+            f"{op:<{width}}{calls:>10}{1e3 * seconds:>12.3f}{1e6 * seconds / calls:>12.1f}"
             f"{seconds / total:>8.1%}"
             for op, (calls, seconds) in operators.items()
         ]
@@ -68,10 +106,11 @@ class Profile:
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the steps, a row for each stream, for Perfetto or chrome://tracing."""
-        origin = min((step.start for _, step in self.steps), default=0)
+        steps = self.steps
+        origin = steps[0][1].start if steps else 0
         names = [
             {"ph": "M", "name": "thread_name", "pid": 0, "tid": n, "args": {"name": f"stream {n}"}}
-            for n in sorted({stream for stream, _ in self.steps})
+            for n in sorted({stream for stream, _ in steps})
         ]
         spans = [
             {
@@ -83,7 +122,7 @@ class Profile:
                 "dur": 1e6 * step.seconds,
                 "args": {"queued at": place_of(step.site)},
             }
-            for stream, step in self.steps
+            for stream, step in steps
         ]
         Path(path).expanduser().write_bytes(msgspec.json.encode({"traceEvents": names + spans}))
 

@@ -1,5 +1,7 @@
 """The FastAPI application."""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import Sequence
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -10,7 +12,16 @@ from starlette.exceptions import HTTPException
 import opwire
 from opwire.wire.errors import InvalidRequestError, NotFoundError, OpwireError
 from opwire.wire.messages import Status
-from opwire_service.api import contexts, ops, published, socket, transfers
+from opwire_service.api import (
+    contexts,
+    metrics,
+    ops,
+    overview,
+    published,
+    socket,
+    status_page,
+    transfers,
+)
 from opwire_service.api.codec import refusal, respond
 from opwire_service.api.gate import Gate, engine_of, tenancy_of
 from opwire_service.api.openapi import complete_document, described
@@ -67,7 +78,8 @@ def create_app(engine: Engine, directory: Directory, origins: Sequence[str]) -> 
     )
     app.state.engine = engine
     app.state.draining = False
-    for routes in (contexts, socket, transfers, ops, published):
+    app.state.census_turns = defaultdict(asyncio.Lock)
+    for routes in (contexts, socket, transfers, ops, published, metrics, overview, status_page):
         app.include_router(routes.router)
     app.include_router(health)
     app.add_middleware(Gate, directory=directory, origins=origins)
