@@ -1,20 +1,24 @@
 """Write the reference pages from the code: `python docs/generate.py [FOLDER]`."""
 
 import inspect
+import pkgutil
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 import numpy as np
 
-from opwire.array_api.catalog import function_list, served_functions
+from opwire.array_api.catalog import FRONT_ENDS, served_functions
 from opwire.prims import dtypes
 from opwire.prims.core import PRIMITIVES, Primitive
 from opwire.prims.elementwise import ELEMENTWISE
 
 NOTICE = "<!-- Written by docs/generate.py. Edit the docstrings, and run it again. -->"
+# Namespaces that no served function is in.
+PYTHON_ONLY_NAMESPACES = ("opwire.aclnn.rt", "opwire.aclnn.util")
 PRIMITIVES_INTRODUCTION = """\
 These are the operators that [batches](../protocol.md#batches) name. Inputs are in order; `x...`
 stands for any number of them, and `x?` may be left out. Every attribute must be given. Axes are
@@ -26,17 +30,40 @@ def page(title: str, *paragraphs: str) -> str:
     return "\n\n".join(filter(None, [NOTICE, f"# {title}", *paragraphs])) + "\n"
 
 
+def namespace_of(name: str) -> str:
+    return f"opwire.{name}".rpartition(".")[0]
+
+
+def python_only_functions() -> dict[str, Callable[..., Any]]:
+    """The functions that the public namespaces export and servers do not offer."""
+    served, found = served_functions(), {}
+    offered = set(served.values())
+    for namespace in {*FRONT_ENDS, *PYTHON_ONLY_NAMESPACES, *map(namespace_of, served)}:
+        module = pkgutil.resolve_name(namespace)
+        for name in getattr(module, "__all__", vars(module)):
+            value, dotted = getattr(module, name), f"{namespace}.{name}".removeprefix("opwire.")
+            is_ours = inspect.isfunction(value) and value.__module__.startswith("opwire.")
+            if is_ours and not (name.startswith("_") or value in offered or dotted in served):
+                found[dotted] = value
+    return found
+
+
 def function_pages() -> dict[str, str]:
     """A page for each namespace."""
-    entries = defaultdict(list)
-    for function in function_list().ops:
-        namespace, _, name = function.name.rpartition(".")
-        entries[f"opwire.{namespace}".rstrip(".")] += [
-            f"## {name}",
-            f"`{function.name}{function.signature}`",
-            inspect.getdoc(served_functions()[function.name]),
+    entries, served = defaultdict(list), served_functions()
+    for name, function in sorted((served | python_only_functions()).items()):
+        mark = "" if name in served else " (Python only)"
+        entries[namespace_of(name)] += [
+            f"## {name.rpartition('.')[2]}",
+            f"`{name}{plain_signature(function)}`{mark}",
+            inspect.getdoc(function),
         ]
     return {title: page(title, *paragraphs) for title, paragraphs in sorted(entries.items())}
+
+
+def plain_signature(function: Callable[..., Any]) -> inspect.Signature:
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([x.replace(annotation=x.empty) for x in parameters])
 
 
 def wire_type(annotation: Any) -> str:
@@ -84,8 +111,8 @@ def main(folder: Path) -> None:
     pages = {**function_pages(), "primitives": primitives_page()}
     pages["README"] = page(
         "Reference",
-        "Each function is shown under the name that `POST /v1/ops/{name}` takes. "
-        "In Python, put `opwire.` before it.",
+        "Each function is shown under the name that `POST /v1/ops/{name}` takes, "
+        "unless it is marked Python only. In Python, put `opwire.` before it.",
         "\n".join(f"- [{name}]({name}.md)" for name in pages),
     )
     folder.mkdir(exist_ok=True)

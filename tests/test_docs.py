@@ -11,6 +11,9 @@ from pathlib import Path
 import pytest
 
 import opwire
+from opwire.array_api.catalog import served_functions
+from opwire.wire import messages
+from opwire_service.api import codec, connections
 from opwire_service.settings import ServerSettings
 
 ROOT = Path(__file__).parents[1]
@@ -80,6 +83,14 @@ def test_reference_is_current(run, tmp_path):
     assert not stale, "run `python docs/generate.py`"
 
 
+def test_reference_marks_what_is_not_served(run, tmp_path):
+    run(sys.executable, DOCS / "generate.py", tmp_path)
+    text = "".join(path.read_text("utf-8") for path in tmp_path.glob("*.md"))
+    marked = set(re.findall(r"(?m)^`([\w.]+)\(.*\)` \(Python only\)$", text))
+    assert marked >= {"grad", "publish", "aclnn.aclnnAddr", "aclnn.init", "aclnn.rt.malloc"}
+    assert marked.isdisjoint(served_functions())
+
+
 def test_readme_lists_every_page():
     listed = set(re.findall(r"^\| \[.*\]\(docs/([\w-]+\.md)\)", PAGES["README.md"], re.MULTILINE))
     assert listed >= PAGES.keys() - {"README.md"}
@@ -87,7 +98,44 @@ def test_readme_lists_every_page():
 
 def test_every_setting_is_described():
     for name in ServerSettings.model_fields:
-        assert f"| `OPWIRE_{name.upper()}` |" in PAGES["remote.md"]
+        assert f"| `OPWIRE_{name.upper()}` |" in PAGES["operating.md"]
+
+
+@pytest.mark.parametrize(
+    ("what", "most"),
+    [
+        ("a batch or other message", f"{messages.MAX_MESSAGE_BYTES // 2**20} MiB"),
+        ("instructions in a batch", f"{messages.MAX_INSTRUCTIONS:,}"),
+        ("operands in a batch", f"{messages.MAX_OPERANDS:,}"),
+        ("reads, frees", f"{messages.MAX_TENSORS:,}"),
+        ("a signature", f"{messages.MAX_SIGNATURE_BYTES // 2**20} MiB"),
+        ("unfinished batches", f"{messages.MAX_UNFINISHED_BATCHES:,}"),
+        ("a pause in", f"{codec.STALL_SECONDS:g} seconds"),
+        ("connections to", f"{connections.MAX_CONNECTIONS:,}"),
+    ],
+)
+def test_limits_are_those_of_the_code(what, most):
+    assert re.search(rf"^\| {what}[^|]*\| {most}\b", PAGES["operating.md"], re.MULTILINE)
+
+
+def prose(path):
+    return re.sub(r"(?ms)^```.*?^```", "", path.read_text("utf-8"))
+
+
+def anchors(path):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(path))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_relative_links_resolve():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *DOCS.rglob("*.md")):
+        for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub("`[^`]*`", "", prose(page))):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
 
 
 def test_every_route_and_error_is_described(http):
@@ -96,5 +144,4 @@ def test_every_route_and_error_is_described(http):
             assert f"`{method.upper()} {path}`" in PAGES["protocol.md"]
     for error in opwire.OpwireError.__subclasses__():
         assert f"| `{error.__name__}` |" in PAGES["client.md"]
-        if error is not opwire.ServerUnreachableError:  # never sent
-            assert f"| `{error.code}` | {error.status} |" in PAGES["protocol.md"]
+        assert f"| `{error.code}` | {error.status} |" in PAGES["protocol.md"]
