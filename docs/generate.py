@@ -19,6 +19,8 @@ from opwire.prims.elementwise import ELEMENTWISE
 NOTICE = "<!-- Written by docs/generate.py. Edit the docstrings, and run it again. -->"
 # Namespaces that no served function is in.
 PYTHON_ONLY_NAMESPACES = ("opwire.aclnn.rt", "opwire.aclnn.util")
+# Decorators that a namespace imports for its own use.
+NOT_PUBLIC = ("api", "lifted")
 PRIMITIVES_INTRODUCTION = """\
 These are the operators that [batches](../protocol.md#batches) name. Inputs are in order; `x...`
 stands for any number of them, and `x?` may be left out. Every attribute must be given. Axes are
@@ -34,6 +36,14 @@ def namespace_of(name: str) -> str:
     return f"opwire.{name}".rpartition(".")[0]
 
 
+def is_public_function(name: str, value: Any) -> bool:
+    """A class with a lower-case name, such as `custom_vjp`, is used as a function."""
+    if name.startswith("_") or name in NOT_PUBLIC:
+        return False
+    called = inspect.isfunction(value) or (inspect.isclass(value) and name.islower())
+    return called and value.__module__.startswith("opwire.")
+
+
 def python_only_functions() -> dict[str, Callable[..., Any]]:
     """The functions that the public namespaces export and servers do not offer."""
     served, found = served_functions(), {}
@@ -42,8 +52,7 @@ def python_only_functions() -> dict[str, Callable[..., Any]]:
         module = pkgutil.resolve_name(namespace)
         for name in getattr(module, "__all__", vars(module)):
             value, dotted = getattr(module, name), f"{namespace}.{name}".removeprefix("opwire.")
-            is_ours = inspect.isfunction(value) and value.__module__.startswith("opwire.")
-            if is_ours and not (name.startswith("_") or value in offered or dotted in served):
+            if is_public_function(name, value) and value not in offered and dotted not in served:
                 found[dotted] = value
     return found
 

@@ -87,7 +87,7 @@ def test_reference_marks_what_is_not_served(run, tmp_path):
     run(sys.executable, DOCS / "generate.py", tmp_path)
     text = "".join(path.read_text("utf-8") for path in tmp_path.glob("*.md"))
     marked = set(re.findall(r"(?m)^`([\w.]+)\(.*\)` \(Python only\)$", text))
-    assert marked >= {"grad", "publish", "aclnn.aclnnAddr", "aclnn.init", "aclnn.rt.malloc"}
+    assert marked >= {"grad", "custom_vjp", "publish", "aclnn.aclnnAddr", "aclnn.rt.malloc"}
     assert marked.isdisjoint(served_functions())
 
 
