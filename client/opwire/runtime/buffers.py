@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from opwire.prims.layout import Layout
+from opwire.prims.layout import Layout, Shape
 from opwire.runtime.context import Context
 
 
 class Buffer:
     """What the views of one tensor share."""
 
-    __slots__ = ("context", "handle", "layout", "traced", "version")
+    __slots__ = ("context", "handle", "layout", "storage_format", "traced", "version")
 
     writable = True
 
@@ -22,6 +22,8 @@ class Buffer:
         self.traced: Any = None
         # Counts writes, so that a gradient can tell that a saved tensor has changed.
         self.version = 0
+        # A vendor's format number, and the shape of the tensor that was given it.
+        self.storage_format: tuple[Shape, int] | None = None
 
     def __del__(self) -> None:
         if type(self.handle) is int:

@@ -1,15 +1,38 @@
 """Checks the vendor's arguments under their own names, and widens tensors for arithmetic."""
 
+from collections.abc import Callable
+from functools import wraps
 from numbers import Real
 from typing import Any
 
 from opwire.array_api.arguments import integer, integers
+from opwire.array_api.catalog import Parameters, Result
 from opwire.array_api.promotion import cast, scalar, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims import dtypes
 from opwire.prims.core import require_dtype
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape
+
+
+def of_kind(
+    name: str,
+    value: TensorLike,
+    kinds: frozenset[DType] = dtypes.FLOATING,
+    *,
+    beside: Tensor | None = None,
+) -> Tensor:
+    """`value` as a tensor whose dtype is among `kinds`."""
+    x = tensor(value, beside)
+    require_dtype(name, x.layout.spec, kinds)
+    return x
+
+
+def target(name: str, value: Any) -> Tensor:
+    """An argument that is written to. Host data would be copied, and the write lost."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor to write to")
+    return value
 
 
 def shaped(
@@ -20,8 +43,7 @@ def shaped(
     beside: Tensor | None = None,
 ) -> Tensor:
     """`value` as a tensor whose shape fits `pattern`, in which a string stands for any extent."""
-    x = tensor(value, beside)
-    require_dtype(name, x.layout.spec, kinds)
+    x = of_kind(name, value, kinds, beside=beside)
     if x.ndim != len(pattern) or any(
         not isinstance(wanted, str) and extent != wanted
         for extent, wanted in zip(x.shape, pattern, strict=True)
@@ -76,3 +98,35 @@ def zero_or_one(name: str, value: Any) -> bool:
     if integer(name, value) not in (0, 1):
         raise ValueError(f"{name} is {value}; expected 0 or 1")
     return bool(value)
+
+
+def only_defaults(
+    **defaults: object,
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    """Accept keywords of the vendor's that are not implemented, at their default values alone."""
+
+    def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        @wraps(function)
+        def checked(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+            for name in defaults.keys() & kwargs.keys():
+                value, default = kwargs.pop(name), defaults[name]
+                if type(value) is not type(default) or value != default:
+                    raise ValueError(f"{name} is not supported; expected its default, {default!r}")
+            return function(*args, **kwargs)
+
+        return checked
+
+    return decorate
+
+
+def one_of_dtypes(name: str, value: Any, *allowed: DType) -> DType:
+    dtype = dtypes.as_dtype(value)
+    if dtype not in allowed:
+        raise TypeError(f"{name} is {dtype}; expected {dtypes.describe(frozenset(allowed))}")
+    return dtype
+
+
+def probability(name: str, value: Any) -> float:
+    if not 0 <= real(name, value) <= 1:
+        raise ValueError(f"{name} is {value}; expected a probability from 0 to 1")
+    return float(value)

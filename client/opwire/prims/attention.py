@@ -1,0 +1,46 @@
+"""Attention, without the matrix of scores."""
+
+from opwire.prims import dtypes
+from opwire.prims.core import (
+    primitive,
+    require_broadcasts_to,
+    require_dtype,
+    require_rank,
+    require_same_dtype,
+    require_shape,
+)
+from opwire.prims.layout import Spec
+
+
+@primitive
+def attention(
+    query: Spec, key: Spec, value: Spec, first: Spec, end: Spec, *mask: Spec, scale: float
+) -> tuple[Spec, Spec, Spec]:
+    """softmax(scale · query · keyᵀ + mask) · value, for (batch, heads, length, depth) operands.
+
+    Consecutive query heads share a head of key and value. A query sees the keys from `first` up
+    to `end`, which broadcast to (batch, queries). The one optional mask is added, or if boolean,
+    is true where a key is seen. Each row's largest score and its sum of exp(score - largest)
+    are returned too. A query that sees no key gives zeros in all three, and one with a score of
+    NaN or +inf gives NaN.
+    """
+    require_dtype("query", query, dtypes.FLOATING)
+    require_same_dtype(query=query, key=key, value=value)
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        require_rank(name, x, 4, 4)
+    (batch, heads, queries, depth), (_, groups, keys, _) = query.shape, key.shape
+    if heads and (not groups or heads % groups):
+        raise ValueError(f"key has {groups} heads; expected a divisor of the query's {heads}")
+    require_shape("key", key, (batch, groups, keys, depth))
+    require_shape("value", value, (batch, groups, keys, value.shape[3]))
+    for name, x in (("first", first), ("end", end)):
+        require_dtype(name, x, frozenset({dtypes.int64}))
+        require_broadcasts_to(name, x, (batch, queries))
+    if len(mask) > 1:
+        raise TypeError(f"got {len(mask)} masks; expected one at most")
+    wide = dtypes.accumulator(query.dtype)
+    for x in mask:
+        require_dtype("mask", x, dtypes.BOOLEAN | {wide})
+        require_broadcasts_to("mask", x, (batch, heads, queries, keys))
+    statistic = Spec(wide, (batch, heads, queries))
+    return Spec(query.dtype, (*statistic.shape, value.shape[3])), statistic, statistic

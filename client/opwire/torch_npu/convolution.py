@@ -1,0 +1,101 @@
+"""Convolutions and their transposes, which are those of `opwire.nn` in another argument order."""
+
+from collections.abc import Sequence
+
+from opwire import nn
+from opwire.array_api.catalog import api
+from opwire.array_api.promotion import cast
+from opwire.array_api.tensor import Tensor
+from opwire.prims.core import require_rank
+from opwire.torch_npu.operands import at_least, of_kind
+
+__all__ = [
+    "npu_conv2d",
+    "npu_conv3d",
+    "npu_conv_transpose2d",
+    "npu_convolution",
+    "npu_convolution_transpose",
+]
+
+
+def _input(input: Tensor, least: int, most: int) -> Tensor:
+    x = of_kind("input", input)
+    require_rank("input", x.layout.spec, least, most)
+    return x
+
+
+@api("torch_npu")
+def npu_convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """A 2-D or 3-D convolution, by the rank of `input`."""
+    x, groups = _input(input, 4, 5), at_least(1, "groups", groups)
+    convolve = nn.conv2d if x.ndim == 4 else nn.conv3d
+    return cast(convolve(x, weight, bias, stride, padding, dilation, groups), x.dtype)
+
+
+@api("torch_npu")
+def npu_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """Convolve (N, C, H, W) with an (O, C / groups, kh, kw) weight."""
+    return npu_convolution(_input(input, 4, 4), weight, bias, stride, padding, dilation, groups)
+
+
+@api("torch_npu")
+def npu_conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """Convolve (N, C, D, H, W) with an (O, C / groups, kd, kh, kw) weight."""
+    return npu_convolution(_input(input, 5, 5), weight, bias, stride, padding, dilation, groups)
+
+
+@api("torch_npu")
+def npu_convolution_transpose(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    padding: Sequence[int],
+    output_padding: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """A 2-D or 3-D transposed convolution, by the rank of `input`."""
+    x = _input(input, 4, 5)
+    spread = nn.conv_transpose2d if x.ndim == 4 else nn.conv_transpose3d
+    return cast(spread(x, weight, bias, stride, padding, output_padding, groups, dilation), x.dtype)
+
+
+@api("torch_npu")
+def npu_conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    padding: Sequence[int],
+    output_padding: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """The transposed convolution of (N, C, H, W) with a (C, O / groups, kh, kw) weight."""
+    geometry = padding, output_padding, stride, dilation
+    return npu_convolution_transpose(_input(input, 4, 4), weight, bias, *geometry, groups)

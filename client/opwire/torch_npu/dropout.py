@@ -1,0 +1,86 @@
+"""The dropouts, and random choice."""
+
+import math
+
+import opwire.array_api as xp
+from opwire import prims, random
+from opwire.array_api.arguments import integer
+from opwire.array_api.catalog import api
+from opwire.array_api.dispatch import bind
+from opwire.array_api.promotion import cast
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.prims.core import require_rank
+from opwire.torch_npu.bits import packed
+from opwire.torch_npu.operands import at_least, of_kind, probability, target, wide
+
+__all__ = ["_npu_dropout", "_npu_dropout_inplace", "npu_dropoutV2", "npu_random_choice_with_mask"]
+
+_WALK = {"factor": 509.0, "increment": math.sqrt(2), "modulus": 1023.0}
+_STATE_ROTATION = 8
+_MASK_BYTES_MULTIPLE = 16
+
+
+def _dropped(x: Tensor, kept: Tensor, p: float) -> Tensor:
+    return cast(xp.where(kept, wide(x), 0) / (1 - p or 1), x.dtype)
+
+
+@api("torch_npu")
+def _npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """Dropout, and a set bit for each element kept. `opwire.random.seed` makes it repeatable."""
+    self, p = of_kind("self", self), probability("p", p)
+    kept = random.bernoulli(1 - p, self.shape, device=self.device)
+    return _dropped(self, kept, p), packed(kept, _MASK_BYTES_MULTIPLE)
+
+
+@api("torch_npu")
+def _npu_dropout_inplace(result: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """`_npu_dropout`, written into `result`."""
+    y, mask = _npu_dropout(of_kind("result", target("result", result)), p)
+    return result.fill(y), mask
+
+
+@api("torch_npu")
+def npu_dropoutV2(self: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor]:  # noqa: N802
+    """Dropout driven by a float32 state of numbers from 1 to 1023, which it advances in place.
+
+    Returns the result, a mask of ones and zeros, and `seed`.
+    """
+    self, p = of_kind("self", self), probability("p", p)
+    if p == 1:
+        raise ValueError("p is 1; expected a probability below 1")
+    if not of_kind("seed", target("seed", seed), frozenset({dtypes.float32})).size:
+        raise ValueError(f"seed has shape {seed.shape}; expected at least one number")
+    count, lanes, state = self.size, seed.size, bind(prims.frozen, seed).reshape(-1)
+    walk = bind(prims.congruential_walk, state[:count], steps=-(-count // lanes), **_WALK)
+    draws = walk.reshape(walk.size)[:count]
+    kept = (draws >= _WALK["modulus"] * p).reshape(self.shape)
+    y = _dropped(self, kept, p)
+    # The latest number of each lane, starting with the lane that would go next.
+    latest = xp.concat([state[count:], draws[-lanes:]])
+    seed[...] = xp.roll(latest, count - _STATE_ROTATION).reshape(seed.shape)
+    return y, cast(kept, self.dtype), seed
+
+
+@api("torch_npu")
+def npu_random_choice_with_mask(
+    x: Tensor, count: int = 256, seed: int = 0, seed2: int = 0
+) -> tuple[Tensor, Tensor]:
+    """The int32 coordinates of up to `count` true elements, and which rows hold one.
+
+    If there are more, they are sampled without repeats, and repeatably if a seed is not 0.
+    """
+    x, count = of_kind("x", x, dtypes.BOOLEAN), at_least(1, "count", count)
+    require_rank("x", x.layout.spec, 1, 5)
+    seeds = integer("seed", seed), integer("seed2", seed2)
+    # An odd factor near 2⁶⁴ over the golden ratio keeps small pairs of seeds apart.
+    key = (seeds[0] + seeds[1] * 0x9E3779B97F4A7C15) % 2**64 if any(seeds) else None
+    flags, found = x.reshape(x.size), xp.count_nonzero(x)
+    shuffled = random.random(x.size, device=x.device, seed=key)
+    ranks = xp.where(found > count, shuffled, xp.arange(x.size, device=x.device))
+    _, places = xp.top_k(xp.where(flags, ranks, x.size), min(count, x.size), largest=False)
+    mask = xp.arange(count, device=x.device) < found
+    places = xp.where(mask, xp.pad(places, (0, count - places.size)), 0)
+    extents = [max(extent, 1) for extent in x.shape]
+    columns = [places // math.prod(extents[axis + 1 :]) % n for axis, n in enumerate(extents)]
+    return cast(xp.stack(columns, 1), dtypes.int32), mask

@@ -1,0 +1,135 @@
+"""Operators that pick, order or overwrite elements by position."""
+
+import opwire.array_api as xp
+from opwire.array_api.arguments import wrap_axis
+from opwire.array_api.catalog import api
+from opwire.array_api.promotion import cast, tensor
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.prims.core import require_rank
+from opwire.torch_npu.operands import at_least, of_kind, real_operand, shaped, target
+from opwire.torch_npu.shapes import npu_pad
+
+__all__ = [
+    "npu_masked_fill_range",
+    "npu_max",
+    "npu_min",
+    "npu_one_hot",
+    "npu_scatter",
+    "npu_scatter_nd_update",
+    "npu_scatter_nd_update_",
+    "npu_sort_v2",
+]
+
+
+def _places(extent: int, axis: int, rank: int, like: Tensor) -> Tensor:
+    """0 to `extent` - 1, along `axis` of `rank` axes."""
+    return xp.arange(extent, device=like.device).reshape(extent, *[1] * (rank - 1 - axis))
+
+
+def _replacement(name: str, value: Tensor, x: Tensor, *pattern: int) -> Tensor:
+    return shaped(name, value, *pattern, kinds=frozenset({x.dtype}), beside=x)
+
+
+@api("torch_npu")
+def npu_one_hot(
+    input: Tensor, num_classes: int = -1, depth: int = 1, on_value: float = 1, off_value: float = 0
+) -> Tensor:
+    """float32 one-hot rows of length `depth`. `num_classes` is the axis that they lie along."""
+    x = of_kind("input", input, dtypes.REAL)
+    axis = wrap_axis(num_classes, x.shape, added=1, name="num_classes")
+    hot = xp.expand_dims(x, axis) == _places(at_least(0, "depth", depth), axis, x.ndim + 1, x)
+    on = real_operand("on_value", on_value, dtypes.float32)
+    return xp.where(hot, on, real_operand("off_value", off_value, dtypes.float32))
+
+
+@api("torch_npu")
+def npu_scatter(self: Tensor, indices: Tensor, updates: Tensor, dim: int) -> Tensor:
+    """A copy with one element of each line along `dim` replaced. The other two lack that axis."""
+    self = tensor(self)
+    axis = wrap_axis(dim, self.shape, name="dim")
+    lines = self.shape[:axis] + self.shape[axis + 1 :]
+    indices = shaped("indices", indices, *lines, kinds=dtypes.INTEGRAL, beside=self)
+    updates = _replacement("updates", updates, self, *lines)
+    picks, values = xp.expand_dims(indices, axis), xp.expand_dims(updates, axis)
+    return xp.scatter_along_axis(self, picks, values, axis)
+
+
+@api("torch_npu")
+def npu_scatter_nd_update_(self: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """Replace, in place, the slices that the rows of `indices` name. The last duplicate wins."""
+    indices = of_kind("indices", indices, dtypes.INTEGRAL, beside=target("self", self))
+    if not indices.ndim or not 1 <= indices.shape[-1] <= self.ndim:
+        raise ValueError(
+            f"indices has shape {indices.shape}; expected a last axis of 1 to {self.ndim}"
+        )
+    *rows, depth = indices.shape
+    updates = _replacement("updates", updates, self, *rows, *self.shape[depth:])
+    self[xp.unstack(indices[None], -1)] = updates[None]
+    return self
+
+
+@api("torch_npu")
+def npu_scatter_nd_update(self: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """`npu_scatter_nd_update_` of a copy."""
+    return npu_scatter_nd_update_(tensor(self).copy(), indices, updates)
+
+
+@api("torch_npu")
+def npu_masked_fill_range(
+    self: Tensor, start: Tensor, end: Tensor, value: Tensor, axis: int = -1
+) -> Tensor:
+    """A copy in which sample n is `value[r]` from `start[r, n]` up to `end[r, n]` along `axis`.
+
+    Later ranges overwrite earlier ones. Samples with no column in `start` are left as they are.
+    """
+    self = tensor(self)
+    require_rank("self", self.layout.spec, 1, 3)
+    axis, samples = wrap_axis(axis, self.shape), self.shape[0] if self.ndim > 1 else 1
+    start = shaped("start", start, "R", "N", kinds=dtypes.INTEGRAL, beside=self)
+    ranges, columns = start.shape
+    if columns > samples:
+        raise ValueError(f"start has shape {start.shape}; expected up to {samples} columns")
+    end = shaped("end", end, ranges, columns, kinds=dtypes.INTEGRAL, beside=self)
+    value = _replacement("value", value, self, ranges)
+    if not ranges:
+        return self.copy()
+    low, high = (
+        npu_pad(x, (0, 0, 0, samples - columns)).reshape(ranges, samples, *[1] * (self.ndim - 1))
+        for x in (start, end)
+    )
+    places = _places(self.shape[axis], axis, self.ndim, self)
+    covers = xp.flip((places >= low) & (places < high), 0)
+    return xp.where(xp.any(covers, 0), xp.take(xp.flip(value), xp.argmax(covers, 0)), self)
+
+
+@api("torch_npu")
+def npu_sort_v2(
+    self: Tensor, dim: int = -1, descending: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """The sorted values, without their indices. NaN counts as the largest."""
+    self = of_kind("self", self, dtypes.ORDERED)
+    result = xp.sort(self, wrap_axis(dim, self.shape, name="dim"), descending=descending)
+    if out is None:
+        return result
+    return _replacement("out", target("out", out), self, *self.shape).fill(result)
+
+
+def _extreme(x: Tensor, dim: int, keepdim: bool, *, largest: bool) -> tuple[Tensor, Tensor]:
+    x = of_kind("self", x, dtypes.ORDERED)
+    axis = wrap_axis(dim, x.shape, name="dim")
+    places = (xp.argmax if largest else xp.argmin)(x, axis, keepdims=True)
+    values, places = xp.take_along_axis(x, places, axis), cast(places, dtypes.int32)
+    return (values, places) if keepdim else (values.squeeze(axis), places.squeeze(axis))
+
+
+@api("torch_npu")
+def npu_max(self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The largest values along `dim`, and the int32 index of the first of each. NaN wins."""
+    return _extreme(self, dim, keepdim, largest=True)
+
+
+@api("torch_npu")
+def npu_min(self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The smallest values along `dim`, and the int32 index of the first of each. NaN wins."""
+    return _extreme(self, dim, keepdim, largest=False)

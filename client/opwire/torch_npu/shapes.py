@@ -1,0 +1,171 @@
+"""Copying and reshaping. Every result is a new contiguous tensor, unless it is written in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import opwire.array_api as xp
+from opwire.array_api.arguments import integer, integers, wrap_axes
+from opwire.array_api.catalog import api
+from opwire.array_api.promotion import tensor
+from opwire.array_api.tensor import Tensor
+from opwire.prims.core import require_rank, require_same_dtype, require_shape
+from opwire.torch_npu.formats import BLOCK
+from opwire.torch_npu.operands import at_least, target
+
+__all__ = [
+    "copy_memory_",
+    "npu_broadcast",
+    "npu_confusion_transpose",
+    "npu_dtype_cast",
+    "npu_indexing",
+    "npu_pad",
+    "npu_reshape",
+    "npu_slice",
+    "npu_stride_add",
+    "npu_transpose",
+    "one_",
+]
+
+
+@api("torch_npu")
+def one_(self: Tensor) -> Tensor:
+    """Set every element to 1, in place."""
+    return target("self", self).fill(1)
+
+
+@api("torch_npu")
+def copy_memory_(dst: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
+    """Copy `src` into `dst`, which has the same dtype and shape."""
+    src = tensor(src, target("dst", dst))
+    require_same_dtype(dst=dst.layout.spec, src=src.layout.spec)
+    require_shape("src", src.layout.spec, dst.shape)
+    return dst.fill(src)
+
+
+@api("torch_npu")
+def npu_dtype_cast(input: Tensor, dtype: Any) -> Tensor:
+    """A copy in another dtype. Floats become integers by truncation."""
+    return xp.astype(input, dtype)
+
+
+def _permuted(x: Tensor, perm: Sequence[int]) -> Tensor:
+    axes = wrap_axes(perm, x.shape, name="perm")
+    if len(axes) != x.ndim:
+        raise ValueError(f"perm is {perm}; expected each axis of shape {x.shape} once")
+    return xp.permute_dims(x, axes)
+
+
+@api("torch_npu")
+def npu_transpose(self: Tensor, perm: Sequence[int], require_contiguous: bool = True) -> Tensor:
+    """A copy whose axis i is axis `perm[i]` of `self`."""
+    return _permuted(tensor(self), perm).copy()
+
+
+@api("torch_npu")
+def npu_broadcast(self: Tensor, size: Sequence[int]) -> Tensor:
+    """A copy broadcast to `size`."""
+    self, shape = tensor(self), integers("size", size)
+    pairs = zip(self.shape[::-1], shape[::-1], strict=False)
+    if len(shape) < self.ndim or any(have not in (1, wanted) for have, wanted in pairs):
+        raise ValueError(f"size is {size}; expected one that shape {self.shape} broadcasts to")
+    return xp.broadcast_to(self, shape).copy()
+
+
+@api("torch_npu")
+def npu_reshape(self: Tensor, shape: Sequence[int], can_refresh: bool = False) -> Tensor:
+    """A copy in another shape, in row-major order."""
+    return xp.reshape(self, shape, copy=True)
+
+
+@api("torch_npu")
+def npu_confusion_transpose(
+    self: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool
+) -> Tensor:
+    """Permute and then reshape, or reshape and then permute."""
+    if transpose_first:
+        return _permuted(tensor(self), perm).reshape(shape, copy=True)
+    return npu_transpose(xp.reshape(self, shape), perm)
+
+
+@api("torch_npu")
+def npu_slice(self: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tensor:
+    """The block of shape `size` that starts at `offsets`."""
+    self, starts, shape = tensor(self), integers("offsets", offsets), integers("size", size)
+    if not len(starts) == len(shape) == self.ndim or any(
+        not 0 <= start <= start + n <= extent
+        for start, n, extent in zip(starts, shape, self.shape, strict=True)
+    ):
+        raise ValueError(
+            f"offsets is {offsets} and size is {size}; expected a block inside shape {self.shape}"
+        )
+    return self[tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))].copy()
+
+
+@api("torch_npu")
+def npu_indexing(
+    self: Tensor,
+    begin: Sequence[int],
+    end: Sequence[int],
+    strides: Sequence[int],
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Tensor:
+    """A strided slice, as TensorFlow's. Bit i of each mask applies to item i of the lists."""
+    lists = integers("begin", begin), integers("end", end), integers("strides", strides)
+    if len(set(map(len, lists))) > 1:
+        raise ValueError(f"begin, end and strides are {lists}; expected lists of one length")
+    key: list[Any] = []
+    for position, (start, stop, step) in enumerate(zip(*lists, strict=True)):
+        bit = 1 << position
+        if not step:
+            raise ValueError(f"strides is {strides}; expected no zero")
+        if integer("ellipsis_mask", ellipsis_mask) & bit:
+            if ... in key:
+                raise ValueError(f"ellipsis_mask is {ellipsis_mask}; expected one bit at most")
+            key.append(...)
+        elif integer("new_axis_mask", new_axis_mask) & bit:
+            key.append(None)
+        elif integer("shrink_axis_mask", shrink_axis_mask) & bit:
+            key.append(start)
+        else:
+            low = None if integer("begin_mask", begin_mask) & bit else start
+            key.append(slice(low, None if integer("end_mask", end_mask) & bit else stop, step))
+    return tensor(self)[tuple(key)].copy()
+
+
+@api("torch_npu")
+def npu_pad(input: Tensor, paddings: Sequence[int]) -> Tensor:
+    """Pad with zeros. `paddings` is before and after for each axis, starting at axis 0."""
+    x, widths = tensor(input), integers("paddings", paddings)
+    if len(widths) > 2 * x.ndim or min(widths, default=0) < 0:
+        raise ValueError(
+            f"paddings is {paddings}; expected up to {2 * x.ndim} integers, each 0 or more"
+        )
+    widths += (0,) * (2 * x.ndim - len(widths))
+    return xp.pad(x, list(zip(widths[::2], widths[1::2], strict=True)) or 0)
+
+
+def _channel_blocks(x: Tensor, name: str, offset: int, count: int) -> Tensor:
+    start, length = at_least(0, name, offset) * BLOCK, count * BLOCK
+    if start + length >= x.shape[1] + BLOCK:
+        raise ValueError(
+            f"{name} is {offset} and c1_len is {count}; "
+            f"expected blocks of {BLOCK} within the {x.shape[1]} channels"
+        )
+    part = x[:, start : start + length]
+    return part if part.shape[1] == length else npu_pad(part, (0, 0, 0, length - part.shape[1]))
+
+
+@api("torch_npu")
+def npu_stride_add(x1: Tensor, x2: Tensor, offset1: int, offset2: int, c1_len: int) -> Tensor:
+    """Add `c1_len` blocks of 16 channels, which start at a block of each (N, C, ...) input."""
+    x1, x2, count = tensor(x1, x2), tensor(x2, x1), at_least(0, "c1_len", c1_len)
+    require_same_dtype(x1=x1.layout.spec, x2=x2.layout.spec)
+    require_rank("x1", x1.layout.spec, 2)
+    require_rank("x2", x2.layout.spec, 2)
+    require_shape("x2", x2.layout.spec, (x1.shape[0], x2.shape[1], *x1.shape[2:]))
+    first = _channel_blocks(x1, "offset1", offset1, count)
+    return first + _channel_blocks(x2, "offset2", offset2, count)
