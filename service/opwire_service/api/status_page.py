@@ -9,7 +9,7 @@ from string import Template
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
-router = APIRouter(tags=["health"])
+router = APIRouter()
 
 
 def _part(suffix: str) -> str:
@@ -31,7 +31,7 @@ def _page_and_policy() -> tuple[str, str]:
     return Template(_part("html")).substitute(script=script, style=style), policy
 
 
-@router.get("/", response_class=HTMLResponse, openapi_extra={"security": []})
+@router.get("/", include_in_schema=False)
 async def status_page() -> HTMLResponse:
     """A page that asks for a token, and shows what the server is doing."""
     page, policy = _page_and_policy()
