@@ -68,8 +68,8 @@ for _name in """
     LogicalNot LogicalOr MaskedFill MaskedSelect Maximum Minimum Mish Mul Neg NotEqual Ones OnesLike
     Pow Rank Reciprocal ReLU ReLU6 Reshape Round Rsqrt ScatterAdd ScatterNd ScatterNdAdd
     ScatterNdUpdate ScatterSub ScatterUpdate Select SeLU Shape Sigmoid Sign Sin Sinh Size Slice Sqrt
-    Square StridedSlice Sub Tan Tanh TensorScatterAdd TensorScatterUpdate Tile Transpose Trunc Unique
-    UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum Zeros ZerosLike
+    Square StridedSlice Sub Tan Tanh TensorScatterAdd TensorScatterUpdate Tile Transpose Trunc
+    Unique UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum Zeros ZerosLike
 """.split():  # noqa: SIM905
     _define(_name, _BY_LETTERS[_name.lower()])
 for _name, _function in {

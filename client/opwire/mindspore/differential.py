@@ -15,7 +15,7 @@ from opwire.mindspore.tensors import Parameter, lifted, unwrapped, wrapped
 from opwire.prims import dtypes
 from opwire.transforms.trees import flatten
 
-__all__ = ["derivative", "grad", "jet", "jvp", "stop_gradient", "value_and_grad", "vjp", "vmap"]
+__all__ = ["derivative", "grad", "jet", "jvp", "value_and_grad", "vjp", "vmap"]
 
 Function = Callable[..., Any]
 _public = api(NAMESPACE, served=False)
@@ -172,6 +172,3 @@ def derivative(fn: Function, primals: Any, order: int) -> Any:
     points, later = _floating("primals", primals), at_least(1, "order", order) - 1
     series = [[xp.ones_like(x), *[xp.zeros_like(x)] * later] for x in points]
     return _expanded(fn, points, series, lambda terms: terms[-1])
-
-
-stop_gradient = _public(lifted(transforms.stop_gradient))

@@ -37,7 +37,7 @@ def _publish(name: str, compute: Callable[..., Any], kinds: tuple[type, ...]) ->
     _helper(function)
 
 
-_FAMILIES: dict[tuple[str, tuple[type, ...]], dict[str, Callable[..., Any]]] = {
+_FAMILIES: dict[tuple[str, tuple[type, ...]], dict[str, Any]] = {
     ("scalar_", (int, float)): {
         **{
             name: getattr(operator, name)
@@ -61,7 +61,6 @@ _FAMILIES: dict[tuple[str, tuple[type, ...]], dict[str, Callable[..., Any]]] = {
         "is_not": operator.is_not,
         "in_dict": lambda key, d: key in d,
         "not_in_dict": lambda key, d: key not in d,
-        "depend": lambda value, _: value,
         "isconstant": lambda _: True,
         "shape_mul": math.prod,
         "print_": print,

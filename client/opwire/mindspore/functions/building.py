@@ -3,6 +3,7 @@
 from typing import Any
 
 import opwire.array_api as xp
+from opwire import transforms
 from opwire.array_api import promotion
 from opwire.array_api.arguments import wrap_axis
 from opwire.array_api.tensor import Tensor
@@ -177,3 +178,15 @@ def same_type_shape(input_x: Tensor, input_y: Tensor) -> Tensor:
     require_same_dtype(input_x=input_x.layout.spec, input_y=input_y.layout.spec)
     require_shape("input_y", input_y.layout.spec, input_x.shape)
     return input_x
+
+
+@operator()
+def stop_gradient(x: Any) -> Any:
+    """The value of `x`, through which no gradient flows."""
+    return transforms.stop_gradient(x)
+
+
+@operator()
+def depend(value: Any, expr: Any) -> Any:
+    """`value`. Calls already run in order, so `expr` needs no waiting for."""
+    return value

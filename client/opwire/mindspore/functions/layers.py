@@ -71,7 +71,8 @@ def avg_pool2d(
     """
     require_choice("data_format", data_format, ("NCHW",))
     if not isinstance(pad_mode, str):
-        pad_mode, padding = "valid", pad_mode
+        padding = pad_mode
+        pad_mode = "valid"
     window, steps, pairs = pooling_geometry(x, kernel_size, strides, pad_mode)
     if padding is None:
         return nn.avg_pool2d(x, window, steps, pairs, ceil_mode, False)
@@ -223,25 +224,12 @@ def col2im(
     size = output_size.tolist() if isinstance(output_size, Tensor) else output_size
     extents, window = _spatial("output_size", size), _spatial("kernel_size", kernel_size)
     steps, gaps = _spatial("stride", stride), _spatial("dilation", dilation)
-    borders = [at_least(0, "padding_value", n) for n in per_axis("padding_value", padding_value, 2)]
-    counts = window_positions(extents, window, steps, tuple((n, n) for n in borders), gaps)
-    lead, device = input_x.shape[:2], input_x.device
-    require_shape("input_x", input_x.layout.spec, (*lead, math.prod(window), math.prod(counts)))
-    rows, columns = (
-        xp.arange(taps, device=device)[:, None] * gap + xp.arange(count, device=device) * step
-        for taps, gap, count, step in zip(window, gaps, counts, steps, strict=True)
-    )
-    padded = (extent + 2 * border for extent, border in zip(extents, borders, strict=True))
-    image = bind(
-        prims.scatter,
-        xp.zeros((*lead, *padded), input_x.dtype, device=device),
-        input_x.reshape(*lead, *window, *counts),
-        rows[:, None, :, None],
-        columns[:, None, :],
-        axis=2,
-        mode="add",
-    )
-    return image[(..., *(slice(n, n + extent) for n, extent in zip(borders, extents, strict=True)))]
+    pairs = tuple((n, n) for n in per_axis("padding_value", padding_value, 2))
+    batch, channels, _, blocks = input_x.shape
+    require_shape("input_x", input_x.layout.spec, (batch, channels, math.prod(window), blocks))
+    columns = input_x.reshape(batch, channels * math.prod(window), blocks)
+    attrs = {"window": window, "stride": steps, "padding": pairs, "dilation": gaps}
+    return bind(prims.col2im, columns, extents=extents, **attrs)
 
 
 @operator()

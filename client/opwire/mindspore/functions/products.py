@@ -39,7 +39,7 @@ def dot(x1: Numbers, x2: Numbers) -> Tensor:
 @operator()
 def tensor_dot(x1: Numbers, x2: Numbers, axes: Ints | tuple[Ints, Ints]) -> Tensor:
     """Contract the last `axes` axes of `x1` with the first of `x2`, or the two lists given."""
-    return xp.tensordot(*promoted(x1, x2), axes)  # type: ignore[arg-type]
+    return xp.tensordot(*promoted(x1, x2), axes)
 
 
 @operator()

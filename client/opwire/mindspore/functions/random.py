@@ -121,7 +121,7 @@ def uniform(
     if dtype not in (float32, int32):
         raise TypeError(f"dtype is {dtype}; expected float32 or int32")
     options = _options(shape, dtype, _sequence("uniform", seed), minval, maxval)
-    return (random.integers if dtype == int32 else random.uniform)(minval, maxval, **options)  # type: ignore[operator, no-any-return]
+    return (random.integers if dtype == int32 else random.uniform)(minval, maxval, **options)
 
 
 @operator()

@@ -107,7 +107,7 @@ def _check_for(annotation: Any) -> Callable[[str, Any], object] | None:
 
 
 def _later_keywords(names: list[str]) -> dict[str, str]:
-    known = {**dict(enumerate(names)), **{name: name for name in names}}
+    known: dict[str | int, str] = {key: x for n, x in enumerate(names) for key in (n, x)}
     return {
         keyword: known[meaning]
         for keyword, meanings in _LATER_KEYWORDS.items()

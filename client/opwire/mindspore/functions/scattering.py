@@ -74,6 +74,8 @@ def _combined(x: Tensor, key: list[Tensor], updates: Tensor, how: str, axis: int
         return _divided(x, key, updates)
     if how == "sub":
         updates, how = -updates, "add"
+    if how == "mul" and updates.buffer.traced is not None:
+        x = x.copy()  # the gradient keeps it, and it may be about to be overwritten
     mode = "set" if how == "update" else how
     return bind(prims.scatter, x, updates, *key, axis=axis, mode=mode)
 

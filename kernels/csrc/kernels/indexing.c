@@ -1,0 +1,72 @@
+/* Gather and scatter, in two steps. Each index tensor is first read once, checked and added into
+ * a table of offsets; only then are elements moved, so a bad index stops a call before any write. */
+#include "nest.h"
+
+/* The nest's operands are the index and the offsets. `wraps` lets an index count from the end, and
+ * `adds` adds to the offsets in place of setting them. A bad index sets `*failed`. */
+PLAN(offsets_plan, const void *index; int64_t *offsets, *failed;
+     int64_t extent, stride, wraps, adds, chunk; nest loops;);
+
+/* The nest's operands are the offsets, the indexed `table`, and `picked`, which has an element for
+ * each selected one. A task is `chunk` of those. */
+PLAN(move_plan, const int64_t *offsets; void *table, *picked; int64_t chunk; nest loops;);
+
+#define OFFSETS(name, type)                                                      \
+    KERNEL(offsets_##name, offsets_plan) {                                       \
+        const int64_t step = p->loops.strides[0][0], stride = p->stride;         \
+        const int64_t wrap = p->wraps ? p->extent : 0, adds = p->adds;           \
+        uint64_t highest = 0;                                                    \
+        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, INT64_MAX) {          \
+            const type *restrict from = (const type *)p->index + s.at[0];        \
+            uint64_t *restrict to = (uint64_t *)p->offsets + s.at[1];            \
+            for (int64_t i = 0; i < s.length; i++) {                             \
+                type value = from[i * step];                                     \
+                uint64_t place = (uint64_t)value + (value < 0 ? wrap : 0);       \
+                highest = place > highest ? place : highest;                     \
+                to[i] = (adds ? to[i] : 0) + place * stride;                     \
+            }                                                                    \
+        }                                                                        \
+        if (highest >= (uint64_t)p->extent) __atomic_store_n(p->failed, 1, __ATOMIC_RELAXED); \
+    }
+
+/* Runs `statement` on each `cell` of the table and its `value` in `picked`, in row-major order. */
+#define MOVE(name, type, statement)                                              \
+    KERNEL(name, move_plan) {                                                    \
+        const int64_t *steps = p->loops.strides[0];                              \
+        const int64_t by_offset = steps[0], by_cell = steps[1], by_value = steps[2]; \
+        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, INT64_MAX) {          \
+            const int64_t *offsets = p->offsets + s.at[0];                       \
+            type *cells = (type *)p->table + s.at[1];                            \
+            type *values = (type *)p->picked + s.at[2];                          \
+            if (!by_offset && by_cell == 1 && by_value == 1) {                   \
+                type *restrict cell = cells + *offsets, *restrict value = values; \
+                for (int64_t i = 0; i < s.length; i++, cell++, value++) statement; \
+                continue;                                                        \
+            }                                                                    \
+            for (int64_t i = 0; i < s.length; i++) {                             \
+                type *cell = cells + offsets[i * by_offset] + i * by_cell;       \
+                type *value = values + i * by_value;                             \
+                statement;                                                       \
+            }                                                                    \
+        }                                                                        \
+    }
+
+#define COPIES(bytes)                                   \
+    typedef struct { char part[bytes]; } item_##bytes;  \
+    MOVE(gather_##bytes, item_##bytes, *value = *cell)  \
+    MOVE(scatter_set_##bytes, item_##bytes, *cell = *value)
+
+/* Sums and products are taken in `work`, so that integers wrap. The extremes pass NaN on. */
+#define ARITHMETIC(name, type, work)                                                        \
+    MOVE(scatter_add_##name, type, *cell = (type)((work)*cell + (work)*value))              \
+    MOVE(scatter_mul_##name, type, *cell = (type)((work)*cell * (work)*value))              \
+    MOVE(scatter_min_##name, type, *cell = *cell < *value || *cell != *cell ? *cell : *value) \
+    MOVE(scatter_max_##name, type, *cell = *cell > *value || *cell != *cell ? *cell : *value)
+
+#define INTEGER(name) OFFSETS(name, name##_t) ARITHMETIC(name, name##_t, uint64_t)
+
+COPIES(1) COPIES(2) COPIES(4) COPIES(8) COPIES(16)
+INTEGER(int8) INTEGER(int16) INTEGER(int32) INTEGER(int64)
+INTEGER(uint8) INTEGER(uint16) INTEGER(uint32) INTEGER(uint64)
+ARITHMETIC(float32, float, float)
+ARITHMETIC(float64, double, double)

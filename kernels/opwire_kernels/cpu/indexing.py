@@ -1,0 +1,119 @@
+"""Plans the gathers and scatters of csrc/kernels/indexing.c."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.core import broadcast_shapes
+from opwire.prims.indexing import ScatterMode
+from opwire.prims.layout import Layout, Shape, dense, strided
+from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.native import KERNELS, launch, share
+from opwire_kernels.cpu.nests import nest
+from opwire_kernels.cpu.staging import plain, staged
+from opwire_kernels.reference import guards, indexing
+from opwire_kernels.table import Plan, tuned
+
+# The scratch starts with a word that tells of a bad index, on a cache line of its own.
+_HEADER_WORDS = 8
+
+Launch = Callable[..., None]
+# Called as `move(table, picked, indices, scratch, before_writing)`.
+Move = Callable[[Array, Array, Sequence[Array], Array, Callable[[], None]], None]
+
+
+def _offsets(index: Layout, picked: Shape, extent: int, **fields: int) -> Launch | None:
+    if (loops := nest(picked, (index, dense(dtypes.int64, picked)))) is None:
+        return None
+    chunk, tasks = share(loops.size, multiple=64)
+    fields |= {"extent": extent, "chunk": chunk}
+    return launch(f"offsets_{index.dtype.name}", tasks, loops.size, loops=loops.packed, **fields)
+
+
+def _plan_move(
+    kernel: str, table: Layout, picked: Layout, indices: Sequence[Layout], axis: int
+) -> tuple[Move, int] | None:
+    """A move between the selected elements of `table` and `picked`, and the scratch it needs."""
+    shape, end = broadcast_shapes(*(index.shape for index in indices)), axis + len(indices)
+    finders = [
+        _offsets(index, shape, table.shape[a], stride=table.strides[a], wraps=1, adds=a > axis)
+        for a, index in enumerate(indices, axis)
+    ]
+    walks = (
+        (*[0] * axis, *dense(dtypes.int64, shape).strides, *[0] * (table.ndim - end)),
+        (*table.strides[:axis], *[0] * len(shape), *table.strides[end:]),
+    )
+    loops = nest(picked.shape, [*(strided(dtypes.int8, picked.shape, x) for x in walks), picked])
+    if kernel not in KERNELS or loops is None or None in finders:
+        return None
+    # Repeated indices make a scatter's order matter, so it is one task.
+    chunk, tasks = share(loops.size, 2, 64) if kernel.startswith("gather") else (loops.size, 1)
+    mover = launch(kernel, tasks, loops.size, chunk=chunk, loops=loops.packed)
+    words = _HEADER_WORDS + math.prod(shape)
+
+    def move(
+        table: Array,
+        picked: Array,
+        indices: Sequence[Array],
+        scratch: Array,
+        before_writing: Callable[[], None],
+    ) -> None:
+        failed = scratch[: 8 * words].view(np.int64)
+        failed[0], offsets = 0, failed[_HEADER_WORDS:]
+        for find, index in zip(filter(None, finders), indices, strict=True):
+            find(index, offsets, failed)
+        if failed[0]:
+            indexing.checked_key(table, tuple(indices), axis)
+            raise IndexError("an index changed while it was being read")
+        before_writing()
+        mover(offsets, table, picked)
+
+    return move, 8 * words
+
+
+@tuned(prims.gather)
+def plan_gather(x: Layout, *indices: Layout, out: Layout, axis: int) -> Plan | None:
+    if (planned := _plan_move(f"gather_{x.dtype.itemsize}", x, out, indices, axis)) is None:
+        return None
+    move, size = planned
+    return Plan(
+        lambda x, *indices, out, scratch: move(x, out, indices, scratch, lambda: None), size
+    )
+
+
+@tuned(prims.scatter)
+def plan_scatter(
+    x: Layout, updates: Layout, *indices: Layout, out: Layout, axis: int, mode: ScatterMode
+) -> Plan | None:
+    actual = source, values, target = x, updates, out
+    if mode != "set":
+        source, values, target = (plain(layout, keeps_strides=True) for layout in actual)
+    kernel = f"scatter_{mode}_{x.dtype.itemsize if mode == 'set' else target.dtype.name}"
+    if (planned := _plan_move(kernel, target, values, indices, axis)) is None:
+        return None
+    move, size = planned
+
+    def run(x: Array, updates: Array, *indices: Array, out: Array, scratch: Array) -> None:
+        # In place, `out` is `x` and NumPy copies nothing.
+        move(out, updates, indices, scratch, lambda: np.copyto(out, x))
+
+    return staged(Plan(run, size), [x, updates, *indices, out], [source, values, *indices, target])
+
+
+@tuned(prims.checked_ids)
+def plan_checked_ids(ids: Layout, *, out: Layout, count: int) -> Plan | None:
+    if not (out.contiguous and 0 < count < 2**63):
+        return None
+    if (find := _offsets(ids, ids.shape, count, stride=1, wraps=0, adds=0)) is None:
+        return None
+
+    def run(ids: Array, *, out: Array) -> None:
+        failed = np.zeros(1, np.int64)
+        find(ids, out, failed)
+        if failed[0]:
+            guards.checked_ids(ids, out=out, count=count)  # for its message
+
+    return Plan(run)

@@ -1,0 +1,65 @@
+"""The gather and scatter kernels beside the reference ones."""
+
+import numpy as np
+import pytest
+
+import opwire
+from opwire import prims
+from opwire.prims import dtypes
+from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
+
+ELEMENTS = sorted(dtypes.REAL, key=str)
+INDICES = sorted(dtypes.INTEGRAL, key=str)
+
+
+def selection(rng, dtype):
+    shape = tuple(map(int, rng.integers(1, 14, rng.integers(1, 5))))
+    axis = int(rng.integers(len(shape)))
+    count = rng.integers(1, len(shape) - axis + 1)
+    picked = tuple(map(int, rng.integers(1, 30, rng.integers(3))))
+    indices = []
+    for extent in shape[axis : axis + count]:
+        kind = INDICES[rng.integers(len(INDICES))]
+        own = [1 if indices and rng.random() < 0.3 else n for n in picked]
+        indices.append(
+            np.array(rng.integers(-extent * (kind.kind == "i"), extent, own), kind).T.copy().T
+        )
+    with np.errstate(invalid="ignore"):
+        x = random_array(rng, shape, dtype)
+        updates = random_array(rng, (*shape[:axis], *picked, *shape[axis + count :]), dtype)
+    return x, np.asarray(updates), indices, axis
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_mode_dtype_and_layout(seed):
+    rng = np.random.default_rng(seed)
+    x, updates, indices, axis = selection(rng, ELEMENTS[seed % len(ELEMENTS)])
+    assert_agrees_with_reference(prims.gather, x, *indices, axis=axis)
+    for mode in ("set", "add", "mul", "min", "max"):
+        with np.errstate(all="ignore"):
+            assert_agrees_with_reference(prims.scatter, x, updates, *indices, axis=axis, mode=mode)
+
+
+def test_a_gather_of_many_tasks():
+    rng = np.random.default_rng(0)
+    index = rng.integers(0, 999, 100_003, np.int32)
+    assert_agrees_with_reference(prims.gather, rng.random((999, 3)), index, axis=0)
+    assert_agrees_with_reference(prims.checked_ids, index, count=999)
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_extremes_pass_nan_on(mode):
+    x, updates = np.array([np.nan, 1.0]), np.array([2.0, np.nan, 3.0])
+    (got,) = run_tuned(prims.scatter, x, updates, np.array([0, 1, 1]), axis=0, mode=mode)
+    assert np.isnan(got).all()
+
+
+@pytest.mark.parametrize(
+    "bad", [np.int64(4), np.int8(-5), np.int64(-(2**63)), np.uint64(2**64 - 1)]
+)
+def test_a_bad_index_stops_a_scatter_in_place_before_any_write(embedded, bad):
+    x, index = opwire.zeros(4), opwire.asarray(np.array([0, 1, bad], bad.dtype))
+    x[index] = 1
+    with pytest.raises(IndexError, match=f"index {bad} is out of range"):
+        x.numpy()
+    assert x.tolist() == [0, 0, 0, 0]
