@@ -250,3 +250,13 @@ def _searchsorted(
 @lowering("bucketize.Tensor bucketize.Scalar")
 def _bucketize(values: Operand, boundaries: Tensor, **options: Any) -> Tensor:
     return _searchsorted(boundaries, values, **options)
+
+
+def _running_extreme(x: Tensor, values: Tensor, places: Tensor, dim: int, *, largest: bool) -> None:
+    source, axis = lanes(cast(x, dtypes.uint8) if x.dtype is dtypes.bool_ else x, dim)
+    found = bind(prims.running_extreme, source, axis=axis, largest=largest)
+    values[...], places[...] = xp.take_along_axis(source, found, axis), found
+
+
+lowering("_cummax_helper")(partial(_running_extreme, largest=True))
+lowering("_cummin_helper")(partial(_running_extreme, largest=False))

@@ -54,6 +54,16 @@ def kernel(names: str) -> Callable[[Defined], Defined]:
     return define
 
 
+def composite(names: str) -> Callable[[Defined], Defined]:
+    """Define operators by other ones, above autograd, which then needs no formula for them."""
+
+    def define(function: Defined) -> Defined:
+        LAYERED.update({(op, "AutogradPrivateUse1"): function for op in operators(names)})
+        return kernel(names)(function)
+
+    return define
+
+
 def call_lowering(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call it with PyTorch's arguments. Each tensor that it returns owns all of a new buffer."""
     taken: list[Buffer] = []

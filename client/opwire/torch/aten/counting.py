@@ -1,0 +1,83 @@
+"""Distinct values and histograms. They read a count, and so wait for the server."""
+
+import math
+from typing import Any
+
+import opwire.array_api as xp
+from opwire.array_api.promotion import cast
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.torch.aten.operands import axis_of
+from opwire.torch.aten.table import lowering
+
+
+def _asked_for(values: Tensor, inverse: Tensor, counts: Tensor, *wanted: bool) -> Any:
+    extras = zip((inverse, counts), wanted, strict=True)
+    return values, *(x if is_wanted else x.reshape(-1)[:0] for x, is_wanted in extras)
+
+
+@lowering("_unique2")
+def _unique(x: Tensor, _: bool = True, inverse: bool = False, counts: bool = False) -> Any:
+    found = xp.unique_all(x)
+    return _asked_for(found.values, found.inverse_indices, found.counts, inverse, counts)
+
+
+lowering("_unique")(lambda *args: _unique(*args)[:2])
+
+
+def _runs(slices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The first of each run of equal slices, each slice's run, and the runs' lengths."""
+    differs = xp.any(slices[1:] != slices[:-1], tuple(range(1, slices.ndim)))
+    starts = xp.pad(differs, ((min(len(slices), 1), 0),), constant_values=True)
+    owners = xp.cumulative_sum(starts) - 1
+    return slices[starts], owners, xp.bincount(owners)
+
+
+@lowering("unique_consecutive")
+def _unique_consecutive(
+    x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> Any:
+    if dim is None or not x.ndim:
+        values, owners, lengths = _runs(x.reshape(-1))
+        return _asked_for(values, owners.reshape(x.shape), lengths, inverse, counts)
+    axis = axis_of(dim, x.ndim)
+    values, owners, lengths = _runs(xp.moveaxis(x, axis, 0))
+    return xp.moveaxis(values, 0, axis), owners, lengths
+
+
+@lowering("unique_dim")
+def _unique_dim(x: Tensor, dim: int, *_: bool) -> Any:
+    axis = axis_of(dim, x.ndim)
+    slices = xp.moveaxis(x, axis, 0)
+    order = xp.arange(len(slices), device=x.device)
+    if x.size:
+        # Rank the elements, then merge neighbouring columns' ranks until one column is left.
+        ranks = xp.unique_inverse(slices).inverse_indices.reshape(len(slices), -1)
+        while ranks.shape[1] > 1:
+            ranks = xp.pad(ranks, ((0, 0), (0, ranks.shape[1] % 2)))
+            ranks = xp.unique_inverse(ranks[:, ::2] * x.size + ranks[:, 1::2]).inverse_indices
+        order = xp.argsort(ranks[:, 0])
+    values, owners, lengths = _runs(slices[order])
+    return xp.moveaxis(values, 0, axis), xp.scatter(owners, order, owners), lengths
+
+
+@lowering("bincount")
+def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if weights is None or not x.size:
+        return xp.bincount(x, minlength=minlength)
+    dtype = dtypes.float32 if weights.dtype is dtypes.float32 else dtypes.float64
+    return cast(xp.bincount(x, weights, minlength), dtype)
+
+
+@lowering("histc")
+def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    if low == high and x.size:
+        low, high = xp.stack([xp.min(x), xp.max(x)]).tolist()
+    if low == high:
+        low, high = low - 1, high + 1
+    if bins < 1 or not -math.inf < low < high < math.inf:
+        raise ValueError(f"got {bins} bins from {low} to {high}; expected some, in a finite range")
+    values = x.reshape(-1)
+    places = xp.minimum(cast((values - low) * bins / (high - low), dtypes.int64), bins - 1)
+    places = xp.where((values >= low) & (values <= high), places, bins)
+    return cast(xp.bincount(places, minlength=bins)[:bins], x.dtype)

@@ -1,0 +1,181 @@
+"""Softmax and the normalisation layers, forward and backward."""
+
+import math
+from functools import partial
+from typing import Any
+
+import opwire.array_api as xp
+from opwire import prims
+from opwire.array_api.dispatch import bind, bind_all, copy_into
+from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.prims.core import require_shape
+from opwire.prims.layout import Shape
+from opwire.torch.aten.operands import lanes, widened
+from opwire.torch.aten.table import lowering
+from opwire.torch.tensors import dtype_of, memory_order
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool = False, *, log: bool) -> Tensor:
+    values, axis = lanes(widened(x) if half_to_float else x, dim)
+    result = bind(prims.softmax, values, axis=axis, log=log)
+    return result if x.ndim else result.reshape(())
+
+
+def _softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: Any, *, form: str) -> Tensor:
+    values, axis = lanes(y, dim)
+    result = bind(prims.softmax_jacobian, lanes(grad, dim)[0], values, axis=axis, form=form)
+    return cast(result, dtype_of(dtype)).reshape(y.shape)
+
+
+lowering("_softmax", direct=True)(partial(_softmax, log=False))
+lowering("_log_softmax", direct=True)(partial(_softmax, log=True))
+lowering("_softmax_backward_data", direct=True)(partial(_softmax_backward, form="plain"))
+lowering("_log_softmax_backward_data", direct=True)(
+    partial(_softmax_backward, form="log_transposed")
+)
+
+
+def _parameter(value: Tensor | None, x: Tensor, placed: Shape, absent: int = 0) -> Tensor:
+    """A parameter as the primitives take it: wide, and `placed` to broadcast."""
+    wide = dtypes.accumulator(x.dtype)
+    if value is None:
+        return scalar(absent, wide)
+    if value.dtype is not wide and value.dtype is not x.dtype:
+        raise TypeError(f"a parameter is {value.dtype}; expected {x.dtype}, as the input")
+    value = cast(value, wide)
+    return value if value.shape == placed else value.reshape(placed)
+
+
+def _normalized(
+    x: Tensor, weight: Any, bias: Any, placed: Shape, axes: Shape, eps: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The result, the mean, the reciprocal of the deviation, and the variance."""
+    affine = _parameter(weight, x, placed, 1), _parameter(bias, x, placed)
+    attrs = {"axes": axes, "eps": eps, "center": True}
+    y, mean, variance = bind_all(prims.normalize, [x, *affine], attrs)
+    rstd = bind(prims.rsqrt, bind(prims.add, variance, scalar(eps, variance.dtype)))
+    return y, mean, rstd, variance
+
+
+def _gradients(
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    placed: Shape,
+    axes: Shape | None,
+    wanted: Any,
+) -> tuple[Any, Any, Any]:
+    """Those of the input, the weight and the bias. With no `axes` the statistics were given."""
+    mean, scale = widened(mean), _parameter(weight, x, placed, 1)
+    variance = xp.reciprocal(xp.square(widened(rstd)))  # with epsilon already in it
+    of_x = of_weight = of_bias = None
+    if wanted[0] and axes is None:
+        of_x = cast(grad * (scale * rstd), x.dtype)
+    elif wanted[0]:
+        attrs = {"axes": axes, "eps": 0.0, "center": True, "transposed": True}
+        of_x = bind(prims.normalize_jacobian, grad, x, mean, variance, scale, **attrs)
+    if wanted[1] or wanted[2]:
+        padded = (1,) * (x.ndim - len(placed)) + placed
+        attrs = {"axes": tuple(axis for axis, n in enumerate(padded) if n == 1), "eps": 0.0}
+        sums = bind_all(prims.standardize_transpose, [grad, x, mean, variance], attrs)
+        shape = (math.prod(placed),) if weight is None else weight.shape
+        of_weight, of_bias = (
+            total.reshape(shape) if is_wanted else None
+            for total, is_wanted in zip(sums, wanted[1:], strict=True)
+        )
+    return of_x, of_weight, of_bias
+
+
+def _trailing(x: Tensor, shape: Shape) -> Shape:
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(f"normalized_shape is {shape}; expected the last extents of {x.shape}")
+    return tuple(range(x.ndim - len(shape), x.ndim))
+
+
+@lowering("native_layer_norm")
+def _layer_norm(x: Tensor, shape: Shape, weight: Any, bias: Any, eps: float) -> Any:
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            require_shape(name, parameter.layout.spec, shape)
+    return _normalized(x, weight, bias, shape, _trailing(x, shape), eps)[:3]
+
+
+@lowering("native_layer_norm_backward")
+def _layer_norm_backward(
+    grad: Tensor, x: Tensor, shape: Shape, mean: Any, rstd: Any, weight: Any, _: Any, wanted: Any
+) -> Any:
+    of_x, *rest = _gradients(grad, x, mean, rstd, weight, shape, _trailing(x, shape), wanted)
+    return of_x, *(None if total is None else total.reshape(shape) for total in rest)
+
+
+@lowering("native_group_norm")
+def _group_norm(
+    x: Tensor, weight: Any, bias: Any, n: int, channels: int, area: int, groups: int, eps: float
+) -> Any:
+    placed = (groups, channels // groups, 1)
+    grouped = x.reshape(n, *placed[:2], area)
+    y, mean, rstd, _ = _normalized(grouped, weight, bias, placed, (2, 3), eps)
+    return y.reshape(x.shape), mean.reshape(n, groups), rstd.reshape(n, groups)
+
+
+@lowering("native_group_norm_backward")
+def _group_norm_backward(
+    grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *rest: Any
+) -> Any:
+    n, channels, area, groups, wanted = rest
+    placed = (groups, channels // groups, 1)
+    grad, grouped = (t.reshape(n, *placed[:2], area) for t in (grad, x))
+    mean, rstd = (t.reshape(n, groups, 1, 1) for t in (mean, rstd))
+    of_x, *others = _gradients(grad, grouped, mean, rstd, weight, placed, (2, 3), wanted)
+    return None if of_x is None else of_x.reshape(x.shape), *others
+
+
+def _by_channel(x: Tensor) -> tuple[Shape, Shape]:
+    """The shape of a parameter with a value for each channel, and the other axes."""
+    return (x.shape[1], *[1] * (x.ndim - 2)), (0, *range(2, x.ndim))
+
+
+@lowering("native_batch_norm _native_batch_norm_legit")
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    placed, axes = _by_channel(x)
+    if not training:
+        if running_mean is None or running_var is None:
+            raise ValueError("a running statistic is None; expected both outside training")
+        given = [_parameter(t, x, placed) for t in (running_mean, running_var)]
+        affine = _parameter(weight, x, placed, 1), _parameter(bias, x, placed)
+        y = bind(prims.standardize, x, *given, *affine, eps=eps, order=memory_order(x.layout))
+        return y, *[xp.broadcast_to(scalar(0, given[0].dtype), (0,))] * 2
+    y, *statistics = _normalized(x, weight, bias, placed, axes, eps)
+    mean, rstd, variance = (t.reshape(-1) for t in statistics)
+    count = math.prod(x.shape[axis] for axis in axes)
+    for running, seen, factor in (
+        (running_mean, mean, 1),
+        (running_var, variance, count / (count - 1) if count > 1 else math.nan),
+    ):
+        if running is not None:
+            moved = widened(running) * (1 - momentum) + seen * (momentum * factor)
+            copy_into([running], [cast(moved, running.dtype)])
+    return y, mean, rstd
+
+
+@lowering("native_batch_norm_backward")
+def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, *rest: Any) -> Any:
+    running_mean, running_var, mean, rstd, training, eps, wanted = rest
+    placed, axes = _by_channel(x)
+    if not training:
+        mean, rstd = running_mean, xp.rsqrt(widened(running_var) + eps)
+    mean, rstd = mean.reshape(placed), rstd.reshape(placed)
+    return _gradients(grad, x, mean, rstd, weight, placed, axes if training else None, wanted)

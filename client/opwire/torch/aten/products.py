@@ -1,0 +1,127 @@
+"""Matrix products and attention."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+import opwire.array_api as xp
+from opwire import nn, prims
+from opwire.array_api.dispatch import bind
+from opwire.array_api.tensor import Tensor
+from opwire.prims.core import require_broadcasts_to, require_rank
+from opwire.torch.aten.elementwise import multiply
+from opwire.torch.aten.gradients import differentiated
+from opwire.torch.aten.operands import number
+from opwire.torch.aten.table import aten, composite, lowering
+from opwire.torch.tensors import to_opwire
+
+
+def _product(x: Tensor, y: Tensor, rank: int) -> Tensor:
+    if x.ndim != rank or y.ndim != rank or x.shape[:-2] != y.shape[:-2]:
+        raise ValueError(
+            f"shapes {x.shape} and {y.shape} cannot be multiplied; "
+            f"expected {rank} axes each, and equal batches"
+        )
+    return bind(prims.matmul, x, y)
+
+
+lowering("mm", direct=True)(partial(_product, rank=2))
+lowering("bmm", direct=True)(partial(_product, rank=3))
+
+
+def _plus(product: Tensor, addend: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    if addend.shape != product.shape[-1:]:
+        require_broadcasts_to("input", addend.layout.spec, product.shape)
+    if alpha != 1:
+        product = number(multiply(product, alpha), product.dtype)
+    if beta == 0:  # then not even its NaNs count
+        return product
+    addend = addend if beta == 1 else number(multiply(addend, beta), addend.dtype)
+    return bind(prims.add, product, addend)
+
+
+@lowering("addmm", direct=True)
+def _addmm(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
+    return _plus(_product(x, y, 2), addend, **scales)
+
+
+@lowering("baddbmm", direct=True)
+def _baddbmm(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
+    return _plus(_product(x, y, 3), addend, **scales)
+
+
+@lowering("addbmm")
+def _addbmm(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
+    return _plus(xp.sum(_product(x, y, 3), 0, dtype=x.dtype), addend, **scales)
+
+
+@lowering("addmv")
+def _addmv(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
+    return _plus(_product(x, y[:, None], 2)[:, 0], addend, **scales)
+
+
+@lowering("dot")
+def _dot(x: Tensor, y: Tensor) -> Tensor:
+    require_rank("input", x.layout.spec, 1, 1)
+    return _product(x[None], y[..., None], 2).reshape(())
+
+
+@lowering("vdot")
+def _vdot(x: Tensor, y: Tensor) -> Tensor:
+    return _dot(xp.conj(x), y)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+@lowering("linear")
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    require_rank("input", x.layout.spec, 1)
+    require_rank("weight", weight.layout.spec, 1, 2)
+    columns = Tensor(weight.buffer, _rows(weight).layout.permuted((1, 0)), weight.offset)
+    result, shape = bind(prims.matmul, _rows(x), columns), (*x.shape[:-1], *weight.shape[:-1])
+    if bias is not None and bias.ndim > 1:
+        result = result.reshape(shape)
+    if bias is not None:
+        result = _plus(result, bias)
+    return result if result.shape == shape else result.reshape(shape)
+
+
+@lowering("linear_backward")
+def _linear_backward(x: Tensor, grad: Tensor, weight: Tensor, wanted: Any) -> Any:
+    rows, matrix = _rows(x), _rows(weight)
+    flat = grad.reshape(len(rows), len(matrix))
+    return (
+        bind(prims.matmul, flat, matrix).reshape(x.shape) if wanted[0] else None,
+        bind(prims.matmul, flat.T, rows).reshape(weight.shape) if wanted[1] else None,
+        # Autograd sums this down to the shape of the bias, whatever that is.
+        grad if wanted[2] else None,
+    )
+
+
+@composite("scaled_dot_product_attention")
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    operands = (query, key, value)
+    usual = query.is_floating_point() and query.dtype is key.dtype is value.dtype
+    if dropout_p or not usual or (attn_mask is not None and (is_causal or attn_mask.requires_grad)):
+        return aten.scaled_dot_product_attention.default.decompose(
+            *operands, attn_mask, dropout_p, is_causal, **options
+        )
+    mask = None if attn_mask is None else to_opwire(attn_mask)
+    if mask is not None and any(x.requires_grad for x in operands):
+        mask = mask.copy()  # the program may write to it before the backward pass
+    attend = partial(
+        nn.scaled_dot_product_attention, attn_mask=mask, is_causal=is_causal, **options
+    )
+    return differentiated(attend, *operands)

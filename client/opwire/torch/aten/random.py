@@ -1,0 +1,135 @@
+"""Random operators. They draw on the server, from the source that `torch.manual_seed` seeds."""
+
+import math
+from typing import Any
+
+import torch
+
+import opwire.array_api as xp
+from opwire import prims, random
+from opwire.array_api.dispatch import bind
+from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.prims.core import require_rank
+from opwire.random.keys import next_key
+from opwire.torch.aten.table import Function, call_lowering, kernel, lowering
+from opwire.torch.tensors import dtype_of, write
+
+
+def _seed(generator: torch.Generator | None) -> int | None:
+    """A generator is PyTorch's own, on the CPU, and gives each draw a seed."""
+    if generator is None:
+        return None
+    return int(torch.randint(2**63 - 1, (), generator=generator, device="cpu"))
+
+
+def _fills(names: str) -> Function:
+    """Define an in-place operator by a function of its parameters, a size, a dtype and a seed."""
+
+    def define(sample: Function) -> Function:
+        @kernel(names)
+        def fill(x: torch.Tensor, *args: Any, generator: Any = None) -> torch.Tensor:
+            dtype = dtype_of(x.dtype)
+            options = {"size": tuple(x.shape), "dtype": dtype, "seed": _seed(generator)}
+            write(x, cast(call_lowering(sample, args, options), dtype))
+            return x
+
+        return sample
+
+    return define
+
+
+@_fills("uniform_")
+def _uniform(low: float = 0, high: float = 1, **options: Any) -> Tensor:
+    if low > high:
+        raise ValueError(f"from is {low}; expected at most to, {high}")
+    return random.uniform(low, high, **options)
+
+
+@_fills("normal_")
+def _normal(mean: float = 0, std: float = 1, *, dtype: Any, **options: Any) -> Tensor:
+    if dtype not in dtypes.COMPLEX:
+        return random.normal(mean, std, dtype=dtype, **options)
+    options["size"] = (2, *options["size"])
+    parts = random.normal(mean, std / math.sqrt(2), dtype=dtypes.real_part(dtype), **options)
+    return bind(prims.make_complex, *parts)
+
+
+@_fills("bernoulli_.float bernoulli_.Tensor")
+def _bernoulli(p: Any = 0.5, **options: Any) -> Tensor:
+    return random.bernoulli(p, **options)
+
+
+@_fills("exponential_")
+def _exponential(rate: float = 1, **options: Any) -> Tensor:
+    if not rate > 0:
+        raise ValueError(f"lambd is {rate}; expected a positive number")
+    return random.exponential(1 / rate, **options)
+
+
+@_fills("random_.from")
+def _integers(low: int = 0, high: int | None = None, *, dtype: Any, **options: Any) -> Tensor:
+    if high is None and dtype in dtypes.FLOATING:  # as far as every integer is exact
+        high = round(2 / xp.finfo(dtype).eps) + 1
+    elif high is None:
+        high = 2 if dtype is dtypes.bool_ else xp.iinfo(dtype).max + 1
+    drawn = dtype if dtype in dtypes.INTEGRAL else dtypes.int64
+    return random.integers(low, high, dtype=drawn, **options)
+
+
+@_fills("random_ random_.to")
+def _naturals(high: int | None = None, **options: Any) -> Tensor:
+    return _integers(0, high, **options)  # type: ignore[no-any-return]
+
+
+@kernel("randperm.generator_out")
+def _randperm(n: int, *, generator: Any, out: torch.Tensor) -> torch.Tensor:
+    write(out.resize_(n), cast(random.permutation(n, seed=_seed(generator)), dtype_of(out.dtype)))
+    return out
+
+
+@kernel("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
+def _normal_about(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Any:
+    given = [x for x in (mean, std) if isinstance(x, torch.Tensor)]
+    if not isinstance(std, torch.Tensor) and std < 0:
+        raise ValueError(f"std is {std}; expected 0 or more")
+    shape = prims.broadcast_shapes(*(tuple(x.shape) for x in given))
+    return given[0].new_empty(shape).normal_(generator=generator) * std + mean
+
+
+@lowering("multinomial")
+def _multinomial(weights: Tensor, count: int, replace: bool = False, *, generator: Any = None) -> Any:
+    require_rank("input", weights.layout.spec, 1, 2)
+    key = next_key(_seed(generator), weights.device)
+    return bind(prims.draw_indices, key, weights, count=count, replace=replace)
+
+
+@lowering("poisson")
+def _poisson(rate: Tensor, generator: Any = None) -> Tensor:
+    return random.poisson(rate, dtype=rate.dtype, seed=_seed(generator))
+
+
+@lowering("_standard_gamma")
+def _gamma(shape: Tensor, generator: Any = None) -> Tensor:
+    draws = random.gamma(shape, dtype=shape.dtype, seed=_seed(generator))
+    return xp.maximum(draws, xp.finfo(shape.dtype).smallest_normal)
+
+
+@lowering("_sample_dirichlet")
+def _dirichlet(concentration: Tensor, generator: Any = None) -> Tensor:
+    draws = _gamma(cast(concentration, dtypes.float64), generator)
+    return cast(draws / xp.sum(draws, -1, keepdims=True), concentration.dtype)
+
+
+@lowering("native_dropout_backward")
+def _kept(x: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return x * xp.where(mask, scalar(scale, x.dtype), 0)
+
+
+@lowering("native_dropout")
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x, xp.ones_like(x, dtype=dtypes.bool_)
+    mask = random.bernoulli(1 - p, x.shape, dtype=dtypes.bool_, device=x.device)
+    return _kept(x, mask, 1 / (1 - p) if p < 1 else 0), mask
