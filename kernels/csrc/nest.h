@@ -1,11 +1,11 @@
-/* Loops over strided operands of float32, float16 or bfloat16, a block of floats at a time. */
+/* Loops over strided operands of any `element_type`, a block of floats at a time. */
 #pragma once
 #include "vector.h"
 
 /* cpu/nests.py has the same three. */
 #define NEST_RANK 8
 #define NEST_OPERANDS 6
-enum element_type { FLOAT32, FLOAT16, BFLOAT16 };
+enum element_type { FLOAT32, FLOAT16, BFLOAT16, INT32, INT8, UINT8, UINT16 };
 
 /* Nested loops, the innermost first, with each operand's stride in each. */
 typedef struct {
@@ -51,9 +51,46 @@ INLINE void next_span(const nest *loops, span *s, int64_t longest) {
 #define FOR_SPANS(s, loops, begin, count, longest)               \
     for (span s = first_span(loops, begin, count, longest); s.length; next_span(loops, &s, longest))
 
+/* Known strides let the compiler use vectors; 3 is that of a colour image's channels. */
+#define FOR_STRIDED(i, at, count, stride, ...)                                        \
+    if (stride == 1) for (int64_t i = 0, at = 0; i < count; i++, at++) __VA_ARGS__;   \
+    else if (stride == 3) for (int64_t i = 0, at = 0; i < count; i++, at += 3) __VA_ARGS__; \
+    else for (int64_t i = 0, at = 0; i < count; i++, at += stride) __VA_ARGS__
+
+#define INTEGER_TYPES(CASE)                                                           \
+    CASE(INT32, int32_t, -0x1p31f, 0x1p31f - 128) CASE(INT8, int8_t, -128, 127)       \
+    CASE(UINT8, uint8_t, 0, 255) CASE(UINT16, uint16_t, 0, 65535)
+
+__attribute__((noinline, unused)) static void gather_integers(
+    float *restrict to, const void *base, int64_t type, int64_t start, int64_t stride, int64_t count) {
+#define GATHER(name, integer, low, high) \
+    if (type == name) { FOR_STRIDED(i, at, count, stride, to[i] = ((const integer *)base)[start + at]); }
+    INTEGER_TYPES(GATHER)
+#undef GATHER
+}
+
+/* Saturates, and rounds to even. NaN gives 0. `count` is at most BLOCK. */
+__attribute__((noinline, unused)) static void scatter_integers(
+    const float *from, void *base, int64_t type, int64_t start, int64_t stride, int64_t count) {
+    _Alignas(64) int32_t whole[BLOCK];
+#define SCATTER(name, integer, low, high)                                                \
+    if (type == name) {                                                                  \
+        FOR_VECTORS(i, n, count, {                                                       \
+            floats v = load_first(from + i, n);                                          \
+            v = below(splat(high), above(splat(low), choose(v == v, v, splat(0))));      \
+            ints rounded = __builtin_convertvector(nearest_whole(v), ints);              \
+            memcpy(whole + i, &rounded, sizeof rounded);                                 \
+        });                                                                              \
+        FOR_STRIDED(i, at, count, stride, ((integer *)base)[start + at] = whole[i]);     \
+    }
+    INTEGER_TYPES(SCATTER)
+#undef SCATTER
+}
+
 static inline void gather_floats(float *to, const void *base, int64_t type, int64_t at, int64_t stride,
                           int64_t count) {
     if (type == FLOAT32) return copy_every(to, (const float *)base + at, stride, count);
+    if (type >= INT32) return gather_integers(to, base, type, at, stride, count);
     const uint16_t *from = (const uint16_t *)base + at;
     FOR_VECTORS(i, n, count, {
         halves h = {0};
@@ -69,6 +106,7 @@ static inline void scatter_floats(const float *from, void *base, int64_t type, i
         for (int64_t i = 0; i < count; i++) ((float *)base)[at + i * stride] = from[i];
         return;
     }
+    if (type >= INT32) return scatter_integers(from, base, type, at, stride, count);
     uint16_t *to = (uint16_t *)base + at;
     FOR_VECTORS(i, n, count, {
         floats v = load_first(from + i, n);
@@ -120,7 +158,7 @@ INLINE void put(const nest *loops, const span *s, int operand, void *base, const
                        loops->strides[0][operand], s->length);
 }
 
-/* An operand's base, moved to where a span of an outer nest starts. */
+/* A floating-point operand's base, moved to where a span of an outer nest starts. */
 INLINE void *moved(const nest *outer, const span *s, int operand, const void *base) {
     return (char *)base + s->at[operand] * (outer->types[operand] == FLOAT32 ? 4 : 2);
 }

@@ -70,6 +70,21 @@ INLINE void store_first(float *to, floats v, int64_t count) {
 #endif
 }
 
+/* For what is not read again soon, so that whole cache lines need not be fetched first.
+ * A task that uses it ends with `finish_stores`. */
+INLINE void store_past_cache(float *to, floats v, int64_t count) {
+#if defined(__AVX512F__)
+    if (count == LANES && (uintptr_t)to % sizeof v == 0) return _mm512_stream_ps(to, v);
+#endif
+    store_first(to, v, count);
+}
+
+INLINE void finish_stores(void) {
+#if defined(__AVX512F__)
+    _mm_sfence();
+#endif
+}
+
 /* `load_first` of every `step`th float. */
 INLINE floats load_every(const float *from, int64_t step, int64_t count) {
     if (step == 1) return load_first(from, count);
@@ -143,6 +158,12 @@ INLINE floats plus(floats a, floats b) { return a + b; }
 
 INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffff); }
 
+/* Ties go to even. Floats from 2^23 on are whole, so a sum that lands there does the rounding. */
+INLINE floats nearest_whole(floats x) {
+    floats size = magnitude(x), whole = choose(size < 0x1p23f, size + 0x1p23f - 0x1p23f, size);
+    return (floats)((words)whole | ((words)x & 0x80000000));
+}
+
 INLINE floats square_root(floats x) {
     for (int lane = 0; lane < LANES; lane++) x[lane] = sqrtf(x[lane]);
     return x;
@@ -160,6 +181,36 @@ INLINE float fold_lanes(floats v, floats (*combine)(floats, floats)) {
         v = combine(v, other);
     }
     return v[0];
+}
+
+INLINE void transpose_square(floats v[LANES]) {
+    floats next[LANES];
+#if defined(__clang__)
+    for (int i = 0; i < LANES; i++)
+        for (int lane = 0; lane < LANES; lane++) next[i][lane] = v[lane][i];
+    memcpy(v, next, sizeof next);
+#else
+    /* Each round moves one bit of the lane's number into the vector's. */
+    UNROLL for (int round = 1; round < LANES; round *= 2) {
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            next[i] = __builtin_shuffle(v[2 * i], v[2 * i + 1], (ints){EVEN_LANES});
+            next[LANES / 2 + i] = __builtin_shuffle(v[2 * i], v[2 * i + 1], (ints){EVEN_LANES} + 1);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) v[i] = next[i];
+    }
+#endif
+}
+
+/* Transposes up to LANES rows of up to LANES floats. Each row written is `width` floats, of which
+ * those from `rows` on are zero. */
+INLINE void transpose_block(float *to, int64_t to_pitch, int64_t width, const float *from,
+                            int64_t from_pitch, int64_t rows, int64_t columns) {
+    floats v[LANES];
+    UNROLL for (int r = 0; r < LANES; r++)
+        v[r] = r < rows ? load_first(from + r * from_pitch, columns) : splat(0);
+    transpose_square(v);
+    UNROLL for (int c = 0; c < LANES; c++)
+        if (c < columns) store_first(to + c * to_pitch, v[c], width);
 }
 
 INLINE floats from_bfloat16(halves h) { return (floats)(__builtin_convertvector(h, words) << 16); }

@@ -33,6 +33,24 @@ INLINE floats exponential(floats x) {
     return fraction * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 }
 
+/* exp(x) - 1, for x <= 0. */
+INLINE floats negative_expm1(floats x) {
+    ints n;
+    floats fraction = reduced_expm1(above(splat(-20), x), &n), scale = power_of_two(n);
+    return multiply_add(scale, fraction, scale - 1);
+}
+
+INLINE floats logarithm(floats x) {
+    ints subnormal = x < 0x1p-126f;
+    /* x is m·2^n with m between sqrt(½) and sqrt(2), and log m is 2·atanh((m - 1) / (m + 1)). */
+    words bits = (words)choose(subnormal, x * 0x1p23f, x) - 0x3f3504f3;
+    floats n = __builtin_convertvector(((ints)bits >> 23) - (subnormal & 23), floats);
+    floats m = (floats)((bits & 0x7fffff) + 0x3f3504f3), s = (m - 1) / (m + 1);
+    floats series = s * POLYNOMIAL(s * s, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2);
+    floats result = choose(x < INFINITY, multiply_add(n, splat((float)M_LN2), series), x);
+    return choose(x > 0, result, choose(x == 0, splat(-INFINITY), splat(NAN)));
+}
+
 INLINE floats hyperbolic_tangent(floats x) {
     ints n;
     floats fraction = reduced_expm1(2 * below(splat(10), magnitude(x)), &n);

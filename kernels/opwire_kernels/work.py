@@ -14,6 +14,7 @@ _PER_ELEMENT = 32
 WORK: dict[Primitive, Callable[..., int]] = {
     prims.matmul: lambda x1, x2, *, out: out.size * x1.shape[-1],
     prims.conv: lambda x, weight, *_, out, **__: out.size * math.prod(weight.shape[1:]),
+    prims.csr_matmul: lambda values, *_, out: values.size * out.shape[1],
     **dict.fromkeys(
         (prims.max_pool, prims.avg_pool),
         lambda x, *, out, window, **_: out.size * math.prod(window),

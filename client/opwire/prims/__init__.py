@@ -1,6 +1,7 @@
 """The primitives: every operator that a server runs, each defined once by its shape rule."""
 
 from opwire.prims.attention import *
+from opwire.prims.activations import *
 from opwire.prims.boxes import *
 from opwire.prims.congruential import *
 from opwire.prims.elementwise import *
@@ -21,5 +22,6 @@ from opwire.prims.resampling import *
 from opwire.prims.sampling import *
 from opwire.prims.scans import *
 from opwire.prims.sorting import *
+from opwire.prims.sparse import *
 from opwire.prims.special import *
 from opwire.prims.window import *

@@ -25,6 +25,18 @@ def cast(x: Spec, *, dtype: DType) -> Spec:
 
 
 @primitive
+def saturate(x: Spec, *, dtype: DType) -> Spec:
+    """`x` as float32, clamped to the float32s in the range of `dtype`, then rounded to even.
+
+    NaN gives 0.
+    """
+    require_dtype("x", x, dtypes.REAL)
+    result = Spec(dtype, x.shape)
+    require_dtype("the result", result, frozenset({dtypes.int8, dtypes.uint8, dtypes.int32}))
+    return result
+
+
+@primitive
 def arange(start: Spec, step: Spec, *, length: int, dtype: DType) -> Spec:
     """start + step·i for i below `length`, worked out in the dtype of `start`, then cast."""
     require_same_dtype(start=start, step=step)

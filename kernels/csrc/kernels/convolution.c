@@ -8,6 +8,7 @@
  *
  * `x` may have any strides. `weight`, `bias` and `out` are contiguous; the weights are read where
  * they lie. Terms are summed in order, so the result does not depend on the blocking. */
+#include "blas.h"
 #include "vector.h"
 #include "window.h"
 
@@ -127,8 +128,6 @@ PLAN(weight_gradient_plan, const float *x, *y; float *out, *scratch; const int64
      int64_t gemm, gemv, samples, groups, channels, filters, taps, positions;
      int64_t sample_stride, channel_stride, block, channel_block, part, pitch;
      window_axis depth, height, width;);
-
-enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };
 
 KERNEL(conv_weight_gradient, weight_gradient_plan) {
     void (*gemm)(int, int, int, int, int, int, float, const float *, int, const float *, int, float,

@@ -76,14 +76,6 @@ static void find_neighbours(const deform_plan *p, const float *offsets, int64_t 
     }
 }
 
-/* The samples are not read again here, so whole cache lines of them need not be fetched first. */
-INLINE void store_past_cache(float *to, floats v, int64_t count) {
-#if defined(__AVX512F__)
-    if (count == LANES && (uintptr_t)to % sizeof v == 0) return _mm512_stream_ps(to, v);
-#endif
-    store_first(to, v, count);
-}
-
 /* One tap of `lanes` channels at `count` positions, up to LANES of each. It goes to
  * samples[places[position]], and transposed to staged[channel * pitch]. */
 INLINE void sample_square(const float *image, const neighbours *table, float *samples,
@@ -178,7 +170,5 @@ KERNEL(deform_conv, deform_plan) {
                 else accumulate(weight, pitch, staged + i, terms, to, positions, left, count - i, TILE_FILTERS);
             }
     }
-#if defined(__AVX512F__)
-    _mm_sfence();
-#endif
+    finish_stores();
 }

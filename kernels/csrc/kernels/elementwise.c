@@ -5,9 +5,11 @@
 
 PLAN(unary_plan, const void *x; void *out; int64_t chunk; nest loops;);
 PLAN(binary_plan, const void *x1, *x2; void *out; int64_t chunk; nest loops;);
+PLAN(ternary_plan, const void *x1, *x2, *x3; void *out; int64_t chunk; nest loops;);
 
-#define UNARY(name, formula)                                         \
-    KERNEL(map_##name, unary_plan) {                                 \
+#define UNARY(name, formula) UNARY_KERNEL(map_##name, formula)
+#define UNARY_KERNEL(name, formula)                                  \
+    KERNEL(name, unary_plan) {                                       \
         BUFFER(input);                                               \
         BUFFER(output);                                              \
         FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, BLOCK) {  \
@@ -38,6 +40,36 @@ PLAN(binary_plan, const void *x1, *x2; void *out; int64_t chunk; nest loops;);
         }                                                                            \
     }
 
+#define TERNARY_KERNEL(name, formula)                                                \
+    KERNEL(name, ternary_plan) {                                                     \
+        BUFFER(first);                                                               \
+        BUFFER(second);                                                              \
+        BUFFER(third);                                                               \
+        BUFFER(output);                                                              \
+        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, BLOCK) {                  \
+            operand x1 = fetch_operand(&p->loops, &s, 0, p->x1, first);              \
+            operand x2 = fetch_operand(&p->loops, &s, 1, p->x2, second);             \
+            operand x3 = fetch_operand(&p->loops, &s, 2, p->x3, third);              \
+            float *to = place(&p->loops, &s, 3, p->out, output);                     \
+            FOR_VECTORS(i, n, s.length, {                                            \
+                floats a = load_operand(x1, i, n), b = load_operand(x2, i, n);       \
+                floats c __attribute__((unused)) = load_operand(x3, i, n);           \
+                store_first(to + i, formula, n);                                     \
+            });                                                                      \
+            put(&p->loops, &s, 3, p->out, output);                                   \
+        }                                                                            \
+    }
+
+/* The tangent times an activation's slope at b, with the parameter c. */
+#define JACOBIAN(name, slope) TERNARY_KERNEL(name##_slope, a * (slope))
+
+INLINE floats truth(ints mask) { return (floats)(mask & (ints)splat(1)); }
+
+INLINE floats sigmoid_slope_at(floats x) {
+    floats small = exponential(-magnitude(x));
+    return small / ((1 + small) * (1 + small));
+}
+
 /* x·gate, with the limit 0 at -inf in place of inf·0. */
 INLINE floats gated(floats x, floats gate) { return choose(gate == 0, gate, x * gate); }
 
@@ -51,7 +83,9 @@ INLINE floats twice_gelu_angle(floats x) {
     return x * multiply_add(x * x, splat(0.044715f * scale), splat(scale));
 }
 
-UNARY(cast, x)
+UNARY_KERNEL(convert, x)
+UNARY(round, nearest_whole(x))
+UNARY(log, logarithm(x))
 UNARY(abs, magnitude(x))
 UNARY(negative, -x)
 UNARY(square, x * x)
@@ -74,3 +108,22 @@ BINARY(multiply, a * b)
 BINARY(divide, a / b)
 BINARY(maximum, maximum(a, b))
 BINARY(minimum, minimum(a, b))
+BINARY(leaky_relu, choose(a > 0, a, a * b))
+BINARY(elu, choose(a > 0, a, b * negative_expm1(below(splat(0), a))))
+BINARY(equal, truth(a == b))
+BINARY(not_equal, truth(a != b))
+BINARY(less, truth(a < b))
+BINARY(less_equal, truth(a <= b))
+BINARY(greater, truth(a > b))
+BINARY(greater_equal, truth(a >= b))
+
+TERNARY_KERNEL(map_where, choose(a != 0, b, c))
+
+JACOBIAN(abs, choose(b != b, b, truth(b > 0) - truth(b < 0)))
+JACOBIAN(exp, exponential(b))
+JACOBIAN(log, 1 / b)
+JACOBIAN(sqrt, 0.5f / square_root(b))
+JACOBIAN(tanh, 4 * sigmoid_slope_at(2 * b))
+JACOBIAN(sigmoid, sigmoid_slope_at(b))
+JACOBIAN(leaky_relu, choose(b > 0, splat(1), c))
+JACOBIAN(elu, choose(b > 0, splat(1), c * exponential(b)))

@@ -3,13 +3,12 @@
  * `gemm` and `gemv` are the addresses of CBLAS functions. An operand is row-major, or with
  * `*_transposed` column-major, and `*_leading` apart. `batch` steps through a, b and out.
  * A task is one tile of `chunk` products. */
+#include "blas.h"
 #include "nest.h"
 
 PLAN(matmul_plan, const void *a, *b; void *out;
      int64_t gemm, gemv, rows, columns, depth, tile_rows, tile_columns, chunk;
      int64_t a_transposed, a_leading, b_transposed, b_leading; nest batch;);
-
-enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };
 
 #define MATMUL(name, real)                                                                        \
     KERNEL(name, matmul_plan) {                                                                   \

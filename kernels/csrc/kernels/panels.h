@@ -12,27 +12,6 @@
 /* How many of the `count` floats lie in the vector that starts at `first`. */
 INLINE int64_t lanes_from(int64_t first, int64_t count) { return most(0, least(count - first, LANES)); }
 
-/* Every other lane of `low` and then of `high`, starting from lane `first`. */
-INLINE floats alternate_lanes(floats low, floats high, const int first) {
-#if defined(__clang__)
-    floats v;
-    for (int lane = 0; lane < LANES; lane++)
-        v[lane] = (lane < LANES / 2 ? low : high)[(2 * lane + first) % LANES];
-    return v;
-#else
-    return __builtin_shuffle(low, high, (ints){EVEN_LANES} + first);
-#endif
-}
-
-INLINE void transpose_square(floats square[LANES]) {
-    UNROLL for (int round = 1; round < LANES; round *= 2) {
-        floats dealt[LANES];
-        UNROLL for (int i = 0; i < LANES; i++)
-            dealt[i] = alternate_lanes(square[2 * i % LANES], square[2 * i % LANES + 1], 2 * i / LANES);
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = dealt[i];
-    }
-}
-
 static void pack_panel(float *panel, const float *matrix, int64_t depth, int64_t columns,
                        int64_t row_step, int64_t column_step) {
     if (row_step != 1) {

@@ -8,7 +8,7 @@ import numpy as np
 
 from opwire import prims
 from opwire.prims import dtypes
-from opwire.prims.layout import Layout, Shape, dense
+from opwire.prims.layout import Layout, Shape, dense, strided
 from opwire.prims.window import Padding
 from opwire_kernels.arrays import Array, array_over
 from opwire_kernels.cpu.convolution import (
@@ -20,11 +20,11 @@ from opwire_kernels.cpu.convolution import (
     plane_pitch,
     tap_reaches,
 )
-from opwire_kernels.cpu.matmul import _address
+from opwire_kernels.cpu.matmul import blas_address
 from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch
-from opwire_kernels.cpu.staging import aligned, plain, staged
+from opwire_kernels.cpu.staging import aligned, conversion, plain, staged
 from opwire_kernels.cpu.windows import window_axes
-from opwire_kernels.table import Plan, tuned
+from opwire_kernels.table import Plan, plan_call, tuned
 
 # Each phase has a plan of its own, and plans are cached.
 _MOST_PHASES = 1024
@@ -58,6 +58,38 @@ def _key(ranges: list[range]) -> tuple[Any, ...]:
     return (..., *(slice(each.start, None, each.step) for each in ranges))
 
 
+def _picked(layout: Layout, ranges: list[range]) -> Layout:
+    """What `_key` selects of `layout`."""
+    lead = layout.ndim - len(ranges)
+    steps = [each.step * stride for each, stride in zip(ranges, layout.strides[lead:], strict=True)]
+    shape = (*layout.shape[:lead], *map(len, ranges))
+    return strided(layout.dtype, shape, (*layout.strides[:lead], *steps))
+
+
+def _from_one_position(y: Layout, weight: Layout, out: Layout) -> Plan | None:
+    """A window that covers the whole result makes a matrix product, with no padding to multiply."""
+    filters, channels = weight.shape[:2]
+    # One product if the weights' channels and taps lie together, else one for each channel.
+    stack = 1 if weight.reshaped((filters, weight.size // filters)) else channels
+    left, right = (
+        y.reshaped(y.shape[:2]),
+        weight.reshaped((filters, stack, weight.size // filters // stack)),
+    )
+    if left is None or right is None:
+        return None
+    result = dense(out.dtype, (y.shape[0], *right.shape[1:]))
+    operands = [left, right.permuted((1, 0, 2))]
+    product = plan_call(prims.matmul, operands, (result.permuted((1, 0, 2)),), {})
+
+    def run(y: Array, weight: Array, *bias: Array, out: Array, **scratch: Array) -> None:
+        matrices = y.reshape(left.shape), weight.reshape(right.shape).swapaxes(0, 1)
+        product.run(*matrices, out=out.reshape(result.shape).swapaxes(0, 1), **scratch)
+        if bias:
+            out += bias[0].reshape(-1, *[1] * (out.ndim - 2))
+
+    return Plan(run, product.scratch, product.temporaries)
+
+
 @tuned(prims.conv_transpose)
 def _conv_transpose(
     y: Layout,
@@ -76,6 +108,14 @@ def _conv_transpose(
     filters, channels, window = weight.shape[0] // groups, weight.shape[1], weight.shape[2:]
     if filters * math.prod(window) > MOST_TERMS:
         return None
+    kernel = plain(weight, keeps_strides=True)
+    actual, planned = (y, weight, *biases, out), (source, kernel, *wide_biases, plain(out))
+    covers = groups == 1 and extents == window and not any(map(any, padding))
+    if covers and (plan := _from_one_position(source, kernel, plain(out))):
+        return staged(plan, actual, planned)
+    grouped = kernel.reshaped((groups, filters, channels, *window))
+    assert grouped is not None
+    exchanged = grouped.permuted((0, 2, 1, *range(3, grouped.ndim)))
     before = [pair[0] for pair in padding]
     interleaves = max(stride) > 1
     steps = []
@@ -98,7 +138,10 @@ def _conv_transpose(
             groups=groups,
         )
         assert plan is not None
-        steps.append((plan, turned, _key(taps), part, _key(outputs)))
+        turned = dense(dtypes.float32, (groups, channels, *turned.shape[1:]))
+        turn = conversion(_picked(exchanged, taps), turned)
+        interleave = conversion(part, _picked(plain(out), outputs)) if interleaves else None
+        steps.append((plan, turn, turned, _key(taps), interleave, part, _key(outputs)))
     weights_at = aligned(max((plan.scratch for plan, *_ in steps), default=0))
     part_at = weights_at + aligned(4 * weight.size)
     part_bytes = max((part.nbytes for *_, part, _ in steps), default=0) if interleaves else 0
@@ -107,16 +150,15 @@ def _conv_transpose(
         if unreached:
             out[...] = bias[0].reshape(-1, *[1] * len(extents)) if bias else 0
         swapped = weight.reshape(groups, filters, channels, *window).swapaxes(1, 2)
-        for plan, turned, taps, part, outputs in steps:
+        for plan, turn, turned, taps, interleave, part, outputs in steps:
             weights = array_over(scratch[weights_at:], turned)
-            weights.reshape(groups, channels, *turned.shape[1:])[...] = swapped[taps]
+            turn(swapped[taps], out=weights)
             result = array_over(scratch[part_at:], part) if interleaves else out
             plan.run(y, weights, *bias, out=result, scratch=scratch)
-            if interleaves:
-                out[outputs] = result
+            if interleave:
+                interleave(result, out=out[outputs])
 
-    planned = (source, plain(weight, keeps_strides=True), *wide_biases, plain(out))
-    return staged(Plan(run, part_at + part_bytes), (y, weight, *biases, out), planned)
+    return staged(Plan(run, part_at + part_bytes), actual, planned)
 
 
 @tuned(prims.conv_weight_gradient)
@@ -155,8 +197,8 @@ def _weight_gradient(
         tasks,
         cost,
         origins=np.array(tap_reaches(axes), np.int64),
-        gemm=_address("sgemm"),
-        gemv=_address("sgemv"),
+        gemm=blas_address("sgemm"),
+        gemv=blas_address("sgemv"),
         samples=x.shape[0],
         groups=groups,
         channels=channels,

@@ -33,7 +33,7 @@ def _load_openblas() -> ctypes.CDLL:
 _openblas = _load_openblas()
 
 
-def _address(function: str) -> int | None:
+def blas_address(function: str) -> int | None:
     return ctypes.cast(_openblas[f"scipy_cblas_{function}"], ctypes.c_void_p).value
 
 
@@ -77,8 +77,8 @@ def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
         f"matmul_{out.dtype}",
         tasks * ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]),
         cost * batch.size,
-        gemm=_address(f"{prefix}gemm"),
-        gemv=_address(f"{prefix}gemv"),
+        gemm=blas_address(f"{prefix}gemm"),
+        gemv=blas_address(f"{prefix}gemv"),
         rows=rows,
         columns=columns,
         depth=depth,

@@ -8,8 +8,16 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape, merge_axes
 from opwire_kernels.cpu.native import NEST_OPERANDS, NEST_RANK
 
-# The dtypes that a nest reads and writes as floats, in the order of `enum element_type`.
+# The dtypes that a nest reads and writes as floats with no loss.
 NEST_DTYPES = (dtypes.float32, dtypes.float16, dtypes.bfloat16)
+# Each dtype's `enum element_type`. Integers pass through float32, and saturate when written.
+ELEMENT_TYPES = {
+    dtype: number
+    for number, dtype in enumerate(
+        (*NEST_DTYPES, dtypes.int32, dtypes.int8, dtypes.uint8, dtypes.uint16)
+    )
+}
+ELEMENT_TYPES[dtypes.bool_] = ELEMENT_TYPES[dtypes.uint8]
 
 
 class Nest(NamedTuple):
@@ -36,7 +44,7 @@ def nest(
     packed = [len(loops), size, *_padded([extent for extent, _ in loops], NEST_RANK)]
     steps = [step for _, loop in loops for step in _padded(loop, NEST_OPERANDS)]
     packed += _padded(steps, NEST_RANK * NEST_OPERANDS)
-    types = [NEST_DTYPES.index(x.dtype) if x.dtype in NEST_DTYPES else 0 for x in operands]
+    types = [ELEMENT_TYPES.get(x.dtype, 0) for x in operands]
     return Nest(loops, size, packed + _padded(types, NEST_OPERANDS))
 
 

@@ -8,11 +8,13 @@ from opwire.prims.layout import Layout, Shape
 from opwire.prims.normalization import SoftmaxForm
 from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
 from opwire_kernels.cpu.nests import NEST_DTYPES, Nest, memory_order, nest
-from opwire_kernels.cpu.staging import plain, staged
+from opwire_kernels.cpu.staging import plain, staged, wide_in_order
 from opwire_kernels.table import Plan, tuned
 
 # As in csrc/kernels/softmax.c.
 _STRIP = 16 * LANES
+# Reading in runs shorter than this costs more than a transposition does.
+_LEAST_RUN = 64
 
 
 @tuned(prims.standardize)
@@ -41,6 +43,15 @@ def _kept_and_reduced(operands: Sequence[Layout], axes: Shape) -> tuple[Nest, Ne
     return (kept, reduced) if x.dtype in NEST_DTYPES and kept and reduced else None
 
 
+def _in_long_runs(operands: Sequence[Layout], axes: Shape) -> list[Layout]:
+    """The operands, or row-major ones if their runs along `axes` are strided or short."""
+    x = operands[0]
+    loops = nest(x.shape, operands, (axis for axis in memory_order(x) if axis in axes))
+    if loops and set(loops.loops[0][1]) == {1} and loops.loops[0][0] >= _LEAST_RUN:
+        return list(operands)
+    return [each if each.contiguous else plain(each) for each in operands]
+
+
 def _by_sets(kernel: str, kept: Nest, reduced: Nest, multiple: int = 1, **fields: Any) -> Plan:
     chunk, tasks = share(kept.size, 3 * reduced.size, multiple)
     loops = {"kept": kept.packed, "reduced": reduced.packed}
@@ -58,9 +69,11 @@ def _normalize(
     eps: float,
     center: bool,
 ) -> Plan | None:
-    if not (loops := _kept_and_reduced((x, out[0], weight, bias, *out[1:]), axes)):
+    source, result = _in_long_runs((x, out[0]), axes)
+    if not (loops := _kept_and_reduced((source, result, weight, bias, *out[1:]), axes)):
         return None
-    return _by_sets("normalize", *loops, center=center, eps=eps)
+    plan = _by_sets("normalize", *loops, center=center, eps=eps)
+    return staged(plan, (x, weight, bias, out[0]), (source, weight, bias, result))
 
 
 @tuned(prims.normalize_jacobian)
@@ -75,9 +88,11 @@ def _normalize_jacobian(
     axes: Shape,
     **fields: Any,
 ) -> Plan | None:
-    if not (loops := _kept_and_reduced((x, out, weight, t, mean, variance), axes)):
+    source, tangent, result = _in_long_runs((x, t, out), axes)
+    if not (loops := _kept_and_reduced((source, result, weight, tangent, mean, variance), axes)):
         return None
-    return _by_sets("normalize_jacobian", *loops, **fields)
+    plan, rest = _by_sets("normalize_jacobian", *loops, **fields), (mean, variance, weight)
+    return staged(plan, (t, x, *rest, out), (tangent, source, *rest, result))
 
 
 @tuned(prims.standardize_transpose)
@@ -101,21 +116,28 @@ def _standardize_transpose(
     return _by_sets("standardize_transpose", *loops, multiple, columns=columns, eps=eps)
 
 
-def _lines(x: Layout, axis: int) -> tuple[int, dict[str, int]]:
-    """How many tasks a softmax kernel has, and its sizes."""
+def _lines(out: Layout, axis: int) -> tuple[int, dict[str, int]]:
+    """How many tasks a softmax kernel has, and its sizes, for operands that lie as `out` does."""
+    order = memory_order(out)
+    x, axis = out.permuted(order), order.index(axis)
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     chunk, tasks = share(outer * ceil_div(inner, _STRIP), 4 * length * min(inner, _STRIP))
     return tasks, {"outer": outer, "length": length, "inner": inner, "chunk": chunk}
+
+
+def _staged_as_output(plan: Plan, *operands: Layout) -> Plan:
+    order = memory_order(operands[-1])
+    return staged(plan, operands, [wide_in_order(x, order) for x in operands])
 
 
 @tuned(prims.softmax)
 def _softmax(x: Layout, *, out: Layout, axis: int, log: bool) -> Plan | None:
     if dtypes.accumulator(x.dtype) is not dtypes.float32:
         return None
-    tasks, sizes = _lines(x, axis)
+    tasks, sizes = _lines(out, axis)
     kernel = "softmax_rows" if sizes["inner"] == 1 else "softmax_columns"
     run = launch(kernel, tasks, 4 * x.size, log=log, **sizes)
-    return staged(Plan(run), (x, out), (plain(x), plain(out)))
+    return _staged_as_output(Plan(run), x, out)
 
 
 @tuned(prims.softmax_jacobian)
@@ -124,7 +146,7 @@ def _softmax_jacobian(
 ) -> Plan | None:
     if dtypes.accumulator(y.dtype) is not dtypes.float32:
         return None
-    tasks, sizes = _lines(y, axis)
+    tasks, sizes = _lines(out, axis)
     number = get_args(SoftmaxForm).index(form)
     run = launch("softmax_jacobian", tasks, 4 * y.size, form=number, **sizes)
-    return staged(Plan(run), (t, y, out), (plain(t), plain(y), plain(out)))
+    return _staged_as_output(Plan(run), t, y, out)

@@ -21,12 +21,23 @@ def plain(layout: Layout, *, keeps_strides: bool = False) -> Layout:
     return dense(wide, layout.shape)
 
 
-def _conversion(source: Layout, target: Layout) -> Callable[..., object]:
+def wide_in_order(layout: Layout, order: Sequence[int]) -> Layout:
+    """`layout` if it is wide, has no gaps and has its axes in `order`; else one that is so."""
+    wide = accumulator(layout.dtype)
+    if wide is layout.dtype and layout.permuted(order).contiguous:
+        return layout
+    return dense(wide, layout.shape, tuple(order))
+
+
+def conversion(source: Layout, target: Layout) -> Callable[..., object]:
     return plan_call(prims.cast, [source], (target,), {"dtype": target.dtype}).run
 
 
 def staged(plan: Plan, actual: Sequence[Layout], planned: Sequence[Layout]) -> Plan:
-    """Run a plan made for the `planned` layouts on `actual` ones. Each ends with the output."""
+    """Run a plan made for the `planned` layouts on `actual` ones. Each ends with the output.
+
+    Of several outputs, only the first is listed.
+    """
     # Where in the scratch each differing operand goes.
     places: dict[int, int] = {}
     size = aligned(plan.scratch)
@@ -37,17 +48,19 @@ def staged(plan: Plan, actual: Sequence[Layout], planned: Sequence[Layout]) -> P
     if not places:
         return plan
     last = len(actual) - 1
-    loads = {at: _conversion(actual[at], planned[at]) for at in places if at != last}
-    unload = _conversion(planned[last], actual[last]) if last in places else None
+    loads = {at: conversion(actual[at], planned[at]) for at in places if at != last}
+    unload = conversion(planned[last], actual[last]) if last in places else None
 
-    def run(*inputs: Array, out: Array, scratch: Array) -> None:
-        arrays = [*inputs, out]
+    def run(*inputs: Array, out: Array | tuple[Array, ...], scratch: Array) -> None:
+        first, *others = out if isinstance(out, tuple) else (out,)
+        arrays = [*inputs, first]
         for position, start in places.items():
             arrays[position] = array_over(scratch[start:], planned[position])
         for position, load in loads.items():
             load(inputs[position], out=arrays[position])
-        plan.run(*arrays[:last], out=arrays[last], **({"scratch": scratch} if plan.scratch else {}))
+        results = (arrays[last], *others) if others else arrays[last]
+        plan.run(*arrays[:last], out=results, **({"scratch": scratch} if plan.scratch else {}))
         if unload:
-            unload(arrays[last], out=out)
+            unload(arrays[last], out=first)
 
     return Plan(run, size, plan.temporaries)

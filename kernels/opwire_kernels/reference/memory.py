@@ -19,6 +19,14 @@ def cast(x: Array, *, out: Array, dtype: DType) -> None:
     store(out, x.real if drops_imaginary else x)
 
 
+@kernel(prims.saturate, temporaries=wide_copies(3))
+def saturate(x: Array, *, out: Array, dtype: DType) -> None:
+    limits = np.iinfo(dtype)
+    # The second bound is the last float32 below 2**31.
+    clamped = np.clip(x.astype(np.float32), limits.min, min(limits.max, 2**31 - 128))
+    store(out, np.rint(np.nan_to_num(clamped)))
+
+
 def _counting_bytes(start: Layout, _step: Layout, *, length: int, **_: object) -> int:
     return length * start.dtype.itemsize
 

@@ -1,0 +1,42 @@
+"""Activations that have a parameter, and the derivatives of activations, each in one pass."""
+
+from typing import Literal, TypeAlias
+
+from opwire.prims import dtypes
+from opwire.prims.core import (
+    primitive,
+    require_broadcasts_to,
+    require_dtype,
+    require_same_dtype,
+    require_shape,
+)
+from opwire.prims.layout import Spec
+
+Activation: TypeAlias = Literal["abs", "exp", "log", "sqrt", "tanh", "sigmoid", "leaky_relu", "elu"]
+
+
+def _activated(x: Spec, alpha: Spec) -> Spec:
+    require_dtype("x", x, dtypes.FLOATING)
+    require_dtype("alpha", alpha, frozenset({dtypes.accumulator(x.dtype)}))
+    require_broadcasts_to("alpha", alpha, x.shape)
+    return x
+
+
+@primitive
+def leaky_relu(x: Spec, alpha: Spec) -> Spec:
+    """x where it is positive, else alpha · x. `alpha` has the dtype that `x` accumulates in."""
+    return _activated(x, alpha)
+
+
+@primitive
+def elu(x: Spec, alpha: Spec) -> Spec:
+    """x where it is positive, else alpha · (exp(x) - 1)."""
+    return _activated(x, alpha)
+
+
+@primitive
+def activation_jacobian(t: Spec, x: Spec, alpha: Spec, *, function: Activation) -> Spec:
+    """`t` times the slope at `x` of the primitive named `function`, which may ignore `alpha`."""
+    require_same_dtype(x=x, t=t)
+    require_shape("t", t, x.shape)
+    return _activated(x, alpha)

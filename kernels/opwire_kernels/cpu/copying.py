@@ -1,0 +1,96 @@
+"""Plans copies and conversions, among them those of csrc/kernels/copying.c."""
+
+from itertools import accumulate
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.dtypes import DType
+from opwire.prims.layout import Layout, strided
+from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.native import GRAIN, ceil_div, launch, share
+from opwire_kernels.cpu.nests import ELEMENT_TYPES, NEST_DTYPES, Nest, memory_order, nest
+from opwire_kernels.table import Plan, plan_call, tuned
+
+# As in the C kernel.
+_TILE = 64
+# A loop shorter than this costs more to start than to run.
+_SHORT = 8
+# For each element size, a type whose every bit pattern comes through a nest unchanged.
+_CARRIERS = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.float32}
+
+
+def _transposition(loops: Nest, x: Layout, out: Layout) -> Plan | None:
+    (rows, (x_pitch, out_step)), *others = loops.loops
+    line = next((loop for loop in others if loop[1][0] == 1), None)
+    if line is None or out_step != 1 or x_pitch in (0, 1) or min(rows, line[0]) < _SHORT:
+        return None
+    columns, (_, out_pitch) = line
+    outer = _nest_of([loop for loop in others if loop is not line], x, out)
+    tiles = outer.size * ceil_div(rows, _TILE) * ceil_div(columns, _TILE)
+    chunk, tasks = share(tiles, 2 * out.size // tiles)
+    sizes = {"rows": rows, "columns": columns, "x_pitch": x_pitch, "out_pitch": out_pitch}
+    return Plan(launch("transpose", tasks, 2 * out.size, chunk=chunk, outer=outer.packed, **sizes))
+
+
+def _nest_of(loops: list[tuple[int, tuple[int, ...]]], *operands: Layout) -> Nest:
+    """A nest of some of another's loops, which are listed from the innermost."""
+    shape = tuple(extent for extent, _ in loops[::-1])
+    layouts = [
+        strided(x.dtype, shape, tuple(steps[number] for _, steps in loops[::-1]))
+        for number, x in enumerate(operands)
+    ]
+    result = nest(shape, layouts)
+    assert result is not None
+    return result
+
+
+def _conversion(x: Layout, out: Layout) -> Plan | None:
+    if (loops := nest(out.shape, (x, out), memory_order(out))) is None:
+        return None
+    if plan := _transposition(loops, x, out):
+        return plan
+    if long := next((loop for loop in loops.loops if loop[0] >= _SHORT), None):
+        loops = _nest_of([long, *(loop for loop in loops.loops if loop is not long)], x, out)
+    chunk, tasks = share(out.size, multiple=64)
+    return Plan(launch("convert", tasks, out.size, chunk=chunk, loops=loops.packed))
+
+
+@tuned(prims.copy)
+def _copy(x: Layout, *, out: Layout) -> Plan | None:
+    itemsize = x.dtype.itemsize
+    loops = nest(out.shape, (x, out), memory_order(out))
+    if loops and loops.loops[0][1] == (1, 1) and loops.loops[0][0] >= _SHORT:
+        chunk, tasks = share(out.size, ceil_div(itemsize, 4), multiple=64)
+        fields = {"chunk": chunk, "itemsize": itemsize, "loops": loops.packed}
+        return Plan(launch("copy_runs", tasks, out.size, **fields))
+    if itemsize not in _CARRIERS:
+        return None
+    return _conversion(*(strided(_CARRIERS[itemsize], y.shape, y.strides) for y in (x, out)))
+
+
+@tuned(prims.cast)
+def _cast(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
+    if x.dtype is dtype:
+        return _copy(x, out=out)
+    return _conversion(x, out) if x.dtype in ELEMENT_TYPES and dtype in NEST_DTYPES else None
+
+
+@tuned(prims.saturate)
+def _saturate(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
+    return _conversion(x, out) if x.dtype in ELEMENT_TYPES else None
+
+
+@tuned(prims.concat)
+def _concat(*inputs: Layout, out: Layout, axis: int) -> Plan | None:
+    if out.size < GRAIN * len(inputs):  # NumPy's loop over small pieces is faster than ours
+        return None
+    steps = []
+    for x, end in zip(inputs, accumulate(x.shape[axis] for x in inputs), strict=True):
+        plan = plan_call(prims.copy, [x], (strided(out.dtype, x.shape, out.strides),), {})
+        steps.append((plan.run, (*[slice(None)] * axis, slice(end - x.shape[axis], end))))
+
+    def run(*arrays: Array, out: Array) -> None:
+        for x, (copy, key) in zip(arrays, steps, strict=True):
+            copy(x, out=out[key])
+
+    return Plan(run)
