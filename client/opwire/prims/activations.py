@@ -1,14 +1,16 @@
-"""Activations that have a parameter, and the derivatives of activations, each in one pass."""
+"""Activations that have a parameter, and the derivatives of activations, each in one pass.
+
+The shapes of their inputs broadcast.
+"""
 
 from typing import Literal, TypeAlias
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
+    broadcast_shapes,
     primitive,
-    require_broadcasts_to,
     require_dtype,
     require_same_dtype,
-    require_shape,
 )
 from opwire.prims.layout import Spec
 
@@ -18,8 +20,7 @@ Activation: TypeAlias = Literal["abs", "exp", "log", "sqrt", "tanh", "sigmoid", 
 def _activated(x: Spec, alpha: Spec) -> Spec:
     require_dtype("x", x, dtypes.FLOATING)
     require_dtype("alpha", alpha, frozenset({dtypes.accumulator(x.dtype)}))
-    require_broadcasts_to("alpha", alpha, x.shape)
-    return x
+    return Spec(x.dtype, broadcast_shapes(x.shape, alpha.shape))
 
 
 @primitive
@@ -38,5 +39,4 @@ def elu(x: Spec, alpha: Spec) -> Spec:
 def activation_jacobian(t: Spec, x: Spec, alpha: Spec, *, function: Activation) -> Spec:
     """`t` times the slope at `x` of the primitive named `function`, which may ignore `alpha`."""
     require_same_dtype(x=x, t=t)
-    require_shape("t", t, x.shape)
-    return _activated(x, alpha)
+    return Spec(x.dtype, broadcast_shapes(t.shape, _activated(x, alpha).shape))

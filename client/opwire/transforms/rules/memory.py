@@ -16,6 +16,7 @@ from opwire.transforms.rules.families import (
     linear,
     no_batching,
     no_derivative,
+    piecewise_constant,
     unbroadcast,
     zero,
 )
@@ -24,6 +25,7 @@ for _primitive in (prims.copy, prims.cast, prims.concat, prims.view, prims.updat
     linear(_primitive)
 for _primitive in (prims.copy, prims.cast, prims.saturate, prims.concat):
     along_axes(_primitive)
+piecewise_constant(prims.saturate)
 no_derivative(prims.arange, "its start and step are plain numbers")
 no_batching(prims.arange, "its start and step are plain numbers")
 no_batching(prims.copy_into, "a transform sees each write as update_view")
