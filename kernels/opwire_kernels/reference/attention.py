@@ -42,7 +42,7 @@ def attention(*inputs: Array, out: tuple[Array, Array, Array], scale: float) -> 
         total = weights.sum(-1, keepdims=True)
         largest[np.isnan(total)] = np.nan
         # Past a sample's length a cache may hold anything, and 0 · NaN is NaN.
-        used = seen.any(2, keepdims=True).swapaxes(2, 3)
+        used = np.swapaxes(seen.any(2, keepdims=True), 2, 3)
         mixed = weights.reshape(*grouped, keys) @ np.where(used, value, 0)
         mixed = mixed.reshape(batch, heads, count, value.shape[3])
         store(out[0][block], np.where(total == 0, 0, mixed / total))
