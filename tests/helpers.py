@@ -1,7 +1,12 @@
+import os
+import re
 import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
+
+import httpx
 
 import opwire
 
@@ -30,3 +35,21 @@ def slowly(x):
     for _ in range(8):
         square = square @ square / 600
     return x * square[0, 0].astype(x.dtype)
+
+
+def environment(server, token=None):
+    """The variables that send a program's work to `server`."""
+    return {**os.environ, "OPWIRE_URL": server.url, "OPWIRE_TOKEN": token or server.token}
+
+
+def http_client(server, token=None, **options):
+    headers = {"authorization": f"Bearer {token or server.token}"}
+    return httpx.Client(
+        base_url=server.url, headers=headers, trust_env=False, **{"timeout": 60, **options}
+    )
+
+
+def memory_of(process, figure="VmRSS"):
+    """A figure from Linux's account of a process, in bytes."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * int(re.search(rf"{figure}:\s*(\d+)", status)[1])

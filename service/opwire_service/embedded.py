@@ -56,8 +56,10 @@ class EmbeddedTransport:
                 self.ledger.sent = unsent.number + 1
 
     def receive(self, ticket: Ticket, timeout: float) -> None:
+        self._session.context.renew()  # a shared one has a lease, and its owner is waiting
         with self._arrived:
-            self._arrived.wait_for(lambda: ticket.reply is not None, timeout)
+            patience = min(timeout, self.info.lease / 4)
+            self._arrived.wait_for(lambda: ticket.reply is not None, patience)
 
     def upload(self, handle: int, size: int, pieces: Callable[[int], Iterable[memoryview]]) -> None:
         filling = self._registry.upload(handle)

@@ -14,6 +14,7 @@ from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.runtime.buffers import ReadOnlyBuffer
 from opwire.runtime.context import Context
 from opwire.runtime.streams import current_stream
+from opwire.runtime.transport import Transport
 from opwire.wire.calls import layout_from, layout_message
 from opwire.wire.messages import Lookup, Publish, View
 
@@ -22,6 +23,12 @@ def _checked(name: object) -> str:
     if not isinstance(name, str):
         raise TypeError(f"name is {name!r}; expected a string")
     return name
+
+
+def _transport(device: Context | None) -> Transport:
+    context = context_for(device)
+    context.batcher.require_usable()
+    return context.transport
 
 
 @api(served=False)
@@ -57,10 +64,10 @@ def lookup(name: str, *, device: Context | None = None) -> dict[str, Tensor]:
 @api(served=False)
 def list_published(*, device: Context | None = None) -> list[dict[str, Any]]:
     """The `name`, number of `tensors` and `nbytes` on disk of all that you have published."""
-    return [msgspec.structs.asdict(x) for x in context_for(device).transport.list_published()]
+    return [msgspec.structs.asdict(x) for x in _transport(device).list_published()]
 
 
 @api(served=False)
 def unpublish(name: str, *, device: Context | None = None) -> None:
     """Delete what is published under `name`. Tensors that were looked up stay usable."""
-    context_for(device).transport.unpublish(_checked(name))
+    _transport(device).unpublish(_checked(name))

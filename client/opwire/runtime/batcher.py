@@ -91,10 +91,10 @@ class Batcher:
 
     def reply_to(self, ticket: Ticket) -> Reply:
         while ticket.reply is None:
-            self._require_usable()
+            self.require_usable()
             self.transport.receive(ticket, _POLL_SECONDS)
         if ticket.reply.refused or self.closed is not None:
-            self._require_usable()
+            self.require_usable()
         return ticket.reply
 
     def wait(self, ticket: Ticket) -> Reply:
@@ -123,7 +123,7 @@ class Batcher:
         self._lock, self.wake = threading.RLock(), threading.Event()
         self.close("the context belongs to the parent process; a forked child needs its own")
 
-    def _require_usable(self) -> None:
+    def require_usable(self) -> None:
         if self.closed is not None:
             raise ContextLostError(self.closed)
         if (refusal := self._ledger.refusal) is not None:
@@ -135,18 +135,18 @@ class Batcher:
         return not instruction.outputs and any(last.outputs for last in self._instructions[-1:])
 
     def _start_batch(self, stream: int) -> None:
-        self._require_usable()
+        self.require_usable()
         if self._instructions:
             self._seal(urgent=False)
         self._stream = stream
 
     def _seal(self, urgent: bool, **parts: Any) -> Ticket:
         ledger = self._ledger
-        self._require_usable()
+        self.require_usable()
         while len(ledger.unanswered) >= _CREDIT:
             for oldest in list(ledger.unanswered.values())[:1]:
                 self.transport.receive(oldest, 0.05)
-            self._require_usable()
+            self.require_usable()
         batch = Batch(
             self._next_number,
             self._stream,

@@ -1,5 +1,7 @@
 """The thread that sends what an idle program has left queued, and keeps its lease alive."""
 
+import atexit
+import os
 import threading
 import time
 
@@ -15,8 +17,12 @@ _LONGEST_SILENCE = 20.0
 # No other work uses it, so a heartbeat never queues behind a long operator.
 _HEARTBEAT_STREAM = 0
 
+# Each stays until its transport has closed, which may be after its context has been collected.
+_tended: set[Batcher] = set()
+
 
 def start_caretaker(batcher: Batcher) -> None:
+    _tended.add(batcher)
     threading.Thread(target=_tend, args=(batcher,), name="opwire-caretaker", daemon=True).start()
 
 
@@ -42,3 +48,20 @@ def _tend(batcher: Batcher) -> None:
             # The program meets the same error at its next call, where it can be handled.
             time.sleep(_RETRY_SECONDS)
     transport.close()
+    _tended.discard(batcher)
+
+
+@atexit.register
+def _close_all() -> None:
+    for batcher in list(_tended):
+        batcher.close("the program is exiting")
+        batcher.transport.close()
+
+
+def _abandon_all() -> None:
+    while _tended:
+        _tended.pop().abandon_after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_all)

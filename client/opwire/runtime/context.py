@@ -1,9 +1,6 @@
 """A context: the tensors and streams that one client holds on one engine."""
 
-import atexit
-import os
 import threading
-import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 from itertools import count
@@ -18,8 +15,6 @@ from opwire.runtime.transport import Transport
 from opwire.wire.messages import MAX_TENSORS
 
 CLOSED = "the context is closed, and its tensors are gone; call opwire.connect for a new one"
-
-_open: "weakref.WeakSet[Context]" = weakref.WeakSet()
 
 
 class _ThreadState(threading.local):
@@ -73,7 +68,6 @@ class Context:
         self.previous: Context | None = None
         self.entered = False
         if tended:
-            _open.add(self)
             start_caretaker(self.batcher)
 
     def __del__(self) -> None:
@@ -126,19 +120,5 @@ class Context:
 
     def status(self) -> dict[str, Any]:
         """What the engine is, and how busy."""
+        self.batcher.require_usable()
         return msgspec.structs.asdict(self.transport.status())
-
-
-@atexit.register
-def _close_all() -> None:
-    for context in list(_open):
-        context.close()
-
-
-def _abandon_all() -> None:
-    for context in list(_open):
-        context.batcher.abandon_after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_all)

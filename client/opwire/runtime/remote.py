@@ -10,11 +10,17 @@ from types import NoneType
 import httpx
 import msgspec
 
-from opwire.runtime.rest import CONNECT_SECONDS, Rest
+from opwire.runtime.rest import CONNECT_SECONDS, SILENCE_SECONDS, Rest
 from opwire.runtime.retry import Patience
 from opwire.runtime.transport import Ledger, Ticket
 from opwire.runtime.websocket import WebSocket
-from opwire.wire.errors import BusyError, NotFoundError, OpwireError, ServerUnreachableError
+from opwire.wire.errors import (
+    BusyError,
+    LimitError,
+    NotFoundError,
+    OpwireError,
+    ServerUnreachableError,
+)
 from opwire.wire.messages import (
     PROTOCOL_VERSION,
     ContextInfo,
@@ -64,6 +70,7 @@ class RemoteTransport:
         self._sending = threading.RLock()
         self._reading = threading.Condition()
         self._has_reader = False
+        self._closing = threading.RLock()
         self._closed = False
         # When the socket last showed that it works, or began to be waited on.
         self._trusted_at = 0.0
@@ -75,6 +82,9 @@ class RemoteTransport:
             raise
         self._path = f"/v1/contexts/{self.info.id}"
         self._reopen_at = float("inf")
+        # Heartbeats wait behind a batch that is held up, so such waits end well within the lease.
+        self._doubt_seconds = min(_DOUBT_SECONDS, self.info.lease / 4)
+        self._stall_seconds = min(SILENCE_SECONDS, self.info.lease / 3)
         if route != "rest" and not self._open_socket() and route == "websocket":
             self.close()
             raise ServerUnreachableError(f"{self.address} answers, but not to a WebSocket")
@@ -93,8 +103,8 @@ class RemoteTransport:
     def receive(self, ticket: Ticket, timeout: float) -> None:
         socket = self._socket
         if socket is not None and self.ledger.sent > ticket.number:
-            self._receive_by_socket(socket, ticket, timeout)
-            if ticket.reply is None and time.monotonic() - self._trusted_at > _DOUBT_SECONDS:
+            self._receive_by_socket(socket, ticket, min(timeout, self._doubt_seconds))
+            if ticket.reply is None and time.monotonic() - self._trusted_at > self._doubt_seconds:
                 self._check_socket(socket, ticket)
             return
         with self._sending:
@@ -112,7 +122,7 @@ class RemoteTransport:
             request = {"params": {"offset": start}, "headers": headers, "content": pieces(start)}
             try:
                 start = self._rest.call("PUT", path, UploadState, **request).received
-            except (ServerUnreachableError, BusyError) as error:
+            except (ServerUnreachableError, BusyError, LimitError) as error:  # the last, if stalled
                 before, start = start, self._rest.persist("GET", path, UploadState).received
                 if start > before:
                     patience.renew()
@@ -152,9 +162,11 @@ class RemoteTransport:
         self._rest.persist("DELETE", "/v1/published", NoneType, params={"name": name})
 
     def close(self) -> None:
-        with self._reading:
-            was_closed, self._closed = self._closed, True
-        if not was_closed:
+        # Held throughout, so that a program does not exit half-way through another thread's close.
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
             with suppress(OpwireError):  # the lease frees what a lost request does not
                 self._rest.call("DELETE", self._path, NoneType, timeout=_CLOSE_SECONDS)
             if socket := self._socket:
@@ -191,7 +203,9 @@ class RemoteTransport:
         url = self._rest.url
         try:
             path = f"{url.path.rstrip('/')}{self._path}/socket"
-            self._socket = WebSocket(url.copy_with(path=path), self._rest.token, self._rest.tls)
+            self._socket = WebSocket(
+                url.copy_with(path=path), self._rest.token, self._rest.tls, self._stall_seconds
+            )
         except OSError:
             self._reopen_at = max(self._reopen_at, time.monotonic() + _REOPEN_SECONDS)
             return False

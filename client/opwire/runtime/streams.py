@@ -99,6 +99,7 @@ class Event:
             return True
         stream, ticket = self._recorded
         if ticket.reply is None:
+            stream.device.batcher.require_usable()
             stream.device.transport.receive(ticket, 0)
         return ticket.reply is not None
 

@@ -11,7 +11,7 @@ from websockets.frames import Frame, Opcode
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
-from opwire.runtime.rest import CONNECT_SECONDS, SILENCE_SECONDS
+from opwire.runtime.rest import CONNECT_SECONDS
 from opwire.wire.messages import MAX_MESSAGE_BYTES
 
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -22,7 +22,9 @@ _READ_BYTES = 256 * 1024
 class WebSocket:
     """One thread may send while another reads. Any failure is an OSError, and is final."""
 
-    def __init__(self, url: httpx.URL, token: str, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self, url: httpx.URL, token: str, tls: ssl.SSLContext | None, stall_seconds: float
+    ) -> None:
         uri = parse_uri(str(url.copy_with(scheme="wss" if tls else "ws")))
         self._protocol = ClientProtocol(uri, max_size=MAX_MESSAGE_BYTES)
         self._protocol_lock = threading.Lock()
@@ -37,7 +39,7 @@ class WebSocket:
         except BaseException:
             self._socket.close()
             raise
-        self._socket.settimeout(SILENCE_SECONDS)
+        self._socket.settimeout(stall_seconds)
         self._selector = _Selector()
         self._selector.register(self._socket, selectors.EVENT_READ)
 

@@ -34,6 +34,9 @@ class BoundedHttp(HttpToolsProtocol):
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
                 self.send_400_response("The request's head is too long.")
+        # Any byte stops uvicorn's idle timer: a blank line, or the body of a refused request.
+        if self in self.connections and self.cycle is not None and self.cycle.response_complete:
+            self._start_timer()
 
     def on_message_begin(self) -> None:
         self._expect_head()
@@ -44,8 +47,11 @@ class BoundedHttp(HttpToolsProtocol):
         super().on_headers_complete()
 
     def _expect_head(self) -> None:
+        self._head_bytes = self._head_bytes or 0
+        self._start_timer()
+
+    def _start_timer(self) -> None:
         if self._head_timer is None:
-            self._head_bytes = 0
             self._head_timer = self.loop.call_later(HEAD_SECONDS, self.transport.abort)
 
     def _head_arrived(self) -> None:

@@ -64,7 +64,8 @@ async def submit_batch(request: Request, context: str, timeout: Timeout = 20) ->
     tenancy = tenancy_of(request)
     session, size = tenancy.find(context), declared_size(request, MAX_MESSAGE_BYTES)
     size = MAX_MESSAGE_BYTES if size is None else size
-    await intake.await_room(tenancy, _ROOM_SECONDS)
+    # The sender's heartbeats are held up behind this batch, so it must be back within its lease.
+    await intake.await_room(tenancy, min(_ROOM_SECONDS, session.context.lease / 4))
     tenancy.account.charge(0, size)
     try:
         batch = await read_message(request, Batch)

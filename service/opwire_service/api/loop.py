@@ -32,4 +32,8 @@ async def in_thread(tenancy: Tenancy, function: Callable[[], Result]) -> Result:
     """Run blocking work on one of the tenant's own threads, so that it holds up no one else."""
     if tenancy not in _limiters:
         _limiters[tenancy] = anyio.CapacityLimiter(_THREADS_PER_TENANT)
-    return await anyio.to_thread.run_sync(function, limiter=_limiters[tenancy])
+    tenancy.errands += 1
+    try:
+        return await anyio.to_thread.run_sync(function, limiter=_limiters[tenancy])
+    finally:
+        tenancy.errands -= 1

@@ -43,6 +43,9 @@ async def exchange_batches(socket: WebSocket, context: str) -> None:
         outbox.append((reply, msgpack))
         wake_sender(reply)
 
+    # One for each format, so that a batch sent again and again is watched once.
+    watchers = {msgpack: partial(send_later, msgpack) for msgpack in (False, True)}
+
     async def empty_outbox() -> None:
         while outbox:
             await socket.send(_message(*outbox.popleft()))
@@ -58,12 +61,13 @@ async def exchange_batches(socket: WebSocket, context: str) -> None:
                     if tenancy.account.queue_is_full and (batch.instructions or batch.reads):
                         await intake.await_room(tenancy, math.inf)
                     await intake.submit(tenancy, session, batch, len(data))
-                    reply = session.watch(number, partial(send_later, msgpack))
+                    reply = session.watch(number, watchers[msgpack])
                 except OpwireError as error:
                     reply = Reply(number, error=failure_of(error), refused=True)
                 if isinstance(reply, Reply):
                     outbox.append((reply, msgpack))
-                    await empty_outbox()
+                # Late replies too, so that a client that reads none cannot pile them up.
+                await empty_outbox()
 
     async def send_late_replies() -> None:
         with suppress(WebSocketDisconnect, RuntimeError):

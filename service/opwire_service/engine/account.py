@@ -1,6 +1,9 @@
 """One tenant's share of the allocator."""
 
-from opwire.wire.errors import OutOfMemoryError
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from opwire.wire.errors import LimitError, OutOfMemoryError
 from opwire.wire.units import format_bytes
 from opwire_kernels.arrays import Array
 from opwire_service.engine.allocator import Allocator
@@ -43,10 +46,10 @@ class Account:
         """Whether new batches should be left with their senders for now."""
         return self.queued > min(max(self.limit // 8, _MIB), 256 * _MIB)
 
-    @property
-    def is_overrun(self) -> bool:
-        """Whether the overhead alone is past all reason, so that only frees can be taken."""
-        return self.overhead > max(self.limit, 64 * _MIB)
+    def require_not_overrun(self) -> None:
+        """Once the overhead alone is past all reason, only frees can be taken."""
+        if self.overhead > max(self.limit, 64 * _MIB):
+            raise LimitError("handles and unacknowledged replies fill the whole quota; free some")
 
     def allocate(self, size: int) -> Array:
         with self._lock:
@@ -76,6 +79,21 @@ class Account:
         with self._lock:
             self.allocated -= size
             self.pool.unreserve(size)
+
+    @contextmanager
+    def reserving(self) -> Iterator[Callable[[int], None]]:
+        """Yields a `reserve` whose bytes count until the block ends."""
+        total = 0
+
+        def reserve(size: int) -> None:
+            nonlocal total
+            self.reserve(size)
+            total += size
+
+        try:
+            yield reserve
+        finally:
+            self.unreserve(total)
 
     def charge(self, overhead: int, queued: int = 0) -> None:
         """Note memory that is already taken, or with negative figures, given back."""

@@ -133,26 +133,31 @@ class View:
 class Constant:
     """Bytes that came inside a batch."""
 
-    __slots__ = ("array",)
+    __slots__ = ("array", "data")
 
     buffer = None
     trouble = None
 
     def __init__(self, data: bytes, layout: Layout, offset: int) -> None:
         _require_inside(layout, offset, len(data))
+        self.data = data
         self.array = array_over(data, layout, offset)
 
 
 class Snapshot:
     """A view as it stood at a read, held for a download. Later writes do not show in it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, account: Account) -> None:
         self.array = source.array
         self.keeper = source.buffer
-        if self.keeper is not None and self.keeper.writable:
-            if self.keeper.snapshots is None:
-                self.keeper.snapshots = weakref.WeakSet()
-            self.keeper.snapshots.add(self)
+        if isinstance(source, Constant):  # its bytes outlive their batch, so they must count
+            data = np.frombuffer(source.data, np.uint8)
+            self.keeper = ReadOnlyBuffer(account, len(data), lambda: data)
+        elif self.keeper is not None and self.keeper.writable:
+            with account.pool.lock:  # two streams may be reading it
+                if self.keeper.snapshots is None:
+                    self.keeper.snapshots = weakref.WeakSet()
+                self.keeper.snapshots.add(self)
 
 
 def _require_inside(layout: Layout, offset: int, nbytes: int) -> None:

@@ -44,7 +44,7 @@ class Engine:
 
     @property
     def is_busy(self) -> bool:
-        return any(tenancy.scheduler.unfinished for tenancy in self.tenancies.values())
+        return any(x.scheduler.unfinished or x.errands for x in self.tenancies.values())
 
     @property
     def is_quiet(self) -> bool:

@@ -27,8 +27,7 @@ def publish(tenancy: Tenancy, context: Context, request: Publish) -> Published:
             raise error_from(failure.code, failure.message)
         snapshots = [registry.download(handle) for handle in handles]
         copied = sum(x.array.nbytes for x in snapshots if not x.array.flags.c_contiguous)
-        account.reserve(copied)
-        cleanup.callback(account.unreserve, copied)
+        cleanup.enter_context(account.reserving())(copied)
         arrays = [np.asarray(snapshot.array, order="C") for snapshot in snapshots]
         return tenancy.weights.publish(
             request.name, dict(zip(request.tensors, arrays, strict=True))
@@ -37,6 +36,7 @@ def publish(tenancy: Tenancy, context: Context, request: Publish) -> Published:
 
 def lookup(tenancy: Tenancy, context: Context, request: Lookup) -> Found:
     """Enter the published tensors under consecutive handles. Asking again does no harm."""
+    tenancy.account.require_not_overrun()
     buffers = tenancy.weights.lookup(request.name, request.keys)
     held = dict(enumerate(buffers.values(), request.first_handle))
     with context.lock:
@@ -46,4 +46,5 @@ def lookup(tenancy: Tenancy, context: Context, request: Lookup) -> Found:
         if taken := [handle for handle in held if handle in known and known[handle].writable]:
             raise InvalidRequestError(f"handle {taken[0]} is in use; each tensor needs a new one")
         known.update(held)
+        context.free([])  # which counts the new handles
     return Found({key: layout_message(buffer.layout) for key, buffer in buffers.items()})

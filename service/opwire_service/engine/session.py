@@ -64,7 +64,8 @@ class Session:
                 raise NotFoundError(f"batch {number} has not arrived")
             if number not in self._unfinished:
                 return self._replies.get(number, False)
-            self._watchers.setdefault(number, []).append(watcher)
+            if watcher not in (watchers := self._watchers.setdefault(number, [])):
+                watchers.append(watcher)
             return True
 
     def unwatch(self, number: int, watcher: Watcher) -> None:
@@ -93,8 +94,8 @@ class Session:
             raise LimitError(f"{MAX_UNFINISHED_BATCHES} batches are unfinished; wait for one")
         if len(self._replies) >= _MAX_KEPT_REPLIES or self.context.kept_bytes >= _MAX_KEPT_BYTES:
             raise LimitError("too many replies are being kept; list some in `acknowledge`")
-        if self.context.account.is_overrun and (batch.instructions or batch.uploads or batch.reads):
-            raise LimitError("handles and unacknowledged replies fill the whole quota; free some")
+        if batch.instructions or batch.uploads or batch.reads:
+            self.context.account.require_not_overrun()
 
     def _finish(self, data: list[bytes], queued: int, job: Job) -> None:
         number = job.batch.number

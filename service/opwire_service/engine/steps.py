@@ -215,5 +215,6 @@ class HoldForDownload(_Base):
         self._handle = handle
 
     def run(self, account: Account) -> None:
+        snapshot = Snapshot(self.inputs[0], account)
         if self._handle in self._downloads:  # else it was freed while it was queued
-            self._downloads[self._handle] = Snapshot(self.inputs[0])
+            self._downloads[self._handle] = snapshot

@@ -44,6 +44,8 @@ class Tenancy:
         self.scheduler = Scheduler(self.account, running)
         self.weights = Weights(settings.state_dir / "published" / name, self.account)
         self.sessions: dict[str, Session] = {}
+        # Requests that are being served on threads: calls by name, publishing and planning.
+        self.errands = 0
         self._settings = settings
         self._lock = threading.Lock()
         self.allow(Limits())

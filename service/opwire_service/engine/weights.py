@@ -58,9 +58,10 @@ class Weights:
             draft = drafts / path.name
             safetensors.numpy.save_file(dict(arrays), draft, metadata)
             _sync(draft)
-            self._require_room(draft.stat().st_size, replacing=path)
+            size = draft.stat().st_size
+            self._require_room(size, replacing=path)
             draft.replace(path)
-        return Published(name, len(arrays), path.stat().st_size)
+        return Published(name, len(arrays), size)
 
     def lookup(self, name: str, keys: Collection[str] | None = None) -> dict[str, Buffer]:
         with self._loading, self._open(self._path(name), name) as file:
