@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # An editable install keeps its compiled kernels, so it is redone when any of these changes.
 BUILT_FROM := pyproject.toml $(shell find kernels/csrc -type f)
 
-.PHONY: demo test lint bench dev
+.PHONY: demo test lint bench sanitize dev
 
 demo: $(VENV)/installed
 	$(BIN)/opwire demo
@@ -20,6 +20,15 @@ lint: dev
 
 bench: dev
 	$(BIN)/python -m benchmarks $(ROWS)
+
+# The kernels' tests, on a copy of the package whose C is built with GCC's ASan and UBSan.
+SANITIZED := build/sanitized
+sanitize: dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(SANITIZED) . \
+		--config-settings cmake.build-type=RelWithDebInfo --config-settings install.strip=false \
+		--config-settings 'cmake.define.CMAKE_C_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all'
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m tests.kernels.sanitized $(SANITIZED)
 
 dev: $(VENV)/installed-dev
 

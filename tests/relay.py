@@ -1,7 +1,9 @@
-"""A TCP relay to a test's own server, whose connections the test can cut."""
+"""A TCP relay to a test's own server, whose connections can be cut, slowed or silenced."""
 
+import random
 import socket
 import threading
+import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -16,6 +18,11 @@ class Relay:
         self.bytes_to_client = 0
         # Every connection is cut once this many more bytes have passed.
         self.cut_after = float("inf")
+        # The chance that a piece is delayed, is cut part-way, or is lost with all that follows.
+        self.fault_rate = 0
+        self.faults = 0
+        self._random = random.Random(0)
+        self._websockets, self._silenced = set(), set()
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -32,6 +39,10 @@ class Relay:
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
+    def silence_websockets(self):
+        """The present ones stay open and carry nothing, as when a router forgets them."""
+        self._silenced = set(self._websockets)
+
     def _accept(self):
         with suppress(OSError):
             while True:
@@ -45,14 +56,30 @@ class Relay:
     def _pump(self, source, sink, to_client):
         with suppress(OSError):
             while data := source.recv(65536):
-                if self._block_websockets and b"Upgrade: websocket" in data:
-                    break
+                if b"Upgrade: websocket" in data:
+                    if self._block_websockets:
+                        break
+                    self._websockets.update((source, sink))
                 self.bytes_to_client += len(data) * to_client
                 self.cut_after -= len(data)
                 if self.cut_after < 0:
                     self.cut_after = float("inf")
                     self.cut()
-                sink.sendall(data)
+                if self._random.random() < self.fault_rate:
+                    self._misbehave(source, sink, data)
+                if source not in self._silenced:
+                    sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
         source.close()
+
+    def _misbehave(self, source, sink, data):
+        self.faults += 1
+        fault = self._random.choice(["delay", "cut", "drop"])
+        if fault == "cut":
+            sink.sendall(data[: self._random.randrange(len(data))])
+        else:
+            time.sleep(self._random.random() / 50)
+        if fault != "delay":
+            for end in (source, sink):
+                end.shutdown(socket.SHUT_RDWR)

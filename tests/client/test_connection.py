@@ -1,4 +1,3 @@
-import os
 import socket
 import threading
 import time
@@ -8,12 +7,8 @@ import pytest
 
 import opwire
 from opwire_service.process import local_server
-from tests.helpers import eventually, run_python, slowly
+from tests.helpers import environment, eventually, run_python, slowly
 from tests.relay import Relay
-
-
-def environment(server):
-    return {**os.environ, "OPWIRE_URL": server.url, "OPWIRE_TOKEN": server.token}
 
 
 def test_with_no_server_the_error_says_how_to_start_one():
@@ -126,6 +121,11 @@ def test_a_forked_child_leaves_its_parents_tensors_alone(server, where):
         warnings.simplefilter("ignore", DeprecationWarning)
         x = opwire.ones((300, 300)); (x @ x).numpy()
         if not os.fork():
+            try:
+                x.device.status()
+                print("reached the parent's connection")
+            except opwire.ContextLostError:
+                pass
             try:
                 x.numpy()
             except opwire.ContextLostError:

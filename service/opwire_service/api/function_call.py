@@ -14,6 +14,7 @@ from opwire.runtime.current import using
 from opwire.wire.calls import dtype_named, layout_from
 from opwire.wire.errors import LimitError
 from opwire.wire.messages import Message, TensorLayout
+from opwire_service.api.bounds import MAX_VALUES, VALUE_BYTES, bounded_loops
 from opwire_service.api.inline_tensors import (
     NON_FINITE,
     Encoding,
@@ -22,11 +23,11 @@ from opwire_service.api.inline_tensors import (
     write_tensor,
 )
 from opwire_service.embedded import EmbeddedTransport
+from opwire_service.engine.context import Context
 from opwire_service.engine.engine import Engine
 from opwire_service.engine.tenancy import Tenancy
 
 MAX_CALL_BYTES = 256 * 2**20
-_MAX_LISTED_ELEMENTS = 2**24
 _MAX_HANDLES = 100_000
 
 
@@ -59,20 +60,42 @@ class _PublishedTensor(Message):
     key: str
 
 
+class _MeteredTransport(EmbeddedTransport):
+    """What a call reads lands in the server's own memory, and so counts against the quota."""
+
+    def __init__(
+        self, engine: Engine, tenancy: Tenancy, shared: Context, reserve: Callable[[int], None]
+    ) -> None:
+        super().__init__(engine, tenancy, shared)
+        self._reserve = reserve
+        self._room = MAX_CALL_BYTES
+
+    def download(self, handle: int) -> Iterator[bytes | memoryview]:
+        nbytes = self._registry.download(handle).array.nbytes
+        self._room -= nbytes
+        if self._room < 0:
+            raise LimitError(f"the call reads over {MAX_CALL_BYTES} bytes of tensors")
+        self._reserve(nbytes)
+        return super().download(handle)
+
+
 class Invocation:
     """The tensors of one call. Leaving the `with` block frees all but the results that it keeps."""
 
-    def __init__(self, engine: Engine, tenancy: Tenancy, call: FunctionCall) -> None:
+    def __init__(
+        self, engine: Engine, tenancy: Tenancy, call: FunctionCall, reserve: Callable[[int], None]
+    ) -> None:
         if call.keep and call.context is None:
             raise ValueError("`keep` needs a `context` to keep the results in")
         self._call = call
+        self._reserve = reserve
         self._weights = tenancy.weights
         session = tenancy.new_session() if call.context is None else tenancy.find(call.context)
         self._owner = session.context
         self._made: set[int] = set()
         # Held to the end, or their finalizers would free the caller's handles.
         self._borrowed: dict[int, Buffer] = {}
-        transport = EmbeddedTransport(engine, tenancy, self._owner)
+        transport = _MeteredTransport(engine, tenancy, self._owner, reserve)
         self._client = opwire.Context(transport, self._numbers(), tended=False)
 
     def __enter__(self) -> "Invocation":
@@ -87,7 +110,9 @@ class Invocation:
     def run(self, function: Callable[..., Any], encoding: Encoding) -> list[Any]:
         with using(self._client):
             kwargs = {name: self._argument(value) for name, value in self._call.kwargs.items()}
-            result = function(*map(self._argument, self._call.args), **kwargs)
+            args = list(map(self._argument, self._call.args))
+            with bounded_loops():
+                result = function(*args, **kwargs)
             tensors: list[opwire.Tensor] = []
             slots: list[dict[str, Any]] = []
             outputs = [
@@ -157,10 +182,13 @@ class Invocation:
         return [{"handle": n, "dtype": x.dtype.name, "shape": x.shape} for n, x in kept.items()]
 
     def _fetch(self, tensors: list[opwire.Tensor], encoding: Encoding) -> list[dict[str, Any]]:
-        if sum(x.nbytes for x in tensors) > MAX_CALL_BYTES:
+        nbytes = sum(x.nbytes for x in tensors)
+        values = sum(x.size for x in tensors) if encoding == "data" else 0
+        if nbytes > MAX_CALL_BYTES:
             raise LimitError(f"the results are over {MAX_CALL_BYTES} bytes; use `keep`")
-        if encoding == "data" and sum(x.size for x in tensors) > _MAX_LISTED_ELEMENTS:
-            raise LimitError(f"the results have over {_MAX_LISTED_ELEMENTS} elements; use base64")
+        if values > MAX_VALUES:
+            raise LimitError(f"the results have over {MAX_VALUES} elements; use base64")
+        self._reserve(2 * nbytes + VALUE_BYTES * values)  # to spell them out
         if not tensors:
             opwire.current_stream().synchronize()
             return []

@@ -11,8 +11,9 @@ from pydantic import ValidationError
 from starlette.datastructures import Headers
 
 from opwire.array_api.catalog import BAD_ARGUMENT, function_list, served_functions
-from opwire.wire.errors import InvalidRequestError, NotFoundError, OpwireError
+from opwire.wire.errors import InvalidRequestError, NotFoundError, OpwireError, OutOfMemoryError
 from opwire.wire.messages import FunctionList
+from opwire_service.api.bounds import decoded_bytes
 from opwire_service.api.codec import accepts_msgpack, decode, read_body, respond, sends_msgpack
 from opwire_service.api.function_call import MAX_CALL_BYTES, FunctionCall, Invocation
 from opwire_service.api.gate import engine_of, tenancy_of
@@ -45,18 +46,11 @@ async def call_op(request: Request, name: str) -> Response:
         close = difflib.get_close_matches(name[:100], served_functions(), n=1)
         hint = f"did you mean {close[0]}?" if close else "GET /v1/ops lists them"
         raise NotFoundError(f"there is no function named {name[:100]!r}; {hint}")
-    tenancy, reserved = tenancy_of(request), []
-
-    def reserve(nbytes: int) -> None:
-        tenancy.account.reserve(nbytes)
-        reserved.append(nbytes)
-
-    try:
+    tenancy = tenancy_of(request)
+    with tenancy.account.reserving() as reserve:
         body = await read_body(request, MAX_CALL_BYTES, reserve)
         call = partial(_call, engine_of(request), tenancy, function, request.headers, body)
         return await in_thread(tenancy, call)
-    finally:
-        tenancy.account.unreserve(sum(reserved))
 
 
 def _call(
@@ -66,15 +60,20 @@ def _call(
     headers: Headers,
     body: bytearray,
 ) -> Response:
+    msgpack = sends_msgpack(headers)
     try:
-        call = FunctionCall.model_validate(decode(body, dict, msgpack=sends_msgpack(headers)))
-        raw = call.encoding == "data" and accepts_msgpack(headers)
-        encoding: Encoding = "bytes" if raw else call.encoding
-        with Invocation(engine, tenancy, call) as invocation:
-            return respond(headers, Outputs(invocation.run(function, encoding)))
+        with tenancy.account.reserving() as reserve:
+            reserve(decoded_bytes(body, msgpack=msgpack))
+            call = FunctionCall.model_validate(decode(body, dict, msgpack=msgpack))
+            raw = call.encoding == "data" and accepts_msgpack(headers)
+            encoding: Encoding = "bytes" if raw else call.encoding
+            with Invocation(engine, tenancy, call, reserve) as invocation:
+                return respond(headers, Outputs(invocation.run(function, encoding)))
     except OpwireError as error:
         # Any further line is the calling site, which here is the server's own.
         raise type(error)(str(error).partition("\n")[0]) from None
+    except MemoryError:
+        raise OutOfMemoryError("the call needs more memory than the server has") from None
     except ValidationError as error:
         raise InvalidRequestError(describe_problems(error.errors())) from None
     except (*BAD_ARGUMENT, RecursionError) as error:

@@ -87,8 +87,9 @@ class Account:
 
         def reserve(size: int) -> None:
             nonlocal total
-            self.reserve(size)
-            total += size
+            if size:
+                self.reserve(size)
+                total += size
 
         try:
             yield reserve

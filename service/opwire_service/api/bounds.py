@@ -1,0 +1,95 @@
+"""Bounds on the time and memory that a call by name takes in Python, outside the engine."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Annotated, Any
+
+import msgspec
+
+from opwire.wire.errors import LimitError
+
+MAX_VALUES = 2**24
+# About what a number or an empty list takes once it is a Python object, with its copies.
+VALUE_BYTES = 80
+MAX_LINES = 2_000_000
+
+_FEW_BYTES = 4096
+_FEW_VALUES, _FEW_LEVELS = 4096, 8
+_Few = msgspec.Meta(max_length=_FEW_VALUES)
+_decode_array = msgspec.msgpack.Decoder(Annotated[list[msgspec.Raw], _Few]).decode
+_decode_map = msgspec.msgpack.Decoder(Annotated[dict[str, msgspec.Raw], _Few]).decode
+# The first bytes of msgpack's containers.
+_ARRAYS = frozenset({*range(0x90, 0xA0), 0xDC, 0xDD})
+_MAPS = frozenset({*range(0x80, 0x90), 0xDE, 0xDF})
+
+# These hold the engine's books, so no error may be raised in the middle of them.
+_UNCOUNTED = ("opwire.runtime.", "opwire.wire.")
+
+
+def decoded_bytes(body: bytearray, *, msgpack: bool) -> int:
+    """Roughly the most that the body takes once decoded, which can be many times its size."""
+    if len(body) <= _FEW_BYTES:
+        return 0
+    values = _msgpack_values(body) if msgpack else 1 + sum(map(body.count, b",[{"))
+    if values > MAX_VALUES:
+        raise LimitError(f"the body has over {MAX_VALUES} values; send tensors as bytes or base64")
+    return 2 * len(body) + VALUE_BYTES * values
+
+
+def _msgpack_values(body: bytearray) -> int:
+    """The outer levels are counted. Below them, and in long lists, each byte may be a value."""
+    values, level = 0, [memoryview(body)]
+    for _ in range(_FEW_LEVELS):
+        below: list[memoryview] = []
+        for part in level:
+            if part[0] not in _ARRAYS and part[0] not in _MAPS:
+                values += 1
+            elif values + len(below) > _FEW_VALUES or (items := _items(part)) is None:
+                values += len(part)
+            else:
+                values += 1
+                below += map(memoryview, items)
+        level = below
+    return values + sum(map(len, level))
+
+
+def _items(container: memoryview) -> list[Any] | None:
+    try:
+        if container[0] in _ARRAYS:
+            return list(_decode_array(container))
+        return list(_decode_map(container).values())
+    except (ValueError, RecursionError):
+        return None
+
+
+@contextmanager
+def bounded_loops() -> Iterator[None]:
+    """Refuse a function that runs too many of its own lines, as `unstack` of a huge view would.
+
+    Views cost the engine nothing, so none of its limits would ever stop such a loop.
+    """
+    left = MAX_LINES
+
+    def count_line(*_: object) -> Any:
+        nonlocal left
+        left -= 1
+        if left < 0:
+            raise LimitError("the call takes too many steps, or makes too many views; split it")
+        return count_line
+
+    def enter(frame: FrameType, *_: object) -> Any:
+        module = frame.f_globals.get("__name__", "")
+        return (
+            count_line
+            if module.startswith("opwire.") and not module.startswith(_UNCOUNTED)
+            else None
+        )
+
+    outer = sys.gettrace()
+    sys.settrace(enter)
+    try:
+        yield
+    finally:
+        sys.settrace(outer)

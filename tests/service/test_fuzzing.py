@@ -1,0 +1,188 @@
+"""Odd input of every kind gets a typed error. FUZZ_ROUNDS multiplies the number of cases."""
+
+import inspect
+import os
+import random
+import typing
+
+import msgspec
+import numpy as np
+import pytest
+import schemathesis
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from schemathesis.checks import not_a_server_error
+
+from opwire.array_api.catalog import served_functions
+from opwire.prims import dtypes
+from opwire.prims.core import PRIMITIVES
+from opwire.prims.layout import dense, strided
+from opwire.wire.calls import Call
+from opwire.wire.messages import MSGPACK, Batch, Instruction, encode
+from opwire_kernels.work import WORK
+from opwire_service.process import local_server
+from tests.helpers import http_client
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))
+
+
+@pytest.fixture(scope="module")
+def http(private_environment):
+    """A server with limits so low that whatever it accepts is quick."""
+    flags = ("--memory-limit=64MiB", "--work-limit=1e9")
+    with local_server(*flags) as server, http_client(server, timeout=30) as client:
+        yield client
+
+
+def assert_typed(response):
+    assert response.status_code < 500, response.text
+    assert '"internal"' not in response.text, response.text
+    assert "more memory than the server has" not in response.text, "it escaped the quota"
+    if not response.is_success:
+        assert response.json()["error"].keys() == {"code", "message"}
+
+
+@pytest.fixture
+def context_id(http):
+    """A context whose handle 1 holds 4096 zero bytes."""
+    opened = http.post("/v1/contexts").json()["id"]
+    batch = {"number": 0, "uploads": [{"handle": 1, "size": 4096}]}
+    http.post(f"/v1/contexts/{opened}/batches", json=batch)
+    assert http.put(f"/v1/contexts/{opened}/uploads/1", content=bytes(4096)).is_success
+    yield opened
+    http.delete(f"/v1/contexts/{opened}")
+
+
+def test_requests_made_from_the_openapi_document(http, context_id):
+    schema = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
+
+    @settings(max_examples=6 * ROUNDS)
+    @given(data=st.data())
+    def check(operation, data):
+        mode = data.draw(st.sampled_from(schemathesis.GenerationMode))
+        case = data.draw(operation.as_strategy(generation_mode=mode))
+        # Closing the context would leave the other routes nothing to work on.
+        if "{context}" in operation.path and operation.method.lower() != "delete":
+            case.path_parameters = {**case.path_parameters, "context": context_id}
+        response = case.call(base_url=str(http.base_url), headers=dict(http.headers))
+        case.validate_response(response, checks=[not_a_server_error])
+
+    for result in schema.get_all_operations():
+        check(result.ok())
+
+
+def zeros(dtype, *shape):
+    """A view that takes no memory, however large it is."""
+    return {"handle": 1, "dtype": dtype, "shape": shape, "strides": [0] * len(shape)}
+
+
+TENSORS = [
+    {"dtype": "float32", "shape": [2, 2], "data": [1, "nan", "-inf", 0]},
+    {"dtype": "int64", "shape": [2], "data": [-(2**63), 2**40]},
+    *(zeros("float32", *[2] * rank) for rank in range(6)),
+    *(zeros(dtype, 2, 2) for dtype in ("bool", "uint8", "int32", "bfloat16", "complex64")),
+    *(zeros("float32", *shape) for shape in [(0,), (2, 0), (0, 2, 2, 2), (2, 2, 0, 2), (3, 4)]),
+    *(zeros("float32", *shape) for shape in [(2**40,), (2**20, 2**20), (1, 1, 2**20, 2**20)]),
+    zeros("int64", 2**33),
+]
+NUMBERS = [0, 1, 1, 2, -1, 33, 2**31, 2**40, 2**63, -(2**63), 0.5, 1e300, "nan", "-inf", True]
+OTHERS = [None, "", "x", [], [[]], [0], [1, 1], [2, 2], [2**40, -1], [None], {"dtype": "int8"}]
+
+
+def odd_argument(rng, parameter):
+    annotation = str(parameter.annotation)
+    if rng.random() < 0.15:
+        return rng.choice(TENSORS + NUMBERS + OTHERS)
+    if "Tensor" in annotation:
+        return rng.choices(TENSORS, k=2) if "Sequence[" in annotation else rng.choice(TENSORS)
+    return rng.choice(NUMBERS if "int" in annotation or "float" in annotation else OTHERS)
+
+
+def odd_call(rng, function):
+    args, kwargs = [], {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.default is not parameter.empty:
+            if parameter.kind is not parameter.POSITIONAL_ONLY and rng.random() < 0.3:
+                kwargs[name] = odd_argument(rng, parameter)
+        elif parameter.kind is parameter.KEYWORD_ONLY:
+            kwargs[name] = odd_argument(rng, parameter)
+        elif parameter.kind is not parameter.VAR_KEYWORD:
+            args.append(odd_argument(rng, parameter))
+    return {"args": args, "kwargs": kwargs}
+
+
+@pytest.mark.parametrize("name", sorted(served_functions()))
+def test_a_function_with_odd_arguments(http, context_id, name):
+    rng = random.Random(name)
+    for _ in range(3 * ROUNDS):
+        call = odd_call(rng, served_functions()[name])
+        print(call)
+        assert_typed(http.post(f"/v1/ops/{name}", json={**call, "context": context_id}))
+
+
+def odd_attribute(rng, kind, length):
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Literal:
+        return rng.choice(parts)
+    if origin is tuple:
+        parts = parts[:1] * length if parts[-1] is ... else parts
+        return tuple(odd_attribute(rng, part, length) for part in parts)
+    choices = {
+        bool: [False, True],
+        int: [0, 0, 1, 1, 1, 1, 1, 1, 2, 2, 3, -1, 2**31, 2**62],
+        float: [0.0, 1.0, 1e-5, -1.0, 1e300, float("inf"), float("nan")],
+        str: ["tanh", "lstm", "gru", ""],
+    }
+    return rng.choice(choices.get(kind, list(dtypes.BY_NAME.values())))
+
+
+def accepted_calls(rng, primitive, attempts):
+    """Random calls that get past the shape rule, since only those reach a kernel."""
+    parameters = inspect.signature(primitive.rule, eval_str=True).parameters.values()
+    attributes = {x.name: x.annotation for x in parameters if x.kind is x.KEYWORD_ONLY}
+    for _ in range(attempts):
+        rank, extents = rng.randrange(5), rng.choice([[1], [2], [0, 1], [1, 2], [4, 5], [1, 2**20]])
+        kinds = [rng.choice([dtypes.float32, rng.choice(list(dtypes.BY_NAME.values()))])] * 6
+        layouts = []
+        for _ in range(len(parameters) - len(attributes) + rng.choice([0, 0, 0, -1, 1])):
+            dtype = rng.choice([*kinds, dtypes.int64])
+            shape = tuple(rng.choices(extents, k=rng.choice([rank, rank, rng.randrange(5)])))
+            shape = shape if np.prod(shape, dtype=float) < 2**48 else shape[:2]
+            layout = dense(dtype, shape)
+            layouts.append(
+                layout if layout.nbytes <= 4096 else strided(dtype, shape, (0,) * len(shape))
+            )
+        length = rng.choice([max(rank - 2, 1), rng.randrange(3)])
+        attrs = {name: odd_attribute(rng, kind, length) for name, kind in attributes.items()}
+        try:
+            yield Call(primitive, layouts, attrs, None)
+        except (TypeError, ValueError, OverflowError):
+            continue
+
+
+@pytest.mark.parametrize("name", sorted(PRIMITIVES))
+def test_a_primitive_with_odd_attributes(http, context_id, name):
+    rng = random.Random(name)
+    calls = accepted_calls(rng, PRIMITIVES[name], 1000 * ROUNDS)
+    headers = {"content-type": MSGPACK, "accept": "application/json"}
+    for number, call in zip(range(1, 1 + 6 * ROUNDS), calls, strict=False):
+        print(call.signature())
+        outputs = [2 + position for position in range(len(call.outputs))]
+        operands = [rng.choice([1, rng.randbytes(4096)]) if outputs else 1 for _ in call.inputs]
+        instruction = Instruction(msgspec.Raw(encode(call.signature())), operands, outputs)
+        batch = Batch(
+            number,
+            instructions=[instruction],
+            free=outputs,
+            wait="stream",
+            acknowledge=[number - 1],
+        )
+        response = http.post(
+            f"/v1/contexts/{context_id}/batches", content=encode(batch), headers=headers
+        )
+        assert_typed(response)
+        assert response.json()["replies"], "the call did not end"
+
+
+def test_work_is_declared_only_for_primitives_that_exist():
+    assert WORK.keys() <= PRIMITIVES.keys()
