@@ -1,4 +1,4 @@
-"""How quick a server stays for one tenant while others misbehave: `python -m benchmarks.sharing`."""
+"""One tenant's delays while others keep the server busy: `python -m benchmarks.sharing`."""
 
 import argparse
 import multiprocessing

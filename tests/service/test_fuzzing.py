@@ -4,6 +4,7 @@ import inspect
 import os
 import random
 import typing
+from functools import cache
 
 import msgspec
 import numpy as np
@@ -20,8 +21,10 @@ from opwire.prims.layout import dense, strided
 from opwire.wire.calls import Call
 from opwire.wire.messages import MSGPACK, Batch, Instruction, encode
 from opwire_kernels.work import WORK
+from opwire_service.api.inline_tensors import write_tensor
 from opwire_service.process import local_server
 from tests.helpers import http_client
+from tests.operators.table import all_cases
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))
 
@@ -34,10 +37,10 @@ def http(private_environment):
         yield client
 
 
-def assert_typed(response):
-    assert response.status_code < 500, response.text
-    assert '"internal"' not in response.text, response.text
-    assert "more memory than the server has" not in response.text, "it escaped the quota"
+def assert_typed(response, sent):
+    assert response.status_code < 500, sent
+    assert '"internal"' not in response.text, sent
+    assert "more memory than the server has" not in response.text, f"{sent} escaped the quota"
     if not response.is_success:
         assert response.json()["error"].keys() == {"code", "message"}
 
@@ -111,13 +114,52 @@ def odd_call(rng, function):
     return {"args": args, "kwargs": kwargs}
 
 
+def spelled(value):
+    if isinstance(value, np.ndarray):
+        return write_tensor(value, "base64")
+    return {"dtype": value.name} if isinstance(value, np.dtype) else None
+
+
+def spoiled_call(rng, case):
+    """A call from the operator table with one thing wrong, which gets further than chance does."""
+    args, kwargs = rng.choice(case.samples).arrays(np.dtype(case.dtypes[0]))
+    call = {"args": list(args), "kwargs": kwargs}
+    call = msgspec.json.decode(msgspec.json.encode(call, enc_hook=spelled))
+    if not (places := list(places_in(call["args"])) + list(places_in(call["kwargs"]))):
+        return call
+    holder, key = rng.choice(places)
+    if isinstance(old := holder[key], dict) and "shape" in old and rng.random() < 0.8:
+        shape = [rng.choice([extent] * 4 + [0, 1, 2**15]) for extent in old["shape"]]
+        holder[key] = zeros(old["dtype"], *shape)
+    else:
+        is_number = isinstance(old, int | float) and rng.random() < 0.8
+        holder[key] = rng.choice(NUMBERS if is_number else TENSORS + OTHERS)
+    return call
+
+
+def places_in(holder):
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        yield holder, key
+        if isinstance(value, list):
+            yield from places_in(value)
+
+
+@cache
+def cases_by_name():
+    return {case.name: case for case in all_cases() if case.samples}
+
+
 @pytest.mark.parametrize("name", sorted(served_functions()))
 def test_a_function_with_odd_arguments(http, context_id, name):
-    rng = random.Random(name)
-    for _ in range(3 * ROUNDS):
-        call = odd_call(rng, served_functions()[name])
-        print(call)
-        assert_typed(http.post(f"/v1/ops/{name}", json={**call, "context": context_id}))
+    rng, case = random.Random(name), cases_by_name().get(name)
+    for number in range(3 * ROUNDS):
+        call = (
+            spoiled_call(rng, case)
+            if case and number % 3
+            else odd_call(rng, served_functions()[name])
+        )
+        response = http.post(f"/v1/ops/{name}", json={**call, "context": context_id})
+        assert_typed(response, call)
 
 
 def odd_attribute(rng, kind, length):
@@ -166,7 +208,6 @@ def test_a_primitive_with_odd_attributes(http, context_id, name):
     calls = accepted_calls(rng, PRIMITIVES[name], 1000 * ROUNDS)
     headers = {"content-type": MSGPACK, "accept": "application/json"}
     for number, call in zip(range(1, 1 + 6 * ROUNDS), calls, strict=False):
-        print(call.signature())
         outputs = [2 + position for position in range(len(call.outputs))]
         operands = [rng.choice([1, rng.randbytes(4096)]) if outputs else 1 for _ in call.inputs]
         instruction = Instruction(msgspec.Raw(encode(call.signature())), operands, outputs)
@@ -180,7 +221,7 @@ def test_a_primitive_with_odd_attributes(http, context_id, name):
         response = http.post(
             f"/v1/contexts/{context_id}/batches", content=encode(batch), headers=headers
         )
-        assert_typed(response)
+        assert_typed(response, call.signature())
         assert response.json()["replies"], "the call did not end"
 
 

@@ -63,7 +63,7 @@ def long_view(length):
     ("name", "args"),
     [
         ("unstack", [long_view(2**40)]),
-        ("mindspore.ops.split", [long_view(2**40), 1]),
+        ("mindspore.ops.split", [long_view(2**40), 0, 2**39]),
         ("concat", [{"handle": 1, "shape": [2**40, 1], "strides": [0, 0]}]),
         ("repeat", [long_view(2**33), long_view(2**33)]),
         ("asarray", [[long_view(2**33)]]),
