@@ -27,6 +27,11 @@ def square(seed: int = 0) -> np.ndarray:
     return normal(N, N, seed=seed)
 
 
+def distinct() -> np.ndarray:
+    """No ties, whose order is unspecified."""
+    return np.random.default_rng(0).permutation(N * N).astype(np.float32).reshape(N, N)
+
+
 def images() -> np.ndarray:
     return normal(4, 16, 128, 128)
 
@@ -54,7 +59,7 @@ CALLS: list[tuple[str, str, Callable[[], tuple[Any, ...]]]] = [
     ("random", "standard_normal", lambda: ((N, N),)),
     ("arrays", "concat", lambda: ((square(), square(1)), 1)),
     ("arrays", "gather", lambda: (normal(16 * N, 64), ids(16 * N, 16 * N), 0)),
-    ("arrays", "top_k", lambda: (square(), 8)),
+    ("arrays", "top_k", lambda: (distinct(), 8)),
     ("arrays", "tensor_scatter_add", lambda: (square(), ids(N, N * N, 2), normal(N * N))),
     ("arrays", "unsorted_segment_max", lambda: (normal(16 * N, 64), ids(N, 16 * N), N)),
     ("conversion", "cast", lambda: (square(), np.dtype(np.float16))),

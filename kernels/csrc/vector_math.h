@@ -80,3 +80,11 @@ INLINE floats normal_cdf(floats x) {
     floats tail = exponential(-0.5f * size * size) * t * fit;
     return choose(x < 0, tail, 1 - tail);
 }
+
+INLINE floats error_function(floats x) {
+    /* Near zero 1 - erfc would cancel, so the Taylor series takes over. */
+    floats series = POLYNOMIAL(x * x, -1.f / 6894720, 1.f / 685440, -1.f / 75600, 1.f / 9360,
+                               -1.f / 1320, 1.f / 216, -1.f / 42, 1.f / 10, -1.f / 3, 1);
+    floats far = 1 - 2 * normal_cdf(magnitude(x) * (float)-M_SQRT2);
+    return choose(magnitude(x) < 1, x * series * (float)M_2_SQRTPI, choose(x < 0, -far, far));
+}
