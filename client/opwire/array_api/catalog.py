@@ -23,6 +23,10 @@ FRONT_ENDS = (
     "opwire.aclnn",
     "opwire.mindspore",
 )
+# The front ends that take another library's tensors once something here converts them, and those
+# adapters. Each is called with the function, its arguments and its keywords.
+_ADAPTABLE = ("torch_npu",)
+ADAPTERS: dict[str, Callable[..., Any]] = {}
 
 BAD_ARGUMENT = (TypeError, ValueError, IndexError, OverflowError)
 
@@ -34,6 +38,14 @@ def name_error(error: Exception, function: str) -> None:
         error.args = (f"{function}: {message}",)
 
 
+def _adaptable(function: Callable[..., Any], front_end: str) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        adapter = ADAPTERS.get(front_end)
+        return adapter(function, args, kwargs) if adapter else function(*args, **kwargs)
+
+    return call
+
+
 def api(
     namespace: str = "", *, served: bool = True
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
@@ -42,11 +54,13 @@ def api(
     def register(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         name = f"{namespace}.{function.__name__}".lstrip(".")
         shown = name if namespace else f"opwire.{name}"
+        front_end = namespace.partition(".")[0]
+        call = _adaptable(function, front_end) if front_end in _ADAPTABLE else function
 
         @wraps(function)
         def named(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
             try:
-                return function(*args, **kwargs)
+                return call(*args, **kwargs)
             except BAD_ARGUMENT as error:
                 name_error(error, shown)
                 raise

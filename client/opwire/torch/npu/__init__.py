@@ -1,29 +1,20 @@
-"""`torch.npu`, the device's module."""
+"""`torch.npu`, the device's module, which is also `torch_npu.npu`."""
 
 import torch
 
-from opwire import random
+from opwire.torch.npu import amp as amp
+from opwire.torch.npu import utils as utils
+from opwire.torch.npu.devices import *
+from opwire.torch.npu.memory import *
+from opwire.torch.npu.options import *
+from opwire.torch.npu.random import *
+from opwire.torch.npu.streams import *
+from opwire.torch.npu.tensor_types import *
+from opwire.torch.npu.utils import clear_npu_overflow_flag as clear_npu_overflow_flag
+from opwire.torch.npu.utils import get_npu_overflow_flag as get_npu_overflow_flag
 
-
-def is_available() -> bool:
-    return True
-
-
-def is_initialized() -> bool:
-    return True
-
-
-def device_count() -> int:
-    return 1
-
-
-def current_device() -> int:
-    return 0
-
-
-def manual_seed_all(seed: int) -> None:
-    """The device's random operators draw from `opwire.random`'s own source."""
-    random.seed(seed % 2**64)
+# Without this, activation checkpointing would not replay the device's random state.
+_initialized = True
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -1,0 +1,92 @@
+"""What PyTorch expects of a device's C++ side: generators, pinned memory, `torch.accelerator`."""
+
+from typing import Any
+
+import torch
+
+from opwire.torch import npu
+from opwire.torch.device import NAME
+from opwire.torch.npu.devices import DEVICE, require_device
+
+_PlainGenerator: Any = torch.Generator
+_record_stream = torch.Tensor.record_stream
+
+# `torch.accelerator`'s names for those of `torch.npu`, where its own functions raise or mislead.
+_ACCELERATOR = {
+    "current_stream": "current_stream",
+    "device_index": "device",
+    "empty_cache": "empty_cache",
+    "empty_host_cache": "empty_cache",
+    "get_memory_info": "mem_get_info",
+    "max_memory_allocated": "max_memory_allocated",
+    "max_memory_reserved": "max_memory_reserved",
+    "memory_allocated": "memory_allocated",
+    "memory_reserved": "memory_reserved",
+    "memory_stats": "memory_stats",
+    "reset_peak_memory_stats": "reset_peak_memory_stats",
+    "set_device_index": "set_device",
+    "set_stream": "set_stream",
+    "synchronize": "synchronize",
+}
+
+
+class _AnyGenerator(type(_PlainGenerator)):  # type: ignore[misc]
+    def __instancecheck__(cls, x: object) -> bool:
+        return isinstance(x, _PlainGenerator) if cls is Generator else super().__instancecheck__(x)
+
+
+class Generator(_PlainGenerator, metaclass=_AnyGenerator):  # type: ignore[misc]
+    """`torch.Generator`, which also takes the device "npu"."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if torch.device(device).type != NAME:
+            return _PlainGenerator.__new__(_PlainGenerator if cls is Generator else cls, device)
+        require_device(device)
+        return _PlainGenerator.__new__(_DeviceGenerator)
+
+
+class _DeviceGenerator(_PlainGenerator):  # type: ignore[misc]
+    """Its state is a CPU generator's, from which each operator on the device takes a seed."""
+
+    device = DEVICE
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (DEVICE,), (self.initial_seed(), None, self.get_state())
+
+    def clone_state(self) -> Any:
+        return Generator(DEVICE).set_state(self.get_state())
+
+
+def _pin_memory(x: torch.Tensor, device: Any = None) -> torch.Tensor:
+    """A copy that says it is pinned. Transfers to the engine are as fast from any memory."""
+    if not x.is_cpu:
+        raise RuntimeError(f"cannot pin '{x.type()}' only dense CPU tensors can be pinned")
+    if _is_pinned(x):
+        return x
+    pinned = x.clone()
+    vars(pinned.untyped_storage())["opwire_pinned"] = True
+    return pinned
+
+
+def _is_pinned(x: torch.Tensor, device: Any = None) -> bool:
+    return torch._C._has_storage(x) and hasattr(x.untyped_storage(), "opwire_pinned")
+
+
+def _record_any_stream(x: torch.Tensor, stream: Any) -> None:
+    # The engine orders a tensor's uses across streams by itself.
+    if not isinstance(stream, npu.Stream):
+        _record_stream(x, stream)
+
+
+def register() -> None:
+    vars(torch)["Generator"] = Generator
+    methods = {
+        "pin_memory": _pin_memory,
+        "is_pinned": _is_pinned,
+        "record_stream": _record_any_stream,
+    }
+    for name, method in methods.items():
+        setattr(torch.Tensor, name, method)
+    for module in (torch.accelerator, torch.accelerator.memory):
+        for name in _ACCELERATOR.keys() & vars(module):
+            setattr(module, name, getattr(npu, _ACCELERATOR[name]))

@@ -1,0 +1,39 @@
+"""`torch.npu.amp`: PyTorch's mixed precision, with the device filled in."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from opwire.torch.device import NAME
+
+custom_fwd = partial(torch.amp.custom_fwd, device_type=NAME)
+custom_bwd = partial(torch.amp.custom_bwd, device_type=NAME)
+
+
+class autocast(torch.amp.autocast):  # noqa: N801
+    def __init__(
+        self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True
+    ) -> None:
+        super().__init__(NAME, dtype, enabled, cache_enabled)
+
+
+class GradScaler(torch.amp.GradScaler):
+    """Without `dynamic`, the scale stays as it began. Steps that overflow are still skipped."""
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        dynamic: bool = True,
+        enabled: bool = True,
+    ) -> None:
+        super().__init__(NAME, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+        self._dynamic = dynamic
+
+    def update(self, new_scale: Any = None) -> None:
+        if new_scale is None and self._enabled and not self._dynamic:
+            new_scale = self._check_scale_growth_tracker("update")[0].clone()
+        super().update(new_scale)

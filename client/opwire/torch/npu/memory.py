@@ -1,0 +1,84 @@
+"""Memory figures. They are the engine's, so each call waits for this thread's queued work."""
+
+from weakref import WeakKeyDictionary
+
+from opwire.runtime.context import Context
+from opwire.runtime.current import current_context
+from opwire.torch.npu.devices import DeviceLike, require_device
+from opwire.wire.units import format_bytes
+
+__all__ = [
+    "empty_cache",
+    "max_memory_allocated",
+    "max_memory_cached",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_cached",
+    "memory_reserved",
+    "memory_stats",
+    "memory_summary",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
+    "reset_peak_memory_stats",
+]
+
+
+# The engine keeps one peak for a tenant, and never resets it. For each context that has asked for
+# a reset: the tenant's peak at that time, and the most that has been seen in use since.
+_resets: WeakKeyDictionary[Context, tuple[int, int]] = WeakKeyDictionary()
+
+
+def _figures(device: DeviceLike) -> dict[str, int]:
+    require_device(device)
+    context = current_context()
+    figures = context.memory_stats()
+    peak = figures["tenant_peak_bytes"]
+    if context in _resets and _resets[context][0] == peak:
+        seen = max(_resets[context][1], figures["allocated_bytes"])
+        _resets[context], peak = (peak, seen), seen
+    return {**figures, "peak_bytes": peak}
+
+
+def memory_stats(device: DeviceLike = None) -> dict[str, int]:
+    """Under PyTorch's keys. A context reserves no more than it uses: the cache is the engine's."""
+    figures = _figures(device)
+    stats = {"allocation.all.current": figures["buffers"]}
+    for kind in ("active", "allocated", "reserved"):
+        stats[f"{kind}_bytes.all.current"] = figures["allocated_bytes"]
+        stats[f"{kind}_bytes.all.peak"] = figures["peak_bytes"]
+    return stats
+
+
+def memory_allocated(device: DeviceLike = None) -> int:
+    return _figures(device)["allocated_bytes"]
+
+
+def max_memory_allocated(device: DeviceLike = None) -> int:
+    return _figures(device)["peak_bytes"]
+
+
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
+    figures = _figures(device)
+    _resets[current_context()] = figures["tenant_peak_bytes"], figures["allocated_bytes"]
+
+
+memory_cached = memory_reserved = memory_allocated
+max_memory_cached = max_memory_reserved = max_memory_allocated
+reset_max_memory_cached = reset_max_memory_allocated = reset_peak_memory_stats
+
+
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
+    """The bytes that can still be allocated, and the limit."""
+    figures = _figures(device)
+    return figures["free_bytes"], figures["limit_bytes"]
+
+
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
+    sizes = {name: size for name, size in _figures(device).items() if name.endswith("_bytes")}
+    return "\n".join(f"{name:<24}{format_bytes(size)}" for name, size in sizes.items())
+
+
+def empty_cache() -> None:
+    """Have the engine free the tensors that are gone. It trims its own cache."""
+    _figures(None)

@@ -1,0 +1,139 @@
+"""opwire's streams and events, with the names and arguments of `torch.npu`."""
+
+import contextlib
+import contextvars
+from typing import Any, Self
+
+from opwire.runtime import streams
+from opwire.runtime.context import choose_stream, leave_stream
+from opwire.runtime.current import current_context
+from opwire.torch.npu.devices import DEVICE, DeviceLike, require_device
+
+__all__ = [
+    "Event",
+    "Stream",
+    "StreamContext",
+    "current_stream",
+    "default_stream",
+    "is_current_stream_capturing",
+    "set_stream",
+    "stream",
+]
+
+
+class Stream:
+    """An ordered queue of work. All streams have the same priority."""
+
+    device = DEVICE
+    device_index = 0
+    priority = 0
+
+    def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
+        require_device(device)
+        self._stream = streams.Stream()
+
+    @classmethod
+    def _of(cls, stream: streams.Stream) -> Self:
+        made = cls.__new__(cls)
+        made._stream = stream
+        return made
+
+    @property
+    def stream_id(self) -> int:
+        return self._stream.number
+
+    npu_stream = stream_id
+
+    def __repr__(self) -> str:
+        return f"<torch.npu.Stream {self.stream_id} on {self._stream.device!r}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and self._stream == other._stream
+
+    def __hash__(self) -> int:
+        return hash(self._stream)
+
+    def __enter__(self) -> Self:
+        self._stream.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stream.__exit__()
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def query(self) -> bool:
+        return self._stream.query()
+
+    def record_event(self, event: "Event | None" = None) -> "Event":
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: "Event") -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: "Stream") -> None:
+        self._stream.wait_stream(stream._stream)
+
+    def is_capturing(self) -> bool:
+        return False
+
+
+class Event:
+    """A point in a stream. Every event is timed."""
+
+    device = DEVICE
+
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
+        if interprocess:
+            raise ValueError("Event: interprocess is True; an event belongs to one process")
+        self._event = streams.Event()
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._event.record(stream._stream if stream else None)
+
+    def wait(self, stream: Stream | None = None) -> None:
+        self._event.wait(stream._stream if stream else None)
+
+    def query(self) -> bool:
+        return self._event.query()
+
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """Milliseconds until `end_event`, on the engine's clock."""
+        return self._event.elapsed_time(end_event._event)
+
+
+def stream(stream: Stream | None) -> contextlib.AbstractContextManager[Any]:
+    """A `with` block whose work goes to `stream`. None changes nothing."""
+    return stream or contextlib.nullcontext()
+
+
+StreamContext = stream
+
+
+def set_stream(stream: Stream | None) -> None:
+    """Make `stream` current, until the enclosing stream's `with` block ends if there is one."""
+    if stream is not None:
+        leave_stream()
+        choose_stream(stream._stream.device, stream.stream_id)
+
+
+def current_stream(device: DeviceLike = None) -> Stream:
+    require_device(device)
+    return Stream._of(streams.current_stream(current_context()))
+
+
+def default_stream(device: DeviceLike = None) -> Stream:
+    """The calling thread's own stream."""
+    return contextvars.Context().run(current_stream, device)
+
+
+def is_current_stream_capturing() -> bool:
+    return False

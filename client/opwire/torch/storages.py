@@ -1,0 +1,94 @@
+"""The methods of `UntypedStorage` that would follow a made-up address or a missing allocator.
+
+`torch.save`, `torch.load`, pickling and `copy.deepcopy` are built on them.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+
+from opwire.torch.device import NAME, require_index
+from opwire.torch.tensors import new_storage, tensor_over
+
+_Storage: Any = torch.UntypedStorage
+_construct = _Storage.__new__
+
+
+def _new(cls: type, *args: Any, **options: Any) -> Any:
+    device = options.get("device")
+    if device is None or (device := torch.device(device)).type != NAME:
+        return _construct(cls, *args, **options)
+    require_index(device)
+    if args and not hasattr(args[0], "__index__"):
+        contents = _Storage(*args)
+        return new_storage(contents.nbytes()).copy_(contents)
+    return new_storage(_size(*args))
+
+
+def _size(nbytes: int = 0) -> int:
+    if operator.index(nbytes) < 0:
+        raise RuntimeError(f"a storage's size is {nbytes}; expected 0 or more")
+    return operator.index(nbytes)
+
+
+def _bytes(storage: Any) -> torch.Tensor:
+    return tensor_over(storage, torch.uint8, (storage.nbytes(),), (1,))
+
+
+def _resize(storage: Any, nbytes: int) -> Any:
+    resized: Any = new_storage(_size(nbytes))
+    if storage.opwire_buffer is not None and (kept := min(nbytes, storage.nbytes())):
+        _bytes(resized)[:kept] = _bytes(storage)[:kept]
+    # Only an empty storage may be swapped with one of another size.
+    storage._swap_data_ptr_(new_storage(0))
+    storage._swap_data_ptr_(resized)
+    storage.opwire_buffer = resized.opwire_buffer
+    return storage
+
+
+def _get(storage: Any, index: Any) -> Any:
+    if isinstance(index, slice):
+        raise NotImplementedError(f"a storage on {NAME} cannot be sliced; slice its tensor")
+    return _bytes(storage)[index].item()
+
+
+def _changed_on_the_cpu(name: str) -> Callable[..., Any]:
+    def method(storage: Any, *args: Any) -> Any:
+        getattr(contents := storage.cpu(), name)(*args)
+        return storage.copy_(contents)
+
+    return method
+
+
+def _refuse_sharing(*_: Any) -> None:
+    raise RuntimeError(f"a tensor on {NAME} cannot be shared with another process; send its .cpu()")
+
+
+_ON_DEVICE: dict[str, Callable[..., Any]] = {
+    "new": lambda _: new_storage(0),
+    "resize_": _resize,
+    "tolist": lambda storage: storage.cpu().tolist(),
+    "__getitem__": _get,
+    "_write_file": lambda storage, *args: storage.cpu()._write_file(*args),
+    "_set_from_file": _changed_on_the_cpu("_set_from_file"),
+    "_byteswap": _changed_on_the_cpu("_byteswap"),
+    "_share_fd_cpu_": _refuse_sharing,
+    "_share_filename_cpu_": _refuse_sharing,
+}
+
+
+def _by_device(usual: Callable[..., Any], on_device: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(usual)
+    def method(storage: Any, *args: Any, **kwargs: Any) -> Any:
+        return (on_device if storage.device.type == NAME else usual)(storage, *args, **kwargs)
+
+    return method
+
+
+def register() -> None:
+    _Storage.__new__ = staticmethod(_new)
+    for name, on_device in _ON_DEVICE.items():
+        setattr(_Storage, name, _by_device(getattr(_Storage, name), on_device))
