@@ -25,7 +25,7 @@ from opwire.runtime.buffers import Buffer
 from opwire.runtime.context import Context
 from opwire.runtime.current import current_context
 from opwire.transforms.boundary import left_unwritten, row_major
-from opwire.transforms.forward import Rule, Varying
+from opwire.transforms.forward import Rule, Varying, entering
 from opwire.transforms.trees import flatten, spread_prefix
 
 
@@ -48,11 +48,7 @@ BATCH_RULES: dict[Primitive, Callable[..., Any]] = {}
 
 
 def batch_rule(primitive: Primitive) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        BATCH_RULES[primitive] = rule
-        return rule
-
-    return register
+    return entering(BATCH_RULES, primitive)
 
 
 class Batched(Tracer):

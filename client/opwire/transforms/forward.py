@@ -32,12 +32,18 @@ LINEAR: set[Primitive] = set()
 BILINEAR: set[Primitive] = set()
 
 
-def jvp_rule(primitive: Primitive) -> Callable[[Rule], Rule]:
+def entering(table: dict[Primitive, Any], primitive: Primitive) -> Callable[[Rule], Rule]:
+    """A decorator that makes its function the primitive's rule in `table`."""
+
     def register(rule: Rule) -> Rule:
-        JVP_RULES[primitive] = rule
+        table[primitive] = rule
         return rule
 
     return register
+
+
+def jvp_rule(primitive: Primitive) -> Callable[[Rule], Rule]:
+    return entering(JVP_RULES, primitive)
 
 
 class Varying(Tracer):

@@ -17,16 +17,12 @@ from opwire.transforms.boundary import (
     left_unwritten,
     tensors_like,
 )
-from opwire.transforms.forward import ForwardTrace, Rule
+from opwire.transforms.forward import ForwardTrace, Rule, entering
 from opwire.transforms.tape import TRANSPOSE_RULES, Entry, Tape, Unknown, accumulate, transpose
 
 
 def transpose_rule(primitive: Primitive) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        TRANSPOSE_RULES[primitive] = rule
-        return rule
-
-    return register
+    return entering(TRANSPOSE_RULES, primitive)
 
 
 class RecordingTrace(ForwardTrace):
