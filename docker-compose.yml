@@ -11,6 +11,8 @@ services:
       - OPWIRE_LEASE
       - OPWIRE_MEMORY_LIMIT
       - OPWIRE_TOKEN
+    # Longer than the server drains for.
+    stop_grace_period: 30s
     volumes:
       - state:/var/lib/opwire
     cap_drop: [ALL]
