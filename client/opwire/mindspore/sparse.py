@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from opwire.array_api.catalog import api
+from opwire.array_api.catalog import BAD_ARGUMENT, name_error
 from opwire.mindspore.dtype import Type
 from opwire.mindspore.functions import sparse
 from opwire.mindspore.functions.registry import OPERATORS
@@ -25,7 +25,11 @@ class _Sparse:
     ndim = 2
 
     def __init__(self, check: Any, *parts: Any) -> None:
-        self._parts = wrapped(api("mindspore", served=False)(check)(*unwrapped(parts)))
+        try:
+            self._parts = wrapped(check(*unwrapped(parts)))
+        except BAD_ARGUMENT as error:
+            name_error(error, f"mindspore.{type(self).__name__}")
+            raise
 
     def to_tuple(self) -> tuple[Any, ...]:
         """The constructor's arguments."""

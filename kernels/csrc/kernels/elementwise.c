@@ -1,27 +1,10 @@
 /* Elementwise arithmetic and activations, in float32, rounded once to the output's type.
  * The nest's operands are the inputs, then the output. A task is `chunk` elements. */
-#include "nest.h"
+#include "unary.h"
 #include "vector_math.h"
 
-PLAN(unary_plan, const void *x; void *out; int64_t chunk; nest loops;);
 PLAN(binary_plan, const void *x1, *x2; void *out; int64_t chunk; nest loops;);
 PLAN(ternary_plan, const void *x1, *x2, *x3; void *out; int64_t chunk; nest loops;);
-
-#define UNARY(name, formula) UNARY_KERNEL(map_##name, formula)
-#define UNARY_KERNEL(name, formula)                                  \
-    KERNEL(name, unary_plan) {                                       \
-        BUFFER(input);                                               \
-        BUFFER(output);                                              \
-        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, BLOCK) {  \
-            const float *from = fetch(&p->loops, &s, 0, p->x, input);\
-            float *to = place(&p->loops, &s, 1, p->out, output);     \
-            FOR_VECTORS(i, n, s.length, {                            \
-                floats x = load_first(from + i, n);                  \
-                store_first(to + i, formula, n);                     \
-            });                                                      \
-            put(&p->loops, &s, 1, p->out, output);                   \
-        }                                                            \
-    }
 
 #define BINARY(name, formula)                                                        \
     KERNEL(map_##name, binary_plan) {                                                \

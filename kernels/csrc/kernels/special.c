@@ -1,0 +1,5 @@
+/* Special functions, in float32. */
+#include "unary.h"
+#include "vector_math.h"
+
+UNARY(erf, error_function(x))
