@@ -1,7 +1,6 @@
 """The Adam steps, which update their tensors in place."""
 
 from collections.abc import Sequence
-from itertools import combinations
 from typing import Any, TypeAlias
 
 import opwire.array_api as xp
@@ -32,15 +31,6 @@ def _where(condition: bool | Tensor, yes: Number, no: Number) -> Any:
     return yes if condition else no
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors surely share an element. Strided ones may interleave and share none."""
-    if a.buffer is not b.buffer or not (a.size and b.size):
-        return False
-    if a.layout.contiguous and b.layout.contiguous:
-        return -b.size < b.offset - a.offset < a.size
-    return a.offset == b.offset
-
-
 def _step(
     out: Sequence[Tensor] | None,
     grad: TensorLike,
@@ -56,8 +46,6 @@ def _step(
     if not isinstance(out, tuple | list) or [isinstance(x, Tensor) for x in out] != [True] * 3:
         given = [type(x).__name__ for x in out] if isinstance(out, tuple | list) else type(out)
         raise TypeError(f"out is {given}; expected the three tensors (var, m, v)")
-    if any(_overlap(*pair) for pair in combinations(out, 2)):
-        raise ValueError("out has tensors that share memory; expected var, m and v to lie apart")
     var, m, v = out
     numbers = [_number("beta1", beta1), _number("beta2", beta2), _number("epsilon", epsilon)]
     numbers += [step_size, grad_scale, 0.0, decay]
