@@ -46,8 +46,9 @@ def test_results_are_those_for_opwires_tensors(case, recorded):
             np.testing.assert_allclose(opwire.torch.to_opwire(got), expected, 1e-5, 1e-6)
         elif inputs:
             assert got == expected
-    if recorded and not case.no_grad:
-        sum(x.sum() for x in results if getattr(x, "requires_grad", False)).backward()
+    inexact = [x for x in results if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    if recorded and inputs and inexact and not case.no_grad:
+        sum(x.sum() for x in inexact).backward()
         assert all(x.grad.is_npu for x in inputs if x.requires_grad)
 
 
@@ -69,6 +70,14 @@ def test_gradients_match_pytorchs_own():
     assert_on_device(places, wanted.indices.int())
     for ours, theirs in zip(device, host, strict=True):
         assert_on_device(ours.grad, theirs.grad)
+
+
+def test_a_missing_derivative_is_an_error_only_in_backward():
+    boxes = torch.tensor([[0.0, 0, 10, 10]], device="npu", requires_grad=True)
+    overlap = torch_npu.npu_iou(boxes, boxes)
+    assert overlap.item() == pytest.approx(0.996, abs=1e-3)
+    with pytest.raises(RuntimeError, match=r"npu_iou: .* has no derivative"):
+        overlap.backward()
 
 
 def test_writes_reach_views_and_return_the_tensor_itself():

@@ -74,6 +74,12 @@ def test_a_cuda_program_moves_to_the_device(run):
             made.append(torch.zeros(1))
         with torch.device("meta"):
             assert torch.zeros(1).is_meta
+
+        @torch.jit.script
+        def scripted(x):
+            return torch.zeros_like(x)
+
+        made.append(scripted(y))
         assert all(x.device.type == "npu" and x.is_cuda for x in made)
     """)
 
@@ -99,7 +105,8 @@ def test_transformers_trainer_trains_saves_and_resumes(run):
 
         (trainer := trained()).save_model("saved")
         loaded = hf.GPT2LMHeadModel.from_pretrained("saved", device_map="auto")
-        assert loaded.lm_head.weight.is_npu and loaded.lm_head.weight.equal(trainer.model.lm_head.weight)
+        assert loaded.lm_head.weight.is_npu
+        assert loaded.lm_head.weight.equal(trainer.model.lm_head.weight)
 
         # Dropout is on, so the same weights show that the random state came back too.
         whole = trained(output_dir="steps", save_steps=3).model.state_dict()

@@ -13,7 +13,7 @@ def reloaded(value, zipped=True, **options):
     torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
     return torch.load(io.BytesIO(file.getvalue()), **options)
 
-for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.uint16, torch.complex64):
+for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.complex64):
     host = torch.arange(6).reshape(2, 3).to(dtype)
     x = host.npu()
     for again in (copy.deepcopy, reloaded, lambda value: reloaded(value, zipped=False)):

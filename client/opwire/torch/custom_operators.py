@@ -59,7 +59,14 @@ def _adapted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
         )
     if name.endswith(("_", "_inplace")) and leaves[0].is_floating_point():
         wanted.append(leaves[0])  # what is written into it may carry a derivative
-    return call.run_recorded(list({id(x): x for x in wanted if not x.is_cpu}.values()))
+    inputs = list({id(x): x for x in wanted if not x.is_cpu}.values())
+    try:
+        return call.run_recorded(inputs)
+    except TypeError as error:
+        if "has no derivative" not in str(error):
+            raise
+        # In PyTorch that is an error only once a gradient is asked for.
+        return call.run_refusing(inputs, f"{_NAMESPACE}.{name}: {error}")
 
 
 def _is_from_pytorch(leaves: Sequence[Any]) -> bool:
@@ -120,10 +127,22 @@ class _Call:
         outputs, rebuild_outputs = flatten((new, written))
         unwritten = [x for n, x in enumerate(inputs) if n not in written]
         pull = partial(_pulled, pullback, rebuild_outputs)
-        new, written = rebuild_outputs(_Recorded.apply(outputs, pull, unwritten, *inputs))
+        new, written = rebuild_outputs(_record(outputs, pull, unwritten, *inputs))
         for n, values in written.items():
             inputs[n].copy_(values)
         return rebuilds[0](new.get(n, x) for n, x in enumerate(self._raised(others)))
+
+    def run_refusing(self, inputs: list[torch.Tensor], reason: str) -> Any:
+        """Run so that a backward pass through the results raises."""
+
+        def refuse(_: Any) -> None:
+            raise RuntimeError(reason)
+
+        results, rebuild = self._evaluate(self.lowered)
+        return rebuild(
+            _record([to_opwire(x)], refuse, (), *inputs)[0] if _is_inexact(ours) else x
+            for ours, x in zip(results, self._raised(results), strict=True)
+        )
 
     def _evaluate(self, lowered: list[Any]) -> tuple[list[Any], Rebuild]:
         """The results, with PyTorch's own tensor for each that is an argument."""
@@ -171,3 +190,6 @@ class _Recorded(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.pull = None  # or its tensors would live as long as the loss does
         return None, None, None, *pull(grads)
+
+
+_record: Callable[..., Any] = _Recorded.apply

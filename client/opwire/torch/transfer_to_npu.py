@@ -12,6 +12,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from opwire.torch import facilities, npu
 from opwire.torch.device import NAME
 
+_jit: Any = torch.jit._builtins
 _CUDA = re.compile(r"cuda(:\d+)?")
 _MORE_FACTORIES = """
     empty_like from_file full_like hann_window normal ones_like rand_like randint_like randn_like
@@ -32,6 +33,8 @@ _TAKING_A_DEVICE: list[tuple[Any, str]] = [
     (torch.amp.autocast, "__init__"),
     (torch.amp.GradScaler, "__init__"),
     (DeviceContext, "__init__"),
+    (npu.Stream, "__init__"),
+    (npu.device, "__init__"),
 ]
 
 
@@ -48,6 +51,8 @@ def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*map(_moved, args), **{name: _moved(x) for name, x in kwargs.items()})
 
+    if builtin := _jit._find_builtin(function):  # or TorchScript would try to compile the wrapper
+        _jit._register_builtin(call, builtin)
     return call
 
 

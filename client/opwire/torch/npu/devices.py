@@ -26,7 +26,8 @@ __all__ = [
 
 DeviceLike: TypeAlias = torch.device | str | int | None
 
-torch.utils.rename_privateuse1_backend(NAME)  # a device has to be named before it can be spelled
+# A device has to be named before it can be spelled.
+torch.utils.backend_registration.rename_privateuse1_backend(NAME)
 DEVICE = torch.device(NAME, 0)
 # Libraries choose their Ascend code by looking for "Ascend910" in the name.
 _DEFAULT_NAME = "Ascend910B (opwire)"

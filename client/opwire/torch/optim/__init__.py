@@ -24,8 +24,8 @@ class NpuFusedRMSprop(NpuFusedOptimizerBase, torch.optim.RMSprop):
 
 
 class NpuFusedAdam(NpuFusedOptimizerBase, torch.optim.Adam):
-    __init__ = partialmethod(torch.optim.Adam.__init__, fused=True)  # type: ignore[assignment]
+    __init__ = partialmethod(torch.optim.Adam.__init__, fused=True)
 
 
 class NpuFusedAdamW(NpuFusedOptimizerBase, torch.optim.AdamW):
-    __init__ = partialmethod(torch.optim.AdamW.__init__, fused=True)  # type: ignore[assignment]
+    __init__ = partialmethod(torch.optim.AdamW.__init__, fused=True)

@@ -134,7 +134,7 @@ class NpuFusedAdamP(GroupwiseOptimizer):
             by_row, across_rows = _projected(x, grad, direction, len(x), group)
             as_whole, across_whole = _projected(x, grad, direction, 1, group)
             direction = across_rows.where(by_row, across_whole.where(as_whole, direction))
-            decay = torch.where(by_row | as_whole, decay * group["wd_ratio"], decay)
+            decay = torch.where(by_row | as_whole, x.new_full((), decay * group["wd_ratio"]), decay)
         x.mul_(1 - decay).sub_(direction, alpha=group["lr"] / (1 - first**step))
 
 
@@ -143,7 +143,9 @@ def _projected(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Whether every row's gradient is nearly at right angles to it, and `direction` made so."""
     weights, slopes, steps = (tensor.reshape(rows, -1) for tensor in (x, grad, direction))
-    unit, unit_slopes = (m / (m.norm(dim=1, keepdim=True) + group["eps"]) for m in (weights, slopes))
+    unit, unit_slopes = (
+        m / (m.norm(dim=1, keepdim=True) + group["eps"]) for m in (weights, slopes)
+    )
     cosine = (unit * unit_slopes).sum(1).abs().max()
     across = steps - unit * (unit * steps).sum(1, keepdim=True)
     return cosine < group["delta"] / math.sqrt(weights.shape[1]), across.reshape(x.shape)

@@ -30,7 +30,9 @@ class GroupwiseOptimizer(NpuFusedOptimizerBase):
         decays = [(name, defaults[name]) for name in ("b1", "b2") if name in defaults]
         for name, value in [*decays, *(("betas", x) for x in defaults.get("betas", ()))]:
             if not 0 <= value < 1:
-                raise ValueError(f"{type(self).__name__}: {name} has {value}; expected 0 to below 1")
+                raise ValueError(
+                    f"{type(self).__name__}: {name} has {value}; expected 0 to below 1"
+                )
         for name in ("lr", "eps", "e", "weight_decay", "momentum", "alpha"):
             if (value := defaults.get(name, 0)) < 0:
                 raise ValueError(f"{type(self).__name__}: {name} is {value}; expected 0 or more")
