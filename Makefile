@@ -25,8 +25,8 @@ bench: dev
 SANITIZED := build/sanitized
 sanitize: dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(SANITIZED) . \
-		--config-settings cmake.build-type=RelWithDebInfo --config-settings install.strip=false \
-		--config-settings 'cmake.define.CMAKE_C_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all'
+		--config-settings cmake.build-type=Debug --config-settings install.strip=false \
+		--config-settings 'cmake.define.CMAKE_C_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m tests.kernels.sanitized $(SANITIZED)
 

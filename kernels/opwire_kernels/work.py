@@ -56,6 +56,11 @@ def _recurrence(sequence: Layout, weight: Layout) -> int:
     return steps * (batch * weight.size + _PER_TURN // 64)
 
 
+def _attention(query: Layout, key: Layout, value: Layout, *_: Layout, **__: Any) -> int:
+    scores = math.prod(query.shape[:3]) * key.shape[2]
+    return scores * (query.shape[3] + value.shape[3] + _PER_ELEMENT)
+
+
 def _nms(boxes: Layout, scores: Layout, *_: Layout, limit: int, **__: Any) -> int:
     return _PER_ELEMENT * boxes.size * min(limit, scores.shape[-1])
 
@@ -86,6 +91,8 @@ WORK: dict[str, Callable[..., int]] = {
     # Clipping one rotated box with another takes a few hundred steps.
     "box_overlap": lambda first, second, *, out, **_: 1024 * out.size * (first.shape[-1] == 5),
     "nms": _nms,
+    "attention": _attention,
+    "congruential_walk": lambda state, *, steps, **_: _PER_TURN // 64 * steps,
     **dict.fromkeys(
         ("recur", "recur_tangent"),
         lambda steps, initial, weight, *_, **__: _recurrence(steps, weight),

@@ -53,6 +53,29 @@ CASES = [
         1,
         {**WINDOWS, "groups": 1},
     ),
+    *(
+        (
+            prims.csr_matmul,
+            [
+                ones(4000),
+                np.zeros(4000, np.int32),
+                np.arange(0, 4001, 40, dtype=np.int32),
+                ones(50, 64),
+            ],
+            position,
+            {},
+        )
+        for position in (1, 2)
+    ),
+    *(
+        (
+            prims.attention,
+            [IMAGES] * 3 + [np.full((2, 32), x) for x in (0, 32)],
+            position,
+            {"scale": 1.0},
+        )
+        for position in (3, 4)
+    ),
     (prims.max_pool_scatter, [IMAGES, IMAGES], 0, {**WINDOWS, "window": (3, 3)}),
     (prims.max_pool_gather, [IMAGES, IMAGES], 0, {**WINDOWS, "window": (3, 3)}),
     *(

@@ -4,7 +4,10 @@ import inspect
 import os
 import random
 import typing
+from collections import defaultdict
+from contextlib import suppress
 from functools import cache
+from itertools import islice
 
 import msgspec
 import numpy as np
@@ -14,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
+import opwire
 from opwire.array_api.catalog import served_functions
 from opwire.prims import dtypes
 from opwire.prims.core import PRIMITIVES
@@ -24,7 +28,7 @@ from opwire_kernels.work import WORK
 from opwire_service.api.inline_tensors import write_tensor
 from opwire_service.process import local_server
 from tests.helpers import http_client
-from tests.operators.table import all_cases
+from tests.operators.table import all_cases, convert, leaves
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))
 
@@ -178,36 +182,75 @@ def odd_attribute(rng, kind, length):
     return rng.choice(choices.get(kind, list(dtypes.BY_NAME.values())))
 
 
-def accepted_calls(rng, primitive, attempts):
+@pytest.fixture(scope="module")
+def real_calls(private_environment):
+    """By primitive, the calls that the operator table and its derivatives make."""
+    calls = defaultdict(list)
+    with opwire.connect("embedded") as context:
+        for case in cases_by_name().values():
+            args, kwargs = case.samples[0].arrays(np.dtype(case.dtypes[0]))
+            args, kwargs = convert((args, kwargs), np.ndarray, opwire.asarray)
+
+            def function(*first, case=case, args=args, kwargs=kwargs):
+                return leaves(case.function(*first, *args[1:], **kwargs))[0]
+
+            with suppress(Exception):  # many have no derivative in their first argument
+                result = function(*args[:1])
+                opwire.jvp(function, args[:1], args[:1])
+                opwire.vjp(function, args[0])[1](result)
+        context.memory_stats()
+        for planned in list(context.transport._tenancy.plans.values()):
+            calls[planned.call.primitive].append(planned.call)
+    return calls
+
+
+def in_4096_bytes(dtype, shape):
+    layout = dense(dtype, shape)
+    return layout if layout.nbytes <= 4096 else strided(dtype, shape, (0,) * len(shape))
+
+
+def invented_operands(rng, count, rank):
+    extents = rng.choice([[1], [2], [0, 1], [1, 2], [4, 5], [1, 2**20]])
+    dtype = rng.choice([dtypes.float32, rng.choice(list(dtypes.BY_NAME.values()))])
+    for _ in range(count):
+        shape = tuple(rng.choices(extents, k=rng.choice([rank, rank, rng.randrange(5)])))
+        yield in_4096_bytes(rng.choice([dtype] * 6 + [dtypes.int64]), shape)
+
+
+def resized_operands(rng, layouts):
+    """Every extent of one value takes another, so that the shapes still tend to agree."""
+    old = rng.choice([extent for x in layouts for extent in x.shape] or [0])
+    new = rng.choice([old, old, 0, 1, 2**15])
+    for x in layouts:
+        yield in_4096_bytes(x.dtype, tuple(new if extent == old else extent for extent in x.shape))
+
+
+def accepted_calls(rng, primitive, real, attempts):
     """Random calls that get past the shape rule, since only those reach a kernel."""
     parameters = inspect.signature(primitive.rule, eval_str=True).parameters.values()
-    attributes = {x.name: x.annotation for x in parameters if x.kind is x.KEYWORD_ONLY}
+    kinds = {x.name: x.annotation for x in parameters if x.kind is x.KEYWORD_ONLY}
     for _ in range(attempts):
-        rank, extents = rng.randrange(5), rng.choice([[1], [2], [0, 1], [1, 2], [4, 5], [1, 2**20]])
-        kinds = [rng.choice([dtypes.float32, rng.choice(list(dtypes.BY_NAME.values()))])] * 6
-        layouts = []
-        for _ in range(len(parameters) - len(attributes) + rng.choice([0, 0, 0, -1, 1])):
-            dtype = rng.choice([*kinds, dtypes.int64])
-            shape = tuple(rng.choices(extents, k=rng.choice([rank, rank, rng.randrange(5)])))
-            shape = shape if np.prod(shape, dtype=float) < 2**48 else shape[:2]
-            layout = dense(dtype, shape)
-            layouts.append(
-                layout if layout.nbytes <= 4096 else strided(dtype, shape, (0,) * len(shape))
-            )
+        rank = rng.randrange(5)
         length = rng.choice([max(rank - 2, 1), rng.randrange(3)])
-        attrs = {name: odd_attribute(rng, kind, length) for name, kind in attributes.items()}
-        try:
-            yield Call(primitive, layouts, attrs, None)
-        except (TypeError, ValueError, OverflowError):
-            continue
+        attrs = {name: odd_attribute(rng, kind, length) for name, kind in kinds.items()}
+        count = len(parameters) - len(kinds) + rng.choice([0, 0, 0, -1, 1])
+        layouts = invented_operands(rng, count, rank)
+        if real and rng.random() < 0.5:
+            model, odd = rng.choice(real), rng.choice([None, *kinds])
+            layouts = resized_operands(rng, model.inputs)
+            attrs = {name: (attrs if name == odd else model.attrs)[name] for name in kinds}
+        with suppress(TypeError, ValueError, OverflowError):
+            yield Call(primitive, list(layouts), attrs, None)
 
 
 @pytest.mark.parametrize("name", sorted(PRIMITIVES))
-def test_a_primitive_with_odd_attributes(http, context_id, name):
-    rng = random.Random(name)
-    calls = accepted_calls(rng, PRIMITIVES[name], 1000 * ROUNDS)
+def test_a_primitive_with_odd_attributes(http, context_id, real_calls, name):
+    rng, primitive = random.Random(name), PRIMITIVES[name]
+    calls = accepted_calls(rng, primitive, real_calls[primitive], 1000 * ROUNDS)
+    calls = list(islice(calls, 6 * ROUNDS))
+    assert calls, "neither the operator table nor chance gave a valid call"
     headers = {"content-type": MSGPACK, "accept": "application/json"}
-    for number, call in zip(range(1, 1 + 6 * ROUNDS), calls, strict=False):
+    for number, call in enumerate(calls, 1):
         outputs = [2 + position for position in range(len(call.outputs))]
         operands = [rng.choice([1, rng.randbytes(4096)]) if outputs else 1 for _ in call.inputs]
         instruction = Instruction(msgspec.Raw(encode(call.signature())), operands, outputs)

@@ -4,13 +4,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from types import NoneType
 
 import httpx
 import msgspec
 
-from opwire.runtime.rest import CONNECT_SECONDS, SILENCE_SECONDS, Rest
+from opwire.runtime.rest import CONNECT_SECONDS, SILENCE_SECONDS, Answer, Rest
 from opwire.runtime.retry import Patience
 from opwire.runtime.transport import Ledger, Ticket
 from opwire.runtime.websocket import WebSocket
@@ -148,18 +149,20 @@ class RemoteTransport:
         return self._rest.persist("GET", "/v1/status", Status)
 
     def publish(self, request: Publish) -> None:
-        path, body = f"{self._path}/publish", encode(request)
-        self._rest.persist("POST", path, Published, content=body, timeout=_DISK_TIMEOUT)
+        self._ask_of_disk("/publish", request, Published)
 
     def lookup(self, request: Lookup) -> Found:
-        path, body = f"{self._path}/lookup", encode(request)
-        return self._rest.persist("POST", path, Found, content=body, timeout=_DISK_TIMEOUT)
+        return self._ask_of_disk("/lookup", request, Found)
 
     def list_published(self) -> list[Published]:
         return self._rest.persist("GET", "/v1/published", PublishedList).published
 
     def unpublish(self, name: str) -> None:
-        self._rest.persist("DELETE", "/v1/published", NoneType, params={"name": name})
+        try:
+            self._rest.call("DELETE", "/v1/published", NoneType, params={"name": name})
+        except (ServerUnreachableError, BusyError):
+            with suppress(NotFoundError):  # only the first attempt's answer was lost
+                self._rest.persist("DELETE", "/v1/published", NoneType, params={"name": name})
 
     def close(self) -> None:
         # Held throughout, so that a program does not exit half-way through another thread's close.
@@ -173,6 +176,22 @@ class RemoteTransport:
                 socket.close()
             self._rest.close()
 
+    def _ask_of_disk(self, path: str, request: Publish | Lookup, kind: type[Answer]) -> Answer:
+        """Wait for as long as the server shows, on another connection, that it is still there."""
+        answer: Future[Answer] = Future()
+        options = {"content": encode(request), "timeout": _DISK_TIMEOUT}
+
+        def ask() -> None:
+            try:
+                answer.set_result(self._rest.persist("POST", self._path + path, kind, **options))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, name="opwire-disk", daemon=True).start()
+        while not wait([answer], _DOUBT_SECONDS).done:
+            self.status()
+        return answer.result()
+
     def _catch_up(self) -> None:
         if self._socket is None and time.monotonic() >= self._reopen_at and not self._closed:
             self._open_socket()
@@ -181,8 +200,8 @@ class RemoteTransport:
             if self._socket is not None:
                 self._send_by_socket(self._socket, ticket)
             elif encoded := ticket.encoded:
-                wait = _POST_WAIT_SECONDS if ticket.urgent else 0
-                self._exchange("POST", "/batches", wait, encoded)
+                timeout = _POST_WAIT_SECONDS if ticket.urgent else 0
+                self._exchange("POST", "/batches", timeout, encoded)
                 self.ledger.sent = ticket.number + 1
 
     def _exchange(self, method: str, path: str, timeout: float, body: bytes | None = None) -> None:

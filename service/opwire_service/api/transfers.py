@@ -22,14 +22,13 @@ Offset = Annotated[int, Query(ge=0, description="The first byte, for resuming.")
 @router.put("/uploads/{handle}", **described(bytes, UploadState))
 async def upload(request: Request, context: str, handle: int, offset: Offset = 0) -> Response:
     """Fill a buffer that a batch has reserved."""
-    owner = tenancy_of(request).find(context).context
-    state = owner.registry.upload(handle).state
+    tenancy = tenancy_of(request)
+    state = tenancy.find(context).context.registry.upload(handle).state
     # If the request breaks off, what arrived is kept, and the client resumes from there.
     async for piece in pieces_of_body(request):
         # Looked up each time, so that a stalled upload holds no memory once it is freed.
-        owner.registry.upload(handle).write(offset, piece)
+        tenancy.find(context).context.registry.upload(handle).write(offset, piece)
         offset += len(piece)
-        owner.renew()
     return respond(request.headers, state)
 
 
