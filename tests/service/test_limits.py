@@ -74,6 +74,7 @@ def test_a_short_call_cannot_take_time_or_memory_without_bound(small, name, args
     http, context = small
     response = http.post(f"/v1/ops/{name}", json={"args": args, "context": context})
     assert response.status_code in (400, 413), response.text
+    assert "more memory than the server has" not in response.text  # it was never asked for
 
 
 def test_what_a_body_decodes_to_counts_against_the_quota(small):

@@ -58,10 +58,11 @@ def download(context: Context, views: Sequence[tuple[Operand, Layout]]) -> list[
 
 
 def _fetch(context: Context, handle: int, layout: Layout) -> Array:
+    pieces = context.transport.download(handle)  # first, since it may refuse
     array = np.empty(layout.shape, layout.dtype)
     memory, filled = bytes_of(array), 0
     with transfer_progress("download", layout.nbytes) as advance:
-        for piece in context.transport.download(handle):
+        for piece in pieces:
             memory[filled : filled + len(piece)] = piece
             filled += len(piece)
             advance(len(piece))

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from opwire import Tensor
 from opwire.wire.errors import LimitError
 
 MAX_VALUES = 2**24
@@ -26,6 +27,8 @@ _MAPS = frozenset({*range(0x80, 0x90), 0xDE, 0xDF})
 
 # These hold the engine's books, so no error may be raised in the middle of them.
 _UNCOUNTED = ("opwire.runtime.", "opwire.wire.")
+_ITERATE = Tensor.__iter__.__code__
+_TOO_LONG = "the call takes too many steps, or makes too many views; split it"
 
 
 def decoded_bytes(body: bytearray, *, msgpack: bool) -> int:
@@ -76,10 +79,13 @@ def bounded_loops() -> Iterator[None]:
         nonlocal left
         left -= 1
         if left < 0:
-            raise LimitError("the call takes too many steps, or makes too many views; split it")
+            raise LimitError(_TOO_LONG)
         return count_line
 
     def enter(frame: FrameType, *_: object) -> Any:
+        # `tuple(x)` takes the memory for all of its items before it asks for the first.
+        if frame.f_code is _ITERATE and frame.f_locals["self"].shape[:1] > (left,):
+            raise LimitError(_TOO_LONG)
         module = frame.f_globals.get("__name__", "")
         return (
             count_line
