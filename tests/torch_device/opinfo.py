@@ -2,8 +2,9 @@
 
     python -m tests.torch_device.opinfo [--gradients] [--dtype NAME] [NAME ...]
 
-An entry passes if every sample gives the CPU's shapes, dtypes and values, within PyTorch's
-tolerance for that operator. Otherwise it either raises or is wrong, and none may be wrong.
+An entry passes if every sample gives the CPU's shapes, dtypes and values, within `TOLERANCE`
+of its result in that dtype or in float64.
+Otherwise it either raises or is wrong, and none may be wrong.
 """
 
 import argparse
@@ -20,8 +21,20 @@ import opwire.torch
 
 PASSES, RAISES, WRONG = "passes", "raises", "wrong"
 # Sums in float32 depend on their order, so this is looser than the bound for one rounding.
-TOLERANCE = {torch.float32: 1e-4, torch.complex64: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-UNDEFINED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+TOLERANCE = {
+    **dict.fromkeys((torch.float32, torch.complex64), 1e-4),
+    **dict.fromkeys((torch.float64, torch.complex128), 1e-6),
+    torch.float16: 1e-2,
+    torch.bfloat16: 5e-2,
+}
+UNDEFINED = {
+    "empty",
+    "empty_like",
+    "empty_permuted",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+}
 
 
 def entries(dtype=torch.float32):
@@ -73,13 +86,36 @@ def _on_cpu(result):
     return [x.detach().cpu() if torch.is_tensor(x) else x for x in tree_leaves(result)]
 
 
+def _difference(actual, expected, dtype):
+    try:
+        for got, wanted in zip(actual, expected, strict=True):
+            bound = TOLERANCE.get(getattr(wanted, "dtype", dtype), 0)
+            torch.testing.assert_close(got, wanted, rtol=bound, atol=bound, equal_nan=True)
+    except (AssertionError, TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def _converted(tree, old, new):
+    return tree_map(lambda x: x.to(new) if torch.is_tensor(x) and x.dtype is old else x, tree)
+
+
+def _matches_float64(op, sample, gradients, actual, dtype):
+    """Whether it is the CPU that is off, by its own rounding."""
+    arguments = _converted((sample.input, sample.args, sample.kwargs), dtype, torch.float64)
+    with contextlib.suppress(RuntimeError):
+        exact = _on_cpu(_results(op, arguments, gradients))
+        return not _difference(actual, _converted(exact, torch.float64, dtype), dtype)
+    return False
+
+
 def check(op, dtype=torch.float32, gradients=False, most=None):
     """The entry's verdict and the reason for it, or None if it draws random numbers."""
     verdict = PASSES, ""
-    samples = list(op.sample_inputs("cpu", dtype, requires_grad=gradients))
-    if _draws(op, dtype):
+    samples = list(op.sample_inputs("cpu", dtype, requires_grad=gradients))[:most]
+    if _draws(op, samples):
         return None
-    for sample in samples[:most]:
+    for sample in samples:
         arguments = sample.input, sample.args, sample.kwargs
         try:
             moved = tree_map(_moved, arguments)
@@ -97,11 +133,9 @@ def check(op, dtype=torch.float32, gradients=False, most=None):
         except Exception as error:
             verdict = RAISES, f"{type(error).__name__}: {error}"
             continue
-        try:
-            bound = TOLERANCE.get(dtype, 1e-6)
-            torch.testing.assert_close(actual, expected, rtol=bound, atol=bound, equal_nan=True)
-        except (AssertionError, TypeError) as error:
-            return WRONG, f"{error} for {sample.summary()}"
+        difference = _difference(actual, expected, dtype)
+        if difference and not _matches_float64(op, sample, gradients, actual, dtype):
+            return WRONG, f"{difference} for {sample.summary()}"
     return verdict
 
 
@@ -119,9 +153,9 @@ class _Watch(TorchDispatchMode):
         return result
 
 
-def _draws(op, dtype):
+def _draws(op, samples):
     watch = _Watch()
-    for sample in op.sample_inputs("cpu", dtype):
+    for sample in samples:
         with watch, contextlib.suppress(RuntimeError, AssertionError):
             op(sample.input, *sample.args, **sample.kwargs)
     return watch.drew
@@ -136,7 +170,9 @@ def main():
     warnings.simplefilter("ignore")
     counts = Counter()
     for name, op in entries(options.dtype).items():
-        if name not in (options.names or [name]) or (options.gradients and not op.supports_autograd):
+        if name not in (options.names or [name]) or (
+            options.gradients and not op.supports_autograd
+        ):
             continue
         if outcome := check(op, options.dtype, options.gradients):
             verdict, reason = outcome

@@ -6,6 +6,7 @@ from opwire.prims.boxes import *
 from opwire.prims.congruential import *
 from opwire.prims.elementwise import *
 from opwire.prims.fft import *
+from opwire.prims.gamma import *
 from opwire.prims.guards import *
 from opwire.prims.indexing import *
 from opwire.prims.linalg import *

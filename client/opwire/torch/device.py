@@ -19,6 +19,8 @@ def register(module: ModuleType) -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, module)
     # Backward then runs in the caller's thread, and so in its context and on its stream.
     torch.autograd.set_multithreading_enabled(False)
+    # The transformer layers' shortcut for inference needs nested tensors, which the device lacks.
+    torch.backends.mha.set_fastpath_enabled(False)
 
 
 def require_index(device: torch.device | None) -> None:

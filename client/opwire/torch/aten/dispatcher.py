@@ -123,8 +123,8 @@ def _in_place(op: Operator, values: Function, /, *args: Any, **kwargs: Any) -> t
 
 def _into_out(op: Operator, values: Function, /, *args: Any, **kwargs: Any) -> Any:
     targets = [kwargs.pop(name) for name in out_names(op)]
-    if _takes_dtype_from_out(op) and kwargs.get("dtype") is None:
-        kwargs["dtype"] = targets[0].dtype
+    for name in _taken_from_out(op):
+        kwargs[name] = kwargs.get(name) or getattr(targets[0], name)
     results = values(args, kwargs)
     for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
         if result is None:
@@ -142,12 +142,11 @@ def _into_out(op: Operator, values: Function, /, *args: Any, **kwargs: Any) -> A
 
 
 @cache
-def _takes_dtype_from_out(op: Operator) -> bool:
-    pure = functional_form(op)
-    return len(out_names(op)) == 1 and any(
-        x.name == "dtype" and x.kwarg_only and "norm" not in op.name()
-        for x in pure._schema.arguments
-    )
+def _taken_from_out(op: Operator) -> set[str]:
+    """The options of the pure form that default to those of the output."""
+    options = {x.name for x in functional_form(op)._schema.arguments if x.kwarg_only}
+    # A norm of complex numbers is real, so its output's dtype is not the one it works in.
+    return set() if "norm" in op.name() else options & {"dtype", "device"}
 
 
 def _store(target: torch.Tensor, result: Tensor) -> None:

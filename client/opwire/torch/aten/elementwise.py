@@ -259,13 +259,14 @@ def _polar(length: Tensor, angle: Tensor) -> Tensor:
     return bind(prims.make_complex, length * xp.cos(angle), length * xp.sin(angle))
 
 
-@lowering("gelu", direct=True)
-def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    if approximate not in ("none", "tanh"):
-        raise ValueError(f"approximate is {approximate!r}; expected 'none' or 'tanh'")
-    return pointwise(prims.gelu if approximate == "none" else prims.gelu_tanh, x)
+@lowering("frexp.Tensor")
+def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    ordinary = xp.isfinite(x) & (x != 0)
+    wide = cast(x, dtypes.float64)
 
+    def scaled(exponent: Tensor) -> Tensor:  # in two steps, since the whole power may overflow
+        return wide * 2.0 ** -(exponent // 2) * 2.0 ** (exponent // 2 - exponent)
 
-@lowering("threshold_backward", direct=True)
-def _threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
-    return _where(pointwise(prims.less_equal, x, threshold), 0, grad)
+    exponent = xp.where(ordinary, xp.floor(xp.log2(abs(wide))), 0)
+    exponent = exponent + (ordinary & (abs(scaled(exponent)) >= 1))
+    return cast(scaled(exponent), x.dtype), cast(exponent, dtypes.int32)

@@ -30,7 +30,9 @@ def _lstm_cell(
 def _gru_cell(
     of_input: Any, of_state: Any, state: Any, input_bias: Any = None, state_bias: Any = None
 ) -> Any:
-    fresh, old = (_biased(*x).chunk(3, -1) for x in ((of_input, input_bias), (of_state, state_bias)))
+    fresh, old = (
+        _biased(*x).chunk(3, -1) for x in ((of_input, input_bias), (of_state, state_bias))
+    )
     reset, keep = (fresh[0] + old[0]).sigmoid(), (fresh[1] + old[1]).sigmoid()
     candidate = (fresh[2] + reset * old[2]).tanh()
     return candidate + keep * (state - candidate), candidate
@@ -62,7 +64,9 @@ def _embedding_bag(
     count = len(offsets) - include_last_offset
     places = torch.arange(len(ids), device=ids.device)
     # What belongs to no bag goes to an extra one.
-    bags = (torch.searchsorted(offsets, places, right=True) - 1).masked_fill(ids == padding_idx, count)
+    bags = (torch.searchsorted(offsets, places, right=True) - 1).masked_fill(
+        ids == padding_idx, count
+    )
     rows = torch.embedding(weight, ids, padding_idx, by_frequency, sparse)
     rows = rows if sample_weights is None else rows * sample_weights[:, None]
     pooled = rows.new_zeros(count + 1, rows.shape[1]).scatter_reduce(

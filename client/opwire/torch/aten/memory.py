@@ -105,7 +105,8 @@ def _grow(storage: Any, nbytes: int) -> None:
         grown = xp.zeros(nbytes, dtype=dtypes.uint8, device=old.context)
         copy_into([grown[: kept.size]], [kept])
         buffer = grown.buffer
-    storage._swap_data_ptr_(new_storage(nbytes))
+    for size in (0, nbytes):  # PyTorch swaps unequal sizes only by way of zero
+        storage._swap_data_ptr_(new_storage(size))
     storage.opwire_buffer = buffer
 
 
@@ -198,6 +199,8 @@ def fill_(x: torch.Tensor, value: Any = 0) -> torch.Tensor:
 @lowering("arange.start_step")
 def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
     require_options(**options)
+    if dtype is torch.int64:
+        start, end, step = int(start), int(end), int(step)
     whole = all(isinstance(n, int) for n in (start, end, step))
     if not step or (end - start) * step < 0:
         raise ValueError(f"step is {step}; expected one that leads from {start} to {end}")
@@ -205,6 +208,22 @@ def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options:
     length = len(range(start, end, step)) if whole else -int((start - end) / step // 1)
     exact = dtypes.int64 if whole or dtype in dtypes.INTEGRAL else dtypes.float64
     return bind(prims.arange, scalar(start, exact), scalar(step, exact), length=length, dtype=dtype)
+
+
+@lowering("linspace")
+def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
+    require_options(**options)
+    if steps < 0:
+        raise ValueError(f"steps is {steps}; expected 0 or more")
+    if dtype is None and complex in (type(start), type(end)):
+        dtype = torch.get_default_dtype().to_complex()
+    dtype = dtype_of(dtype)
+    if dtype in dtypes.INTEGRAL:
+        start, end = int(start), int(end)
+    # Each half counts from its own end, so that both ends are exact.
+    counts, step = xp.arange(steps, dtype=dtypes.float64), (end - start) / max(steps - 1, 1)
+    rising, falling = start + step * counts, end - step * (steps - 1 - counts)
+    return cast(xp.where(counts < max(steps // 2, 1), rising, falling), dtype)
 
 
 @kernel("record_stream")

@@ -36,7 +36,7 @@ def number(value: Operand, dtype: DType) -> Tensor:
 def common_dtype(*operands: Operand, inexact: bool = False) -> DType:
     """The dtype in which the operands meet. With `inexact`, integers become the default float."""
     kinds = [x.layout if isinstance(x, Tensor) else type(x) for x in operands]
-    return _plan(torch.get_default_dtype(), inexact, *kinds)[0]
+    return _promotion(torch.get_default_dtype(), inexact, *kinds)
 
 
 def promoted(*operands: Operand, inexact: bool = False) -> list[Tensor]:
@@ -56,7 +56,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=8192)
-def _plan(default: torch.dtype, inexact: bool, *kinds: Any) -> tuple[DType, Shape | None]:
+def _promotion(default: torch.dtype, inexact: bool, *kinds: Any) -> DType:
     layouts = [x for x in kinds if isinstance(x, Layout)]
     weak = {bool: torch.bool, int: torch.int64, float: default}
     tiers = (
@@ -67,10 +67,16 @@ def _plan(default: torch.dtype, inexact: bool, *kinds: Any) -> tuple[DType, Shap
     dtype = reduce(_outranked, [reduce(torch.promote_types, tier) for tier in tiers if tier])
     if inexact and not (dtype.is_floating_point or dtype.is_complex):
         dtype = default
-    # The result is laid out as the first operand that spans it is.
+    return dtype_of(dtype)
+
+
+@lru_cache(maxsize=8192)
+def _plan(default: torch.dtype, inexact: bool, *kinds: Any) -> tuple[DType, Shape | None]:
+    """The dtype, and the memory order of the first operand that spans the result."""
+    layouts = [x for x in kinds if isinstance(x, Layout)]
     shape = broadcast_shapes(*(x.shape for x in layouts))
     spanning = (x for x in layouts if x.shape == shape and not x.overlaps_itself())
-    return dtype_of(dtype), next(map(memory_order, spanning), None)
+    return _promotion(default, inexact, *kinds), next(map(memory_order, spanning), None)
 
 
 def _complex(dtype: torch.dtype) -> torch.dtype:

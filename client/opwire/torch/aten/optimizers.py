@@ -7,11 +7,11 @@ from typing import Any
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind_all, copy_into
-from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.torch.aten.operands import Operand, number, widened
-from opwire.torch.aten.table import Function, call_lowering, kernel, lowering
+from opwire.torch.aten.table import call_lowering, kernel, lowering
 
 
 def _store(targets: Sequence[Tensor], values: Sequence[Tensor], found_inf: Tensor | None) -> None:
@@ -116,7 +116,10 @@ def _next_scale(
     overflowed = found_inf.reshape(()) != 0
     due, grown = streak.reshape(()) + 1 == interval, scale * growth
     raised = xp.where(due & xp.isfinite(grown), grown, scale)
-    values = xp.where(overflowed, scale * backoff, raised), xp.where(overflowed | due, 0, streak + 1)
+    values = (
+        xp.where(overflowed, scale * backoff, raised),
+        xp.where(overflowed | due, 0, streak + 1),
+    )
     copy_into([scale, streak], values)
 
 

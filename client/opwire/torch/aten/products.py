@@ -10,6 +10,7 @@ import opwire.array_api as xp
 from opwire import nn, prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
 from opwire.prims.core import require_broadcasts_to, require_rank
 from opwire.torch.aten.elementwise import multiply
 from opwire.torch.aten.gradients import differentiated
@@ -34,6 +35,8 @@ lowering("bmm", direct=True)(partial(_product, rank=3))
 def _plus(product: Tensor, addend: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     if addend.shape != product.shape[-1:]:
         require_broadcasts_to("input", addend.layout.spec, product.shape)
+    if product.dtype in dtypes.INTEGRAL:
+        beta, alpha = int(beta), int(alpha)
     if alpha != 1:
         product = number(multiply(product, alpha), product.dtype)
     if beta == 0:  # then not even its NaNs count

@@ -99,7 +99,9 @@ def _normal_about(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Any:
 
 
 @lowering("multinomial")
-def _multinomial(weights: Tensor, count: int, replace: bool = False, *, generator: Any = None) -> Any:
+def _multinomial(
+    weights: Tensor, count: int, replace: bool = False, *, generator: Any = None
+) -> Any:
     require_rank("input", weights.layout.spec, 1, 2)
     key = next_key(_seed(generator), weights.device)
     return bind(prims.draw_indices, key, weights, count=count, replace=replace)

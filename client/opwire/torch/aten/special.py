@@ -1,14 +1,24 @@
 """Special functions."""
 
+import math
 from functools import partial
 
 from opwire import prims
-from opwire.torch.aten.operands import pointwise
+from opwire.array_api.promotion import cast
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.torch.aten.operands import common_dtype, pointwise
 from opwire.torch.aten.table import lowering
 
 _BESSEL = {primitive.name.removeprefix("bessel_"): primitive for primitive in prims.BESSEL}
 
 for _names, _primitive in {
+    "lgamma": prims.lgamma,
+    "digamma": prims.digamma,
+    "erfinv": prims.erfinv,
+    "special_erfcx": prims.erfcx,
+    "special_ndtri": prims.ndtri,
+    "special_zeta": prims.zeta,
     "i0 special_modified_bessel_i0": _BESSEL["i0"],
     "special_i1 special_modified_bessel_i1": _BESSEL["i1"],
     **{f"special_{kind}": _BESSEL[kind] for kind in ("i0e", "i1e")},
@@ -17,3 +27,13 @@ for _names, _primitive in {
     **{f"special_scaled_modified_bessel_{kind}": _BESSEL[f"{kind}e"] for kind in ("k0", "k1")},
 }.items():
     lowering(_names)(partial(pointwise, _primitive, inexact=True))
+
+
+@lowering("polygamma")
+def _polygamma(order: int, x: Tensor) -> Tensor:
+    if not order:
+        return pointwise(prims.digamma, x, inexact=True)
+    series = pointwise(prims.zeta, order + 1, cast(x, dtypes.float64))
+    return cast(
+        series * float((-1) ** (order + 1) * math.factorial(order)), common_dtype(x, inexact=True)
+    )

@@ -12,7 +12,7 @@ from opwire.array_api.tensor import Tensor
 from opwire.nn.geometry import over_batch, padding_pairs, per_axis
 from opwire.nn.pooling import pooling_attrs
 from opwire.prims import dtypes
-from opwire.prims.core import require_rank, require_same_dtype
+from opwire.prims.core import require_dtype, require_rank, require_same_dtype
 from opwire.prims.layout import Shape
 from opwire.torch.aten.gradients import pulled_back
 from opwire.torch.aten.indexing import checked
@@ -44,6 +44,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> 
     stride, padding, dilation, transposed, output_padding, groups = rest
     geometry = _geometry(x, stride, padding, dilation)
     if transposed:
+        require_dtype("input", x.layout.spec, dtypes.FLOATING)
         require_same_dtype(input=x.layout.spec, weight=weight.layout.spec)
         spread = getattr(nn, f"conv_transpose{x.ndim - 2}d")
         y = spread(x, weight, bias, output_padding=output_padding, groups=groups, **geometry)

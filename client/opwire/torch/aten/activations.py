@@ -1,0 +1,55 @@
+"""The activations that models use most, and their derivatives."""
+
+from functools import partial
+
+import opwire.array_api as xp
+from opwire import prims
+from opwire.array_api.dispatch import bind
+from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.torch.aten.gradients import pulled_back
+from opwire.torch.aten.operands import pointwise, widened
+from opwire.torch.aten.table import lowering
+
+
+@lowering("gelu", direct=True)
+def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate is {approximate!r}; expected 'none' or 'tanh'")
+    return pointwise(prims.gelu if approximate == "none" else prims.gelu_tanh, x)
+
+
+@lowering("threshold_backward", direct=True)
+def _threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return xp.where(pointwise(prims.less_equal, x, threshold), 0, grad)
+
+
+@lowering("leaky_relu", direct=True)
+def _leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
+    return bind(prims.leaky_relu, x, scalar(slope, dtypes.accumulator(x.dtype)))
+
+
+@lowering("gelu_backward", direct=True)
+def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
+    return pulled_back(partial(_gelu, approximate=approximate), grad, x)[0]  # type: ignore[no-any-return]
+
+
+@lowering("silu_backward", direct=True)
+def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return pulled_back(partial(bind, prims.silu), grad, x)[0]  # type: ignore[no-any-return]
+
+
+def _chained(grad: Tensor, slope: Tensor) -> Tensor:
+    return cast(grad * (xp.conj(slope) if slope.dtype in dtypes.COMPLEX else slope), grad.dtype)
+
+
+@lowering("tanh_backward", direct=True)
+def _tanh_backward(grad: Tensor, y: Tensor) -> Tensor:
+    return _chained(grad, 1 - xp.square(widened(y)))
+
+
+@lowering("sigmoid_backward", direct=True)
+def _sigmoid_backward(grad: Tensor, y: Tensor) -> Tensor:
+    y = widened(y)
+    return _chained(grad, y * (1 - y))

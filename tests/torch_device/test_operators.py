@@ -1,0 +1,219 @@
+"""PyTorch's operators on the device, against the CPU."""
+
+import copy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import opwire
+from opwire.torch import from_opwire, to_opwire
+
+pytestmark = pytest.mark.usefixtures("remote")
+
+
+def same_on_both(function, **tolerances):
+    results = []
+    for device in ("npu", "cpu"):
+        torch.manual_seed(0)
+        results.append(function(device))
+    torch.testing.assert_close(*results, check_device=False, equal_nan=True, **tolerances)
+
+
+def test_opwire_alone_does_not_load_pytorch():
+    code = "import sys, opwire; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_conversions_share_memory():
+    ours = opwire.zeros((2, 3), opwire.float32)
+    theirs = from_opwire(ours[:, 1:])
+    theirs += 1
+    to_opwire(theirs.t())[0, 1] = 5
+    np.testing.assert_array_equal(ours.numpy(), [[0, 1, 1], [0, 5, 1]])
+    assert from_opwire(ours[::-1]).tolist() == [[0, 5, 1], [0, 1, 1]]
+
+
+def test_writes_reach_every_view_and_no_copy():
+    def run(device):
+        x = torch.arange(24.0, device=device).view(2, 3, 4)
+        column, bits, kept = x[:, :, 1], x.view(torch.int32), torch.empty_like(x).copy_(x)
+        column.t().mul_(-2)
+        x[0, [2, 0]] = 7.0
+        x[x > 20] = 0.5
+        bits[1, 0] += 1
+        pairs = torch.view_as_complex(x.view(12, 2))
+        pairs.conj()[3] = 1 + 2j
+        return x, column, kept, pairs.conj().imag, x.unfold(2, 2, 2).sum(-1)
+
+    same_on_both(run)
+
+
+def test_out_is_resized_and_a_grown_storage_keeps_its_views():
+    def run(device):
+        x, out = torch.arange(4.0, device=device), torch.empty(0, device=device)
+        torch.add(x, 1, out=out)
+        head = x[:2]
+        x.resize_(6)[1:] = 9
+        return out, head, x
+
+    same_on_both(run)
+
+
+def test_promotion_and_strides_are_pytorchs():
+    def run(device):
+        whole = torch.arange(6, dtype=torch.int32).view(2, 3).to(device)
+        image = torch.rand(2, 3, 4, 5).to(device, memory_format=torch.channels_last)
+        results = [
+            whole / 2,
+            whole.t() * 0.5,
+            whole + torch.tensor(1),
+            whole.half() * torch.tensor(2.0, dtype=torch.float64),
+            whole.half() / 64 * 65536.0,
+            whole.byte() - 3,
+            whole.sum(0),
+            image.relu() + image,
+            F.conv2d(image, image[:, :, :2, :2]),
+        ]
+        return results, [x.stride() for x in results]
+
+    same_on_both(run)
+
+
+def test_printing():
+    assert repr(torch.tensor([1.5, -2]).npu()) == "tensor([ 1.5000, -2.0000], device='npu:0')"
+    assert "1999], device='npu:0')" in repr(torch.arange(2000, device="npu"))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: x + torch.ones(3), RuntimeError, "same device"),
+        (lambda x: torch.ones(3).add_(x), RuntimeError, "same device"),
+        (lambda x: x.to("npu:1"), RuntimeError, "npu:1 does not exist"),
+        (lambda x: x.as_strided((4,), (1,)), RuntimeError, "out of bounds"),
+        (lambda x: x.long().add_(0.5), RuntimeError, "can't be cast"),
+        (lambda x: x.add_(x[:, None]), RuntimeError, "broadcast shape"),
+        (lambda x: x.expand(2, 3).add_(1), RuntimeError, "more than once"),
+        (lambda x: x[None] @ x[None], RuntimeError, "aten.mm"),
+        (lambda x: x[x.long() + 2].cpu(), IndexError, "3"),
+        (lambda x: torch.special.airy_ai(x), NotImplementedError, "aten.special_airy_ai"),
+    ],
+)
+def test_bad_calls_raise_and_leave_the_device_usable(call, error, message):
+    x = torch.ones(3, device="npu")
+    with pytest.raises(error, match=message):
+        call(x)
+    assert x.tolist() == [1, 1, 1]
+
+
+LAYERS = {
+    "convolutions": lambda: nn.Sequential(
+        nn.Conv1d(4, 6, 3, groups=2),
+        nn.BatchNorm1d(6),
+        nn.GELU(),
+        nn.MaxPool1d(2),
+        nn.ConvTranspose1d(6, 4, 3, 2),
+        nn.GroupNorm(2, 4),
+        nn.Upsample(scale_factor=1.5, mode="linear"),
+    ),
+    "transformer": lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True),
+    "lstm": lambda: nn.LSTM(8, 5, bidirectional=True),
+    "gru": lambda: nn.GRU(8, 5, 2),
+}
+
+
+@pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
+def test_layers_train_and_infer(make):
+    def run(device):
+        layer, x = make().to(device), torch.randn(3, 4, 8).to(device).requires_grad_()
+        y = layer(x)
+        (y[0] if isinstance(y, tuple) else y).sin().sum().backward()
+        with torch.inference_mode():
+            inferred = layer.eval()(x)
+        return y, inferred, x.grad, [p.grad for p in layer.parameters()], layer.state_dict()
+
+    same_on_both(run, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("route", ["fused", "foreach"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.AdamW, {"weight_decay": 0.1}),
+        (torch.optim.AdamW, {"amsgrad": True, "maximize": True}),
+        (torch.optim.Adam, {"weight_decay": 0.1}),
+        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    ],
+)
+def test_optimizers(kind, options, route):
+    def run(device):
+        layer, x = nn.Linear(4, 3).to(device), torch.randn(5, 4).to(device)
+        optimizer = kind(layer.parameters(), lr=0.05, **options, **{route: True})
+        for _ in range(4):
+            optimizer.zero_grad()
+            layer(x).square().mean().backward()
+            nn.utils.clip_grad_norm_(layer.parameters(), 0.5)
+            optimizer.step()
+        return layer.state_dict()
+
+    same_on_both(run)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaled_step_that_overflows_is_skipped(fused):
+    def run(device):
+        weight = nn.Parameter(torch.ones(3, device=device))
+        optimizer = torch.optim.AdamW([weight], lr=0.1, fused=fused)
+        scaler, seen = torch.amp.GradScaler(device, growth_interval=2), []
+        for factor in (1, float("inf"), 2, 3):
+            optimizer.zero_grad()
+            scaler.scale(weight.square().sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            seen.append((weight.detach().clone(), scaler.get_scale()))
+        return seen
+
+    same_on_both(run)
+
+
+def test_autocast():
+    layer, x = nn.Linear(8, 4), torch.randn(3, 8)
+    with torch.autocast("npu", torch.bfloat16):
+        moved = copy.deepcopy(layer).npu()
+        y = moved(x.npu())
+        weights = y.softmax(-1)
+    weights[:, 0].sum().backward()
+    assert (y.dtype, weights.dtype) == (torch.bfloat16, torch.float32)
+    assert moved.weight.grad.dtype is torch.float32
+    torch.testing.assert_close(y.float().cpu(), layer(x), rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("draw", "mean", "deviation"),
+    [
+        (torch.rand_like, 0.5, 12**-0.5),
+        (torch.randn_like, 0, 1),
+        (lambda x: torch.randint_like(x, 2, 6), 3.5, 1.25**0.5),
+        (lambda x: torch.normal(x * 3, 2.0), 3, 2),
+        (lambda x: torch.bernoulli(x * 0.2), 0.2, 0.4),
+        (lambda x: x.clone().exponential_(2), 0.5, 0.5),
+        (lambda x: F.dropout(x, 0.2), 1, 0.5),
+        (lambda x: torch.multinomial(x[:2], len(x), True), 0.5, 0.5),
+        (lambda x: torch.randperm(len(x), device=x.device) / len(x), 0.5, 12**-0.5),
+        (lambda x: nn.init.trunc_normal_(x.clone(), a=-9, b=9), 0, 1),
+    ],
+)
+def test_random_operators_follow_the_seed_and_their_distributions(draw, mean, deviation):
+    ones = torch.ones(40_000, device="npu")
+    torch.manual_seed(1)
+    first, second = draw(ones), draw(ones)
+    torch.manual_seed(1)
+    assert torch.equal(first, draw(ones))
+    assert not torch.equal(first, second)
+    values = first.cpu().double()
+    assert [values.mean(), values.std()] == pytest.approx([mean, deviation], abs=0.03 * deviation)
