@@ -95,6 +95,33 @@ def test_bad_calls_get_a_typed_error(http, name, body, status, text):
     assert ".py" not in message
 
 
+def test_the_overflow_status_passes_between_calls_in_one_context(http, context_id):
+    big, held = tensor([60000], "float16"), {"context": context_id}
+
+    def overflowed(**fields):
+        return outputs(http, "torch_npu.npu_get_float_status", big, **fields)[0]["data"][0]
+
+    outputs(http, "torch_npu.npu_alloc_float_status", big, **held)
+    outputs(http, "multiply", big, 2)
+    assert overflowed(**held) == 0
+    outputs(http, "multiply", big, 2, **held)
+    assert (overflowed(**held), overflowed(**held), overflowed()) == (1, 1, 0)
+    outputs(http, "torch_npu.npu_clear_float_status", big, **held)
+    assert overflowed(**held) == 0
+    assert http.get(f"/v1/contexts/{context_id}").json()["buffers"] == 1
+
+
+def test_a_handle_keeps_its_format(http, context_id):
+    def call(name, *args, keep=False):
+        return outputs(http, f"torch_npu.{name}", *args, context=context_id, keep=keep)[0]
+
+    x = call("npu_format_cast", tensor([1, 2], shape=[1, 2]), 29, keep=True)
+    assert call("get_npu_format", x) == 29
+    assert call("to_storage", x)["shape"] == [1, 1, 16, 16]
+    returned = call("npu_format_cast_", x, 3, keep=True)
+    assert call("get_npu_format", x) == call("get_npu_format", returned) == 3
+
+
 def test_a_failed_call_leaves_nothing_in_the_context(http, context_id):
     body = {"args": [X, tensor([2], "int32")], "context": context_id, "keep": True}
     assert http.post("/v1/ops/take", json=body).status_code == 422

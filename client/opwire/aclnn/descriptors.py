@@ -42,7 +42,10 @@ _DTYPES = {
     acl.ACL_BF16: dtypes.bfloat16,
 }
 # The formats that only name the axes. The others rearrange memory.
-_PLAIN_FORMATS = (acl.ACL_FORMAT_NCHW, acl.ACL_FORMAT_NHWC, acl.ACL_FORMAT_ND)
+_PLAIN_FORMATS = (
+    acl.ACL_FORMAT_NCHW, acl.ACL_FORMAT_NHWC, acl.ACL_FORMAT_ND, acl.ACL_FORMAT_HWCN,
+    acl.ACL_FORMAT_NDHWC, acl.ACL_FORMAT_NCDHW, acl.ACL_FORMAT_NC, acl.ACL_FORMAT_NCL,
+)  # fmt: skip
 
 
 class Placement(NamedTuple):
@@ -160,7 +163,7 @@ def aclCreateTensor(
     """
     dtype, shape = _dtype(dataType), _counted("viewDims", viewDims, viewDimsNum)
     if integer("format", format) not in _PLAIN_FORMATS:
-        raise ValueError(f"format is {format}; expected ND (2), NCHW (0) or NHWC (1)")
+        raise ValueError(f"format is {format}; expected an unblocked one, of {_PLAIN_FORMATS}")
     if is_null(stride):
         layout = dense(dtype, shape)
     else:

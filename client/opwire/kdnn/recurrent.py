@@ -1,7 +1,6 @@
 """Stacks of recurrent layers, in one direction or both."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import NamedTuple
 
 import opwire.array_api as xp
@@ -9,7 +8,7 @@ from opwire.array_api.arguments import require_choice
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor, TensorLike
-from opwire.kdnn.operands import laid_out_as, operand
+from opwire.kdnn.operands import laid_out_as, number, operand
 from opwire.nn.recurrent import recurrent_layer
 from opwire.prims.dtypes import bfloat16, float32
 from opwire.prims.layout import Shape
@@ -64,9 +63,7 @@ def _network(cell_kind: str, direction: str, activation: str, alpha: float) -> _
     if cell_kind != "vanilla_rnn":
         return _Network(cell_kind, direction, 0.0)
     require_choice("activation", activation, ("tanh", "logistic", "relu"))
-    if not isinstance(alpha, Real):
-        raise TypeError(f"alpha is {alpha!r}; expected a real number")
-    return _Network(activation, direction, float(alpha))
+    return _Network(activation, direction, number("alpha", alpha))
 
 
 def _optional(x: Tensor, name: str, value: TensorLike | None, shape: Shape) -> Tensor:

@@ -67,6 +67,8 @@ class Context:
         # The context that was current before this one, and is again when this one closes.
         self.previous: Context | None = None
         self.entered = False
+        # The handle that `watch_overflow` was given.
+        self.overflow_flag: int | None = None
         if tended:
             start_caretaker(self.batcher)
 
@@ -102,6 +104,11 @@ class Context:
                 return choice.stream
             choice = choice.outer
         return self._thread.stream
+
+    def watch_overflow(self, handle: int) -> None:
+        """Have the engine set this buffer's first float32 when finite inputs give inf or NaN."""
+        self.overflow_flag = handle
+        self.batcher.set_options(overflow_flag=handle)
 
     def close(self) -> None:
         """Free every tensor of this context, and drop its queued work."""

@@ -44,7 +44,7 @@ def _npu_dropout_inplace(result: Tensor, p: float) -> tuple[Tensor, Tensor]:
 def npu_dropoutV2(self: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor]:  # noqa: N802
     """Dropout driven by a float32 state of numbers from 1 to 1023, which it advances in place.
 
-    Returns the result, a mask of ones and zeros, and `seed`.
+    Returns the result, a mask of ones and zeros, and a copy of the new state.
     """
     self, p = of_kind("self", self), probability("p", p)
     if p == 1:
@@ -58,8 +58,9 @@ def npu_dropoutV2(self: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor,
     y = _dropped(self, kept, p)
     # The latest number of each lane, starting with the lane that would go next.
     latest = xp.concat([state[count:], draws[-lanes:]])
-    seed[...] = xp.roll(latest, count - _STATE_ROTATION).reshape(seed.shape)
-    return y, cast(kept, self.dtype), seed
+    new_seed = xp.roll(latest, count - _STATE_ROTATION).reshape(seed.shape)
+    seed[...] = new_seed
+    return y, cast(kept, self.dtype), new_seed
 
 
 @api("torch_npu")

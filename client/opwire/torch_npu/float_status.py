@@ -1,6 +1,6 @@
 """The overflow flag that loss scalers read."""
 
-from weakref import WeakKeyDictionary
+import threading
 
 import opwire.array_api as xp
 from opwire.array_api.catalog import api
@@ -14,8 +14,7 @@ from opwire.runtime.context import Context
 __all__ = ["npu_alloc_float_status", "npu_clear_float_status", "npu_get_float_status"]
 
 _STATUS = dense(dtypes.float32, (8,))
-# Handles, since a tensor here would keep its context from ever closing.
-_flags: WeakKeyDictionary[Context, int] = WeakKeyDictionary()
+_making_flag = threading.Lock()
 
 
 class _Kept(Buffer):
@@ -33,11 +32,13 @@ def _zeros(context: Context) -> Tensor:
 
 def _flag(context: Context) -> Tensor:
     """The context's flag. The engine starts to keep it when it is first asked for."""
-    if context not in _flags:
+    if context.overflow_flag is None:
         made = _zeros(context).buffer
-        handle, made.handle = made.handle, None
-        context.batcher.set_options(overflow_flag=_flags.setdefault(context, handle))
-    return Tensor(_Kept(context, _flags[context], _STATUS), _STATUS, 0)
+        with _making_flag:
+            if context.overflow_flag is None:
+                context.watch_overflow(made.handle)
+                made.handle = None
+    return Tensor(_Kept(context, context.overflow_flag, _STATUS), _STATUS, 0)
 
 
 @api("torch_npu")
@@ -59,7 +60,8 @@ def npu_get_float_status(self: Tensor) -> Tensor:
     A float32 `self` of shape (8,) receives them too.
     """
     self = tensor(self)
-    status = _flag(self.device).copy() if self.device in _flags else _zeros(self.device)
+    context = self.device
+    status = _zeros(context) if context.overflow_flag is None else _flag(context).copy()
     if self.layout.spec == _STATUS.spec:
         self[...] = status
     return status

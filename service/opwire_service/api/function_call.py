@@ -93,10 +93,13 @@ class Invocation:
         session = tenancy.new_session() if call.context is None else tenancy.find(call.context)
         self._owner = session.context
         self._made: set[int] = set()
-        # Held to the end, or their finalizers would free the caller's handles.
-        self._borrowed: dict[int, Buffer] = {}
+        # The caller's handles and the kept results, which their finalizers would otherwise free.
+        self._held: dict[int, Buffer] = {}
         transport = _MeteredTransport(engine, tenancy, self._owner, reserve)
         self._client = opwire.Context(transport, self._numbers(), tended=False)
+        flag = self._owner.overflow_flag
+        if flag is not None and flag in self._owner.registry.buffers:
+            self._client.watch_overflow(flag)
 
     def __enter__(self) -> "Invocation":
         return self
@@ -120,9 +123,22 @@ class Invocation:
                 for value in (result if isinstance(result, tuple | list) else (result,))
             ]
             spelled = self._keep(tensors) if self._call.keep else self._fetch(tensors, encoding)
+        self._hand_over_state()
         for slot, tensor in zip(slots, spelled, strict=True):
             slot.update(tensor)
         return outputs
+
+    def _hand_over_state(self) -> None:
+        """Leave with the context what a Python client would remember from call to call."""
+        with self._owner.lock:
+            buffers = self._owner.registry.buffers
+            flag = self._client.overflow_flag
+            if flag is not None and self._owner.overflow_flag not in buffers:
+                self._owner.overflow_flag = flag
+                self._made.discard(flag)
+            for handle, held in self._held.items():
+                if held.storage_format and held.writable and handle in buffers:
+                    buffers[handle].storage_format = held.storage_format
 
     def _numbers(self) -> Iterator[int]:
         for number in self._owner.own_numbers:
@@ -164,10 +180,12 @@ class Invocation:
             shape = whole.shape if held.shape is None else held.shape
             layout = layout_from(TensorLayout(held.dtype or whole.dtype.name, shape, held.strides))
         registry.resolve((held.handle, held.offset), layout)
-        if held.handle not in self._borrowed:
-            kind = Buffer if registry.buffer(held.handle).writable else ReadOnlyBuffer
-            self._borrowed[held.handle] = kind(self._client, held.handle, whole)
-        return opwire.Tensor(self._borrowed[held.handle], layout, held.offset if layout.size else 0)
+        if held.handle not in self._held:
+            stored = registry.buffer(held.handle)
+            kind = Buffer if stored.writable else ReadOnlyBuffer
+            self._held[held.handle] = kind(self._client, held.handle, whole)
+            self._held[held.handle].storage_format = stored.storage_format
+        return opwire.Tensor(self._held[held.handle], layout, held.offset if layout.size else 0)
 
     def _keep(self, tensors: list[opwire.Tensor]) -> list[dict[str, Any]]:
         """Each result gets a row-major buffer of its own, so that freeing it touches no other."""
@@ -176,7 +194,9 @@ class Invocation:
             handle = x.buffer.handle
             owned = handle in self._made and handle not in kept and x.layout is x.buffer.layout
             result = x if owned and x.layout.contiguous and x.buffer.writable else x.copy()
+            result.buffer.storage_format = x.buffer.storage_format
             kept[result.buffer.handle] = result
+            self._held[result.buffer.handle] = result.buffer
         opwire.current_stream().synchronize()
         self._made -= kept.keys()
         return [{"handle": n, "dtype": x.dtype.name, "shape": x.shape} for n, x in kept.items()]

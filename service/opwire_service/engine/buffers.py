@@ -43,7 +43,7 @@ class Source(Protocol):
 class Buffer:
     """The memory behind a handle. It gets its block when the step that fills it runs."""
 
-    __slots__ = ("account", "array", "block", "layout", "snapshots", "trouble")
+    __slots__ = ("account", "array", "block", "layout", "snapshots", "storage_format", "trouble")
 
     writable = True
     array: Array
@@ -55,6 +55,8 @@ class Buffer:
         # A Failure means that it holds no values; an Incident, that a write to it was skipped.
         self.trouble: Failure | Incident | None = None
         self.snapshots: weakref.WeakSet[Snapshot] | None = None
+        # The client buffer's label of that name, for a caller that holds nothing but the handle.
+        self.storage_format: tuple[tuple[int, ...], int] | None = None
 
     def __del__(self) -> None:
         if self.block is not None:

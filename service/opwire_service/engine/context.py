@@ -32,6 +32,8 @@ class Context:
         self._charged = 0
         # Handles and stream numbers for work that the server submits on the client's behalf.
         self.own_numbers = count(-1, -1)
+        # The handle that such work reports overflow to, once some of it has asked for that.
+        self.overflow_flag: int | None = None
         self.last_seen = time.monotonic()
         self.closed = False
         # Held while a batch is admitted, so that its checks and its place in the order agree.
