@@ -71,6 +71,15 @@ def test_bad_copies_touch_nothing(every_device):
     assert copied_out(pointer, 8, np.uint8).all()
 
 
+def test_a_view_takes_any_format_that_does_not_block_its_memory(device):
+    pointer = ok(rt.malloc(24, 0))
+
+    def described(number):
+        return aclnn.aclCreateTensor((1, 2, 3), 3, 0, None, 0, number, None, 0, pointer)
+
+    assert [n for n in range(48) if described(n)] == [0, 1, 2, 16, 27, 30, 35, 47]
+
+
 def test_a_view_has_to_fit_its_allocation(device):
     pointer = ok(rt.malloc(24, 0))
     assert view(pointer, (2, 3)) is not None
