@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 import opwire
 from opwire.torch import from_opwire, to_opwire
@@ -109,6 +110,13 @@ def test_bad_calls_raise_and_leave_the_device_usable(call, error, message):
     with pytest.raises(error, match=message):
         call(x)
     assert x.tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_tangent_is_refused_rather_than_dropped():
+    x = torch.eye(2, device="npu")
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        torch.linalg.det(forward_ad.make_dual(x, x))
 
 
 LAYERS = {

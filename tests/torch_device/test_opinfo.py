@@ -4,11 +4,12 @@ import pytest
 
 NAMES = """
     add addmm arange argmax cat clamp cumsum digamma div.trunc_rounding fft.irfft gather index_put
-    lgamma linalg.det linalg.solve linalg.svd log_softmax masked_fill matmul max.reduction_with_dim
-    median nn.functional.avg_pool2d nn.functional.batch_norm nn.functional.conv2d
-    nn.functional.conv_transpose2d nn.functional.cross_entropy nn.functional.embedding
-    nn.functional.group_norm nn.functional.interpolate.bicubic nn.functional.layer_norm
-    nn.functional.linear nn.functional.max_pool2d pow scatter_reduce.amax sort unique var
+    lgamma linalg.det linalg.eigvals linalg.solve linalg.svd log_softmax masked_fill matmul
+    max.reduction_with_dim median nn.functional.avg_pool2d nn.functional.batch_norm
+    nn.functional.conv2d nn.functional.conv_transpose2d nn.functional.cross_entropy
+    nn.functional.embedding nn.functional.group_norm nn.functional.interpolate.bicubic
+    nn.functional.layer_norm nn.functional.linear nn.functional.max_pool2d pow scatter_reduce.amax
+    sort unique var
 """.split()  # noqa: SIM905
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -53,3 +53,8 @@ def _tanh_backward(grad: Tensor, y: Tensor) -> Tensor:
 def _sigmoid_backward(grad: Tensor, y: Tensor) -> Tensor:
     y = widened(y)
     return _chained(grad, y * (1 - y))
+
+
+@lowering("hardshrink_backward softshrink_backward")
+def _shrink_backward(grad: Tensor, x: Tensor, bound: float) -> Tensor:
+    return xp.where(abs(x) <= bound, 0, grad)

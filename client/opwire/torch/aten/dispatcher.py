@@ -43,7 +43,8 @@ _nesting = _Nesting()
 
 
 def install() -> None:
-    library, everything = (torch.library.Library(name, "IMPL") for name in ("aten", "_"))
+    opened: Any = torch.library.Library
+    library, everything = opened("aten", "IMPL"), opened("_", "IMPL")
     _libraries.extend((library, everything))
     direct = [op for op in LOWERINGS if op in DIRECT or not _checks_then_calls_out(op)]
     in_place = filter(None, map(in_place_form, DIRECT))

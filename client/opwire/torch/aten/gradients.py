@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from opwire.array_api.tensor import Tensor
 from opwire.torch.aten.table import Function, call_lowering, raised
@@ -37,6 +38,9 @@ class _Differentiated(torch.autograd.Function):
 
 def differentiated(function: Callable[..., Any], *inputs: torch.Tensor) -> Any:
     """Call a function of opwire tensors on PyTorch's, as one step of autograd's graph."""
-    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+    # In forward mode `apply` refuses a tangent, which the shorter way would drop.
+    if forward_ad._current_level >= 0 or (
+        torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    ):
         return _Differentiated.apply(function, *inputs)  # type: ignore[no-untyped-call]
     return raised(call_lowering(function, inputs, {}))

@@ -108,7 +108,7 @@ def _eigh(a: Tensor, triangle: str = "L", vectors: bool = True) -> Any:
 
 
 lowering("linalg_eig")(lambda a: tuple(linalg.eig(a)))
-lowering("_linalg_eigvals linalg_eigvals")(linalg.eigvals)
+lowering("_linalg_eigvals")(linalg.eigvals)
 
 
 @lowering("_linalg_svd")

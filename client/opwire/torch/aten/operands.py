@@ -35,7 +35,7 @@ def number(value: Operand, dtype: DType) -> Tensor:
 
 def common_dtype(*operands: Operand, inexact: bool = False) -> DType:
     """The dtype in which the operands meet. With `inexact`, integers become the default float."""
-    kinds = [x.layout if isinstance(x, Tensor) else type(x) for x in operands]
+    kinds: list[Any] = [x.layout if isinstance(x, Tensor) else type(x) for x in operands]
     return _promotion(torch.get_default_dtype(), inexact, *kinds)
 
 
@@ -46,7 +46,7 @@ def promoted(*operands: Operand, inexact: bool = False) -> list[Tensor]:
 
 def pointwise(primitive: Primitive, *operands: Operand, inexact: bool = False) -> Tensor:
     """An elementwise primitive, with the dtype and strides that PyTorch gives its result."""
-    kinds = [x.layout if isinstance(x, Tensor) else type(x) for x in operands]
+    kinds: list[Any] = [x.layout if isinstance(x, Tensor) else type(x) for x in operands]
     dtype, order = _plan(torch.get_default_dtype(), inexact, *kinds)
     return bind(primitive, *[number(x, dtype) for x in operands], order=order)
 

@@ -94,7 +94,7 @@ def _normal_about(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Any:
     given = [x for x in (mean, std) if isinstance(x, torch.Tensor)]
     if not isinstance(std, torch.Tensor) and std < 0:
         raise ValueError(f"std is {std}; expected 0 or more")
-    shape = prims.broadcast_shapes(*(tuple(x.shape) for x in given))
+    shape = xp.broadcast_shapes(*(tuple(x.shape) for x in given))
     return given[0].new_empty(shape).normal_(generator=generator) * std + mean
 
 

@@ -160,7 +160,8 @@ lowering("cumprod", direct=True)(partial(_running, prims.cumulative_prod))
 
 @lowering("_logcumsumexp")
 def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    values, axis = lanes(widened(x), dim)
+    require_dtype("input", x.layout.spec, dtypes.FLOATING)
+    values, axis = lanes(cast(x, dtypes.float64), dim)  # or each doubling would round again
     totals = xp.moveaxis(values, axis, 0).copy()
     for doubling in range(max(len(totals) - 1, 0).bit_length()):
         reach = 1 << doubling
