@@ -88,3 +88,30 @@ INLINE floats error_function(floats x) {
     floats far = 1 - 2 * normal_cdf(magnitude(x) * (float)-M_SQRT2);
     return choose(magnitude(x) < 1, x * series * (float)M_2_SQRTPI, choose(x < 0, -far, far));
 }
+
+/* sin(x + quarters·π/2), for |x| below 2^20. */
+INLINE floats turned_sine(floats x, int quarters) {
+    typedef double doubles __attribute__((vector_size(8 * LANES)));
+    const floats rounder = splat(0x1.8p23f);
+    floats shifted = multiply_add(x, splat((float)M_2_PI), rounder);
+    words quadrant = (words)shifted + quarters;
+    /* Near a multiple of π/2 most digits cancel. The first part's product is exact. */
+    doubles n = __builtin_convertvector(shifted - rounder, doubles);
+    doubles rest = __builtin_convertvector(x, doubles) - n * 0x1.921fb544p0;
+    floats r = __builtin_convertvector(rest - n * 0x1.0b4611a626331p-34, floats);
+    floats odd = r * POLYNOMIAL(r * r, 1.f / 362880, -1.f / 5040, 1.f / 120, -1.f / 6, 1);
+    floats even = POLYNOMIAL(r * r, -1.f / 3628800, 1.f / 40320, -1.f / 720, 1.f / 24, -.5f, 1);
+    return (floats)((words)choose((quadrant & 1) != 0, even, odd) ^ (quadrant & 2) << 30);
+}
+
+/* `y`, with the C library's `exact` in the rare lanes where x is beyond `turned_sine`. */
+INLINE floats mended_far_out(floats y, floats x, float (*exact)(float)) {
+    floats size = above(magnitude(x), splat(0)); /* a NaN must not hide another lane */
+    if (fold_lanes(size, above) >= 0x1p20f)
+        for (int lane = 0; lane < LANES; lane++)
+            if (size[lane] >= 0x1p20f) y[lane] = exact(x[lane]);
+    return y;
+}
+
+INLINE floats sine(floats x) { return mended_far_out(turned_sine(x, 0), x, sinf); }
+INLINE floats cosine(floats x) { return mended_far_out(turned_sine(x, 1), x, cosf); }

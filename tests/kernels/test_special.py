@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from scipy import special
 
 from opwire import prims
@@ -9,3 +10,16 @@ def test_erf_keeps_its_relative_accuracy_everywhere():
     sizes = np.concatenate([np.geomspace(1e-30, 1e30, 20_000), np.linspace(0, 6, 50_000)])
     x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype(np.float32)
     np.testing.assert_allclose(run_tuned(prims.erf, x)[0], special.erf(x.astype(float)), 4e-7)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sine_and_cosine_are_accurate_near_their_zeros_and_far_out(name):
+    zeros = np.arange(0, 700_000, 7) * (np.pi / 2)
+    sizes = [np.geomspace(1e-30, 3e38, 20_000), np.linspace(0, 2**20, 50_000), zeros]
+    sizes = np.concatenate([*sizes, np.linspace(0, 7, 20_000), [np.inf, np.nan] * 5000])
+    x = np.random.default_rng(0).permutation(np.concatenate([sizes, -sizes])).astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        expected = getattr(np, name)(x.astype(float))
+    got = run_tuned(getattr(prims, name), x)[0]
+    np.testing.assert_allclose(got, expected, 2.4e-7)
+    np.testing.assert_array_equal(np.signbit(got[x == 0]), np.signbit(expected[x == 0]))

@@ -10,6 +10,7 @@ from opwire_kernels.table import Plan, tuned
 # Kernels whose cost for an element is several times that of moving it.
 _COSTLY = frozenset(
     {"exp", "log", "elu", "tanh", "sigmoid", "softplus", "silu", "mish", "gelu", "gelu_tanh"}
+    | {"erf", "sin", "cos"}
 )
 
 
