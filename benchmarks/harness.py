@@ -21,6 +21,18 @@ Contenders = dict[str, Callable[[], Any]]
 
 
 @dataclass(frozen=True)
+class SelfTimed:
+    """A contender in another process, which holds the clock so that reaching it does not count."""
+
+    run: Callable[[], Any]
+    # Does the work once, and returns how long that took.
+    seconds: Callable[[], float]
+
+    def __call__(self) -> Any:
+        return self.run()
+
+
+@dataclass(frozen=True)
 class Row:
     family: str
     problem: str
@@ -77,10 +89,14 @@ def measure(row: Row) -> Result:
 def _turn(run: Callable[[], Any]) -> float:
     times: list[float] = []
     while len(times) < 3 or sum(times) < TURN_SECONDS:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+        times.append(run.seconds() if isinstance(run, SelfTimed) else _seconds(run))
     return statistics.median(times)
+
+
+def _seconds(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
 
 
 def _as_arrays(result: Any) -> list[np.ndarray]:

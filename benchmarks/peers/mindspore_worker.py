@@ -6,6 +6,7 @@ A request is ("hold", name, args, keyword pairs, whether it updates), ("run",) o
 import os
 import pickle
 import sys
+import time
 
 import numpy as np
 
@@ -29,6 +30,21 @@ def unpacked(value, tensor=np.asarray, dtype=np.dtype):
     return tensor(np.frombuffer(value["data"], value["dtype"]).reshape(value["shape"]).copy())
 
 
+def function_named(ops, name):
+    """A function of either side's `ops`, in a form that takes and returns only dense tensors."""
+
+    def wave(x, y):
+        return ops.sin(x) * ops.exp(y)
+
+    def csr_parts(x):
+        matrix = ops.dense_to_sparse_csr(x)
+        return matrix.indptr, matrix.indices, matrix.values
+
+    if name == "grad":
+        return ops.grad(wave, (0, 1))
+    return csr_parts if name == "dense_to_sparse_csr" else getattr(ops, name)
+
+
 def serve(requests, replies):
     import mindspore as ms  # noqa: PLC0415
 
@@ -47,16 +63,17 @@ def serve(requests, replies):
             return
         try:
             if verb == "hold":
-                function, args = getattr(ms.ops, details[0]), decoded(details[1])
+                function, args = function_named(ms.ops, details[0]), decoded(details[1])
                 kwargs, reply = {key: decoded(x) for key, x in details[2]}, None
                 if details[3]:
                     args = [ms.Parameter(args[0]), *args[1:]]
             elif verb == "run":
+                start = time.perf_counter()
                 result = function(*args, **kwargs)
                 parts = result if isinstance(result, (tuple, list)) else [result]
                 # On the CPU `asnumpy` only waits, and copies nothing.
                 results = [x.asnumpy() if isinstance(x, ms.Tensor) else x for x in parts]
-                reply = len(results)
+                reply = len(results), time.perf_counter() - start
             else:
                 reply = packed([np.asarray(x) for x in results])
         except Exception as error:

@@ -42,7 +42,11 @@ class MindSpore:
 
     def run(self) -> list["Output"]:
         """Make the held call and wait for it. The results stay there until they are read."""
-        return [Output(self, place) for place in range(self._ask("run"))]
+        return [Output(self, place) for place in range(self._ask("run")[0])]
+
+    def seconds(self) -> float:
+        """Make the held call, and return how long it took by that process's own clock."""
+        return self._ask("run")[1]
 
     def read(self) -> list[np.ndarray]:
         return unpacked(self._ask("read"))

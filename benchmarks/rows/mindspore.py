@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 import opwire
-from benchmarks.harness import OPWIRE, Contenders, Row, Rows, normal
+from benchmarks.harness import OPWIRE, Contenders, Row, Rows, SelfTimed, normal
+from benchmarks.peers.mindspore_worker import function_named
 from benchmarks.peers.real_mindspore import PYTHON, MindSpore
 from opwire.mindspore import Tensor, ops
 from opwire.mindspore.tensors import unwrapped
@@ -63,9 +64,11 @@ CALLS: list[tuple[str, str, Callable[[], tuple[Any, ...]]]] = [
     ("arrays", "tensor_scatter_add", lambda: (square(), ids(N, N * N, 2), normal(N * N))),
     ("arrays", "unsorted_segment_max", lambda: (normal(16 * N, 64), ids(N, 16 * N), N)),
     ("conversion", "cast", lambda: (square(), np.dtype(np.float16))),
+    ("sparse", "dense_to_sparse_csr", lambda: (np.maximum(square() - 1, 0),)),
     ("clipping", "clip_by_global_norm", lambda: ((square(), square(1)),)),
     ("parameters", "assign_add", lambda: (square(), square(1))),
     ("parameters", "scatter_add", lambda: (square(), ids(N, N), square(1))),
+    ("differential", "grad", lambda: (square(), square(1))),
 ]
 
 
@@ -76,7 +79,7 @@ def resident(value: Any) -> Any:
 
 
 def contenders(name: str, arguments: Callable[[], tuple[Any, ...]]) -> Contenders:
-    function, operands = getattr(ops, name), resident(arguments())
+    function, operands = function_named(ops, name), resident(arguments())
     peer().hold(name, arguments(), {})
 
     def ours() -> Any:
@@ -84,7 +87,7 @@ def contenders(name: str, arguments: Callable[[], tuple[Any, ...]]) -> Contender
         opwire.synchronize()
         return unwrapped(result)
 
-    return {OPWIRE: ours, f"MindSpore {peer().version}": peer().run}
+    return {OPWIRE: ours, f"MindSpore {peer().version}": SelfTimed(peer().run, peer().seconds)}
 
 
 def rows() -> Rows:
