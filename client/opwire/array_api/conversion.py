@@ -38,8 +38,11 @@ def asarray(
 ) -> Tensor:
     """A tensor from a tensor, a NumPy array, a number or nested sequences of them.
 
-    Host data is copied before this returns, so it is safe to change afterwards.
+    Host data is copied before this returns, so it is safe to change afterwards. An object
+    that wraps a tensor stands for it, with no copy, if its `__opwire_tensor__()` returns it.
     """
+    if hasattr(type(obj), "__opwire_tensor__"):
+        obj = obj.__opwire_tensor__()
     wanted = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Tensor) and (device is None or context_for(device) is obj.device):
         if wanted is None or wanted is obj.dtype:

@@ -1,16 +1,19 @@
 """The helpers that take and return Python values."""
 
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from opwire.array_api.catalog import api
 from opwire.mindspore import dtype as mstype
 from opwire.mindspore.dtype import Type
 from opwire.mindspore.functions.building import same_type_shape
-from opwire.mindspore.functions.registry import NAMESPACE
+from opwire.mindspore.functions.registry import NAMESPACE, OPERATORS
 from opwire.mindspore.tensors import Tensor, unwrapped
 
 HELPERS: dict[str, Callable[..., Any]] = {"partial": functools.partial}
@@ -37,15 +40,23 @@ def _publish(name: str, compute: Callable[..., Any], kinds: tuple[type, ...]) ->
     _helper(function)
 
 
+def _rounded(x: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.float32(x))
+
+
+def _power(x: float, y: float) -> float:
+    """Integers give an integer, so a negative power truncates."""
+    return int(x**y) if isinstance(x, int) and isinstance(y, int) else _rounded(math.pow(x, y))
+
+
 _FAMILIES: dict[tuple[str, tuple[type, ...]], dict[str, Any]] = {
     ("scalar_", (int, float)): {
-        **{
-            name: getattr(operator, name)
-            for name in ("add", "sub", "mul", "floordiv", "mod", "pow")
-        },
+        **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")},
         **{name: getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt")},
         "div": operator.truediv,
-        "log": math.log,
+        "pow": _power,
+        "log": lambda x: _rounded(math.log(x)),
         "uadd": operator.pos,
         "usub": operator.neg,
     },
@@ -69,6 +80,23 @@ _FAMILIES: dict[tuple[str, tuple[type, ...]], dict[str, Any]] = {
 for (_prefix, _kinds), _members in _FAMILIES.items():
     for _name, _compute in _members.items():
         _publish(_prefix + _name, _compute, _kinds)
+
+
+def _returning_its_first(name: str) -> None:
+    """For a function whose result is its argument itself, so that a Parameter stays one."""
+    served = OPERATORS[name]
+    first = next(iter(inspect.signature(served).parameters))
+
+    @functools.wraps(served)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        served(*unwrapped(args), **unwrapped(kwargs))
+        return args[0] if args else kwargs.get(first, kwargs.get("input"))
+
+    HELPERS[name] = function
+
+
+_returning_its_first("depend")
+_returning_its_first("same_type_shape")
 
 
 @_helper

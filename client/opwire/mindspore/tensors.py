@@ -136,6 +136,8 @@ class Tensor:
         """The opwire tensor that shares this one's memory."""
         return self._value
 
+    __opwire_tensor__ = to_opwire
+
     def asnumpy(self) -> Array:
         """Wait for the values and return a copy of them."""
         return self._value.numpy()
@@ -237,6 +239,14 @@ class Tensor:
         lambda x, axis=None, ddof=0, keepdims=False: x.var(axis, ddof=ddof, keepdims=keepdims)
     )
 
+    repeat = lifted(lambda x, repeats, axis=None: xp.repeat(x, repeats, axis))
+    take = lifted(lambda x, indices, axis=None: xp.take(x, indices, axis))
+    fill = lifted(lambda x, value: OPERATORS["fill"](x.dtype, x.shape, value))
+
+    def cumsum(self, axis: int | None = None, dtype: Type | None = None) -> Any:
+        """The running sum, of the flattened tensor by default."""
+        return _method("cumsum")(self.ravel() if axis is None else self, axis or 0, dtype)
+
     def astype(self, dtype: Any, copy: bool = True) -> "Tensor":
         """A copy in `dtype`, which may also be a NumPy dtype or its name."""
         named = _NARROWED[dtypes.float64] if dtype is float else unwrapped(dtype)
@@ -261,7 +271,7 @@ class Tensor:
 
 _COMPARABLE = (Tensor, xp.Tensor, int, float, complex, np.generic, np.ndarray)
 # These take something else first, or mean something else as MindSpore's methods.
-_NOT_METHODS = frozenset({"fill", "full", "select", "where", "eye", "ones", "zeros", "range"})
+_NOT_METHODS = frozenset({"full", "select", "where", "eye", "ones", "zeros", "range"})
 
 
 class Parameter(Tensor):

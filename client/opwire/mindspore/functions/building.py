@@ -1,6 +1,9 @@
 """Functions that make tensors, convert them or describe them."""
 
+import math
 from typing import Any
+
+import numpy as np
 
 import opwire.array_api as xp
 from opwire import transforms
@@ -93,7 +96,11 @@ def arange(
         raise ValueError("the step is 0; expected any other number")
     device = next((x.device for x in bounds if isinstance(x, Tensor)), None)
     dtype = _default_dtype(numbers, int64) if dtype is None else dtype
-    return xp.arange(numbers[0], numbers[1], numbers[2], dtype, device=device)
+    first, limit, delta = numbers
+    if dtype is float32 and device is not None and math.isfinite(limit - first):
+        # Counted in float32: 0.3 / 0.1 is 3 there, but a little more once the tensors are widened.
+        limit = first + (math.ceil(np.float32(limit - first) / np.float32(delta)) - 0.5) * delta
+    return xp.arange(first, limit, delta, dtype, device=device)
 
 
 @operator()

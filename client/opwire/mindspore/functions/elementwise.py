@@ -184,9 +184,10 @@ def clip_by_value(
     """`x` held between the bounds. If they cross, the lower one wins."""
     if clip_value_min is None and clip_value_max is None:
         raise ValueError("clip_value_min and clip_value_max are both None; expected at least one")
-    for limit, bound in ((xp.minimum, clip_value_max), (xp.maximum, clip_value_min)):
+    for reaches, bound in ((xp.greater_equal, clip_value_max), (xp.less_equal, clip_value_min)):
         if bound is not None:
-            x = limit(*promoted(x, bound, REAL))
+            x, limit = promoted(x, bound, REAL)
+            x = xp.where(reaches(x, limit), limit, x)  # a tie's gradient all goes to the bound
     return x
 
 

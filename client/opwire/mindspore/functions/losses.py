@@ -44,6 +44,8 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """The cross entropy of logits against class numbers, or against probabilities."""
+    if target.dtype not in dtypes.FLOATING and target.shape == inputs.shape != (1,):
+        target = cast(target, inputs.dtype)  # one-hot rows
     if target.dtype in dtypes.FLOATING:
         return nn.cross_entropy(
             inputs, target, weight, reduction=reduction, label_smoothing=label_smoothing

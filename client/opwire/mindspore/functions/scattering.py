@@ -63,9 +63,10 @@ def _divided(x: Tensor, key: list[Tensor], updates: Tensor) -> Tensor:
 
     if x.dtype not in dtypes.INTEGRAL:
         return cast(x / product(dtypes.promote_types(x.dtype, dtypes.float64)), x.dtype)
-    # A product past the dtype's range would wrap, and leaves nothing of any dividend.
+    # A product past the dtype's range would wrap. The quotient is then 0 or ±1.
     limits, size = np.iinfo(x.dtype), product(dtypes.float64)
-    return xp.where((size > limits.max) | (size < limits.min), 0, divide(x, product(x.dtype)))
+    exact = xp.abs(size) < float(limits.max + 1)
+    return xp.where(exact, divide(x, product(x.dtype)), cast(xp.where(exact, 0, x / size), x.dtype))
 
 
 def _combined(x: Tensor, key: list[Tensor], updates: Tensor, how: str, axis: int = 0) -> Tensor:
