@@ -1,6 +1,5 @@
 """The engine: a device and its memory, and the tenants that share them."""
 
-import ctypes
 import threading
 import time
 from importlib.metadata import version
@@ -10,6 +9,7 @@ from opwire.wire.messages import PROTOCOL_VERSION, ContextInfo, Status
 from opwire_kernels.devices import open_device
 from opwire_service.engine.allocator import Allocator
 from opwire_service.engine.context import Context
+from opwire_service.engine.heap import trim_heap
 from opwire_service.engine.scheduler import Scheduler
 from opwire_service.engine.settings import EngineSettings
 from opwire_service.engine.tenancy import OPERATOR, Tenancy
@@ -103,6 +103,4 @@ class Engine:
     def _give_memory_back(self) -> None:
         with self.allocator.lock:
             self.allocator.trim()
-        # glibc keeps freed blocks of up to 32 MiB in its heaps unless it is asked.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        trim_heap()
