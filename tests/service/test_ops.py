@@ -132,4 +132,4 @@ def test_a_failed_call_leaves_nothing_in_the_context(http, context_id):
 
 def test_the_list_has_signatures(http):
     listed = {op["name"]: op for op in http.get("/v1/ops").json()["ops"]}
-    assert listed["nn.softmax"]["signature"] == "(x, axis=-1, *, dtype=None)"
+    assert listed["nn.softmax"]["signature"] == "(x, axis=-1, *, dim=None, dtype=None)"
