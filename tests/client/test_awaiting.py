@@ -107,6 +107,18 @@ def test_a_cancelled_wait_leaks_nothing(paused, wait):
     eventually(lambda: opwire.memory_stats()["buffers"] == 0)
 
 
+def test_a_cancelled_wait_leaves_its_error_for_the_next(paused):
+    async def main():
+        with paused(), pytest.raises(TimeoutError):
+            opwire.take(opwire.ones(3), opwire.asarray([9]))
+            await asyncio.wait_for(opwire.synchronize_async(), 0.2)
+        with pytest.raises(opwire.IndexOutOfRangeError):
+            await opwire.synchronize_async()
+        await opwire.synchronize_async()
+
+    asyncio.run(main())
+
+
 def test_a_cancelled_wait_does_not_hold_up_the_exit(server):
     run_python(f"""
         import asyncio, atexit, contextlib, opwire

@@ -10,6 +10,7 @@ from os import getpid
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from opwire.runtime.batcher import Awaiter, current_awaiter
 from opwire.runtime.context import Context, choose_stream
 
 Result = TypeVar("Result")
@@ -58,4 +59,9 @@ async def awaited(context: Context, wait: Callable[[], Result]) -> Result:
 
     caller = contextvars.copy_context()
     caller.run(choose_stream, context, context.stream_number())
-    return await asyncio.wrap_future(_waiters(getpid()).submit(partial(caller.run, wait)))
+    caller.run(current_awaiter.set, awaiter := Awaiter())
+    try:
+        return await asyncio.wrap_future(_waiters(getpid()).submit(partial(caller.run, wait)))
+    except asyncio.CancelledError:
+        awaiter.give_up()
+        raise

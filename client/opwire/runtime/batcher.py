@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from opwire.runtime.sites import describe_site
@@ -19,6 +20,31 @@ INLINE_BYTE_WEIGHT = 64
 # The most batches in flight, well within what a server takes.
 _CREDIT = 64
 _POLL_SECONDS = 5.0
+
+
+class Awaiter:
+    """A task for which another thread waits. If it gives up, the stream's error is not lost."""
+
+    def __init__(self) -> None:
+        self.gave_up = False
+        self._lock = threading.Lock()
+        self._wait: tuple[Ticket, list[Ticket]] | None = None
+
+    def waits_for(self, ticket: Ticket, abandoned: list[Ticket]) -> None:
+        with self._lock:
+            self._wait = (ticket, abandoned)
+            if self.gave_up:
+                abandoned.append(ticket)
+
+    def give_up(self) -> None:
+        with self._lock:
+            self.gave_up = True
+            if self._wait is not None:
+                ticket, abandoned = self._wait
+                abandoned.append(ticket)
+
+
+current_awaiter: ContextVar[Awaiter | None] = ContextVar("opwire awaiter", default=None)
 
 
 class Batcher:
@@ -99,12 +125,16 @@ class Batcher:
 
     def wait(self, ticket: Ticket) -> Reply:
         """The reply to a batch that waits for its stream. Raises the stream's error."""
+        if awaiter := current_awaiter.get():
+            awaiter.waits_for(ticket, self._abandoned)
         try:
             reply = self.reply_to(ticket)
         except BaseException:
             # The server hands an error over once, and this reply may be the one that has it.
             self._abandoned.append(ticket)
             raise
+        if awaiter and awaiter.gave_up:
+            raise InterruptedError("nobody awaits this any more")
         failure = reply.error
         for earlier in [x for x in self._abandoned if x.reply and x.stream == ticket.stream]:
             self._abandoned.remove(earlier)
