@@ -33,7 +33,8 @@ def line(result: Result) -> str:
 
 @click.command()
 @click.argument("texts", nargs=-1)
-def main(texts: tuple[str, ...]) -> None:
+@click.option("--rounds", default=7, show_default=True, help="Turns for each contender.")
+def main(texts: tuple[str, ...], rounds: int) -> None:
     """Time the rows whose family or problem holds one of TEXTS, or all rows."""
     chosen = [
         row
@@ -42,10 +43,15 @@ def main(texts: tuple[str, ...]) -> None:
     ]
     if not chosen:
         raise click.ClickException("no row matches")
+    results, disagreements = [], []
     with local_server() as server, opwire.connect(server.url, server.token) as context:
         status = context.status()
         with click.progressbar(chosen, file=sys.stderr) as bar:
-            results = [measure(row) for row in bar]
+            for row in bar:
+                try:
+                    results.append(measure(row, rounds))
+                except AssertionError as error:
+                    disagreements.append(str(error))
     click.echo(f"{status['instruction_set']}, {status['threads']} threads\n")
     click.echo("| Family | Problem | opwire, ms | Best peer | Peer, ms | Speed-up |")
     click.echo("|---|---|--:|---|--:|--:|")
@@ -56,6 +62,8 @@ def main(texts: tuple[str, ...]) -> None:
     click.echo("\n| Family | Geometric mean |\n|---|--:|")
     for family, speedups in by_family.items():
         click.echo(f"| {family} | {statistics.geometric_mean(speedups):.2f} |")
+    if disagreements:
+        raise click.ClickException("\n".join(disagreements))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import numpy as np
 import opwire
 
 OPWIRE = "opwire"
-ROUNDS = 7
 TURN_SECONDS = 0.08
 # Long enough for the last contender's threads to stop spinning.
 REST_SECONDS = 0.04
@@ -75,11 +74,11 @@ def finished(function: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:
     return run
 
 
-def measure(row: Row) -> Result:
+def measure(row: Row, rounds: int) -> Result:
     contenders = row.prepare()
     _require_agreement(row, contenders)
     turns: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, run in contenders.items():
             time.sleep(REST_SECONDS)
             turns[name].append(_turn(run))
