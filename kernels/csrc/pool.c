@@ -7,7 +7,7 @@
 #include <time.h>
 
 /* Long enough to bridge the gap between one kernel and the next, since waking takes as long. */
-#define SPIN_NANOSECONDS 100000
+#define SPIN_NANOSECONDS 400000
 
 typedef struct {
     task_function run;

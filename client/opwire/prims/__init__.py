@@ -1,7 +1,7 @@
 """The primitives: every operator that a server runs, each defined once by its shape rule."""
 
-from opwire.prims.attention import *
 from opwire.prims.activations import *
+from opwire.prims.attention import *
 from opwire.prims.boxes import *
 from opwire.prims.congruential import *
 from opwire.prims.elementwise import *

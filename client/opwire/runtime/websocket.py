@@ -1,9 +1,11 @@
 """A WebSocket that is read in the calling thread, since a hand-off costs more than the trip."""
 
+import os
 import selectors
 import socket
 import ssl
 import threading
+from time import perf_counter
 
 import httpx
 from websockets.client import ClientProtocol
@@ -17,6 +19,9 @@ from opwire.wire.messages import MAX_MESSAGE_BYTES
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 # More than a TLS record, so that no decrypted bytes stay behind where polling misses them.
 _READ_BYTES = 256 * 1024
+# Being put to sleep and woken costs a good part of a wait this short, so such waits are spun.
+_SPIN_SECONDS = 0.00011
+_yield_core = getattr(os, "sched_yield", lambda: None)
 
 
 class WebSocket:
@@ -29,6 +34,7 @@ class WebSocket:
         self._protocol = ClientProtocol(uri, max_size=MAX_MESSAGE_BYTES)
         self._protocol_lock = threading.Lock()
         self._fragments: list[bytes] = []
+        self._answers_quickly = False
         self._memory = memoryview(bytearray(_READ_BYTES))
         self._socket = socket.create_connection((uri.host, uri.port), CONNECT_SECONDS)
         try:
@@ -57,7 +63,15 @@ class WebSocket:
             self._socket.sendall(data)
 
     def readable(self, timeout: float) -> bool:
-        return bool(self._selector.select(timeout))
+        start = perf_counter()
+        if self._answers_quickly and timeout:
+            while perf_counter() - start < _SPIN_SECONDS:
+                if self._selector.select(0):
+                    return True
+                _yield_core()
+        ready = bool(self._selector.select(timeout))
+        self._answers_quickly = perf_counter() - start < _SPIN_SECONDS
+        return ready
 
     def read(self) -> list[bytes]:
         """The messages that the next bytes complete."""

@@ -1,9 +1,11 @@
 """Crossings between the event loop and threads."""
 
 import asyncio
+import os
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from time import perf_counter
 from typing import TypeVar
 
 import anyio
@@ -14,6 +16,7 @@ from opwire_service.engine.tenancy import Tenancy
 Result = TypeVar("Result")
 
 _THREADS_PER_TENANT = 8
+_VIGIL_SECONDS = 0.00008
 _limiters: weakref.WeakKeyDictionary[Tenancy, anyio.CapacityLimiter] = weakref.WeakKeyDictionary()
 
 
@@ -37,3 +40,27 @@ async def in_thread(tenancy: Tenancy, function: Callable[[], Result]) -> Result:
         return await anyio.to_thread.run_sync(function, limiter=_limiters[tenancy])
     finally:
         tenancy.errands -= 1
+
+
+class Vigil:
+    """Keeps the loop polling for a moment, while a client keeps coming back within that moment.
+
+    Waking a sleeping loop costs as much as serving a small call does.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._until = 0.0
+        self._polling = False
+
+    def extend(self) -> None:
+        now = perf_counter()
+        prompt, self._until = now < self._until + _VIGIL_SECONDS, now + _VIGIL_SECONDS
+        if prompt and not self._polling:
+            self._poll()
+
+    def _poll(self) -> None:
+        self._polling = perf_counter() < self._until
+        if self._polling:
+            os.sched_yield()  # the client may be waiting for this very core
+            self._loop.call_soon(self._poll)

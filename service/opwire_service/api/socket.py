@@ -15,7 +15,7 @@ from opwire.wire.messages import Batch, Reply, encode
 from opwire_service.api import intake
 from opwire_service.api.codec import decode, failure_of, refusal
 from opwire_service.api.gate import tenancy_of
-from opwire_service.api.loop import on_this_loop
+from opwire_service.api.loop import Vigil, on_this_loop
 
 router = APIRouter()
 
@@ -34,6 +34,7 @@ async def exchange_batches(socket: WebSocket, context: str) -> None:
         await socket.send_denial_response(refusal(socket.headers, error))
         return
     await socket.accept()
+    stay_awake = Vigil().extend
     # Workers append to it, and every reply leaves through it, so that none overtakes another.
     outbox: deque[tuple[Reply, bool]] = deque()
     has_late_replies = asyncio.Event()
@@ -68,6 +69,8 @@ async def exchange_batches(socket: WebSocket, context: str) -> None:
                     outbox.append((reply, msgpack))
                 # Late replies too, so that a client that reads none cannot pile them up.
                 await empty_outbox()
+                if isinstance(reply, Reply):
+                    stay_awake()
 
     async def send_late_replies() -> None:
         with suppress(WebSocketDisconnect, RuntimeError):

@@ -86,11 +86,11 @@ class Job:
         (touched, changed), (other_touched, other_changed) = self.footprint, other.footprint
         return not (touched.isdisjoint(other_changed) and changed.isdisjoint(other_touched))
 
-    def advance(self, account: Account, deadline: float, *, small_only: bool) -> Progress:
+    def advance(self, account: Account, deadline: float, *, quick_only: bool) -> Progress:
         steps, profiled, now = self.steps, self.batch.profile, perf_counter()
         while steps and not self.cancelled:
             step = steps[0]
-            if (small_only and not step.small) or now > deadline:
+            if (quick_only and not step.pace.quick) or now > deadline:
                 return Progress.PAUSED
             try:
                 for source in step.inputs:
@@ -105,9 +105,10 @@ class Job:
                         output.release()
                     return Progress.STARVED
                 self._fail(step, _failure(step, error))
-            began, now, usage = now, perf_counter(), step.usage
-            usage.calls += 1
-            usage.seconds += now - began
+            began, now, pace = now, perf_counter(), step.pace
+            pace.quick = now - began < pace.quick_seconds
+            pace.usage.calls += 1
+            pace.usage.seconds += now - began
             if profiled:
                 self.timings.append(Timing(step.name, began, now - began, step.site))
             # Dropping the step is what frees the buffers it was the last to use.

@@ -1,5 +1,6 @@
 """Checks each distinct signature once, and keeps the kernel's plan for it."""
 
+import math
 import threading
 from collections import defaultdict
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from opwire_service.engine.account import Account
 # Work this small finishes sooner than it could be handed to a worker.
 SMALL_BYTES = 64 * 1024
 _SMALL_WORK = 2**21
+# A hand-off would still add a good part to these. The bound on work holds whatever the values are.
+_QUICK_SECONDS, _QUICK_WORK = 0.002, 2**30
 _MOST_CACHED_BYTES = 64 * 2**20
 # About what a plan's objects take, besides its tables, and for each byte of its signature.
 _PLAN_BYTES, _BYTES_PER_SIGNATURE_BYTE = 4096, 8
@@ -36,12 +39,23 @@ class Usage:
         self.seconds = 0.0
 
 
+class Pace:
+    """Whether a call is quick enough to run where it arrives, going by its last run."""
+
+    __slots__ = ("quick", "quick_seconds", "usage")
+
+    def __init__(self, usage: Usage, quick_seconds: float) -> None:
+        self.usage = usage
+        self.quick_seconds = quick_seconds
+        self.quick = quick_seconds == math.inf
+
+
 class Planned(NamedTuple):
     call: Call
     # None for `copy_into`, which the engine carries out itself.
     plan: Plan | None
     small: bool
-    usage: Usage
+    pace: Pace
     cached_bytes: int
 
 
@@ -87,7 +101,9 @@ class Plans(dict[bytes, Planned]):
         touched += plan.temporaries + plan.scratch if plan else 0
         size = _PLAN_BYTES + _BYTES_PER_SIGNATURE_BYTE * len(encoded) + (plan.tables if plan else 0)
         small = touched <= SMALL_BYTES and work <= _SMALL_WORK
-        return Planned(call, plan, small, self.usage[call.primitive.name], size)
+        quick_seconds = math.inf if small else _QUICK_SECONDS if work <= _QUICK_WORK else 0
+        pace = Pace(self.usage[call.primitive.name], quick_seconds)
+        return Planned(call, plan, small, pace, size)
 
     def _refusal(self, work: int) -> Plan:
         """A plan that fails as a kernel would, so that the rest of the batch still runs."""

@@ -48,10 +48,10 @@ class Scheduler:
             return self._activate(job.stream)
 
     def start(self, stream: Stream) -> None:
-        """Run small steps on this thread for one slice, and leave the rest to the workers."""
+        """Run quick steps on this thread for one slice, and leave the rest to the workers."""
         more = True
         try:
-            more = self._run_slice(stream, small_only=True)
+            more = self._run_slice(stream, quick_only=True)
         finally:
             if more:
                 self._ready.put(stream)
@@ -79,15 +79,15 @@ class Scheduler:
     def _take_turn(self, stream: Stream) -> bool:
         crowded = any(other is not self for other in list(self._running.values()))
         with self._turn if crowded else nullcontext():
-            return self._run_slice(stream, small_only=False)
+            return self._run_slice(stream, quick_only=False)
 
     @np.errstate(all="ignore")
-    def _run_slice(self, stream: Stream, *, small_only: bool) -> bool:
+    def _run_slice(self, stream: Stream, *, quick_only: bool) -> bool:
         """Whether the stream has more that it could run now."""
         deadline = perf_counter() + _SLICE_SECONDS
         while True:
             job = stream.jobs[0]
-            progress = job.advance(self._account, deadline, small_only=small_only)
+            progress = job.advance(self._account, deadline, quick_only=quick_only)
             if progress is Progress.PAUSED:
                 return True
             if progress is Progress.FINISHED:

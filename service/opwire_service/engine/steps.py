@@ -1,5 +1,6 @@
 """The steps of a job. Each takes all the memory it needs before it writes anything."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -10,15 +11,14 @@ from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import block_size
 from opwire_service.engine.buffers import Buffer, Incident, Snapshot, Source
 from opwire_service.engine.overflow import overflowed
-from opwire_service.engine.plans import SMALL_BYTES, Planned, Usage
+from opwire_service.engine.plans import SMALL_BYTES, Pace, Planned, Usage
 from opwire_service.engine.registry import INCOMPLETE, Filling, Registry
 
 
 class Step(Protocol):
-    # Whether it may run on the thread that submitted it.
     small: bool
     site: int
-    usage: Usage
+    pace: Pace
 
     @property
     def name(self) -> str: ...
@@ -43,7 +43,7 @@ class _Base:
     outputs: Sequence[Buffer] = ()
     targets: Sequence[Source] = ()
     site = 0
-    usage = Usage()  # of no primitive
+    pace = Pace(Usage(), math.inf)  # of no primitive
 
     @property
     def demand(self) -> int:
@@ -63,14 +63,14 @@ def abandon(step: Step, incident: Incident) -> None:
 class Compute(_Base):
     """Run a kernel into new buffers."""
 
-    __slots__ = ("inputs", "outputs", "planned", "site", "small", "usage")
+    __slots__ = ("inputs", "outputs", "pace", "planned", "site", "small")
 
     def __init__(
         self, planned: Planned, inputs: Sequence[Source], outputs: Sequence[Buffer], site: int
     ) -> None:
         self.planned = planned
         self.small = planned.small
-        self.usage = planned.usage
+        self.pace = planned.pace
         self.inputs = inputs
         self.outputs = outputs
         self.site = site
@@ -147,7 +147,7 @@ class Write(_Base):
 
     def __init__(self, planned: Planned, inputs: list[Source], site: int) -> None:
         self.small = planned.small
-        self.usage = planned.usage
+        self.pace = planned.pace
         self.inputs = inputs
         self.targets = inputs[: len(inputs) // 2]
         self.sources = inputs[len(inputs) // 2 :]
