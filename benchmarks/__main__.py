@@ -10,7 +10,7 @@ import click
 
 import opwire
 from benchmarks import rows
-from benchmarks.harness import OPWIRE, Result, Row, measure
+from benchmarks.harness import FLOOR, OPWIRE, Result, Row, measure
 from opwire_service.process import local_server
 
 
@@ -24,9 +24,10 @@ def milliseconds(seconds: float) -> str:
 
 
 def line(result: Result) -> str:
-    peer = result.best_peer
+    peer, floor = result.best_peer, result.seconds.get(FLOOR)
+    note = f" ({FLOOR} {milliseconds(floor)} ms)" if floor else ""
     return (
-        f"| {result.row.family} | {result.row.problem} | {milliseconds(result.seconds[OPWIRE])} "
+        f"| {result.row.family} | {result.row.problem}{note} | {milliseconds(result.seconds[OPWIRE])} "
         f"| {peer} | {milliseconds(result.seconds[peer])} | {result.speedup:.2f} |"
     )
 

@@ -11,6 +11,10 @@ import numpy as np
 import opwire
 
 OPWIRE = "opwire"
+# Not a contender, but the float64 result, for rows on which a peer itself is too far off.
+EXACT = "exact"
+# Timed, but no peer: something that only moves the bytes that the work has to move.
+FLOOR = "memory floor"
 TURN_SECONDS = 0.08
 # Long enough for the last contender's threads to stop spinning.
 REST_SECONDS = 0.04
@@ -51,7 +55,10 @@ class Result:
 
     @property
     def best_peer(self) -> str:
-        return min((name for name in self.seconds if name != OPWIRE), key=self.seconds.__getitem__)
+        return min(
+            (name for name in self.seconds if name not in (OPWIRE, FLOOR)),
+            key=self.seconds.__getitem__,
+        )
 
     @property
     def speedup(self) -> float:
@@ -77,6 +84,7 @@ def finished(function: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:
 def measure(row: Row, rounds: int) -> Result:
     contenders = row.prepare()
     _require_agreement(row, contenders)
+    contenders.pop(EXACT, None)
     turns: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
@@ -106,7 +114,7 @@ def _as_arrays(result: Any) -> list[np.ndarray]:
 
 def _require_agreement(row: Row, contenders: Contenders) -> None:
     ours = _as_arrays(contenders[OPWIRE]())
-    for name in contenders.keys() - {OPWIRE}:
+    for name in [EXACT] if EXACT in contenders else contenders.keys() - {OPWIRE, FLOOR}:
         for got, expected in zip(ours, _as_arrays(contenders[name]()), strict=True):
             allowed = row.tolerance * np.abs(expected).max(initial=0)
             note = f"{row.family} {row.problem}: opwire and {name} disagree"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from benchmarks.harness import OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import EXACT, OPWIRE, Contenders, Row, Rows, finished, normal
 from benchmarks.peers.local import PYTORCH, eager
 from benchmarks.rows.kernels import CONVOLUTIONS, NORMS, POOLS, SOFTMAXES, Shape, size
 from opwire import kdnn
@@ -49,7 +49,13 @@ def backward(
     result = theirs(*peers)
     (diff_dst,), (cotangent,) = operands(form, normal(*result.shape, seed=9))
     gradients = partial(torch.autograd.grad, result, inputs, cotangent, retain_graph=True)
-    return {OPWIRE: finished(ours, diff_dst, *mine), PYTORCH: gradients}
+    contenders = {OPWIRE: finished(ours, diff_dst, *mine), PYTORCH: gradients}
+    if form == "bfloat16":  # PyTorch sums some of these gradients in 16 bits
+        wide = [x.detach().double().requires_grad_() for x in peers]
+        contenders[EXACT] = lambda: torch.autograd.grad(
+            theirs(*wide), wide[wrt], cotangent.double()
+        )
+    return contenders
 
 
 def layer(

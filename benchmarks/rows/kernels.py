@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import opwire
-from benchmarks.harness import OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import EXACT, OPWIRE, Contenders, Row, Rows, finished, normal
 from benchmarks.peers.local import ONNX_RUNTIME, PYTORCH, eager, onnx_node
 from opwire import nn
 
@@ -83,7 +83,8 @@ def reduction(shape: Shape, name: str, axes: Shape) -> Contenders:
     theirs = partial(getattr(torch, name.replace("max", "amax")), dim=axes, keepdim=True)
     x = abs(normal(*shape))  # so that a total is not small beside its rounding errors
     peer = onnx_node(f"Reduce{name.title()}", x, np.array(axes))
-    return {OPWIRE: finished(ours, x), PYTORCH: eager(theirs, x), ONNX_RUNTIME: peer}
+    timed = {OPWIRE: finished(ours, x), PYTORCH: eager(theirs, x), ONNX_RUNTIME: peer}
+    return {**timed, EXACT: eager(theirs, x.astype(np.float64))}  # ONNX Runtime's long sums drift
 
 
 def activation(shape: Shape, name: str) -> Contenders:

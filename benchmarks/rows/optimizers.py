@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import FLOOR, OPWIRE, Contenders, Row, Rows, finished, normal
 from benchmarks.peers.local import PYTORCH, eager
 from benchmarks.rows.kernels import Shape, size
 from opwire import torch_npu
@@ -29,7 +29,11 @@ def adam(shape: Shape) -> Contenders:
         torch._fused_adam_([var], [grad], [m], [v], [], steps, **options)
         return var, m, v
 
-    return {OPWIRE: finished(ours, *arrays), PYTORCH: eager(theirs, *arrays)}
+    def four_reads_and_three_writes(grad: Any, var: Any, m: Any, v: Any) -> Any:
+        return var.add_(grad), m.neg_(), v.neg_()
+
+    floor = eager(four_reads_and_three_writes, *arrays)
+    return {OPWIRE: finished(ours, *arrays), PYTORCH: eager(theirs, *arrays), FLOOR: floor}
 
 
 def rows() -> Rows:

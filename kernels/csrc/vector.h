@@ -1,4 +1,5 @@
-/* Vectors of floats. Kernels are written once over these; only this file knows the CPU. */
+/* Vectors of floats. Kernels are written once over these; only this file and
+ * vector_math.h know the CPU. */
 #pragma once
 #include <math.h>
 #include <string.h>
@@ -137,6 +138,18 @@ INLINE floats multiply_add(floats a, floats b, floats c) {
 #else
     return a * b + c;
 #endif
+}
+
+/* With `paired`, each lane of a and b holds two bfloat16s, and both products are added. That needs
+ * a CPU for which detect.c says `multiplies_pairs`. */
+INLINE floats add_products(floats a, floats b, floats c, const int paired) {
+#if defined(__AVX512F__)
+    if (paired) {
+        __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+        return c;
+    }
+#endif
+    return multiply_add(a, b, c);
 }
 
 /* a > b ? a : b, and a < b ? a : b. So a NaN in `b` comes through, and one in `a` does not. */

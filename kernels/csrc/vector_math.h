@@ -29,8 +29,12 @@ INLINE floats reduced_expm1(floats x, ints *n) {
 INLINE floats exponential(floats x) {
     ints n;
     floats fraction = reduced_expm1(below(splat(89), above(splat(-105), x)), &n) + 1;
+#if defined(__AVX512F__)
+    return _mm512_scalef_ps(fraction, __builtin_convertvector(n, floats));
+#else
     /* In two steps, since neither end of the range has a power of two of its own. */
     return fraction * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+#endif
 }
 
 /* exp(x) - 1, for x <= 0. */

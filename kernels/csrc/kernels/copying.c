@@ -48,3 +48,26 @@ KERNEL(transpose, transpose_plan) {
             scatter_floats(output + c * TILE, p->out, out_type, to + c * p->out_pitch, 1, rows);
     }
 }
+
+/* Where both operands lie in short runs of `run` floats. The nest is over the runs. */
+PLAN(short_runs_plan, const float *x; float *out; int64_t chunk, run; nest loops;);
+
+KERNEL(copy_short_runs, short_runs_plan) {
+    const int64_t x_step = p->loops.strides[0][X], out_step = p->loops.strides[0][OUT], run = p->run;
+    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, p->chunk)
+        for (int64_t i = 0; i < s.length; i++)
+            store_first(p->out + s.at[OUT] + i * out_step, load_first(p->x + s.at[X] + i * x_step, run), run);
+}
+
+/* Each word of the contiguous output is an element and, above it, the one `gap` further on. */
+PLAN(pair_plan, const uint16_t *x; uint32_t *out; int64_t chunk, gap; nest loops;);
+
+KERNEL(pair_up, pair_plan) {
+    const int64_t step = p->loops.strides[0][X];
+    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, p->chunk) {
+        const uint16_t *restrict low = p->x + s.at[X], *restrict high = low + p->gap;
+        uint32_t *restrict out = p->out + s.at[OUT];
+        if (step == 1) for (int64_t i = 0; i < s.length; i++) out[i] = low[i] | (uint32_t)high[i] << 16;
+        else for (int64_t i = 0; i < s.length; i++) out[i] = low[i * step] | (uint32_t)high[i * step] << 16;
+    }
+}

@@ -84,21 +84,49 @@ INLINE ints winners(const max_pool_scatter_plan *p, const float *rows, int64_t o
     return found;
 }
 
+/* As `winners`, for a plane whose every element is above the -inf that pads its rows. */
+INLINE ints ordinary_winners(const max_pool_scatter_plan *p, const float *rows, int64_t od, int64_t oh,
+                             int64_t ow, int64_t n, int64_t step) {
+    const window_axis d = p->depth, h = p->height, w = p->width;
+    floats best = splat(-INFINITY), found = {0};
+    for (int64_t td = 0, z = od * d.step - d.pad; td < d.taps; td++, z += d.gap)
+        for (int64_t th = 0, y = oh * h.step - h.pad; th < h.taps; th++, y += h.gap) {
+            if (z < 0 || z >= d.inputs || y < 0 || y >= h.inputs) continue;
+            const int64_t row = z * h.inputs + y;
+            for (int64_t reach = 0; reach < w.taps * w.gap; reach += w.gap) {
+                floats v = load_every(rows + row * p->line + ow * step + reach, step, n);
+                found = choose(v > best, (floats)((ints){0} + (int32_t)(row * w.inputs + reach)), found);
+                best = above(v, best);
+            }
+        }
+    const ints starts = lane_numbers() * (int32_t)step + (int32_t)(ow * step - w.pad);
+    return ((ints)found + starts) | (best == -INFINITY);
+}
+
 INLINE void scatter_maxima(const max_pool_scatter_plan *p, int64_t task, int thread, int64_t step) {
     const window_axis d = p->depth, h = p->height, w = p->width;
     const int64_t count = d.inputs * h.inputs, size = count * w.inputs;
-    float *rows = p->scratch + thread * count * p->line;
-    fill_floats(rows, 0, count * p->line);
+    float *rows = p->scratch + thread * (count * p->line + step * LANES);
+    fill_floats(rows, -INFINITY, count * p->line + step * LANES);
     FOR_SHARE(plane, p->chunk, p->planes) {
         const float *x = p->x + plane * size, *y = p->y + plane * d.outputs * h.outputs * w.outputs;
         float *out = p->out + plane * size;
+        floats probe = {0}; /* NaN unless every element is finite */
         for (int64_t row = 0; row < count; row++)
-            copy_every(rows + row * p->line + w.pad, x + row * w.inputs, 1, w.inputs);
+            FOR_VECTORS(i, n, w.inputs, {
+                floats v = load_first(x + row * w.inputs + i, n);
+                store_first(rows + row * p->line + w.pad + i, v, n);
+                probe = (floats)((ints)probe | (ints)(v - v));
+            });
+        const int ordinary = fold_lanes(probe, plus) == 0;
         fill_floats(out, 0, size);
         for (int64_t od = 0; od < d.outputs; od++)
             for (int64_t oh = 0; oh < h.outputs; oh++, y += w.outputs)
                 FOR_VECTORS(i, n, w.outputs, {
-                    ints found = winners(p, rows, od, oh, i, n, step);
+                    int32_t found[LANES];
+                    ints places = ordinary ? ordinary_winners(p, rows, od, oh, i, LANES, step)
+                                           : winners(p, rows, od, oh, i, n, step);
+                    memcpy(found, &places, sizeof found);
                     for (int lane = 0; lane < n; lane++)
                         if (found[lane] >= 0) out[found[lane]] += y[i + lane];
                 });

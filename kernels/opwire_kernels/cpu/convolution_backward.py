@@ -1,6 +1,7 @@
 """The two transposes of convolution, made from the parts of the forward kernel."""
 
 import math
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,14 +15,15 @@ from opwire_kernels.arrays import Array, array_over
 from opwire_kernels.cpu.convolution import (
     LONGEST_BLOCK,
     MOST_TERMS,
-    STAGED_FLOATS,
     TERMS_PER_ELEMENT,
-    plan_conv,
-    plane_pitch,
-    tap_reaches,
+    by_group,
+    leanest_staging,
+    plan_grouped,
+    plan_staging,
 )
 from opwire_kernels.cpu.matmul import blas_address
 from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch
+from opwire_kernels.cpu.pairs import can_pair, paired
 from opwire_kernels.cpu.staging import aligned, conversion, plain, staged
 from opwire_kernels.cpu.windows import window_axes
 from opwire_kernels.table import Plan, plan_call, tuned
@@ -30,6 +32,9 @@ from opwire_kernels.table import Plan, plan_call, tuned
 _MOST_PHASES = 1024
 # A product with about this many rows and terms runs near the peak, and its input fits the cache.
 _PRODUCT_ROWS = 288
+# Dot products beat BLAS, which packs both operands, once they are this long. A tile of the longest
+# stays in the first-level cache, and the block of `y` that streams past it in the second.
+_SHORTEST_DOT, _LONGEST_DOT, _HELD_FLOATS, _DOT_ROWS = 512, 1600, 112 * 1024, 72
 
 
 class _Phase(NamedTuple):
@@ -104,20 +109,19 @@ def _conv_transpose(
 ) -> Plan | None:
     if dtypes.accumulator(y.dtype) is not dtypes.float32 or math.prod(stride) > _MOST_PHASES:
         return None
-    source, wide_biases = plain(y, keeps_strides=True), [plain(bias) for bias in biases]
-    filters, channels, window = weight.shape[0] // groups, weight.shape[1], weight.shape[2:]
-    if filters * math.prod(window) > MOST_TERMS:
+    if weight.size // groups // weight.shape[1] > MOST_TERMS:
         return None
-    kernel = plain(weight, keeps_strides=True)
-    actual, planned = (y, weight, *biases, out), (source, kernel, *wide_biases, plain(out))
+    window, actual = weight.shape[2:], (y, weight, *biases, out)
+    wide = [*(plain(x, keeps_strides=True) for x in actual[:2]), *map(plain, actual[2:])]
     covers = groups == 1 and extents == window and not any(map(any, padding))
-    if covers and (plan := _from_one_position(source, kernel, plain(out))):
-        return staged(plan, actual, planned)
-    grouped = kernel.reshaped((groups, filters, channels, *window))
-    assert grouped is not None
+    if covers and (plan := _from_one_position(wide[0], wide[1], wide[-1])):
+        return staged(plan, actual, wide)
+    interleaves = max(stride) > 1
+    # Several phases would each convert the operands, so that is done once for them all.
+    source, kernel, *rest, result = planned = wide if interleaves else actual
+    grouped = by_group(kernel, groups)
     exchanged = grouped.permuted((0, 2, 1, *range(3, grouped.ndim)))
     before = [pair[0] for pair in padding]
-    interleaves = max(stride) > 1
     steps = []
     unreached = False
     for phase in product(*map(_phases, extents, window, stride, before, dilation)):
@@ -125,38 +129,33 @@ def _conv_transpose(
         if not all(taps):
             unreached = True
             continue
-        turned = dense(dtypes.float32, (groups * channels, filters, *map(len, taps)))
-        part = dense(dtypes.float32, (*out.shape[:2], *map(len, outputs)))
-        plan = plan_conv(
+        part = (
+            dense(dtypes.float32, (*out.shape[:2], *map(len, outputs))) if interleaves else result
+        )
+        plan = plan_grouped(
             source,
-            turned,
-            *wide_biases,
+            _picked(exchanged, taps),
+            *rest,
             out=part,
             stride=(1,) * len(stride),
             padding=tuple((axis.pad, 0) for axis in phase),
             dilation=tuple(axis.gap for axis in phase),
-            groups=groups,
         )
         assert plan is not None
-        turned = dense(dtypes.float32, (groups, channels, *turned.shape[1:]))
-        turn = conversion(_picked(exchanged, taps), turned)
-        interleave = conversion(part, _picked(plain(out), outputs)) if interleaves else None
-        steps.append((plan, turn, turned, _key(taps), interleave, part, _key(outputs)))
-    weights_at = aligned(max((plan.scratch for plan, *_ in steps), default=0))
-    part_at = weights_at + aligned(4 * weight.size)
+        interleave = conversion(part, _picked(result, outputs)) if interleaves else None
+        steps.append((plan, _key(taps), interleave, part, _key(outputs)))
+    part_at = aligned(max((plan.scratch for plan, *_ in steps), default=1))
     part_bytes = max((part.nbytes for *_, part, _ in steps), default=0) if interleaves else 0
 
     def run(y: Array, weight: Array, *bias: Array, out: Array, scratch: Array) -> None:
         if unreached:
             out[...] = bias[0].reshape(-1, *[1] * len(extents)) if bias else 0
-        swapped = weight.reshape(groups, filters, channels, *window).swapaxes(1, 2)
-        for plan, turn, turned, taps, interleave, part, outputs in steps:
-            weights = array_over(scratch[weights_at:], turned)
-            turn(swapped[taps], out=weights)
-            result = array_over(scratch[part_at:], part) if interleaves else out
-            plan.run(y, weights, *bias, out=result, scratch=scratch)
+        swapped = weight.reshape(grouped.shape).swapaxes(1, 2)
+        for plan, taps, interleave, part, outputs in steps:
+            target = array_over(scratch[part_at:], part) if interleaves else out
+            plan.run(y, swapped[taps], *bias, out=target, scratch=scratch)
             if interleave:
-                interleave(result, out=out[outputs])
+                interleave(target, out=out[outputs])
 
     return staged(Plan(run, part_at + part_bytes), actual, planned)
 
@@ -179,16 +178,23 @@ def _weight_gradient(
         return None
     if max(positions, filters, channels * taps) >= 2**31:  # BLAS counts in 32 bits
         return None
-    source = plain(x, keeps_strides=True)
+    actual, planned = (x, y), [plain(x, keeps_strides=True), plain(y)]
+    longest = min(_HELD_FLOATS // filters, _LONGEST_DOT)
+    in_place = filters == 1 or min(positions, longest) >= _SHORTEST_DOT
+    loaders: Sequence[Callable[..., object]] = ()
+    if in_place and filters > 1 and can_pair((x, 0), (y, 0)):
+        planned[:], loaders = zip(paired(x, 0), paired(y, 0), strict=True)
+    source, samples = planned[0], planned[0].shape[0]
     axes = window_axes(source, y, window, stride, padding, dilation)
-    channel_block = ceil_div(channels, ceil_div(channels * taps, _PRODUCT_ROWS))
-    longest = max(16, min(STAGED_FLOATS // (channel_block * taps), LONGEST_BLOCK))
-    block = ceil_div(positions, ceil_div(positions, longest))
+    rows = _DOT_ROWS if in_place else _PRODUCT_ROWS
+    channel_block = ceil_div(channels, ceil_div(channels * taps, rows))
+    if in_place:
+        staging = leanest_staging(axes, channel_block, longest)
+    else:
+        staging = plan_staging(axes, channel_block, LONGEST_BLOCK, shifts=False)
     cost = y.size * channels * taps // TERMS_PER_ELEMENT + x.size * taps
-    cuts, items = (
-        groups * ceil_div(channels, channel_block),
-        x.shape[0] * ceil_div(positions, block),
-    )
+    cuts = groups * ceil_div(channels, channel_block)
+    items = samples * ceil_div(positions, staging.block)
     part = ceil_div(items, ceil_div(max(1, min(4 * THREADS, cost // GRAIN)), cuts))
     partials = dense(dtypes.float32, (ceil_div(items, part), *out.shape))
     tasks = cuts * partials.shape[0]
@@ -196,10 +202,10 @@ def _weight_gradient(
         "conv_weight_gradient",
         tasks,
         cost,
-        origins=np.array(tap_reaches(axes), np.int64),
-        gemm=blas_address("sgemm"),
-        gemv=blas_address("sgemv"),
-        samples=x.shape[0],
+        **staging.fields(channel_block),
+        gemm=0 if in_place else blas_address("sgemm"),
+        paired=bool(loaders),
+        samples=samples,
         groups=groups,
         channels=channels,
         filters=filters,
@@ -207,21 +213,19 @@ def _weight_gradient(
         positions=positions,
         sample_stride=source.strides[0],
         channel_stride=source.strides[1],
-        block=block,
         channel_block=channel_block,
         part=part,
-        pitch=plane_pitch(block),
         depth=axes[0],
         height=axes[1],
         width=axes[2],
     )
-    staging = 4 * channel_block * taps * plane_pitch(block) * (THREADS if tasks > 1 else 1)
+    held = 4 * channel_block * len(staging.origins) * staging.pitch * (THREADS if tasks > 1 else 1)
 
     def add_parts(x: Array, y: Array, *, out: Array, scratch: Array) -> None:
-        parts = array_over(scratch[staging:], partials)
+        parts = array_over(scratch[held:], partials)
         multiply(x, y, parts, scratch)
         np.add.reduce(parts, out=out)
 
     whole = tasks == cuts
-    plan = Plan(multiply, staging) if whole else Plan(add_parts, staging + partials.nbytes)
-    return staged(plan, (x, y, out), (source, plain(y), plain(out)))
+    plan = Plan(multiply, held) if whole else Plan(add_parts, held + partials.nbytes)
+    return staged(plan, (*actual, out), (*planned, plain(out)), loaders)

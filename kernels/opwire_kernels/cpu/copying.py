@@ -7,7 +7,7 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, strided
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import GRAIN, ceil_div, launch, share
+from opwire_kernels.cpu.native import GRAIN, LANES, ceil_div, launch, share
 from opwire_kernels.cpu.nests import ELEMENT_TYPES, NEST_DTYPES, Nest, memory_order, nest
 from opwire_kernels.table import Plan, plan_call, tuned
 
@@ -56,10 +56,16 @@ def _conversion(x: Layout, out: Layout) -> Plan | None:
 
 
 @tuned(prims.copy)
-def _copy(x: Layout, *, out: Layout) -> Plan | None:
+def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
     itemsize = x.dtype.itemsize
     loops = nest(out.shape, (x, out), memory_order(out))
-    if loops and loops.loops[0][1] == (1, 1) and loops.loops[0][0] >= _SHORT:
+    run = loops.loops[0][0] if loops and loops.loops[0][1] == (1, 1) else 0
+    if loops and itemsize == 4 and 1 < run <= LANES and len(loops.loops) > 1:
+        runs = _nest_of(loops.loops[1:], x, out)
+        chunk, tasks = share(runs.size, LANES)
+        fields = {"chunk": chunk, "run": run, "loops": runs.packed}
+        return Plan(launch("copy_short_runs", tasks, LANES * runs.size, **fields))
+    if loops and run >= _SHORT:
         chunk, tasks = share(out.size, ceil_div(itemsize, 4), multiple=64)
         fields = {"chunk": chunk, "itemsize": itemsize, "loops": loops.packed}
         return Plan(launch("copy_runs", tasks, out.size, **fields))
@@ -71,7 +77,7 @@ def _copy(x: Layout, *, out: Layout) -> Plan | None:
 @tuned(prims.cast)
 def _cast(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
     if x.dtype is dtype:
-        return _copy(x, out=out)
+        return plan_copy(x, out=out)
     return _conversion(x, out) if x.dtype in ELEMENT_TYPES and dtype in NEST_DTYPES else None
 
 

@@ -8,14 +8,16 @@ from pathlib import Path
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense, strided
+from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.convolution import TERMS_PER_ELEMENT, plan_grouped
 from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch, share
 from opwire_kernels.cpu.nests import nest
+from opwire_kernels.cpu.pairs import can_pair
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned
 
 _INT_LIMIT = 2**31
-# Multiply-adds that cost as much as moving one element.
-_TERMS_PER_ELEMENT = 16
+_LEAST_PAIRED = 16
 
 
 def _load_openblas() -> ctypes.CDLL:
@@ -65,7 +67,7 @@ def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
     a_form, b_form = _blas_form(a), _blas_form(b)
     if not (batch and a_form and b_form) or max(rows, columns, depth) >= _INT_LIMIT:
         return None
-    cost = rows * columns * depth // _TERMS_PER_ELEMENT + (rows + columns) * depth + 64
+    cost = rows * columns * depth // TERMS_PER_ELEMENT + (rows + columns) * depth + 64
     chunk, tasks = share(batch.size, cost)
     # Each tile packs the operand that is not cut, so there are no more than the threads need.
     cuts = max(1, min(THREADS // math.gcd(THREADS, tasks), cost // (2 * GRAIN)))
@@ -94,10 +96,31 @@ def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
     return Plan(run)
 
 
+def _by_pairs(a: Layout, b: Layout, out: Layout) -> Plan | None:
+    """BLAS has no bfloat16. One product is a convolution of `b` by the rows of `a`, though."""
+    depth, columns = b.shape[-2:]
+    rows = a.size // depth
+    if b.size > depth * columns or min(rows, columns) < _LEAST_PAIRED or not out.contiguous:
+        return None
+    image, filters = b.reshaped((1, depth, columns)), a.reshaped((1, rows, depth, 1))
+    result = dense(out.dtype, (1, rows, columns))
+    geometry = {"stride": (1,), "padding": ((0, 0),), "dilation": (1,)}
+    if not (image and filters and (plan := plan_grouped(image, filters, out=result, **geometry))):
+        return None
+
+    def run(a: Array, b: Array, *, out: Array, scratch: Array) -> None:
+        operands = b.reshape(image.shape), a.reshape(filters.shape)
+        plan.run(*operands, out=out.reshape(result.shape), scratch=scratch)
+
+    return plan._replace(run=run)
+
+
 @tuned(prims.matmul)
 def _matmul(x1: Layout, x2: Layout, *, out: Layout) -> Plan | None:
     if out.dtype not in dtypes.FLOATING:
         return None
+    if can_pair((x1, x1.ndim - 1)) and (plan := _by_pairs(x1, x2, out)):
+        return plan
     a, b = (plain(x, keeps_strides=_blas_form(x) is not None) for x in (x1, x2))
     plan = _plan(a, b, plain(out))
     return plan and staged(plan, (x1, x2, out), (a, b, plain(out)))

@@ -12,12 +12,14 @@ import numpy as np
 from opwire_kernels.host import usable_cpus
 from opwire_kernels.table import note_table
 
-SUPPORTED: list[str] = importlib.import_module("opwire_kernels.cpu._detect").supported.split()
+_cpu = importlib.import_module("opwire_kernels.cpu._detect")
+SUPPORTED: list[str] = _cpu.supported.split()
 INSTRUCTION_SET = os.environ.get("OPWIRE_INSTRUCTION_SET") or SUPPORTED[-1]
 if INSTRUCTION_SET not in SUPPORTED:
     raise ValueError(
         f"OPWIRE_INSTRUCTION_SET is {INSTRUCTION_SET!r}; this CPU runs {', '.join(SUPPORTED)}"
     )
+MULTIPLIES_PAIRS = INSTRUCTION_SET == "avx512" and bool(_cpu.multiplies_pairs)
 THREADS = usable_cpus()
 
 _module = importlib.import_module(f"opwire_kernels.cpu._{INSTRUCTION_SET}")

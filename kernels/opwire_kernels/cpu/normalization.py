@@ -6,6 +6,7 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape
 from opwire.prims.normalization import SoftmaxForm
+from opwire_kernels.cpu.columns import Columns
 from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
 from opwire_kernels.cpu.nests import NEST_DTYPES, Nest, memory_order, nest
 from opwire_kernels.cpu.staging import plain, staged, wide_in_order
@@ -69,6 +70,8 @@ def _normalize(
     eps: float,
     center: bool,
 ) -> Plan | None:
+    if columns := Columns.of(x, axes, (weight, bias)):
+        return columns.normalize(x, weight, bias, out[0], eps=eps, center=center)
     source, result = _in_long_runs((x, out[0]), axes)
     if not (loops := _kept_and_reduced((source, result, weight, bias, *out[1:]), axes)):
         return None
@@ -88,6 +91,8 @@ def _normalize_jacobian(
     axes: Shape,
     **fields: Any,
 ) -> Plan | None:
+    if columns := Columns.of(x, axes, (weight,)):
+        return columns.jacobian(t, x, mean, variance, weight, out, **fields)
     source, tangent, result = _in_long_runs((x, t, out), axes)
     if not (loops := _kept_and_reduced((source, result, weight, tangent, mean, variance), axes)):
         return None
@@ -106,6 +111,8 @@ def _standardize_transpose(
     axes: Shape,
     eps: float,
 ) -> Plan | None:
+    if down := Columns.of(x, axes, (mean, variance)):
+        return down.parameter_gradients(t, x, mean, variance, out[0], eps=eps)
     loops = _kept_and_reduced((x, *out, t, mean, variance), axes)
     if not loops or out[0].strides != out[1].strides:
         return None

@@ -33,10 +33,16 @@ def conversion(source: Layout, target: Layout) -> Callable[..., object]:
     return plan_call(prims.cast, [source], (target,), {"dtype": target.dtype}).run
 
 
-def staged(plan: Plan, actual: Sequence[Layout], planned: Sequence[Layout]) -> Plan:
+def staged(
+    plan: Plan,
+    actual: Sequence[Layout],
+    planned: Sequence[Layout],
+    loaders: Sequence[Callable[..., object]] = (),
+) -> Plan:
     """Run a plan made for the `planned` layouts on `actual` ones. Each ends with the output.
 
-    Of several outputs, only the first is listed.
+    Of several outputs, only the first is listed. `loaders` fill the first inputs, where a
+    cast would not do.
     """
     # Where in the scratch each differing operand goes.
     places: dict[int, int] = {}
@@ -48,7 +54,11 @@ def staged(plan: Plan, actual: Sequence[Layout], planned: Sequence[Layout]) -> P
     if not places:
         return plan
     last = len(actual) - 1
-    loads = {at: conversion(actual[at], planned[at]) for at in places if at != last}
+    loads = {
+        at: loaders[at] if at < len(loaders) else conversion(actual[at], planned[at])
+        for at in places
+        if at != last
+    }
     unload = conversion(planned[last], actual[last]) if last in places else None
 
     def run(*inputs: Array, out: Array | tuple[Array, ...], scratch: Array) -> None:

@@ -1,0 +1,121 @@
+"""Plans csrc/kernels/columns.c: normalisation whose innermost axis is not a long reduced one.
+
+C makes the passes over the data. NumPy works out the few values that each column needs.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout, Shape
+from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, ceil_div, launch
+from opwire_kernels.cpu.nests import memory_order
+from opwire_kernels.cpu.staging import staged, wide_in_order
+from opwire_kernels.table import Plan
+
+_LEAST_ROWS = 32
+
+
+class Columns:
+    """`x`, as it lies in memory, seen as (samples, rows, width), with the rows all reduced."""
+
+    def __init__(self, x: Layout, axes: Shape, row_axes: list[int]) -> None:
+        self._order = memory_order(x)
+        before = self._order[: self._order.index(row_axes[0])]
+        self._axes = axes
+        self._rows = math.prod(x.shape[axis] for axis in row_axes)
+        self._samples = math.prod(x.shape[axis] for axis in before)
+        self._width = x.size // self._rows // self._samples
+        # That of a value for each sample and column: as its axes are numbered, and as they lie.
+        self._shape = tuple(1 if axis in row_axes else n for axis, n in enumerate(x.shape))
+        self._lying = tuple(self._shape[axis] for axis in self._order)
+        self._restore = tuple(np.argsort(self._order))
+        self._count = math.prod(x.shape[axis] for axis in axes)
+        wanted = ceil_div(max(1, min(2 * THREADS, x.size // (2 * GRAIN))), self._samples)
+        part = ceil_div(self._rows, wanted)
+        self._parts = ceil_div(self._rows, part)
+        sizes = {"rows": self._rows, "width": self._width, "part": part, "parts": self._parts}
+        work = (self._samples * self._parts, x.size)
+        self._sums = [launch("column_sums", *work, squares=n, **sizes) for n in (0, 1)]
+        sizes["samples"] = self._samples
+        self._affine = [launch("column_affine", *work, adds=n, **sizes) for n in (0, 1)]
+        self._temporaries = (16 * self._parts + 96) * self._samples * self._width
+
+    @classmethod
+    def of(cls, x: Layout, axes: Shape, parameters: Sequence[Layout]) -> "Columns | None":
+        """None unless `x` has many rows, along which the parameters repeat, and wide ones."""
+        if dtypes.accumulator(x.dtype) is not dtypes.float32:
+            return None
+        strides = [parameter.broadcast(x.shape).strides for parameter in parameters]
+        order = [axis for axis in memory_order(x) if x.shape[axis] > 1]
+        runs = groupby(order, lambda a: a in axes and not any(each[a] for each in strides))
+        row_axes = next((list(run) for is_rows, run in runs if is_rows), None)
+        if row_axes is None:
+            return None
+        inner = order[order.index(row_axes[-1]) + 1 :]
+        columns = cls(x, axes, row_axes)
+        has_kept = any(axis not in axes for axis in inner)
+        fits = has_kept and columns._width >= LANES and columns._rows >= _LEAST_ROWS
+        return columns if fits else None
+
+    def normalize(self, *operands: Layout, eps: float, center: bool) -> Plan:
+        def run(x: Array, weight: Array, bias: Array, *, out: tuple[Array, Array, Array]) -> None:
+            result, mean, variance = out
+            mean[...] = 0
+            if center:
+                mean[...] = self._totals(self._column_sums(x, x, mean)[0]) / self._count
+            variance[...] = self._totals(self._column_sums(None, x, mean)[1]) / self._count
+            self._affine[0](
+                x, x, self._tables(mean, weight / np.sqrt(variance + eps), bias), result
+            )
+
+        return self._staged(Plan(run), operands, full=(0, 3))
+
+    def jacobian(self, *operands: Layout, eps: float, center: bool, transposed: bool) -> Plan:
+        def run(
+            t: Array, x: Array, mean: Array, variance: Array, weight: Array, *, out: Array
+        ) -> None:
+            scale = 1 / np.sqrt(variance + eps)
+            before, after = (weight, scale) if transposed else (1, scale * weight)
+            plain, products = (
+                self._totals(sums * before) / self._count for sums in self._column_sums(t, x, mean)
+            )
+            slope, offset = -products * scale * scale * after, -plain * after if center else 0
+            self._affine[1](t, x, self._tables(mean, slope, offset, before * after), out)
+
+        return self._staged(Plan(run), operands, full=(0, 1, 5))
+
+    def parameter_gradients(self, *operands: Layout, eps: float) -> Plan:
+        def run(
+            t: Array, x: Array, mean: Array, variance: Array, *, out: tuple[Array, Array]
+        ) -> None:
+            plain, products = self._column_sums(t, x, mean)
+            out[0][...] = self._totals(products / np.sqrt(variance + eps))
+            out[1][...] = self._totals(plain)
+
+        return self._staged(Plan(run), operands, full=(0, 1))
+
+    def _staged(self, plan: Plan, operands: Sequence[Layout], full: Shape) -> Plan:
+        planned = [
+            wide_in_order(x, self._order) if at in full else x for at, x in enumerate(operands)
+        ]
+        return staged(plan._replace(temporaries=self._temporaries), operands, planned)
+
+    def _tables(self, *values: Array | float) -> Array:
+        tables = np.empty((len(values), *self._lying), np.float32)
+        for table, value in zip(tables, values, strict=True):
+            table.transpose(self._restore)[...] = value
+        return tables
+
+    def _column_sums(self, t: Array | None, x: Array, shift: Array) -> list[Array]:
+        sums = np.empty((self._samples, self._parts, 2, self._width))
+        self._sums[t is None](x if t is None else t, x, self._tables(shift), sums)
+        totals = sums.sum(1)
+        return [totals[:, n].reshape(self._lying).transpose(self._restore) for n in (0, 1)]
+
+    def _totals(self, sums: Array) -> Array:
+        return sums.sum(self._axes, keepdims=True)  # type: ignore[no-any-return]

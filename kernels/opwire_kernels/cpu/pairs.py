@@ -1,0 +1,42 @@
+"""bfloat16 products on CPUs that multiply pairs of them at twice float32's rate.
+
+Two neighbours along the summed axis share a 32-bit word, which the kernels move as a float32.
+The sums are float32. The instruction takes subnormal inputs and sums as zero.
+"""
+
+from collections.abc import Callable, Sequence
+
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout, dense, strided
+from opwire_kernels.cpu.copying import plan_copy
+from opwire_kernels.cpu.native import MULTIPLIES_PAIRS, launch, share
+from opwire_kernels.cpu.nests import nest
+
+
+def can_pair(*operands: tuple[Layout, int]) -> bool:
+    """Whether each of these can be paired along its axis."""
+    return MULTIPLIES_PAIRS and all(
+        x.dtype is dtypes.bfloat16 and x.shape[axis] % 2 == 0 for x, axis in operands
+    )
+
+
+def paired(x: Layout, axis: int) -> tuple[Layout, Callable[..., object]]:
+    """The layout of the words, and the function that makes them."""
+    shape = _changed(x.shape, axis, x.shape[axis] // 2)
+    strides = _changed(x.strides, axis, 2 * x.strides[axis])
+    words = dense(dtypes.float32, shape)
+    if x.strides[axis] == 1 and not any(
+        n > 1 and s % 2 for n, s in zip(shape, strides, strict=True)
+    ):
+        already = strided(dtypes.float32, shape, tuple(stride // 2 for stride in strides))
+        if plan := plan_copy(already, out=words):
+            return words, plan.run
+    loops = nest(shape, (strided(x.dtype, shape, strides), words))
+    assert loops is not None
+    chunk, tasks = share(words.size, multiple=64)
+    fields = {"chunk": chunk, "gap": x.strides[axis], "loops": loops.packed}
+    return words, launch("pair_up", tasks, words.size, **fields)
+
+
+def _changed(values: Sequence[int], axis: int, value: int) -> tuple[int, ...]:
+    return (*values[:axis], value, *values[axis + 1 :])
