@@ -166,7 +166,7 @@ multiply = binary(prims.multiply, "x1 · x2.")
 divide = binary(prims.divide, "x1 / x2. Integers give float64.")
 floor_divide = binary(prims.floor_divide, "x1 / x2, rounded down.")
 remainder = binary(prims.remainder, "What floor_divide leaves, with the sign of x2.")
-pow = binary(prims.pow, "x1 to the power x2.")
+_pow = binary(prims.pow, "x1 to the power x2.")
 maximum = binary(prims.maximum, "The larger, or NaN if either is NaN.")
 minimum = binary(prims.minimum, "The smaller, or NaN if either is NaN.")
 atan2 = binary(prims.atan2, "The angle of the point (x2, x1).")
@@ -188,6 +188,14 @@ greater_equal = binary(prims.greater_equal, "x1 >= x2.", compares=True)
 logical_and = _logical(prims.bitwise_and, "logical_and", "Whether both are true.")
 logical_or = _logical(prims.bitwise_or, "logical_or", "Whether either is true.")
 logical_xor = _logical(prims.bitwise_xor, "logical_xor", "Whether exactly one is true.")
+
+
+@api()
+def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """x1 to the power x2."""
+    if type(x2) is int and x2 == 2 and isinstance(x1, Tensor) and x1.dtype in dtypes.REAL:
+        return bind(prims.square, x1)  # the same values, several times sooner
+    return _pow(x1, x2)
 
 
 @api()
