@@ -9,10 +9,11 @@ from opwire.array_api.catalog import api
 from opwire.array_api.conversion import asarray
 from opwire.array_api.dispatch import bind
 from opwire.array_api.elementwise import unary
-from opwire.array_api.promotion import cast, floating
+from opwire.array_api.promotion import cast, floating, promoted, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.nn.precision import widened
 from opwire.prims import dtypes
+from opwire.prims.core import Primitive
 
 __all__ = [
     "celu", "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu",
@@ -66,37 +67,32 @@ def softsign(x: Tensor) -> Tensor:
     return cast(x / (1 + xp.abs(x)), dtype)
 
 
+def _with_alpha(primitive: Primitive, x: Tensor, alpha: float) -> Tensor:
+    x = floating(x)
+    return bind(primitive, x, scalar(float(alpha), dtypes.accumulator(x.dtype)))
+
+
 @api("nn")
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     """x where it is positive, else negative_slope · x."""
-    dtype, (x,) = widened(x)
-    return cast(xp.where(x > 0, x, x * float(negative_slope)), dtype)
+    return _with_alpha(prims.leaky_relu, x, negative_slope)
 
 
 @api("nn")
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with one learned slope, or one for each channel of (N, C, ...)."""
-    dtype, (x, weight) = widened(x, weight)
+    x, weight = promoted(x, weight, to_inexact=True)
     channels = x.shape[1] if x.ndim > 1 else 1
     if weight.ndim > 1 or weight.size not in (1, channels):
         raise ValueError(f"weight has shape {weight.shape}; expected (1,) or ({channels},)")
     slopes = xp.reshape(weight, (-1, *[1] * (x.ndim - 2)) if x.ndim else ())
-    return cast(xp.where(x > 0, x, x * slopes), dtype)
-
-
-def _exponential_unit(x: Tensor, alpha: float, *, width: float = 1, scale: float = 1) -> Tensor:
-    dtype, (x,) = widened(x)
-    positive = x > 0
-    # Keeping large x out of exp keeps infinity out of the derivative.
-    below = xp.where(positive, 0, x if width == 1 else x / width)
-    result = xp.where(positive, x, xp.expm1(below) * alpha)
-    return cast(result if scale == 1 else result * scale, dtype)
+    return bind(prims.leaky_relu, x, cast(slopes, dtypes.accumulator(x.dtype)))
 
 
 @api("nn")
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     """x where it is positive, else alpha · (exp(x) - 1)."""
-    return _exponential_unit(x, float(alpha))
+    return _with_alpha(prims.elu, x, alpha)
 
 
 @api("nn")
@@ -104,13 +100,18 @@ def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
     """x where it is positive, else alpha · (exp(x / alpha) - 1)."""
     if not alpha:
         raise ValueError("alpha is 0; expected any other number")
-    return _exponential_unit(x, float(alpha), width=float(alpha))
+    dtype, (x,) = widened(x)
+    positive = x > 0
+    # Keeping large x out of exp keeps infinity out of the derivative.
+    below = xp.where(positive, 0, x / float(alpha))
+    return cast(xp.where(positive, x, xp.expm1(below) * float(alpha)), dtype)
 
 
 @api("nn")
 def selu(x: Tensor) -> Tensor:
     """`elu`, with the alpha and the scale that keep activations normalised."""
-    return _exponential_unit(x, _SELU_ALPHA, scale=_SELU_SCALE)
+    dtype, (x,) = widened(x)
+    return cast(elu(x, _SELU_ALPHA) * _SELU_SCALE, dtype)
 
 
 @api("nn")
