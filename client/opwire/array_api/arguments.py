@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 from opwire.array_api.tensor import Axes
@@ -15,6 +16,19 @@ def integer(name: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}; expected an integer") from None
+
+
+def at_least(least: int, name: str, value: Any) -> int:
+    if (number := integer(name, value)) < least:
+        raise ValueError(f"{name} is {number}; expected at least {least}")
+    return number
+
+
+def real(name: str, value: Any) -> float:
+    # The built-in types come first, since the abstract one is slow to check.
+    if not isinstance(value, float | int | Real):
+        raise TypeError(f"{name} is {value!r}; expected a real number")
+    return float(value)
 
 
 def integers(name: str, values: Any) -> Shape:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opwire import prims
-from opwire.array_api.arguments import require_choice
+from opwire.array_api.arguments import real, require_choice
 from opwire.array_api.catalog import api
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.kdnn.operands import (
@@ -15,7 +15,6 @@ from opwire.kdnn.operands import (
     constant,
     laid_out_as,
     listed,
-    number,
     operand,
     own_or_float32,
     require_repeats_to,
@@ -61,7 +60,7 @@ def eltwise(src: TensorLike, *, algorithm: str, alpha: float = 0.0, beta: float 
     """The function that `algorithm` names, of each element."""
     x = operand("src", src, FLOATS)
     require_choice("algorithm", algorithm, (*_DIFFERENTIABLE, "linear", "round"))
-    alpha, beta = number("alpha", alpha), number("beta", beta)
+    alpha, beta = real("alpha", alpha), real("beta", beta)
     if algorithm == "linear":
         return affine(x, alpha, beta)
     if algorithm == "relu" and not alpha:
@@ -79,7 +78,7 @@ def eltwise_backward(
     x = operand("src", src, FLOATS)
     t = alike("diff_dst", diff_dst, x)
     require_choice("algorithm", algorithm, (*_DIFFERENTIABLE, "linear"))
-    alpha, _ = number("alpha", alpha), number("beta", beta)
+    alpha, _ = real("alpha", alpha), real("beta", beta)
     if algorithm == "linear":
         return laid_out_as(x, affine(t, alpha, -0.0))
     function = _DIFFERENTIABLE[algorithm].name
@@ -135,7 +134,7 @@ def sum(srcs: Sequence[TensorLike], *, scales: Sequence[float] | None = None) ->
         scales = [1.0] * len(terms)
     if not hasattr(scales, "__len__") or len(scales) != len(terms):
         raise ValueError(f"scales is {scales!r}; expected {len(terms)} numbers, as srcs has")
-    factors = [number("scales", scale) for scale in scales]
+    factors = [real("scales", scale) for scale in scales]
     if len(terms) == 1:
         return affine(first, factors[0], -0.0)
     if factors != [1, 1]:

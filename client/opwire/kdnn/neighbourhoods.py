@@ -1,11 +1,10 @@
 """Pooling, resampling and local response normalization."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from opwire import prims
-from opwire.array_api.arguments import integer, require_choice
+from opwire.array_api.arguments import at_least, real, require_choice
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
@@ -19,7 +18,6 @@ from opwire.kdnn.operands import (
     alike,
     constant,
     laid_out_as,
-    number,
     operand,
     result_dtype,
     shape_argument,
@@ -27,6 +25,7 @@ from opwire.kdnn.operands import (
 )
 from opwire.kdnn.tags import bind_as
 from opwire.nn.geometry import PerAxis
+from opwire.nn.neighbours import neighbour_means
 from opwire.prims.dtypes import float32, float64
 from opwire.prims.layout import Shape
 
@@ -153,16 +152,9 @@ class _Response(NamedTuple):
 
     def pooled(self, x: Tensor, factor: float, offset: float) -> Tensor:
         """offset + factor · (alpha / n) · the sum of each element's window."""
-        reach = (self.size - 1) // 2
-        if self.across_channels:
-            planes, reaches, divisor = x.reshape(len(x), 1, x.shape[1], -1), [reach, 0], self.size
-        else:
-            planes, reaches, divisor = x, [reach] * (x.ndim - 2), self.size ** (x.ndim - 2)
-        padding = tuple((n, n) for n in map(min, reaches, planes.shape[2:]))
-        window, ones = tuple(2 * n + 1 for n, _ in padding), (1,) * len(padding)
-        attrs = {"stride": ones, "dilation": ones, "padding": padding, "counted": padding}
-        means = bind(prims.avg_pool, planes, window=window, **attrs).reshape(x.shape)
-        return affine(means, factor * self.alpha * math.prod(window) / divisor, offset)
+        means, count = neighbour_means(x, (self.size - 1) // 2, self.across_channels)
+        divisor = self.size if self.across_channels else self.size ** (x.ndim - 2)
+        return affine(means, factor * self.alpha * count / divisor, offset)
 
     def gain(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each element's divisor before the power, and what the element is multiplied by."""
@@ -172,9 +164,8 @@ class _Response(NamedTuple):
 
 def _response(algorithm: str, local_size: int, alpha: float, beta: float, k: float) -> _Response:
     require_choice("algorithm", algorithm, ("across_channels", "within_channel"))
-    if (size := integer("local_size", local_size)) < 1:
-        raise ValueError(f"local_size is {size}; expected at least 1")
-    numbers = number("alpha", alpha), number("beta", beta), number("k", k)
+    size = at_least(1, "local_size", local_size)
+    numbers = real("alpha", alpha), real("beta", beta), real("k", k)
     return _Response(algorithm == "across_channels", size, *numbers)
 
 

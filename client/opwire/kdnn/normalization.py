@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeAlias
 
 from opwire import prims
-from opwire.array_api.arguments import integer
+from opwire.array_api.arguments import integer, real
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import cast
@@ -15,7 +15,6 @@ from opwire.kdnn.operands import (
     alike,
     constant,
     laid_out_as,
-    number,
     operand,
     own_or_float32,
     working,
@@ -67,7 +66,7 @@ class _Sets(NamedTuple):
             alike("shift", bias, weight)
         parameters = cast(weight, float32), cast(bias, float32)
         x = working(self.source.dtype, self.source)[0].reshape(self.shape)
-        attrs = {"eps": number("epsilon", epsilon), "order": self.order}
+        attrs = {"eps": real("epsilon", epsilon), "order": self.order}
         if mean is not None and variance is not None:
             given = self.statistic("mean", mean), self.statistic("variance", variance)
             y = bind(prims.standardize, x, *given, *parameters, **attrs)
@@ -95,7 +94,7 @@ class _Sets(NamedTuple):
         t = alike("diff_dst", diff_dst, self.source).reshape(self.shape)
         mean, variance = self.statistic("mean", mean), self.statistic("variance", variance)
         scale = constant(1.0) if scale is None else self.parameter("scale", scale)
-        weight, eps = cast(scale, float32), number("epsilon", epsilon)
+        weight, eps = cast(scale, float32), real("epsilon", epsilon)
         if use_global_stats:
             zero = constant(0.0)
             dx = bind(prims.standardize, t, zero, variance, weight, zero, eps=eps, order=self.order)

@@ -1,7 +1,6 @@
 """Checks KDNN's tensors under their own names, and gives results their dtype and layout."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -69,12 +68,6 @@ def shape_argument(name: str, value: Any, rank: int) -> Shape:
     if len(shape) != rank or min(shape) < 1:
         raise ValueError(f"{name} is {shape}; expected {rank} extents of at least 1")
     return shape
-
-
-def number(name: str, value: object) -> float:
-    if not isinstance(value, float | int | Real):
-        raise TypeError(f"{name} is {value!r}; expected a real number")
-    return float(value)
 
 
 def constant(value: float) -> Tensor:

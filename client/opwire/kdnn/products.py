@@ -3,6 +3,7 @@
 from typing import Any
 
 from opwire import prims
+from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import tensor
@@ -13,7 +14,6 @@ from opwire.kdnn.operands import (
     affine,
     alike,
     laid_out_as,
-    number,
     operand,
     require_repeats_to,
     result_dtype,
@@ -113,7 +113,7 @@ def sparse_gemm(
 ) -> Tensor:
     """alpha · A · b + beta · c, where A is in compressed sparse rows."""
     b = operand("b", b, FLOAT32, 2)
-    alpha, beta = number("alpha", alpha), number("beta", beta)
+    alpha, beta = real("alpha", alpha), real("beta", beta)
     values, indices, pointers = (tensor(x, b) for x in (values, indices, pointers))
     require_dtype("values", values.layout.spec, FLOAT32)
     if pointers.size < 2:

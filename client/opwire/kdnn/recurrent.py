@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import opwire.array_api as xp
-from opwire.array_api.arguments import require_choice
+from opwire.array_api.arguments import real, require_choice
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor, TensorLike
-from opwire.kdnn.operands import laid_out_as, number, operand
+from opwire.kdnn.operands import laid_out_as, operand
 from opwire.nn.recurrent import recurrent_layer
 from opwire.prims.dtypes import bfloat16, float32
 from opwire.prims.layout import Shape
@@ -63,7 +63,7 @@ def _network(cell_kind: str, direction: str, activation: str, alpha: float) -> _
     if cell_kind != "vanilla_rnn":
         return _Network(cell_kind, direction, 0.0)
     require_choice("activation", activation, ("tanh", "logistic", "relu"))
-    return _Network(activation, direction, number("alpha", alpha))
+    return _Network(activation, direction, real("alpha", alpha))
 
 
 def _optional(x: Tensor, name: str, value: TensorLike | None, shape: Shape) -> Tensor:

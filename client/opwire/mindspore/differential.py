@@ -7,10 +7,10 @@ from typing import Any
 
 import opwire.array_api as xp
 from opwire import transforms
-from opwire.array_api.arguments import integers
+from opwire.array_api.arguments import at_least, integers
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast
-from opwire.mindspore.functions.registry import NAMESPACE, at_least, require_tensor
+from opwire.mindspore.functions.registry import NAMESPACE, require_tensor
 from opwire.mindspore.tensors import Parameter, lifted, unwrapped, wrapped
 from opwire.prims import dtypes
 from opwire.transforms.trees import flatten

@@ -4,7 +4,7 @@ import math
 
 import opwire.array_api as xp
 from opwire import prims, random
-from opwire.array_api.arguments import integer, require_choice
+from opwire.array_api.arguments import at_least, integer, real, require_choice
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
@@ -19,7 +19,7 @@ from opwire.torch_npu.attention_layouts import (
     lengths_of,
     sequences,
 )
-from opwire.torch_npu.operands import at_least, only_defaults, probability, real, shaped
+from opwire.torch_npu.operands import only_defaults, probability, shaped
 
 __all__ = ["npu_fused_infer_attention_score", "npu_fusion_attention"]
 

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 import opwire.array_api as xp
+from opwire.array_api.arguments import at_least
 from opwire.array_api.catalog import api
 from opwire.array_api.conversion import constant
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch_npu.operands import at_least, one_of_dtypes, shaped, zero_or_one
+from opwire.torch_npu.operands import one_of_dtypes, shaped, zero_or_one
 
 __all__ = ["npu_sign_bits_pack", "npu_sign_bits_unpack", "sign_bits_pack", "sign_bits_unpack"]
 

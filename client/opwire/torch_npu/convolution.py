@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from opwire import nn
+from opwire.array_api.arguments import at_least
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_rank
-from opwire.torch_npu.operands import at_least, of_kind
+from opwire.torch_npu.operands import of_kind
 
 __all__ = [
     "npu_conv2d",

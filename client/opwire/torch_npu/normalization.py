@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import opwire.array_api as xp
 from opwire import nn, prims
+from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind_all
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch_npu.operands import of_kind, real, shaped, wide, zero_or_one
+from opwire.torch_npu.operands import of_kind, shaped, wide, zero_or_one
 
 __all__ = ["npu_add_rms_norm", "npu_layer_norm_eval", "npu_normalize_batch", "npu_rms_norm"]
 

@@ -5,7 +5,7 @@ from functools import wraps
 from numbers import Real
 from typing import Any
 
-from opwire.array_api.arguments import integer, integers
+from opwire.array_api.arguments import integer, integers, real
 from opwire.array_api.catalog import Parameters, Result
 from opwire.array_api.promotion import cast, scalar, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
@@ -63,12 +63,6 @@ def wide_as(first: Tensor, name: str, value: TensorLike, *pattern: int | str) ->
     return cast(shaped(name, value, *pattern, beside=first), dtypes.accumulator(first.dtype))
 
 
-def real(name: str, value: Any) -> float:
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} is {value!r}; expected a real number")
-    return float(value)
-
-
 def real_operand(name: str, value: Any, dtype: DType) -> Tensor:
     """A number, or a tensor of one element, as a tensor of shape ()."""
     if isinstance(value, Real) or not hasattr(value, "shape"):
@@ -78,13 +72,6 @@ def real_operand(name: str, value: Any, dtype: DType) -> Tensor:
     if x.size != 1:
         raise ValueError(f"{name} has shape {x.shape}; expected one number")
     return cast(x.reshape(()), dtype)
-
-
-def at_least(least: int, name: str, value: Any) -> int:
-    number = integer(name, value)
-    if number < least:
-        raise ValueError(f"{name} is {number}; expected {least} or more")
-    return number
 
 
 def integer_list(name: str, values: Any, length: int, *, least: int) -> Shape:

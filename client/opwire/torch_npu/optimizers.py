@@ -5,12 +5,13 @@ from typing import Any, TypeAlias
 
 import opwire.array_api as xp
 from opwire import prims
+from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind_all, copy_into
 from opwire.array_api.promotion import scalar, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims.dtypes import float64
-from opwire.torch_npu.operands import real, real_operand, zero_or_one
+from opwire.torch_npu.operands import real_operand, zero_or_one
 
 __all__ = ["npu_apply_adam", "npu_bert_apply_adam"]
 

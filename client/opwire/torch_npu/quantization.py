@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Any
 
 import opwire.array_api as xp
+from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
@@ -15,7 +16,6 @@ from opwire.torch_npu.operands import (
     one_of_dtypes,
     only_defaults,
     probability,
-    real,
     real_operand,
     shaped,
     wide,

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.arguments import integer
+from opwire.array_api.arguments import at_least, integer, real
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
 from opwire.prims.sampling import MAX_BIN_SAMPLES
-from opwire.torch_npu.operands import at_least, integer_list, real, shaped, wide_as
+from opwire.torch_npu.operands import integer_list, shaped, wide_as
 
 __all__ = ["npu_ps_roi_pooling", "npu_roi_align", "npu_roi_alignbk"]
 

@@ -1,13 +1,13 @@
 """Operators that pick, order or overwrite elements by position."""
 
 import opwire.array_api as xp
-from opwire.array_api.arguments import wrap_axis
+from opwire.array_api.arguments import at_least, wrap_axis
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast, tensor
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
-from opwire.torch_npu.operands import at_least, of_kind, real_operand, shaped, target
+from opwire.torch_npu.operands import of_kind, real_operand, shaped, target
 from opwire.torch_npu.shapes import npu_pad
 
 __all__ = [

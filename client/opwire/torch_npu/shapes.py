@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import opwire.array_api as xp
-from opwire.array_api.arguments import integer, integers, wrap_axes
+from opwire.array_api.arguments import at_least, integer, integers, wrap_axes
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_rank, require_same_dtype, require_shape
 from opwire.torch_npu.formats import BLOCK
-from opwire.torch_npu.operands import at_least, target
+from opwire.torch_npu.operands import target
 
 __all__ = [
     "copy_memory_",

@@ -6,7 +6,7 @@ from typing import Any
 
 import opwire.array_api as xp
 from opwire import nn
-from opwire.array_api.arguments import integers, wrap_axis
+from opwire.array_api.arguments import at_least, integers, wrap_axis
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.mindspore.functions.promotion import promoted, single
@@ -16,7 +16,6 @@ from opwire.mindspore.functions.registry import (
     Ints,
     Operand,
     Tensors,
-    at_least,
     operator,
     require_ndim,
     require_tensor,

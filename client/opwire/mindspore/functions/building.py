@@ -8,10 +8,10 @@ import numpy as np
 import opwire.array_api as xp
 from opwire import transforms
 from opwire.array_api import promotion
-from opwire.array_api.arguments import wrap_axis
+from opwire.array_api.arguments import at_least, wrap_axis
 from opwire.array_api.tensor import Tensor
 from opwire.mindspore.functions.promotion import as_type, python_number, single
-from opwire.mindspore.functions.registry import Integers, Ints, Operand, at_least, operator
+from opwire.mindspore.functions.registry import Integers, Ints, Operand, operator
 from opwire.prims.core import require_same_dtype, require_shape
 from opwire.prims.dtypes import FLOATING, DType, float32, int32, int64
 from opwire.prims.layout import Shape

@@ -6,7 +6,7 @@ from typing import Any
 
 import opwire.array_api as xp
 from opwire import nn, prims
-from opwire.array_api.arguments import integers, require_choice
+from opwire.array_api.arguments import at_least, integers, require_choice
 from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
@@ -16,11 +16,11 @@ from opwire.mindspore.functions.registry import (
     Integers,
     Ints,
     Numbers,
-    at_least,
     operator,
     require_ndim,
 )
 from opwire.nn.geometry import per_axis
+from opwire.nn.neighbours import neighbour_means
 from opwire.nn.pooling import pooling_attrs
 from opwire.prims import dtypes
 from opwire.prims.core import require_shape
@@ -244,10 +244,9 @@ def lrn(
     """x / (bias + alpha · Σ x²)^beta, summed over the channels within `depth_radius`."""
     require_choice("norm_region", norm_region, ("ACROSS_CHANNELS",))
     require_ndim("x", x, 4)
-    radius = min(at_least(0, "depth_radius", depth_radius), x.shape[1])
-    squares, taps = xp.square(wide(x)).reshape(len(x), 1, x.shape[1], -1), 2 * radius + 1
-    means = nn.avg_pool2d(squares, (taps, 1), 1, (radius, 0)).reshape(x.shape)
-    base = bias + alpha * taps * means
+    radius = at_least(0, "depth_radius", depth_radius)
+    means, count = neighbour_means(xp.square(wide(x)), radius, across_channels=True)
+    base = bias + alpha * count * means
     return cast(x * (xp.rsqrt(base) if beta == 0.5 else base**-beta), x.dtype)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import opwire.array_api as xp
 from opwire import nn, prims, random
-from opwire.array_api.arguments import integers, wrap_axis
+from opwire.array_api.arguments import at_least, integers, wrap_axis
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
@@ -17,7 +17,6 @@ from opwire.mindspore.functions.registry import (
     Integers,
     Ints,
     Operand,
-    at_least,
     operator,
     require_ndim,
 )

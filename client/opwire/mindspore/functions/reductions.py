@@ -6,7 +6,7 @@ from functools import reduce
 
 import opwire.array_api as xp
 from opwire import nn, prims
-from opwire.array_api.arguments import integers, wrap_axes, wrap_axis
+from opwire.array_api.arguments import at_least, integers, wrap_axes, wrap_axis
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
@@ -20,7 +20,6 @@ from opwire.mindspore.functions.registry import (
     Reals,
     Tensors,
     alias,
-    at_least,
     operator,
     publish,
     require_ndim,

@@ -60,12 +60,6 @@ def require_ndim(name: str, x: Tensor, *ranks: int) -> None:
         )
 
 
-def at_least(least: int, name: str, value: Any) -> int:
-    if (number := integer(name, value)) < least:
-        raise ValueError(f"{name} is {value}; expected at least {least}")
-    return number
-
-
 def _require_tensors(name: str, values: Any) -> None:
     if not isinstance(values, list | tuple):
         raise TypeError(f"{name} is a {type(values).__name__}; expected a tuple or list of Tensors")

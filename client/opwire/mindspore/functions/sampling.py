@@ -7,11 +7,11 @@ from itertools import product
 
 import opwire.array_api as xp
 from opwire import nn
-from opwire.array_api.arguments import integers, require_choice
+from opwire.array_api.arguments import at_least, integers, require_choice
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.mindspore.functions.promotion import wide
-from opwire.mindspore.functions.registry import Floats, Ints, at_least, operator, require_ndim
+from opwire.mindspore.functions.registry import Floats, Ints, operator, require_ndim
 from opwire.prims import dtypes
 from opwire.prims.core import require_shape
 

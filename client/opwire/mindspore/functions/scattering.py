@@ -4,7 +4,7 @@ import numpy as np
 
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.arguments import integers, require_choice, wrap_axis
+from opwire.array_api.arguments import at_least, integers, require_choice, wrap_axis
 from opwire.array_api.dispatch import bind, copy_into
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
@@ -17,7 +17,6 @@ from opwire.mindspore.functions.registry import (
     Numbers,
     Operand,
     Reals,
-    at_least,
     operator,
     publish,
     require_ndim,
