@@ -15,6 +15,7 @@ from PIL import ExifTags, Image
 
 import opwire
 from benchmarks.peers.torch_resnet import torch_resnet18
+from tests.hub import require_model
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "classify.py"
 DATA = Path(skimage.data_dir)
@@ -29,6 +30,12 @@ def classify():
         return SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 
 
+@pytest.fixture(scope="module")
+def config(classify):
+    require_model(classify.MODEL)
+    return classify.hub_config(classify.MODEL)["pretrained_cfg"]
+
+
 def run_script(photo, **env):
     command = [sys.executable, SCRIPT, photo]
     return subprocess.run(
@@ -37,8 +44,7 @@ def run_script(photo, **env):
 
 
 @pytest.mark.parametrize("batch", [1, 8])
-def test_logits_match_pytorch(classify, remote, batch):
-    config = classify.hub_config(classify.MODEL)["pretrained_cfg"]
+def test_logits_match_pytorch(classify, config, remote, batch):
     photos = [classify.read_photo(DATA / name) for name in PHOTOS.split()[:batch]]
     pixels = np.array([classify.preprocess(photo, config) for photo in photos], order="C")
     weights = hf_hub_download(classify.MODEL, "model.safetensors")
@@ -54,6 +60,7 @@ def test_logits_match_pytorch(classify, remote, batch):
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
 
 
+@pytest.mark.usefixtures("config")
 def test_script_names_the_cat():
     result = run_script(CAT)
     assert result.returncode == 0, result.stderr
@@ -62,6 +69,7 @@ def test_script_names_the_cat():
     assert " cat" in lines[0]
 
 
+@pytest.mark.usefixtures("config")
 def test_script_uses_the_named_server(server):
     result = run_script(CAT, OPWIRE_URL=server.url, OPWIRE_TOKEN="not its token")
     assert "Error: the token is wrong" in result.stderr
@@ -97,8 +105,7 @@ def test_photos_are_read_as_a_viewer_shows_them(classify, tmp_path):
     np.testing.assert_array_equal(reread(palette, transparency=3), colours[np.asarray(palette)])
 
 
-def test_preprocessing_crops_the_centre_and_normalises(classify):
-    config = classify.hub_config(classify.MODEL)["pretrained_cfg"]
+def test_preprocessing_crops_the_centre_and_normalises(classify, config):
     wide = np.zeros((300, 900, 3), np.uint8)
     wide[:, 300:600] = (255, 0, 51)
     pixels = classify.preprocess(Image.fromarray(wide), config)
