@@ -73,6 +73,9 @@ class EmbeddedTransport:
     def memory_stats(self) -> MemoryStats:
         return self._session.context.memory_stats()
 
+    def reset_peak(self) -> None:
+        self._session.context.reset_peak()
+
     def status(self) -> Status:
         return self._engine.status(self._tenancy)
 

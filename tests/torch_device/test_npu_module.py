@@ -78,6 +78,14 @@ def test_memory_figures_follow_tensors():
     assert torch.npu.max_memory_allocated() == before
 
 
+def test_the_peak_counts_tensors_that_no_call_saw():
+    before = torch.npu.memory_allocated()
+    for size in (4 * MIB, MIB):
+        torch.npu.reset_peak_memory_stats()
+        torch.ones(size, device="npu").neg()
+        assert torch.npu.max_memory_allocated() == before + 2 * 4 * size
+
+
 def test_random_state_is_saved_and_restored():
     def draw():
         return torch.rand(4, device="npu").tolist()

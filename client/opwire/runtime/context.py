@@ -125,6 +125,11 @@ class Context:
         self.batcher.reply_to(self.batcher.send(self.stream_number()))
         return msgspec.structs.asdict(self.transport.memory_stats())
 
+    def reset_peak_memory(self) -> None:
+        """Start `peak_bytes` again from what is held once this thread's queued work has run."""
+        self.batcher.reply_to(self.batcher.send(self.stream_number()))
+        self.transport.reset_peak()
+
     def status(self) -> dict[str, Any]:
         """What the engine is, and how busy."""
         self.batcher.require_usable()

@@ -145,6 +145,9 @@ class RemoteTransport:
     def memory_stats(self) -> MemoryStats:
         return self._rest.persist("GET", self._path, MemoryStats)
 
+    def reset_peak(self) -> None:
+        self._rest.persist("DELETE", f"{self._path}/peak", MemoryStats)
+
     def status(self) -> Status:
         return self._rest.persist("GET", "/v1/status", Status)
 

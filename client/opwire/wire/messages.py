@@ -158,9 +158,10 @@ class UploadState(Struct):
 
 
 class MemoryStats(Struct):
-    """A context's own `allocated_bytes` and `buffers`, beside its tenant's figures."""
+    """A context's own `allocated_bytes`, `peak_bytes` and `buffers`, then its tenant's figures."""
 
     allocated_bytes: int
+    peak_bytes: int
     buffers: int
     tenant_allocated_bytes: int
     tenant_peak_bytes: int

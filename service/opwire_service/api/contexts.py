@@ -51,6 +51,12 @@ async def context_memory(request: Request, context: str) -> Response:
     return respond(request.headers, tenancy_of(request).find(context).context.memory_stats())
 
 
+@router.delete("/{context}/peak", **described(answer=MemoryStats))
+async def reset_peak(request: Request, context: str) -> Response:
+    """Start `peak_bytes` again from what the context holds now."""
+    return respond(request.headers, tenancy_of(request).find(context).context.reset_peak())
+
+
 @router.delete("/{context}", **described(status=204))
 async def close_context(request: Request, context: str) -> Response:
     """Close a context, freeing its tensors and dropping its queued work."""

@@ -15,6 +15,16 @@ _NO_QUOTA = 2**63
 _MIB = 2**20
 
 
+class Tally:
+    """The bytes in one context's tensors: now, and at the most. The account's lock guards it."""
+
+    __slots__ = ("allocated", "peak")
+
+    def __init__(self) -> None:
+        self.allocated = 0
+        self.peak = 0
+
+
 class Account:
     """Tensors, scratch, queued batches, plans and bookkeeping all count against the quota."""
 
@@ -51,7 +61,7 @@ class Account:
         if self.overhead > max(self.limit, 64 * _MIB):
             raise LimitError("handles and unacknowledged replies fill the whole quota; free some")
 
-    def allocate(self, size: int) -> Array:
+    def allocate(self, size: int, tally: Tally | None = None) -> Array:
         with self._lock:
             if self.allocated + self.overhead + size > self.quota:
                 raise self._over_quota(size)
@@ -59,11 +69,17 @@ class Account:
             self.allocated += size
             if self.allocated > self.peak:
                 self.peak = self.allocated
+            if tally is not None:
+                tally.allocated += size
+                if tally.allocated > tally.peak:
+                    tally.peak = tally.allocated
             return block
 
-    def release(self, block: Array) -> None:
+    def release(self, block: Array, tally: Tally | None = None) -> None:
         with self._lock:
             self.allocated -= len(block)
+            if tally is not None:
+                tally.allocated -= len(block)
             self.pool.release(block)
 
     def reserve(self, size: int) -> None:

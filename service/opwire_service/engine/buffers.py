@@ -15,7 +15,7 @@ from opwire.prims.layout import Layout, dense
 from opwire.wire.errors import InvalidRequestError
 from opwire.wire.messages import Failure
 from opwire_kernels.arrays import Array, array_over
-from opwire_service.engine.account import Account
+from opwire_service.engine.account import Account, Tally
 from opwire_service.engine.allocator import block_size
 
 
@@ -43,13 +43,23 @@ class Source(Protocol):
 class Buffer:
     """The memory behind a handle. It gets its block when the step that fills it runs."""
 
-    __slots__ = ("account", "array", "block", "layout", "snapshots", "storage_format", "trouble")
+    __slots__ = (
+        "account",
+        "array",
+        "block",
+        "layout",
+        "snapshots",
+        "storage_format",
+        "tally",
+        "trouble",
+    )
 
     writable = True
     array: Array
 
-    def __init__(self, account: Account, layout: Layout) -> None:
+    def __init__(self, account: Account, layout: Layout, tally: Tally | None = None) -> None:
         self.account = account
+        self.tally = tally
         self.layout = layout
         self.block: Array | None = None
         # A Failure means that it holds no values; an Incident, that a write to it was skipped.
@@ -60,7 +70,7 @@ class Buffer:
 
     def __del__(self) -> None:
         if self.block is not None:
-            self.account.release(self.block)
+            self.account.release(self.block, self.tally)
 
     @property
     def buffer(self) -> "Buffer":
@@ -68,7 +78,7 @@ class Buffer:
 
     def allocate(self) -> Array:
         layout = self.layout
-        block = self.block = self.account.allocate(block_size(layout.nbytes))
+        block = self.block = self.account.allocate(block_size(layout.nbytes), self.tally)
         if layout.contiguous:
             self.array = np.ndarray(layout.shape, layout.dtype, block)
         else:
@@ -78,7 +88,7 @@ class Buffer:
     def release(self) -> None:
         block, self.block = self.block, None
         if block is not None:
-            self.account.release(block)
+            self.account.release(block, self.tally)
 
     def prepare_for_write(self) -> None:
         """Leave the present contents to the downloads that are under way."""

@@ -117,15 +117,20 @@ class Context:
         return failure
 
     def memory_stats(self) -> MemoryStats:
-        blocks = [buffer.block for buffer in list(self.registry.buffers.values())]
         return MemoryStats(
-            allocated_bytes=sum(len(block) for block in blocks if block is not None),
-            buffers=len(blocks),
+            allocated_bytes=self.registry.tally.allocated,
+            peak_bytes=self.registry.tally.peak,
+            buffers=len(self.registry.buffers),
             tenant_allocated_bytes=self.account.allocated,
             tenant_peak_bytes=self.account.peak,
             free_bytes=max(self.account.room, 0),
             limit_bytes=self.account.limit,
         )
+
+    def reset_peak(self) -> MemoryStats:
+        with self.account.pool.lock:
+            self.registry.tally.peak = self.registry.tally.allocated
+        return self.memory_stats()
 
     def close(self) -> None:
         with self.lock:

@@ -5,7 +5,7 @@ import numpy as np
 from opwire.prims.layout import Layout
 from opwire.wire.errors import InvalidRequestError, NotFoundError
 from opwire.wire.messages import Failure, Operand, UploadState
-from opwire_service.engine.account import Account
+from opwire_service.engine.account import Account, Tally
 from opwire_service.engine.buffers import Buffer, Constant, Snapshot, Source, View
 
 INCOMPLETE = Failure(InvalidRequestError.code, "the tensor's upload has not finished")
@@ -39,6 +39,7 @@ class Registry:
 
     def __init__(self, account: Account) -> None:
         self.account = account
+        self.tally = Tally()
         self.buffers: dict[int, Buffer] = {}
         self.uploads: dict[int, Filling] = {}
         # None until the read that fills it has run.
@@ -50,7 +51,7 @@ class Registry:
     def create(self, handle: int, layout: Layout) -> Buffer:
         if handle in self.buffers:
             raise InvalidRequestError(f"handle {handle} is in use; each output needs a new one")
-        buffer = self.buffers[handle] = Buffer(self.account, layout)
+        buffer = self.buffers[handle] = Buffer(self.account, layout, self.tally)
         return buffer
 
     def buffer(self, handle: int) -> Buffer:

@@ -1,8 +1,5 @@
 """Memory figures. They are the engine's, so each call waits for this thread's queued work."""
 
-from weakref import WeakKeyDictionary
-
-from opwire.runtime.context import Context
 from opwire.runtime.current import current_context
 from opwire.torch.npu.devices import DeviceLike, require_device
 from opwire.wire.units import format_bytes
@@ -24,20 +21,9 @@ __all__ = [
 ]
 
 
-# The engine keeps one peak for a tenant, and never resets it. For each context that has asked for
-# a reset: the tenant's peak at that time, and the most that has been seen in use since.
-_resets: WeakKeyDictionary[Context, tuple[int, int]] = WeakKeyDictionary()
-
-
 def _figures(device: DeviceLike) -> dict[str, int]:
     require_device(device)
-    context = current_context()
-    figures = context.memory_stats()
-    peak = figures["tenant_peak_bytes"]
-    if context in _resets and _resets[context][0] == peak:
-        seen = max(_resets[context][1], figures["allocated_bytes"])
-        _resets[context], peak = (peak, seen), seen
-    return {**figures, "peak_bytes": peak}
+    return current_context().memory_stats()
 
 
 def memory_stats(device: DeviceLike = None) -> dict[str, int]:
@@ -59,8 +45,8 @@ def max_memory_allocated(device: DeviceLike = None) -> int:
 
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
-    figures = _figures(device)
-    _resets[current_context()] = figures["tenant_peak_bytes"], figures["allocated_bytes"]
+    require_device(device)
+    current_context().reset_peak_memory()
 
 
 memory_cached = memory_reserved = memory_allocated
