@@ -47,12 +47,12 @@ class Columns:
 
     @classmethod
     def of(cls, x: Layout, axes: Shape, parameters: Sequence[Layout]) -> "Columns | None":
-        """None unless `x` has many rows, along which the parameters repeat, and wide ones."""
+        """None unless `x` has many rows, which the parameters do not span, and wide ones."""
         if dtypes.accumulator(x.dtype) is not dtypes.float32:
             return None
-        strides = [parameter.broadcast(x.shape).strides for parameter in parameters]
+        shapes = [(1,) * (x.ndim - each.ndim) + each.shape for each in parameters]
         order = [axis for axis in memory_order(x) if x.shape[axis] > 1]
-        runs = groupby(order, lambda a: a in axes and not any(each[a] for each in strides))
+        runs = groupby(order, lambda a: a in axes and all(shape[a] == 1 for shape in shapes))
         row_axes = next((list(run) for is_rows, run in runs if is_rows), None)
         if row_axes is None:
             return None
