@@ -120,7 +120,7 @@ class Account:
 
     def _over_quota(self, size: int) -> OutOfMemoryError:
         return OutOfMemoryError(
-            f"needs {format_bytes(size)}, but {format_bytes(self.allocated + self.overhead)} of "
-            f"your quota of {format_bytes(self.quota)} is in use; delete tensors, work in smaller "
-            "pieces, or ask the server's operator for more"
+            f"needs {format_bytes(size)}, more than is left of your quota of "
+            f"{format_bytes(self.quota)} ({format_bytes(self.allocated + self.overhead)} is in "
+            "use); delete tensors, work in smaller pieces, or ask the server's operator for more"
         )

@@ -62,9 +62,9 @@ class Allocator:
         """Count `size` bytes, which the caller takes elsewhere, against the limit."""
         if self.allocated + size > self.limit:
             raise OutOfMemoryError(
-                f"needs {format_bytes(size)}, but {format_bytes(self.allocated)} of the "
-                f"server's {format_bytes(self.limit)} is in use; delete tensors, work in "
-                "smaller pieces, or raise the memory limit (OPWIRE_MEMORY_LIMIT)"
+                f"needs {format_bytes(size)}, more than is left of the server's "
+                f"{format_bytes(self.limit)} ({format_bytes(self.allocated)} is in use); delete "
+                "tensors, work in smaller pieces, or raise the memory limit (OPWIRE_MEMORY_LIMIT)"
             )
         self.allocated += size
         self.peak = max(self.peak, self.allocated)
