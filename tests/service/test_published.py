@@ -1,6 +1,7 @@
 """Tensors that the server keeps on disk."""
 
 import hashlib
+import signal
 import threading
 import time
 
@@ -126,3 +127,25 @@ def test_a_kill_during_a_publish_leaves_a_whole_value(tmp_path, monkeypatch):
         assert values in ({returned}, {returned + 1})
         opwire.publish("other", {})
         assert not drafts.exists()
+
+
+def test_ctrl_c_during_a_lookup_leaves_no_handles(tenant, monkeypatch):
+    opwire.publish("w", {"w": opwire.ones(MIB, opwire.uint8)})
+    transport = opwire.current_context().transport
+    lookup, answered = transport.lookup, threading.Event()
+
+    def interrupted(request):
+        found = lookup(request)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        answered.wait(10)
+        return found
+
+    monkeypatch.setattr(transport, "lookup", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            opwire.lookup("w")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        answered.set()
+    eventually(lambda: opwire.memory_stats()["buffers"] == 0)

@@ -1,6 +1,7 @@
 """Tensors that the server keeps on its own disk, across contexts and restarts."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from opwire.array_api.catalog import api
 from opwire.array_api.conversion import asarray
 from opwire.array_api.reading import operand_of
 from opwire.array_api.tensor import Tensor, TensorLike
+from opwire.runtime.awaiting import to_its_end
 from opwire.runtime.buffers import ReadOnlyBuffer
 from opwire.runtime.context import Context
 from opwire.runtime.streams import current_stream
@@ -53,6 +55,11 @@ def lookup(name: str, *, device: Context | None = None) -> dict[str, Tensor]:
     context = context_for(device)
     request = Lookup(_checked(name), context.next_handle_block())
     context.batcher.reply_to(context.batcher.send(context.stream_number()))  # pending frees first
+    # Every handle gets a tensor, which frees it, even if the caller has given up by then.
+    return to_its_end(partial(_found, context, request))
+
+
+def _found(context: Context, request: Lookup) -> dict[str, Tensor]:
     found = context.transport.lookup(request).tensors
     tensors = {}
     for handle, (key, message) in enumerate(found.items(), request.first_handle):

@@ -53,6 +53,11 @@ def _waiters(_process: int) -> _Waiters:
     return _Waiters()
 
 
+def to_its_end(call: Callable[[], Result]) -> Result:
+    """Wait for a call on another thread, where Ctrl-C cannot cut it short."""
+    return _waiters(getpid()).submit(call).result()
+
+
 async def awaited(context: Context, wait: Callable[[], Result]) -> Result:
     """Run a call that waits on another thread, on the caller's stream."""
     import asyncio  # noqa: PLC0415  (slow to load, and a caller has loaded it already)
