@@ -5,6 +5,7 @@ import math
 from collections import deque
 from contextlib import suppress
 from functools import partial
+from time import perf_counter
 
 import msgspec
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
@@ -22,6 +23,7 @@ router = APIRouter()
 # The number of the reply to a message that could not be read.
 _UNKNOWN_BATCH = -1
 _CHECK_SECONDS = 1.0
+_TURN_SECONDS = 0.001
 
 
 @router.websocket("/v1/contexts/{context}/socket")
@@ -52,6 +54,7 @@ async def exchange_batches(socket: WebSocket, context: str) -> None:
             await socket.send(_message(*outbox.popleft()))
 
     async def take_batches() -> None:
+        paused_at = perf_counter()
         with suppress(WebSocketDisconnect):
             while (message := await socket.receive())["type"] == "websocket.receive":
                 msgpack, number = message.get("bytes") is not None, _UNKNOWN_BATCH
@@ -71,6 +74,10 @@ async def exchange_batches(socket: WebSocket, context: str) -> None:
                 await empty_outbox()
                 if isinstance(reply, Reply):
                     stay_awake()
+                # Nothing above has to suspend while this socket has batches waiting.
+                if perf_counter() - paused_at > _TURN_SECONDS:
+                    await asyncio.sleep(0)
+                    paused_at = perf_counter()
 
     async def send_late_replies() -> None:
         with suppress(WebSocketDisconnect, RuntimeError):

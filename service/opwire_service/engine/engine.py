@@ -10,7 +10,7 @@ from opwire_kernels.devices import open_device
 from opwire_service.engine.allocator import Allocator
 from opwire_service.engine.context import Context
 from opwire_service.engine.heap import trim_heap
-from opwire_service.engine.scheduler import Scheduler
+from opwire_service.engine.scheduler import Traffic
 from opwire_service.engine.settings import EngineSettings
 from opwire_service.engine.tenancy import OPERATOR, Tenancy
 
@@ -25,7 +25,7 @@ class Engine:
         self.device = open_device(settings.device)
         self.allocator = Allocator(int(settings.memory_limit))
         self.tenancies: dict[str, Tenancy] = {}
-        self._running: dict[int, Scheduler] = {}
+        self._traffic = Traffic()
         self._lock = threading.Lock()
         self._version = version("opwire")
         self._started = self._busy_at = time.monotonic()
@@ -35,7 +35,7 @@ class Engine:
     def tenancy(self, name: str = OPERATOR) -> Tenancy:
         with self._lock:
             if name not in self.tenancies:
-                parts = (self.settings, self.device, self.allocator, self._running)
+                parts = (self.settings, self.device, self.allocator, self._traffic)
                 self.tenancies = {**self.tenancies, name: Tenancy(name, *parts)}
             return self.tenancies[name]
 

@@ -34,6 +34,14 @@ class Progress(Enum):
     STARVED = auto()
 
 
+class Scope(Enum):
+    """Which steps a thread may run."""
+
+    SMALL = auto()
+    QUICK = auto()
+    ALL = auto()
+
+
 class Stream:
     def __init__(self) -> None:
         self.jobs: deque[Job] = deque()
@@ -86,11 +94,12 @@ class Job:
         (touched, changed), (other_touched, other_changed) = self.footprint, other.footprint
         return not (touched.isdisjoint(other_changed) and changed.isdisjoint(other_touched))
 
-    def advance(self, account: Account, deadline: float, *, quick_only: bool) -> Progress:
+    def advance(self, account: Account, deadline: float, scope: Scope) -> Progress:
         steps, profiled, now = self.steps, self.batch.profile, perf_counter()
         while steps and not self.cancelled:
-            step = steps[0]
-            if (quick_only and not step.pace.quick) or now > deadline:
+            step, completed = steps[0], False
+            allowed = step.small or scope is Scope.ALL or (scope is Scope.QUICK and step.pace.quick)
+            if not allowed or now > deadline:
                 return Progress.PAUSED
             try:
                 for source in step.inputs:
@@ -98,6 +107,7 @@ class Job:
                         break
                 else:
                     step.run(account)
+                    completed = True
             except Exception as error:
                 if isinstance(error, MemoryError) and self._starved is not step:
                     self._starved = step
@@ -106,7 +116,9 @@ class Job:
                     return Progress.STARVED
                 self._fail(step, _failure(step, error))
             began, now, pace = now, perf_counter(), step.pace
-            pace.quick = now - began < pace.quick_seconds
+            # A step that fails early says nothing of how long it would take.
+            if not step.small and (completed or pace.quick):
+                pace.note(now - began, on_arrival=scope is Scope.QUICK)
             pace.usage.calls += 1
             pace.usage.seconds += now - began
             if profiled:

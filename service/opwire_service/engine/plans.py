@@ -1,6 +1,5 @@
 """Checks each distinct signature once, and keeps the kernel's plan for it."""
 
-import math
 import threading
 from collections import defaultdict
 from typing import NamedTuple
@@ -21,6 +20,8 @@ SMALL_BYTES = 64 * 1024
 _SMALL_WORK = 2**21
 # A hand-off would still add a good part to these. The bound on work holds whatever the values are.
 _QUICK_SECONDS, _QUICK_WORK = 0.002, 2**30
+# A call that was taken for quick and ran this many times longer depends on its values.
+_OVERRUN = 16
 _MOST_CACHED_BYTES = 64 * 2**20
 # About what a plan's objects take, besides its tables, and for each byte of its signature.
 _PLAN_BYTES, _BYTES_PER_SIGNATURE_BYTE = 4096, 8
@@ -40,14 +41,19 @@ class Usage:
 
 
 class Pace:
-    """Whether a call is quick enough to run where it arrives, going by its last run."""
+    """Whether a call that is not small is quick enough to run on arrival, by its last run."""
 
     __slots__ = ("quick", "quick_seconds", "usage")
 
     def __init__(self, usage: Usage, quick_seconds: float) -> None:
         self.usage = usage
         self.quick_seconds = quick_seconds
-        self.quick = quick_seconds == math.inf
+        self.quick = False
+
+    def note(self, seconds: float, *, on_arrival: bool) -> None:
+        if on_arrival and seconds > _OVERRUN * self.quick_seconds:
+            self.quick_seconds = 0
+        self.quick = seconds < self.quick_seconds
 
 
 class Planned(NamedTuple):
@@ -101,8 +107,7 @@ class Plans(dict[bytes, Planned]):
         touched += plan.temporaries + plan.scratch if plan else 0
         size = _PLAN_BYTES + _BYTES_PER_SIGNATURE_BYTE * len(encoded) + (plan.tables if plan else 0)
         small = touched <= SMALL_BYTES and work <= _SMALL_WORK
-        quick_seconds = math.inf if small else _QUICK_SECONDS if work <= _QUICK_WORK else 0
-        pace = Pace(self.usage[call.primitive.name], quick_seconds)
+        pace = Pace(self.usage[call.primitive.name], _QUICK_SECONDS if work <= _QUICK_WORK else 0)
         return Planned(call, plan, small, pace, size)
 
     def _refusal(self, work: int) -> Plan:

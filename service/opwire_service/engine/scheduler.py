@@ -4,6 +4,7 @@ Each tenant has workers of its own, so none waits for another's long operator. W
 running too, a tenant runs one stream at a time, and the system shares the cores evenly among them.
 """
 
+import math
 import threading
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -14,16 +15,34 @@ import numpy as np
 
 from opwire_kernels.host import usable_cpus
 from opwire_service.engine.account import Account
-from opwire_service.engine.jobs import Job, Progress, Stream
+from opwire_service.engine.jobs import Job, Progress, Scope, Stream
 
 _SLICE_SECONDS = 0.001
 _MOST_WORKERS = 16
+_ALONE_SECONDS = 0.1
+
+
+class Traffic:
+    """What the schedulers of all tenants know of each other."""
+
+    def __init__(self) -> None:
+        # The scheduler of each worker that is at work.
+        self.running: dict[int, Scheduler] = {}
+        self._latest: object = None
+        self._latest_at = self._other_at = -math.inf
+
+    def arrives_alone(self, sender: object, now: float) -> bool:
+        """Note work from `sender`, and say whether nobody else has sent any of late."""
+        if sender != self._latest:
+            self._latest, self._other_at = sender, self._latest_at
+        self._latest_at = now
+        return now - self._other_at > _ALONE_SECONDS
 
 
 class Scheduler:
-    def __init__(self, account: Account, running: dict[int, "Scheduler"]) -> None:
-        """All tenants share `running`: the scheduler of each thread that is at work."""
-        self._running = running
+    def __init__(self, account: Account, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self._running = traffic.running
         self._turn = threading.Lock()
         # One to spare, so that small calls get through while large ones fill the cores.
         workers = min(usable_cpus(), _MOST_WORKERS) + 1
@@ -47,11 +66,16 @@ class Scheduler:
             job.stream.jobs.append(job)
             return self._activate(job.stream)
 
-    def start(self, stream: Stream) -> None:
-        """Run quick steps on this thread for one slice, and leave the rest to the workers."""
-        more = True
+    def start(self, job: Job, context_id: str) -> None:
+        """Run small steps on this thread for one slice, and leave the rest to the workers.
+
+        Quick steps too, unless others could be waiting for this thread meanwhile.
+        """
+        stream, more = job.stream, True
         try:
-            more = self._run_slice(stream, quick_only=True)
+            sender = (context_id, job.batch.stream)
+            alone = bool(job.steps) and self._traffic.arrives_alone(sender, perf_counter())
+            more = self._run_slice(stream, Scope.QUICK if alone else Scope.SMALL)
         finally:
             if more:
                 self._ready.put(stream)
@@ -79,15 +103,15 @@ class Scheduler:
     def _take_turn(self, stream: Stream) -> bool:
         crowded = any(other is not self for other in list(self._running.values()))
         with self._turn if crowded else nullcontext():
-            return self._run_slice(stream, quick_only=False)
+            return self._run_slice(stream, Scope.ALL)
 
     @np.errstate(all="ignore")
-    def _run_slice(self, stream: Stream, *, quick_only: bool) -> bool:
+    def _run_slice(self, stream: Stream, scope: Scope) -> bool:
         """Whether the stream has more that it could run now."""
         deadline = perf_counter() + _SLICE_SECONDS
         while True:
             job = stream.jobs[0]
-            progress = job.advance(self._account, deadline, quick_only=quick_only)
+            progress = job.advance(self._account, deadline, scope)
             if progress is Progress.PAUSED:
                 return True
             if progress is Progress.FINISHED:

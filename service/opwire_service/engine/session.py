@@ -55,7 +55,7 @@ class Session:
             self._unfinished[batch.number] = job
             self._next_number += 1
         if must_start:
-            self._scheduler.start(job.stream)
+            self._scheduler.start(job, self.context.id)
 
     def watch(self, number: int, watcher: Watcher) -> Reply | bool:
         """The batch's reply if it has one. Else whether `watcher` will be called with it."""

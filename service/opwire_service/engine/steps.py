@@ -1,6 +1,5 @@
 """The steps of a job. Each takes all the memory it needs before it writes anything."""
 
-import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -43,7 +42,7 @@ class _Base:
     outputs: Sequence[Buffer] = ()
     targets: Sequence[Source] = ()
     site = 0
-    pace = Pace(Usage(), math.inf)  # of no primitive
+    pace = Pace(Usage(), 0)  # of no primitive
 
     @property
     def demand(self) -> int:

@@ -10,7 +10,7 @@ from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import Allocator
 from opwire_service.engine.context import LOST, Context
 from opwire_service.engine.plans import Plans
-from opwire_service.engine.scheduler import Scheduler
+from opwire_service.engine.scheduler import Scheduler, Traffic
 from opwire_service.engine.session import Session
 from opwire_service.engine.settings import EngineSettings
 from opwire_service.engine.weights import Weights
@@ -36,12 +36,12 @@ class Tenancy:
         settings: EngineSettings,
         device: Device,
         pool: Allocator,
-        running: dict[int, Scheduler],
+        traffic: Traffic,
     ) -> None:
         self.name = name
         self.account = Account(pool)
         self.plans = Plans(device, self.account, settings.work_limit)
-        self.scheduler = Scheduler(self.account, running)
+        self.scheduler = Scheduler(self.account, traffic)
         self.weights = Weights(settings.state_dir / "published" / name, self.account)
         self.sessions: dict[str, Session] = {}
         # Requests that are being served on threads: calls by name, publishing and planning.
