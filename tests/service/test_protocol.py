@@ -232,3 +232,10 @@ def test_only_health_and_the_description_are_open(server, client):
 def test_another_protocol_version_is_named(http):
     response = http.post("/v1/contexts", json={"protocol": 99})
     assert "protocol 99" in response.json()["error"]["message"]
+
+
+def test_the_later_of_two_overlapping_targets_wins(client):
+    three = {"dtype": "float32", "shape": [3]}
+    operands = [[1, 1], 1, inline(5, 6, 7), inline(8, 9, 10)]
+    client.run(instructions=[call("copy_into", [three] * 4, operands, [])])
+    assert client.read(1) == [8, 9, 10, 7]
