@@ -100,13 +100,14 @@ def plan_grouped(
     """
     if math.prod(weight.shape[2:]) > MOST_TERMS:
         return None
-    planned = [plain(x, keeps_strides=True), plain(weight, keeps_strides=True)]
+    source, filters = plain(x, keeps_strides=True), plain(weight, keeps_strides=True)
     loaders: Sequence[Callable[..., object]] = ()
     if weight.shape[1] >= _TILE_FILTERS and can_pair((x, 1), (weight, 2)):
-        planned[:], loaders = zip(paired(x, 1), paired(weight, 2), strict=True)
-    plan = _plan(*planned, bool(biases), out, pairs=bool(loaders), **geometry)
+        (source, load_x), (filters, load_weight) = paired(x, 1), paired(weight, 2)
+        loaders = (load_x, load_weight)
+    plan = _plan(source, filters, bool(biases), out, pairs=bool(loaders), **geometry)
     rest = (*biases, out)
-    return staged(plan, (x, weight, *rest), (*planned, *map(plain, rest)), loaders)
+    return staged(plan, (x, weight, *rest), (source, filters, *map(plain, rest)), loaders)
 
 
 def _plan(

@@ -183,7 +183,8 @@ def _weight_gradient(
     in_place = filters == 1 or min(positions, longest) >= _SHORTEST_DOT
     loaders: Sequence[Callable[..., object]] = ()
     if in_place and filters > 1 and can_pair((x, 0), (y, 0)):
-        planned[:], loaders = zip(paired(x, 0), paired(y, 0), strict=True)
+        (planned[0], load_x), (planned[1], load_y) = paired(x, 0), paired(y, 0)
+        loaders = (load_x, load_y)
     source, samples = planned[0], planned[0].shape[0]
     axes = window_axes(source, y, window, stride, padding, dilation)
     rows = _DOT_ROWS if in_place else _PRODUCT_ROWS
