@@ -1,5 +1,6 @@
 """Serves an engine on a port."""
 
+import asyncio
 import gc
 import math
 import resource
@@ -23,6 +24,8 @@ from opwire_service.engine.engine import Engine
 from opwire_service.engine.heap import use_one_heap
 from opwire_service.logs import configure_logs
 from opwire_service.settings import ServerSettings
+
+_FAREWELL_SECONDS = 2
 
 
 class _Server(uvicorn.Server):
@@ -50,6 +53,16 @@ class _Server(uvicorn.Server):
         if self._state.draining and (self._engine.is_quiet or time.monotonic() > self._drain_until):
             return True
         return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._drop_closing_connections)
+        await super().shutdown(sockets)
+
+    def _drop_closing_connections(self) -> None:
+        """An idle client reads nothing, so it never answers the closing of its TLS session."""
+        for connection in list(self.server_state.connections):
+            if connection.transport.is_closing():
+                connection.transport.abort()
 
 
 def serve(settings: ServerSettings) -> None:
@@ -79,7 +92,7 @@ def serve(settings: ServerSettings) -> None:
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=3,
+            timeout_graceful_shutdown=_FAREWELL_SECONDS + 1,
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_per_message_deflate=False,
             # Clients read only when they wait, so pings would go unanswered. Leases do this job.

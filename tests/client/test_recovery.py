@@ -89,6 +89,8 @@ def test_a_lease_may_be_hours_but_not_past_the_limit(server):
         assert context.transport.info.lease == 600
     with pytest.raises(opwire.LimitError, match="at most 86400"):
         opwire.connect(server.url, server.token, lease=10**6)
+    with pytest.raises(ValueError, match="lease is 0; expected 1 second"):
+        opwire.connect(server.url, server.token, lease=0)
 
 
 def test_after_a_restart_the_context_is_lost_and_a_new_one_works():
@@ -120,7 +122,7 @@ def test_sigterm_lets_work_finish_and_opens_no_contexts():
         assert server.process.wait(20) == 0
 
 
-def test_tls_with_a_private_authority(tmp_path):
+def test_tls_with_a_private_authority(tmp_path, capfd):
     authority, ca, chain = trustme.CA(), tmp_path / "ca.pem", tmp_path / "server.pem"
     authority.cert_pem.write_to_path(ca)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(chain)
@@ -138,3 +140,6 @@ def test_tls_with_a_private_authority(tmp_path):
             with ThreadPoolExecutor(4) as pool:
                 list(pool.map(round_trips, range(4)))
             assert context.transport.uses_websocket
+            server.process.terminate()
+            assert server.process.wait() == 0
+    assert '"error"' not in capfd.readouterr().err  # although the idle client said no farewell

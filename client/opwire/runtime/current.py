@@ -46,6 +46,8 @@ def connect(
     REST where that is blocked. `lease` asks for the tensors to outlast that many seconds of
     silence. `ca`, or else OPWIRE_CA, is a PEM file of the authorities to trust for HTTPS.
     """
+    if lease is not None and not lease >= 1:
+        raise ValueError(f"opwire.connect: lease is {lease}; expected 1 second or more")
     url = url or os.environ.get("OPWIRE_URL") or EMBEDDED
     if url == EMBEDDED:
         context = Context(_embedded_transport(engine_settings))

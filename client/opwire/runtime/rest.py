@@ -123,7 +123,7 @@ class Rest:
             raise ServerUnreachableError(
                 f"no opwire server answers at {self.address} ({error or type(error).__name__}). "
                 "Start one there with `opwire serve`; to be reached from another machine it "
-                "needs `--host 0.0.0.0`."
+                "needs `--host 0.0.0.0`. One that has a certificate answers only at https://."
             ) from None
 
     def close(self) -> None:
