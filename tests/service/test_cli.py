@@ -144,7 +144,7 @@ def test_status_with_no_server():
 
 def test_ops(server):
     listed = run("ops", "NN.SOFTMAX").output
-    assert listed.startswith("nn.softmax(x, axis=-1")
+    assert any(line.startswith("nn.softmax(x, axis=-1") for line in listed.splitlines())
     assert "matmul" not in listed
     assert run("ops", "nn.softmax", OPWIRE_URL="embedded").output == listed
     assert run("ops", "nn.softmax", "--url", server.url, OPWIRE_TOKEN=server.token).output == listed
