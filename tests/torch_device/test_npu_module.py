@@ -149,3 +149,18 @@ def test_a_loader_pins_its_batches():
     (batch,) = torch.utils.data.DataLoader([1, 2], batch_size=2, pin_memory=True)
     assert batch.is_pinned()
     assert batch.npu(non_blocking=True).to("cpu", non_blocking=True).tolist() == [1, 2]
+
+
+def test_a_lazy_module_takes_its_shapes_on_the_device():
+    layer = torch.nn.LazyLinear(2).npu()
+    assert layer(torch.ones(3).npu()).is_npu
+    assert layer.weight.shape == (2, 3)
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_data_parallel_uses_the_one_device(device):
+    layer = torch.nn.Linear(2, 1).npu()
+    x = torch.ones(3, 2, device=device, requires_grad=True)
+    torch.nn.DataParallel(layer)(x).sum().backward()
+    assert x.grad.device.type == device
+    assert x.grad.tolist() == layer.weight.tolist() * 3

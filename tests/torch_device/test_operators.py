@@ -155,6 +155,7 @@ def test_layers_train_and_infer(make):
         (torch.optim.AdamW, {"weight_decay": 0.1}),
         (torch.optim.AdamW, {"amsgrad": True, "maximize": True}),
         (torch.optim.Adam, {"weight_decay": 0.1}),
+        (torch.optim.Adagrad, {"lr_decay": 0.1, "weight_decay": 0.1, "maximize": True}),
         (torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
     ],
 )

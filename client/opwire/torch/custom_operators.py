@@ -12,7 +12,8 @@ from opwire.array_api.catalog import ADAPTERS, FUNCTIONS
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.runtime.context import Context
-from opwire.torch.aten.table import call_lowering, raised
+from opwire.torch.aten.gradients import Tensors, recorded
+from opwire.torch.aten.table import Function, call_lowering, raised
 from opwire.torch.device import NAME
 from opwire.torch.npu.devices import require_device
 from opwire.torch.tensors import dtype_of, from_opwire, host_array, to_opwire
@@ -127,7 +128,7 @@ class _Call:
         outputs, rebuild_outputs = flatten((new, written))
         unwritten = [x for n, x in enumerate(inputs) if n not in written]
         pull = partial(_pulled, pullback, rebuild_outputs)
-        new, written = rebuild_outputs(_record(outputs, pull, unwritten, *inputs))
+        new, written = rebuild_outputs(_record(outputs, pull, unwritten, inputs))
         for n, values in written.items():
             inputs[n].copy_(values)
         return rebuilds[0](new.get(n, x) for n, x in enumerate(self._raised(others)))
@@ -140,7 +141,7 @@ class _Call:
 
         results, rebuild = self._evaluate(self.lowered)
         return rebuild(
-            _record([to_opwire(x)], refuse, (), *inputs)[0] if _is_inexact(ours) else x
+            _record([to_opwire(x)], refuse, (), inputs)[0] if _is_inexact(ours) else x
             for ours, x in zip(results, self._raised(results), strict=True)
         )
 
@@ -169,27 +170,14 @@ def _is_inexact(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype in dtypes.INEXACT
 
 
-def _pulled(pullback: Callable[[Any], Any], rebuild: Rebuild, grads: Sequence[torch.Tensor]) -> Any:
+def _pulled(pullback: Callable[[Any], Any], rebuild: Rebuild, *grads: torch.Tensor) -> Any:
     return tuple(map(from_opwire, pullback(rebuild(map(to_opwire, grads)))))
 
 
-class _Recorded(torch.autograd.Function):
-    """Ties results that are already made to their inputs."""
-
-    @staticmethod
-    def forward(ctx: Any, outputs: list[Tensor], pull: Any, unwritten: Any, *_: Any) -> Any:
-        ctx.pull = pull
-        # PyTorch then refuses a second backward, or one after an input has changed.
-        ctx.save_for_backward(*unwritten)
-        return tuple(map(from_opwire, outputs))
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        pull, _ = ctx.pull, ctx.saved_tensors
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.pull = None  # or its tensors would live as long as the loss does
-        return None, None, None, *pull(grads)
-
-
-_record: Callable[..., Any] = _Recorded.apply
+def _record(outputs: list[Tensor], pull: Function, saved: Tensors, inputs: Tensors) -> Any:
+    """Tie results that are already made to their inputs, with a first derivative only."""
+    # The function may draw or write, so its tape is kept where a pure one would be run again.
+    once = torch.autograd.function.once_differentiable(lambda _, *grads: pull(*grads))
+    return recorded(
+        lambda: tuple(map(from_opwire, outputs)), lambda grads, _: once(None, *grads), saved, inputs
+    )

@@ -1,6 +1,7 @@
 """Claims PyTorch's one slot for an outside device."""
 
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -17,8 +18,14 @@ if not torch.__version__.startswith(f"{SUPPORTED_VERSION}."):
 def register(module: ModuleType) -> None:
     """Name the device, with `module` as `torch.npu`."""
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, module)
-    # Backward then runs in the caller's thread, and so in its context and on its stream.
-    torch.autograd.set_multithreading_enabled(False)
+    # So that `.npu()` takes a lazy module, whose parameters have no shapes yet.
+    lazy: Any = torch.nn.parameter.UninitializedTensorMixin
+    lazy._allowed_methods.append(getattr(torch.Tensor, NAME))
+    # Backward then runs in the caller's thread, and so in its context and on its stream. The
+    # setting is each thread's own, so it is made around every call.
+    autograd: Any = torch.autograd
+    in_this_thread = autograd.set_multithreading_enabled(False)
+    autograd._engine_run_backward = in_this_thread(autograd._engine_run_backward)
     # The transformer layers' shortcut for inference needs nested tensors, which the device lacks.
     torch.backends.mha.set_fastpath_enabled(False)
 

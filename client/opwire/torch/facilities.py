@@ -78,7 +78,19 @@ def _record_any_stream(x: torch.Tensor, stream: Any) -> None:
         _record_stream(x, stream)
 
 
+def _scatter(x: torch.Tensor, devices: list[int], *_: Any) -> list[torch.Tensor]:
+    for device in devices:
+        require_device(device)
+    return [x.to(DEVICE)]
+
+
+def _gather(parts: list[torch.Tensor], dim: int, destination: int) -> torch.Tensor:
+    return torch.cat(parts, dim).to("cpu" if destination == -1 else DEVICE)
+
+
 def register() -> None:
+    if not torch.cuda.is_available():  # then `DataParallel` chooses this device, and calls these
+        vars(torch._C).update(_scatter=_scatter, _gather=_gather)
     vars(torch)["Generator"] = Generator
     methods = {
         "pin_memory": _pin_memory,

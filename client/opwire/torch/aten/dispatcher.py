@@ -86,9 +86,11 @@ def _derived(op: Operator) -> Function:
     if pure is not None and (pure in LOWERINGS or pure in KERNELS or pure in decomposition_table):
         return partial(_into_out if out_names(op) else _in_place, op, _values_of(pure))
     if op in decomposition_table:
-        return partial(_decomposed, op)
+        return partial(_decomposed, op, decomposition_table[op])
     if pure is not None and not out_names(op):
-        return partial(_in_place, op, lambda args, kwargs: to_opwire(pure(*args, **kwargs)))
+        # PyTorch makes some pure forms out of the in-place one, which would lead back here.
+        copied = partial(_in_place, op, lambda args, kwargs: to_opwire(pure(*args, **kwargs)))
+        return partial(_decomposed, op, copied)
     return partial(_missing, pure or op)
 
 
@@ -159,13 +161,13 @@ def _store(target: torch.Tensor, result: Tensor) -> None:
     write(target, cast(result, dtype_of(target.dtype)))
 
 
-def _decomposed(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+def _decomposed(op: Operator, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     running = _nesting.operators
     if running.count(op) >= _MAX_NESTING:
         _missing(op)
     running.append(op)
     try:
-        return decomposition_table[op](*args, **kwargs)
+        return function(*args, **kwargs)
     finally:
         running.pop()
 

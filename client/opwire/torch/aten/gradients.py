@@ -1,7 +1,8 @@
 """Lets PyTorch's autograd use opwire's derivative rules, where its own formula does not apply."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
@@ -10,37 +11,63 @@ from opwire.array_api.tensor import Tensor
 from opwire.torch.aten.table import Function, call_lowering, raised
 from opwire.transforms import vjp
 
+Tensors: TypeAlias = Sequence[torch.Tensor]
+# From the gradients of a step's results, and the tensors that it saved, to those of its inputs.
+Pull: TypeAlias = Callable[[Tensors, Tensors], Tensors]
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: Callable[[], Any], pull: Pull, saved: Tensors, *_: Any) -> Any:
+        ctx.pull = pull
+        # PyTorch then refuses a second backward, or one after any of these has changed.
+        ctx.save_for_backward(*saved)
+        return results()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        pull, saved = ctx.pull, ctx.saved_tensors
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.pull = None  # or its tensors would live as long as the loss does
+        return None, None, None, *pull(grads, saved)
+
+
+def recorded(results: Callable[[], Any], pull: Pull, saved: Tensors, inputs: Tensors) -> Any:
+    """What `results` returns, as one step of autograd's graph from `inputs`."""
+    return _Step.apply(results, pull, saved, *inputs)  # type: ignore[no-untyped-call]
+
+
+def is_transformed() -> bool:
+    """Whether forward mode or `torch.func` is at work. A recorded step refuses both."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
 
 def pulled_back(function: Function, grad: Any, *inputs: Tensor) -> Any:
     """The gradient of each input, given that of the function's result."""
     return vjp(function, *inputs)[1](grad)
 
 
-class _Differentiated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, function: Function, *inputs: torch.Tensor) -> Any:
-        ctx.function = function
-        ctx.save_for_backward(*inputs)
+def differentiated(function: Function, *inputs: torch.Tensor) -> Any:
+    """Call a pure function of opwire tensors on PyTorch's, with derivatives of every order."""
+
+    def results() -> Any:
         return raised(call_lowering(function, inputs, {}))
 
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        count = len(grads)
-
-        def transposed(*operands: Tensor) -> Any:
-            grad = operands[0] if count == 1 else operands[:count]
-            results = tuple(pulled_back(ctx.function, grad, *operands[count:]))
-            return results[0] if len(results) == 1 else results
-
-        results = differentiated(transposed, *grads, *ctx.saved_tensors)
-        return None, *(results if isinstance(results, tuple) else [results])
-
-
-def differentiated(function: Callable[..., Any], *inputs: torch.Tensor) -> Any:
-    """Call a function of opwire tensors on PyTorch's, as one step of autograd's graph."""
-    # In forward mode `apply` refuses a tangent, which the shorter way would drop.
+    # The shorter way would drop a tangent.
     if forward_ad._current_level >= 0 or (
         torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     ):
-        return _Differentiated.apply(function, *inputs)  # type: ignore[no-untyped-call]
-    return raised(call_lowering(function, inputs, {}))
+        return recorded(results, partial(_recomputed, function), inputs, inputs)
+    return results()
+
+
+def _recomputed(function: Function, grads: Tensors, inputs: Tensors) -> Any:
+    count = len(grads)
+
+    def transposed(*operands: Tensor) -> Any:
+        grad = operands[0] if count == 1 else operands[:count]
+        results = tuple(pulled_back(function, grad, *operands[count:]))
+        return results[0] if len(results) == 1 else results
+
+    results = differentiated(transposed, *grads, *inputs)
+    return results if isinstance(results, tuple) else [results]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from opwire.torch.aten.table import composite, operators
+from opwire.torch.aten.table import composite, kernel, operators
 
 # PyTorch decomposes these, but not their backward operators.
 for _name in ("grid_sampler_2d", "multi_margin_loss", "multilabel_margin_loss_forward"):
@@ -36,6 +36,32 @@ def _gru_cell(
     reset, keep = (fresh[0] + old[0]).sigmoid(), (fresh[1] + old[1]).sigmoid()
     candidate = (fresh[2] + reset * old[2]).tanh()
     return candidate + keep * (state - candidate), candidate
+
+
+@composite("_weight_norm")
+def _weight_norm(direction: torch.Tensor, length: torch.Tensor, dim: int = 0) -> Any:
+    wide = direction.to(torch.promote_types(direction.dtype, torch.float32))
+    scaled = wide * (length / torch.norm_except_dim(wide, 2, dim))
+    return scaled.to(torch.result_type(direction, length))
+
+
+@kernel("rrelu_with_noise")
+def _rrelu(
+    x: torch.Tensor,
+    slopes: torch.Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> Any:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+    return x * slopes.uniform_(lower, upper, generator=generator).masked_fill_(x > 0, 1)
+
+
+@kernel("rrelu_with_noise_")
+def _rrelu_in_place(x: torch.Tensor, *args: Any) -> Any:
+    return x.copy_(_rrelu(x, *args))
 
 
 @composite("_cdist_forward")

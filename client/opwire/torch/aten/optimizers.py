@@ -103,6 +103,32 @@ def _sgd(
         _store([parameter], [old - number(lr, old.dtype).reshape(()) * step], found_inf)
 
 
+@lowering("_fused_adagrad_ _fused_adagrad_.tensor_lr")
+def _adagrad(
+    parameters: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    sums: Sequence[Tensor],
+    steps: Sequence[Tensor],
+    *,
+    lr: Operand,
+    lr_decay: float,
+    weight_decay: float,
+    eps: float,
+    maximize: bool,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+) -> None:
+    _unscale(grads, grad_scale, found_inf)
+    for parameter, grad, squares, count in zip(parameters, grads, sums, steps, strict=True):
+        old, step = widened(parameter), widened(-grad if maximize else grad)
+        if weight_decay:
+            step = step + weight_decay * old
+        total = widened(squares) + step * step
+        rate = number(lr, old.dtype) / (1 + (number(count, old.dtype) - 1) * lr_decay)
+        moved = old - rate.reshape(()) * step / (xp.sqrt(total) + eps)
+        _store([parameter, squares], [moved, total], found_inf)
+
+
 @lowering("_amp_foreach_non_finite_check_and_unscale_")
 def _check_and_unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
     for grad in grads:

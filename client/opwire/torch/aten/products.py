@@ -13,7 +13,7 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_broadcasts_to, require_rank
 from opwire.torch.aten.elementwise import multiply
-from opwire.torch.aten.gradients import differentiated
+from opwire.torch.aten.gradients import differentiated, is_transformed
 from opwire.torch.aten.operands import number
 from opwire.torch.aten.table import aten, composite, lowering
 from opwire.torch.tensors import to_opwire
@@ -117,7 +117,8 @@ def _attention(
 ) -> Any:
     operands = (query, key, value)
     usual = query.is_floating_point() and query.dtype is key.dtype is value.dtype
-    if dropout_p or not usual or (attn_mask is not None and (is_causal or attn_mask.requires_grad)):
+    plain_mask = attn_mask is None or not (is_causal or attn_mask.requires_grad)
+    if dropout_p or not usual or not plain_mask or is_transformed():
         return aten.scaled_dot_product_attention.default.decompose(
             *operands, attn_mask, dropout_p, is_causal, **options
         )

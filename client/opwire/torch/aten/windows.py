@@ -4,6 +4,8 @@ import math
 from functools import partial
 from typing import Any
 
+import torch
+
 import opwire.array_api as xp
 from opwire import nn, prims
 from opwire.array_api.dispatch import bind
@@ -14,9 +16,9 @@ from opwire.nn.pooling import pooling_attrs
 from opwire.prims import dtypes
 from opwire.prims.core import require_dtype, require_rank, require_same_dtype
 from opwire.prims.layout import Shape
-from opwire.torch.aten.gradients import pulled_back
+from opwire.torch.aten.gradients import differentiated, is_transformed, pulled_back
 from opwire.torch.aten.indexing import checked
-from opwire.torch.aten.table import Function, lowering
+from opwire.torch.aten.table import Function, aten, composite, lowering
 from opwire.torch.tensors import memory_order
 from opwire.transforms import jvp
 
@@ -90,10 +92,19 @@ def _max_pool2d(x: Tensor, *geometry: Any) -> Tensor:
     return _laid_out_as(x, pooled)
 
 
-@lowering("max_pool2d_backward")
-def _max_pool2d_backward(grad: Tensor, x: Tensor, *geometry: Any) -> Tensor:
+def _to_the_maxima(geometry: Any, grad: Tensor, x: Tensor) -> Tensor:
     batch, grad = (t if t.ndim == 4 else t[None] for t in (x, grad))
     return bind(prims.max_pool_scatter, batch, grad, **_pooling(batch, *geometry)).reshape(x.shape)
+
+
+@composite("max_pool2d_backward")
+def _max_pool2d_backward(grad: torch.Tensor, x: torch.Tensor, *geometry: Any) -> Any:
+    if is_transformed():
+        _, indices = aten.max_pool2d_with_indices(x, *geometry)
+        spread = grad.new_zeros(x.shape).flatten(-2)
+        return spread.scatter_add(-1, indices.flatten(-2), grad.flatten(-2)).view(x.shape)
+    windows = [tuple(part) if isinstance(part, list) else part for part in geometry]
+    return differentiated(partial(_to_the_maxima, windows), grad, x)
 
 
 def _positions(x: Tensor, rank: int) -> Tensor:
