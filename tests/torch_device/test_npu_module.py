@@ -157,6 +157,7 @@ def test_a_lazy_module_takes_its_shapes_on_the_device():
     assert layer.weight.shape == (2, 3)
 
 
+@pytest.mark.filterwarnings("ignore:Using -1 to represent CPU")  # PyTorch's own call
 @pytest.mark.parametrize("device", ["cpu", "npu"])
 def test_data_parallel_uses_the_one_device(device):
     layer = torch.nn.Linear(2, 1).npu()
@@ -164,3 +165,16 @@ def test_data_parallel_uses_the_one_device(device):
     torch.nn.DataParallel(layer)(x).sum().backward()
     assert x.grad.device.type == device
     assert x.grad.tolist() == layer.weight.tolist() * 3
+
+
+def test_moving_a_module_keeps_its_parameters_tied_and_in_their_optimizer():
+    model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3, bias=False))
+    weight = model[1].weight = torch.nn.init.ones_(model[0].weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+    for device in ("cpu", "npu", "cpu"):  # the gradient moves too, and adds up
+        model.to(device)(torch.tensor(0, device=device)).sum().backward()
+    model.npu()
+    optimizer.step()
+    assert model[0].weight is model[1].weight is weight
+    assert weight.is_npu
+    assert weight.tolist() == [[-2, -2], [0.25, 0.25], [0.25, 0.25]]

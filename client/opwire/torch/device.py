@@ -19,8 +19,8 @@ def register(module: ModuleType) -> None:
     """Name the device, with `module` as `torch.npu`."""
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, module)
     # So that `.npu()` takes a lazy module, whose parameters have no shapes yet.
-    lazy: Any = torch.nn.parameter.UninitializedTensorMixin
-    lazy._allowed_methods.append(getattr(torch.Tensor, NAME))
+    parameters: Any = torch.nn.parameter
+    parameters.UninitializedTensorMixin._allowed_methods.append(getattr(torch.Tensor, NAME))
     # Backward then runs in the caller's thread, and so in its context and on its stream. The
     # setting is each thread's own, so it is made around every call.
     autograd: Any = torch.autograd

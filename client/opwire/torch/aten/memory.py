@@ -15,7 +15,7 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, dense
 from opwire.torch.aten.operands import Operand
-from opwire.torch.aten.table import KERNELS, kernel, lowering, operators
+from opwire.torch.aten.table import KERNELS, composite, kernel, lowering, operators
 from opwire.torch.device import NAME, require_index
 from opwire.torch.tensors import (
     CPU_KEYS,
@@ -75,6 +75,12 @@ def empty(size: Sequence[int], *, memory_format: Any = None, **options: Any) -> 
 @kernel("_efficientzerotensor")
 def _efficient_zeros(size: Sequence[int], **options: Any) -> torch.Tensor:
     return empty(size, **options).zero_()
+
+
+@composite("_has_compatible_shallow_copy_type")
+def _can_take_data_of(x: torch.Tensor, other: torch.Tensor) -> bool:
+    """Else `Module.to` makes new parameters: tied ones part, and optimisers keep the old ones."""
+    return all(t.layout is torch.strided and t.device.type in ("cpu", NAME) for t in (x, other))
 
 
 @kernel("set_")
