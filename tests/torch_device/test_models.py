@@ -77,13 +77,15 @@ def test_greedy_generation_gives_the_same_tokens(remote):
 def test_ten_adamw_steps_follow_the_cpu(remote, name):
     def losses(device):
         model, given = load(name, device), inputs(name, device)
+        if name == GPT2:  # only the last token's scores are used, and it attends to all the rest
+            given |= {"logits_to_keep": 1, "use_cache": False}
         labels = torch.tensor([3, 7], device=device)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=name != MINILM)
         seen = []
         for _ in range(10):
             output = model(**given)[0]
             loss = torch.nn.functional.cross_entropy(
-                output[:, 0] if output.ndim == 3 else output, labels
+                output[:, -1] if output.ndim == 3 else output, labels
             )
             loss.backward()
             optimizer.step()
