@@ -1,6 +1,7 @@
 """The checks that every entry of the operator table gets."""
 
 import base64
+import zlib
 
 import numpy as np
 import pytest
@@ -30,11 +31,18 @@ def check(case, dtype, results_of):
             raise
 
 
+def dtypes_through(transport, case):
+    """Kernels differ by dtype and routes do not, so each route to a server gets one of a case's."""
+    if transport.address == "embedded":
+        return case.dtypes
+    # Which one changes from case to case, so that each route carries them all.
+    turn = zlib.crc32(case.id.encode()) + transport.uses_websocket
+    return [case.dtypes[turn % len(case.dtypes)]]
+
+
 @each(CASES)
 def test_values(context, case):
-    # Kernels differ by dtype and routes do not, so the slowest route gets one dtype.
-    slow = context.transport.address != "embedded" and not context.transport.uses_websocket
-    for dtype in case.dtypes[:1] if slow else case.dtypes:
+    for dtype in dtypes_through(context.transport, case):
         check(case, dtype, lambda sample, dtype=dtype: call(case, sample, dtype))
 
 
