@@ -9,8 +9,11 @@ BUILT_FROM := pyproject.toml $(shell find kernels/csrc -type f)
 demo: $(VENV)/installed
 	$(BIN)/opwire demo
 
+# The tests start many processes, each of which would compile the source again wherever
+# PYTHONDONTWRITEBYTECODE is set.
 test: dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/python -m compileall -q client kernels service
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: dev
 	$(BIN)/ruff check .
