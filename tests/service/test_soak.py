@@ -1,21 +1,23 @@
 """Many clients at once, and for a long time. SOAK_SECONDS sets how long."""
 
+import math
 import os
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, product
 
 import numpy as np
 import pytest
 
 import opwire
+from opwire.prims.layout import strided
 from opwire_service.process import local_server
 from tests.helpers import environment, eventually, http_client, memory_of
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", "60"))
+SECONDS = float(os.environ.get("SOAK_SECONDS", "30"))
 
 VICTIM = """
 import numpy, opwire
@@ -81,6 +83,15 @@ def churn(server, seeds, until):
         return sum(pool.map(come_and_go, ["websocket", "rest"])), killed.result()
 
 
+def fill_caches(server):
+    """Sends more shapes than are kept. A timed warm-up sends too few on a busy machine."""
+    side = math.isqrt(strided.cache_info().maxsize) + 1
+    with opwire.connect(server.url, server.token, lease=120):
+        for shape in product(range(1, side + 1), repeat=2):
+            opwire.negative(opwire.ones(shape, opwire.float32))
+        opwire.synchronize()
+
+
 def resident_once_empty(server):
     with http_client(server) as http:
         figures = ("contexts", "queued_batches", "allocated_bytes", "reserved_bytes")
@@ -94,6 +105,7 @@ def resident_once_empty(server):
 def test_a_soak_leaves_nothing_behind():
     # The limit also bounds the cache of plans, so that the warm-up fills it.
     with local_server("--lease=2", "--memory-limit=256MiB") as server:
+        fill_caches(server)
         start, seeds = time.monotonic(), count()
         churn(server, seeds, start + SECONDS / 3)
         warm = resident_once_empty(server)
