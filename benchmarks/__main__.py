@@ -27,7 +27,8 @@ def line(result: Result) -> str:
     peer, floor = result.best_peer, result.seconds.get(FLOOR)
     note = f" ({FLOOR} {milliseconds(floor)} ms)" if floor else ""
     return (
-        f"| {result.row.family} | {result.row.problem}{note} | {milliseconds(result.seconds[OPWIRE])} "
+        f"| {result.row.family} | {result.row.problem}{note} "
+        f"| {milliseconds(result.seconds[OPWIRE])} "
         f"| {peer} | {milliseconds(result.seconds[peer])} | {result.speedup:.2f} |"
     )
 
