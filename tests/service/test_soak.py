@@ -17,7 +17,7 @@ from opwire.prims.layout import strided
 from opwire_service.process import local_server
 from tests.helpers import environment, eventually, http_client, memory_of
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", "30"))
+SECONDS = float(os.environ.get("SOAK_SECONDS", "60"))
 
 VICTIM = """
 import numpy, opwire

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opwire.torch
 from opwire.runtime.batcher import Batcher
+from tests.hub import require_model
 
 RESNET, MINILM, GPT2 = (
     "microsoft/resnet-50",
@@ -32,6 +33,7 @@ class CountReads(TorchDispatchMode):
 
 def load(name, device):
     """In evaluation mode, so with dropout off."""
+    require_model(name)
     model = CLASSES[name].from_pretrained(name).to(device)
     assert {p.device.type for p in model.parameters()} == {device}
     return model
