@@ -102,6 +102,8 @@ def serve(settings: ServerSettings) -> None:
         # Keep pauses short for whoever shares the interpreter with a busy client.
         served_functions()
         gc.freeze()
+        # One batch makes more objects than the default threshold, and none of them in cycles.
+        gc.set_threshold(10_000)
         sys.setswitchinterval(0.001)
         # uvicorn raises the signal again once it has stopped; this lets the clean-up run.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

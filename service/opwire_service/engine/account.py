@@ -76,10 +76,11 @@ class Account:
             return block
 
     def release(self, block: Array, tally: Tally | None = None) -> None:
+        size = len(block)
         with self._lock:
-            self.allocated -= len(block)
+            self.allocated -= size
             if tally is not None:
-                tally.allocated -= len(block)
+                tally.allocated -= size
             self.pool.release(block)
 
     def reserve(self, size: int) -> None:

@@ -49,7 +49,7 @@ def admit(
         raise
     if batch.overflow_flag is not None:
         return [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
-    if batch.free and any(not step.small and step.targets for step in steps):
+    if batch.free and [step for step in steps if not step.small and step.targets]:
         freed = {registry.buffers[handle] for handle in batch.free if handle in registry.buffers}
         return write_directly(steps, freed)
     return steps
@@ -58,15 +58,24 @@ def admit(
 def _step(instruction: Instruction, registry: Registry, plans: Mapping[bytes, Planned]) -> Step:
     planned = plans[bytes(instruction.signature)]
     call = planned.call
-    if len(instruction.inputs) != len(call.inputs) or len(instruction.outputs) != len(call.outputs):
+    operands, handles = instruction.inputs, instruction.outputs
+    if len(operands) != len(call.inputs) or len(handles) != len(call.outputs):
         raise InvalidRequestError(
-            f"{call.primitive.name}: got {len(instruction.inputs)} operands and "
-            f"{len(instruction.outputs)} output handles; "
-            f"expected {len(call.inputs)} and {len(call.outputs)}"
+            f"{call.primitive.name}: got {len(operands)} operands and {len(handles)} output "
+            f"handles; expected {len(call.inputs)} and {len(call.outputs)}"
         )
-    inputs = list(map(registry.resolve, instruction.inputs, call.inputs))
+    # Plain loops, and the usual operand looked up in place: this runs for every instruction.
+    inputs: list[Source] = []
+    for position, layout in enumerate(call.inputs):
+        operand = operands[position]
+        whole = registry.buffers.get(operand) if type(operand) is int else None
+        inputs.append(
+            whole if whole and whole.layout is layout else registry.resolve(operand, layout)
+        )
     if planned.plan is not None:
-        outputs = list(map(registry.create, instruction.outputs, call.outputs))
+        outputs = []
+        for position, layout in enumerate(call.outputs):
+            outputs.append(registry.create(handles[position], layout))
         return Compute(planned, inputs, outputs, instruction.site)
     write = Write(planned, inputs, instruction.site)
     for target in write.targets:

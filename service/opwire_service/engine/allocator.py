@@ -16,7 +16,7 @@ _LEAST_CACHE = 256 * 2**20
 def block_size(nbytes: int) -> int:
     """Round up by at most a sixteenth, so that results of nearly one size share blocks."""
     step = ALIGNMENT if nbytes <= 1024 else min(1 << (nbytes.bit_length() - 5), _COARSEST_STEP)
-    return -(-nbytes // step) * step
+    return (nbytes + step - 1) & -step
 
 
 class Allocator:

@@ -1,6 +1,7 @@
 """The steps of a job. Each takes all the memory it needs before it writes anything."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Protocol
 
 from opwire.wire.messages import Failure
@@ -12,6 +13,8 @@ from opwire_service.engine.buffers import Buffer, Incident, Snapshot, Source
 from opwire_service.engine.overflow import overflowed
 from opwire_service.engine.plans import SMALL_BYTES, Pace, Planned, Usage
 from opwire_service.engine.registry import INCOMPLETE, Filling, Registry
+
+_array_of = attrgetter("array")
 
 
 class Step(Protocol):
@@ -86,9 +89,9 @@ class Compute(_Base):
     def run(self, account: Account) -> None:
         outputs = self.outputs
         out = outputs[0].allocate() if len(outputs) == 1 else tuple(x.allocate() for x in outputs)
-        self._run_kernel(account, [source.array for source in self.inputs], out)
+        self._run_kernel(account, map(_array_of, self.inputs), out)
 
-    def _run_kernel(self, account: Account, arrays: list[Array], out: object) -> None:
+    def _run_kernel(self, account: Account, arrays: Iterable[Array], out: object) -> None:
         run, scratch_bytes, temporaries, _ = self.planned.plan  # type: ignore[misc]
         if not scratch_bytes and temporaries < SMALL_BYTES:
             run(*arrays, out=out)
