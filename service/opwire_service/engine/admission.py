@@ -49,7 +49,7 @@ def admit(
         raise
     if batch.overflow_flag is not None:
         return [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
-    if batch.free and [step for step in steps if not step.small and step.targets]:
+    if batch.free and any(not step.small and step.targets for step in steps):
         freed = {registry.buffers[handle] for handle in batch.free if handle in registry.buffers}
         return write_directly(steps, freed)
     return steps
