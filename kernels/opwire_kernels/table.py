@@ -1,12 +1,25 @@
 """The kernel tables, and the `Plan` that a kernel makes for one call."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout
+
+
+class Packing(NamedTuple):
+    """A quicker way to the same bits, for an input that is used again and again unchanged."""
+
+    position: int
+    # Packings of one form make the same bytes from the same view.
+    form: Hashable
+    nbytes: int
+    # Called as `pack(input, out=bytes)`.
+    pack: Callable[..., object]
+    # Called as the plan's own `run` is, with those bytes in the input's place.
+    run: Callable[..., object]
 
 
 class Plan(NamedTuple):
@@ -23,6 +36,7 @@ class Plan(NamedTuple):
     temporaries: int = 0
     # Bytes of tables that it keeps. `plan_call` fills this in.
     tables: int = 0
+    packing: Packing | None = None
 
 
 class _Tables(threading.local):

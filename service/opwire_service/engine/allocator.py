@@ -1,6 +1,8 @@
 """A caching allocator of aligned blocks, under a limit."""
 
 import threading
+import weakref
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -19,6 +21,21 @@ def block_size(nbytes: int) -> int:
     return (nbytes + step - 1) & -step
 
 
+def _aligned(size: int) -> Array:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % ALIGNMENT
+    return memory[start : start + size]
+
+
+class Forms:
+    """What has been made from one buffer's contents. None marks a form that was asked for once."""
+
+    __slots__ = ("__weakref__", "blocks")
+
+    def __init__(self) -> None:
+        self.blocks: dict[Hashable, Array | None] = {}
+
+
 class Allocator:
     """Hands out uint8 arrays, and keeps returned ones so that their pages stay mapped.
 
@@ -33,6 +50,9 @@ class Allocator:
         self.allocations = 0
         self.lock = threading.RLock()
         self._free: dict[int, list[Array]] = {}
+        # Bytes in forms. Like cached blocks, they fill spare room and give way to tensors.
+        self.derived = 0
+        self._derived_in: weakref.WeakSet[Forms] = weakref.WeakSet()
 
     def allocate(self, size: int) -> Array:
         """A block with arbitrary contents. `size` comes from `block_size`."""
@@ -45,12 +65,28 @@ class Allocator:
             return blocks.pop()
         self.reserve(size)
         try:
-            memory = np.empty(size + ALIGNMENT, np.uint8)
+            return _aligned(size)
         except MemoryError:
             self.unreserve(size)
             raise OutOfMemoryError(f"the server's host refused {format_bytes(size)}") from None
-        start = -memory.__array_interface__["data"][0] % ALIGNMENT
-        return memory[start : start + size]
+
+    def derive(self, size: int, forms: Forms) -> Array | None:
+        """A block for one of `forms`, if that leaves as much room again as was ever in use."""
+        if self.allocated + self.derived + size > self.limit - min(self.peak, self.limit // 2):
+            return None
+        self.trim(self.limit - self.allocated - self.derived - size)
+        try:
+            block = _aligned(size)
+        except MemoryError:
+            return None
+        self.derived += size
+        self._derived_in.add(forms)
+        weakref.finalize(block, self._forget_derived, size).atexit = False
+        return block
+
+    def _forget_derived(self, size: int) -> None:
+        with self.lock:
+            self.derived -= size
 
     def release(self, block: Array) -> None:
         size = len(block)
@@ -68,7 +104,10 @@ class Allocator:
             )
         self.allocated += size
         self.peak = max(self.peak, self.allocated)
-        self.trim(min(self.limit - self.allocated, max(self.peak, _LEAST_CACHE)))
+        while self._derived_in and self.allocated + self.derived > self.limit:
+            self._derived_in.pop().blocks.clear()
+        spare = max(self.limit - self.allocated - self.derived, 0)
+        self.trim(min(spare, max(self.peak, _LEAST_CACHE)))
 
     def unreserve(self, size: int) -> None:
         self.allocated -= size

@@ -16,7 +16,7 @@ from opwire.wire.errors import InvalidRequestError
 from opwire.wire.messages import Failure
 from opwire_kernels.arrays import Array, array_over
 from opwire_service.engine.account import Account, Tally
-from opwire_service.engine.allocator import block_size
+from opwire_service.engine.allocator import Forms, block_size
 
 
 class Incident:
@@ -48,6 +48,7 @@ class Buffer:
         "array",
         "block",
         "layout",
+        "packed",
         "snapshots",
         "storage_format",
         "tally",
@@ -65,6 +66,8 @@ class Buffer:
         # A Failure means that it holds no values; an Incident, that a write to it was skipped.
         self.trouble: Failure | Incident | None = None
         self.snapshots: weakref.WeakSet[Snapshot] | None = None
+        # Forms of its present contents that kernels have asked for.
+        self.packed: Forms | None = None
         # The client buffer's label of that name, for a caller that holds nothing but the handle.
         self.storage_format: tuple[tuple[int, ...], int] | None = None
 
@@ -92,6 +95,7 @@ class Buffer:
 
     def prepare_for_write(self) -> None:
         """Leave the present contents to the downloads that are under way."""
+        self.packed = None
         if self.snapshots:
             spare = Buffer(self.account, self.layout)
             spare.allocate()[...] = self.array

@@ -67,6 +67,7 @@ class Engine:
         """The whole server's figures for its operator, and a tenant's own for the tenant."""
         seen, whole = self.visible_to(viewer), viewer.name == OPERATOR
         memory = self.allocator if whole else viewer.account
+        cached = self.allocator.cached + self.allocator.derived
         return Status(
             version=self._version,
             protocol=PROTOCOL_VERSION,
@@ -78,7 +79,7 @@ class Engine:
             queued_batches=sum(len(tenancy.scheduler.unfinished) for tenancy in seen),
             allocated_bytes=memory.allocated,
             peak_bytes=memory.peak,
-            reserved_bytes=memory.allocated + (self.allocator.cached if whole else 0),
+            reserved_bytes=memory.allocated + (cached if whole else 0),
             limit_bytes=memory.limit,
             uptime_seconds=round(time.monotonic() - self._started, 3),
         )

@@ -11,7 +11,7 @@ from opwire.wire.calls import Call
 from opwire.wire.errors import InvalidRequestError, LimitError
 from opwire.wire.messages import MAX_SIGNATURE_BYTES, Signature
 from opwire_kernels.devices import Device
-from opwire_kernels.table import Plan, plan_call
+from opwire_kernels.table import Plan
 from opwire_kernels.work import work_of
 from opwire_service.engine.account import Account
 
@@ -101,8 +101,7 @@ class Plans(dict[bytes, Planned]):
         if work > self._work_limit:
             plan = self._refusal(work)
         elif call.primitive is not prims.copy_into:
-            tuned = self._device.use_tuned
-            plan = plan_call(call.primitive, call.inputs, call.outputs, call.attrs, use_tuned=tuned)
+            plan = self._device.plan(call.primitive, call.inputs, call.outputs, call.attrs)
         touched = sum(layout.nbytes for layout in (*call.inputs, *call.outputs))
         touched += plan.temporaries + plan.scratch if plan else 0
         size = _PLAN_BYTES + _BYTES_PER_SIGNATURE_BYTE * len(encoded) + (plan.tables if plan else 0)

@@ -1,6 +1,6 @@
 """The steps of a job. Each takes all the memory it needs before it writes anything."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import block_size
 from opwire_service.engine.buffers import Buffer, Incident, Snapshot, Source
 from opwire_service.engine.overflow import overflowed
+from opwire_service.engine.packing import packed_form
 from opwire_service.engine.plans import SMALL_BYTES, Pace, Planned, Usage
 from opwire_service.engine.registry import INCOMPLETE, Filling, Registry
 
@@ -89,10 +90,12 @@ class Compute(_Base):
     def run(self, account: Account) -> None:
         outputs = self.outputs
         out = outputs[0].allocate() if len(outputs) == 1 else tuple(x.allocate() for x in outputs)
-        self._run_kernel(account, map(_array_of, self.inputs), out)
+        self._run_kernel(account, list(map(_array_of, self.inputs)), out)
 
-    def _run_kernel(self, account: Account, arrays: Iterable[Array], out: object) -> None:
-        run, scratch_bytes, temporaries, _ = self.planned.plan  # type: ignore[misc]
+    def _run_kernel(self, account: Account, arrays: list[Array], out: object) -> None:
+        run, scratch_bytes, temporaries, _, packing = self.planned.plan  # type: ignore[misc]
+        if packing and (packed := packed_form(self.inputs[packing.position], packing)) is not None:
+            run, arrays[packing.position] = packing.run, packed
         if not scratch_bytes and temporaries < SMALL_BYTES:
             run(*arrays, out=out)
             return

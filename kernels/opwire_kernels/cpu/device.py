@@ -1,0 +1,24 @@
+"""The device `cpu`: tuned kernels where it has them, and else the reference ones."""
+
+from collections.abc import Sequence
+
+from opwire.prims.core import Attrs, Primitive
+from opwire.prims.layout import Layout
+from opwire_kernels.cpu.native import INSTRUCTION_SET, THREADS
+from opwire_kernels.devices import Device
+from opwire_kernels.table import Plan, plan_call
+
+
+class Cpu(Device):
+    name = "cpu"
+    instruction_set = INSTRUCTION_SET
+    threads = THREADS
+
+    def plan(
+        self,
+        primitive: Primitive,
+        inputs: Sequence[Layout],
+        outputs: tuple[Layout, ...],
+        attrs: Attrs,
+    ) -> Plan:
+        return plan_call(primitive, inputs, outputs, attrs)
