@@ -147,6 +147,7 @@ def through_torch(function):
         args, kwargs = convert((args, kwargs), np.ndarray, torch.tensor)
         return [x.numpy(force=True) for x in leaves(function(*args, **kwargs))]
 
+    reference.torch_function = function  # for timing it without the conversions
     return reference
 
 
