@@ -12,7 +12,7 @@ install(TARGETS _detect DESTINATION opwire_kernels/cpu)
 
 # One module for each instruction set, so that no code runs before the CPU is known to have it.
 function(add_instruction_set name)
-  Python_add_library(_${name} MODULE WITH_SOABI module.c nest.c pool.c ${KERNELS})
+  Python_add_library(_${name} MODULE WITH_SOABI module.c formula.c nest.c pool.c ${KERNELS})
   target_compile_definitions(_${name} PRIVATE INSTRUCTION_SET=${name})
   # Kernels ask for each fused multiply-add, so that their rounding is not up to the optimiser.
   target_compile_options(_${name} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno -Wall)

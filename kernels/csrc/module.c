@@ -5,9 +5,10 @@
 
 #include "kernel.h"
 #include "pool.h"
-#include "vector.h"
+#include "term.h"
 
 kernel *all_kernels;
+term *all_terms;
 
 typedef union {
     void *arrays[MAX_PLAN_BYTES / sizeof(void *)];
@@ -19,20 +20,22 @@ typedef struct {
     vectorcallfunc call;
     const kernel *kernel;
     PyObject *plan, *tables;
-    Py_ssize_t arrays;
+    /* Arrays after the `leading` ones go to the plan's formula, which starts at word `rest_at`. */
+    Py_ssize_t arrays, leading, rest_at;
     long long tasks;
     int brief;
 } Launch;
 
-static int add_arrays(PyObject *const *items, Py_ssize_t count, plan_memory *plan,
-                      Py_ssize_t *filled, Py_ssize_t room) {
+static int add_arrays(const Launch *self, PyObject *const *items, Py_ssize_t count,
+                      plan_memory *plan, Py_ssize_t *filled) {
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *item = items[i];
         if (PyTuple_Check(item)) {
-            if (!add_arrays(&PyTuple_GET_ITEM(item, 0), PyTuple_GET_SIZE(item), plan, filled, room))
+            if (!add_arrays(self, &PyTuple_GET_ITEM(item, 0), PyTuple_GET_SIZE(item), plan, filled))
                 return 0;
-        } else if (PyArray_Check(item) && *filled < room) {
-            plan->arrays[(*filled)++] = PyArray_DATA((PyArrayObject *)item);
+        } else if (PyArray_Check(item) && *filled < self->arrays) {
+            Py_ssize_t k = (*filled)++, word = k < self->leading ? k : self->rest_at + k - self->leading;
+            plan->arrays[word] = PyArray_DATA((PyArrayObject *)item);
         } else {
             return 0;
         }
@@ -47,7 +50,7 @@ static PyObject *call(PyObject *object, PyObject *const *args, size_t flags, PyO
     Py_ssize_t filled = 0;
     plan_memory plan;
     memcpy(plan.bytes, PyBytes_AS_STRING(self->plan), self->kernel->plan_bytes);
-    if (!add_arrays(args, given, &plan, &filled, self->arrays) || filled != self->arrays)
+    if (!add_arrays(self, args, given, &plan, &filled) || filled != self->arrays)
         return PyErr_Format(PyExc_TypeError, "%s takes %zd arrays", self->kernel->name, self->arrays);
     PyThreadState *state = self->brief ? NULL : PyEval_SaveThread();
     pool_run(self->kernel->run, &plan, self->tasks);
@@ -58,8 +61,8 @@ static PyObject *call(PyObject *object, PyObject *const *args, size_t flags, PyO
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     const char *name;
     Launch fields;
-    if (!PyArg_ParseTuple(args, "sSOnLp", &name, &fields.plan, &fields.tables, &fields.arrays,
-                          &fields.tasks, &fields.brief))
+    if (!PyArg_ParseTuple(args, "sSOnnnLp", &name, &fields.plan, &fields.tables, &fields.arrays,
+                          &fields.leading, &fields.rest_at, &fields.tasks, &fields.brief))
         return NULL;
     const kernel *found = all_kernels;
     while (found && strcmp(found->name, name)) found = found->next;
@@ -72,6 +75,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     self->plan = Py_NewRef(fields.plan);
     self->tables = Py_NewRef(fields.tables);
     self->arrays = fields.arrays;
+    self->leading = fields.leading;
+    self->rest_at = fields.rest_at;
     self->tasks = fields.tasks;
     self->brief = fields.brief;
     return (PyObject *)self;
@@ -85,7 +90,8 @@ static void destroy(PyObject *object) {
 
 static PyTypeObject launch_type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "Launch",
-    .tp_doc = "Launch(kernel, plan, tables to keep alive, arrays, tasks, whether to keep the GIL)",
+    .tp_doc = "Launch(kernel, plan, tables to keep alive, arrays, leading ones, the word at which "
+              "the rest go, tasks, whether to keep the GIL)",
     .tp_basicsize = sizeof(Launch),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_vectorcall_offset = offsetof(Launch, call),
@@ -111,6 +117,16 @@ static PyObject *plan_fields(PyObject *module, PyObject *unused) {
     return table;
 }
 
+static PyObject *term_addresses(PyObject *module, PyObject *unused) {
+    PyObject *table = PyDict_New();
+    for (const term *t = all_terms; t && table; t = t->next) {
+        PyObject *address = PyLong_FromVoidPtr((void *)t->run);
+        if (!address || PyDict_SetItemString(table, t->name, address) < 0) Py_CLEAR(table);
+        Py_XDECREF(address);
+    }
+    return table;
+}
+
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 
@@ -118,6 +134,7 @@ PyMODINIT_FUNC JOIN(PyInit__, INSTRUCTION_SET)(void) {
     static PyMethodDef methods[] = {
         {"set_threads", set_threads, METH_VARARGS, "Size the pool, before the first launch."},
         {"plan_fields", plan_fields, METH_NOARGS, "The C text of each kernel's plan, by kernel."},
+        {"term_addresses", term_addresses, METH_NOARGS, "The function of each term, by name."},
         {NULL},
     };
     static PyModuleDef definition = {

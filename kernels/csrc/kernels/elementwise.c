@@ -1,50 +1,27 @@
-/* Elementwise arithmetic and activations, in float32, rounded once to the output's type.
- * The nest's operands are the inputs, then the output. A task is `chunk` elements. */
-#include "unary.h"
+/* Elementwise arithmetic and activations in float32, as terms of formulas. */
+#include "formula.h"
+#include "term.h"
 #include "vector_math.h"
 
-PLAN(binary_plan, const void *x1, *x2; void *out; int64_t chunk; nest loops;);
-PLAN(ternary_plan, const void *x1, *x2, *x3; void *out; int64_t chunk; nest loops;);
+/* The formula's arrays are the inputs, then the output. A task is `chunk` elements. */
+PLAN(map_plan, formula terms; int64_t chunk;);
 
-#define BINARY(name, formula)                                                        \
-    KERNEL(map_##name, binary_plan) {                                                \
-        BUFFER(first);                                                               \
-        BUFFER(second);                                                              \
-        BUFFER(output);                                                              \
-        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, BLOCK) {                  \
-            operand left = fetch_operand(&p->loops, &s, 0, p->x1, first);            \
-            operand right = fetch_operand(&p->loops, &s, 1, p->x2, second);          \
-            float *to = place(&p->loops, &s, 2, p->out, output);                     \
-            FOR_VECTORS(i, n, s.length, {                                            \
-                floats a = load_operand(left, i, n), b = load_operand(right, i, n);  \
-                store_first(to + i, formula, n);                                     \
-            });                                                                      \
-            put(&p->loops, &s, 2, p->out, output);                                   \
-        }                                                                            \
+KERNEL(map, map_plan) {
+    int64_t first = task * p->chunk;
+    store_formula(&p->terms, first, least(p->chunk, p->terms.table->size - first));
+}
+
+/* From any element type to any other, in the nest's order. */
+PLAN(convert_plan, const void *x; void *out; int64_t chunk; nest loops;);
+
+KERNEL(convert, convert_plan) {
+    BUFFER(input);
+    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, BLOCK) {
+        const float *from = fetch(&p->loops, &s, 0, p->x, input);
+        if (is_plain(&p->loops, 1)) copy_every((float *)p->out + s.at[1], from, 1, s.length);
+        else put(&p->loops, &s, 1, p->out, from);
     }
-
-#define TERNARY_KERNEL(name, formula)                                                \
-    KERNEL(name, ternary_plan) {                                                     \
-        BUFFER(first);                                                               \
-        BUFFER(second);                                                              \
-        BUFFER(third);                                                               \
-        BUFFER(output);                                                              \
-        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, BLOCK) {                  \
-            operand x1 = fetch_operand(&p->loops, &s, 0, p->x1, first);              \
-            operand x2 = fetch_operand(&p->loops, &s, 1, p->x2, second);             \
-            operand x3 = fetch_operand(&p->loops, &s, 2, p->x3, third);              \
-            float *to = place(&p->loops, &s, 3, p->out, output);                     \
-            FOR_VECTORS(i, n, s.length, {                                            \
-                floats a = load_operand(x1, i, n), b = load_operand(x2, i, n);       \
-                floats c __attribute__((unused)) = load_operand(x3, i, n);           \
-                store_first(to + i, formula, n);                                     \
-            });                                                                      \
-            put(&p->loops, &s, 3, p->out, output);                                   \
-        }                                                                            \
-    }
-
-/* The tangent times an activation's slope at b, with the parameter c. */
-#define JACOBIAN(name, slope) TERNARY_KERNEL(name##_slope, a * (slope))
+}
 
 INLINE floats truth(ints mask) { return (floats)(mask & (ints)splat(1)); }
 
@@ -66,41 +43,51 @@ INLINE floats twice_gelu_angle(floats x) {
     return x * multiply_add(x * x, splat(0.044715f * scale), splat(scale));
 }
 
-UNARY_KERNEL(convert, x)
-UNARY(round, nearest_whole(x))
-UNARY(log, logarithm(x))
-UNARY(abs, magnitude(x))
-UNARY(negative, -x)
-UNARY(square, x * x)
-UNARY(reciprocal, 1 / x)
-UNARY(sqrt, square_root(x))
-UNARY(rsqrt, 1 / square_root(x))
-UNARY(exp, exponential(x))
-UNARY(tanh, hyperbolic_tangent(x))
-UNARY(relu, above(splat(0), x))
-UNARY(sigmoid, sigmoid(x))
-UNARY(softplus, softplus(x))
-UNARY(silu, gated(x, sigmoid(x)))
-UNARY(mish, gated(x, tanh_of_softplus(x)))
-UNARY(gelu, gated(x, normal_cdf(x)))
-UNARY(gelu_tanh, gated(x, sigmoid(twice_gelu_angle(x))))
+TERM(copy, a)
+TERM(as_float16, from_float16(to_float16(a)))
+TERM(as_bfloat16, from_bfloat16(to_bfloat16(a)))
 
-BINARY(add, a + b)
-BINARY(subtract, a - b)
-BINARY(multiply, a * b)
-BINARY(divide, a / b)
-BINARY(maximum, maximum(a, b))
-BINARY(minimum, minimum(a, b))
-BINARY(leaky_relu, choose(a > 0, a, a * b))
-BINARY(elu, choose(a > 0, a, b * negative_expm1(below(splat(0), a))))
-BINARY(equal, truth(a == b))
-BINARY(not_equal, truth(a != b))
-BINARY(less, truth(a < b))
-BINARY(less_equal, truth(a <= b))
-BINARY(greater, truth(a > b))
-BINARY(greater_equal, truth(a >= b))
+TERM(round, nearest_whole(a))
+TERM(log, logarithm(a))
+TERM(abs, magnitude(a))
+TERM(negative, -a)
+TERM(square, a * a)
+TERM(reciprocal, 1 / a)
+TERM(sqrt, square_root(a))
+TERM(rsqrt, 1 / square_root(a))
+TERM(exp, exponential(a))
+TERM(tanh, hyperbolic_tangent(a))
+TERM(relu, above(splat(0), a))
+TERM(sigmoid, sigmoid(a))
+TERM(softplus, softplus(a))
+TERM(silu, gated(a, sigmoid(a)))
+TERM(mish, gated(a, tanh_of_softplus(a)))
+TERM(gelu, gated(a, normal_cdf(a)))
+TERM(gelu_tanh, gated(a, sigmoid(twice_gelu_angle(a))))
 
-TERNARY_KERNEL(map_where, choose(a != 0, b, c))
+TERM(add, a + b)
+TERM(subtract, a - b)
+TERM(multiply, a * b)
+TERM(divide, a / b)
+TERM(maximum, maximum(a, b))
+TERM(minimum, minimum(a, b))
+TERM(leaky_relu, choose(a > 0, a, a * b))
+TERM(elu, choose(a > 0, a, b * negative_expm1(below(splat(0), a))))
+TERM(equal, truth(a == b))
+TERM(not_equal, truth(a != b))
+TERM(less, truth(a < b))
+TERM(less_equal, truth(a <= b))
+TERM(greater, truth(a > b))
+TERM(greater_equal, truth(a >= b))
+
+TERM(where, choose(a != 0, b, c))
+
+/* `standardize` is in parts, since its factor c is seldom needed for every element. */
+TERM(inverse_deviation, 1 / square_root(a + t.parameter))
+TERM(standardize, multiply_add(a - b, c, d))
+
+/* The tangent times an activation's slope at b, with the parameter c. */
+#define JACOBIAN(name, slope) TERM(name##_slope, a * (slope))
 
 JACOBIAN(abs, choose(b != b, b, truth(b > 0) - truth(b < 0)))
 JACOBIAN(exp, exponential(b))

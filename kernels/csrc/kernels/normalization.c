@@ -32,20 +32,6 @@ INLINE void rescale(const nest *loops, const span *s, const void *x, operand mea
     put(loops, s, OUT, out, output);
 }
 
-/* With the statistics given. A task is `chunk` elements. */
-PLAN(standardize_plan, const void *x, *mean, *variance, *weight, *bias; void *out; int64_t chunk;
-     double eps; nest loops;);
-
-KERNEL(standardize, standardize_plan) {
-    BUFFER(means);
-    BUFFER(scales);
-    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, BLOCK) {
-        operand mean = fetch_operand(&p->loops, &s, MEAN, p->mean, means);
-        operand scale = fetch_scale(&p->loops, &s, p->variance, p->eps, scales);
-        rescale(&p->loops, &s, p->x, mean, scale, p->weight, p->bias, p->out);
-    }
-}
-
 /* The mean of (x - shift) or of its square. Spans add up in double, so long rows do not drift. */
 INLINE float moment(const nest *loops, const void *x, float shift, int squared) {
     BUFFER(input);

@@ -1,7 +1,7 @@
 /* Special and trigonometric functions, in float32. */
-#include "unary.h"
+#include "term.h"
 #include "vector_math.h"
 
-UNARY(erf, error_function(x))
-UNARY(sin, sine(x))
-UNARY(cos, cosine(x))
+TERM(erf, error_function(a))
+TERM(sin, sine(a))
+TERM(cos, cosine(a))

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout
+from opwire_kernels.cpu import fusions, terms
 from opwire_kernels.cpu.native import INSTRUCTION_SET, THREADS
 from opwire_kernels.devices import Device
+from opwire_kernels.fusion import Fusion
 from opwire_kernels.table import Plan, plan_call
 
 
@@ -22,3 +24,9 @@ class Cpu(Device):
         attrs: Attrs,
     ) -> Plan:
         return plan_call(primitive, inputs, outputs, attrs)
+
+    def is_term(self, primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
+        return terms.is_term(primitive, inputs, out)
+
+    def plan_fusion(self, fusion: Fusion) -> Plan | None:
+        return fusions.plan_fusion(fusion)

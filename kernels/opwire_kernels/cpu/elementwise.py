@@ -1,36 +1,31 @@
+"""Plans elementwise calls, alone or fused."""
+
 from functools import partial
 
-from opwire import prims
-from opwire.prims.core import PRIMITIVES
+from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout
-from opwire_kernels.cpu.native import KERNELS, launch, share
-from opwire_kernels.cpu.nests import NEST_DTYPES, memory_order, nest
+from opwire_kernels.cpu.formulas import compile_formula
+from opwire_kernels.cpu.native import launch, share
+from opwire_kernels.cpu.terms import MAPPED, is_mapped
+from opwire_kernels.fusion import Fusion, Term
 from opwire_kernels.table import Plan, tuned
 
-# Kernels whose cost for an element is several times that of moving it.
-_COSTLY = frozenset(
-    {"exp", "log", "elu", "tanh", "sigmoid", "softplus", "silu", "mish", "gelu", "gelu_tanh"}
-    | {"erf", "sin", "cos"}
-)
 
-
-def _plan_map(kernel: str, *inputs: Layout, out: Layout, **_: object) -> Plan | None:
-    operands = (*inputs, out)
-    # Booleans are only the result of a comparison, or the condition of `where`.
-    if any(x.dtype not in NEST_DTYPES for x in inputs[kernel == "map_where" :]):
+def plan_map(fusion: Fusion) -> Plan | None:
+    """For a fusion that has neither head nor tail."""
+    if (formula := compile_formula(fusion)) is None:
         return None
-    if (loops := nest(out.shape, operands, memory_order(out))) is None:
+    size = fusion.result.size
+    chunk, tasks = share(size, formula.cost, multiple=64)
+    return Plan(launch("map", tasks, size * formula.cost, terms=formula, chunk=chunk))
+
+
+def _plan_alone(primitive: Primitive, *inputs: Layout, out: Layout, **attrs: object) -> Plan | None:
+    if not is_mapped(primitive, inputs):
         return None
-    cost = 4 if _COSTLY & {kernel.removeprefix("map_"), kernel.removesuffix("_slope")} else 1
-    chunk, tasks = share(out.size, cost, multiple=64)
-    return Plan(launch(kernel, tasks, out.size * cost, chunk=chunk, loops=loops.packed))
+    term = Term(primitive, tuple(range(len(inputs))), out.dtype, tuple(attrs.items()))
+    return plan_map(Fusion(inputs, (term,), out))
 
 
-@tuned(prims.activation_jacobian)
-def _jacobian(*inputs: Layout, out: Layout, function: str) -> Plan | None:
-    return _plan_map(f"{function}_slope", *inputs, out=out)
-
-
-for _kernel in KERNELS:
-    if _kernel.startswith("map_"):
-        tuned(PRIMITIVES[_kernel.removeprefix("map_")])(partial(_plan_map, _kernel))
+for _primitive in MAPPED:
+    tuned(_primitive)(partial(_plan_alone, _primitive))

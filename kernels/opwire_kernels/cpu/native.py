@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from opwire_kernels.arrays import Array
 from opwire_kernels.host import usable_cpus
 from opwire_kernels.table import note_table
 
@@ -26,18 +27,30 @@ _module = importlib.import_module(f"opwire_kernels.cpu._{INSTRUCTION_SET}")
 _module.set_threads(THREADS)
 LANES: int = _module.lanes
 KERNELS: dict[str, str] = _module.plan_fields()
+TERMS: dict[str, int] = _module.term_addresses()
 
-NEST_RANK, NEST_OPERANDS = 8, 6
+NEST_RANK, NEST_OPERANDS, FORMULA_ARRAYS = 8, 6, 32
 # The C types that a plan's fields may have, besides pointers.
 _FIELD_TYPES: dict[str, Any] = {
     "int64_t": np.int64,
     "double": np.float64,
     "window_axis": (np.int64, 7),
     "nest": (np.int64, 2 + NEST_RANK + NEST_RANK * NEST_OPERANDS + NEST_OPERANDS),
+    "formula": (np.uintp, FORMULA_ARRAYS + 1),
 }
 
 # Roughly how many elements one core gets through in the time that it takes to hand over a task.
 GRAIN = 16384
+
+
+class Formula(NamedTuple):
+    """The value of a plan's field of that type: see csrc/formula.h."""
+
+    table: Array
+    # How many arrays a launch gives it.
+    arrays: int
+    # Its work for each element.
+    cost: int
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -61,14 +74,23 @@ def launch(kernel: str, tasks: int, cost: int, /, **fields: Any) -> Callable[...
     arrays = len(names) - len(fields)
     if set(names[arrays:]) != set(fields):
         raise TypeError(f"{kernel} has the fields {names}, and was given {tuple(fields)}")
-    tables = []
+    tables, rest, rest_at = [], 0, 0
     for name, value in fields.items():
-        if plan.dtype[name] == np.uintp:
+        if isinstance(value, Formula):
+            tables.append(value.table)
+            plan[name][-1] = value.table.ctypes.data
+            rest, rest_at = value.arrays, (plan[name].ctypes.data - plan.ctypes.data) // 8
+        elif plan.dtype[name] == np.uintp:
             tables.append(value)
-            note_table(value.nbytes)
-        plan[name] = value.ctypes.data if plan.dtype[name] == np.uintp else value
+            plan[name] = value.ctypes.data
+        else:
+            plan[name] = value
+    note_table(sum(table.nbytes for table in tables))
     brief = tasks == 1 and cost < GRAIN
-    return _module.Launch(kernel, plan.tobytes(), tables, arrays, tasks, brief)  # type: ignore[no-any-return]
+    run: Callable[..., None] = _module.Launch(
+        kernel, plan.tobytes(), tables, arrays + rest, arrays, rest_at, tasks, brief
+    )
+    return run
 
 
 @cache

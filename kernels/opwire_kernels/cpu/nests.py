@@ -41,11 +41,11 @@ def nest(
         return None
     loops = loops or [(1, (0,) * len(operands))]
     size = math.prod(extent for extent, _ in loops)
-    packed = [len(loops), size, *_padded([extent for extent, _ in loops], NEST_RANK)]
-    steps = [step for _, loop in loops for step in _padded(loop, NEST_OPERANDS)]
-    packed += _padded(steps, NEST_RANK * NEST_OPERANDS)
+    packed = [len(loops), size, *zero_padded([extent for extent, _ in loops], NEST_RANK)]
+    steps = [step for _, loop in loops for step in zero_padded(loop, NEST_OPERANDS)]
+    packed += zero_padded(steps, NEST_RANK * NEST_OPERANDS)
     types = [ELEMENT_TYPES.get(x.dtype, 0) for x in operands]
-    return Nest(loops, size, packed + _padded(types, NEST_OPERANDS))
+    return Nest(loops, size, packed + zero_padded(types, NEST_OPERANDS))
 
 
 def memory_order(layout: Layout) -> list[int]:
@@ -53,5 +53,5 @@ def memory_order(layout: Layout) -> list[int]:
     return sorted(range(layout.ndim), key=lambda axis: -abs(layout.strides[axis]))
 
 
-def _padded(values: Sequence[int], length: int) -> list[int]:
+def zero_padded(values: Sequence[int], length: int) -> list[int]:
     return [*values, *[0] * (length - len(values))]

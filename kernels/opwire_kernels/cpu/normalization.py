@@ -18,24 +18,6 @@ _STRIP = 16 * LANES
 _LEAST_RUN = 64
 
 
-@tuned(prims.standardize)
-def _standardize(
-    x: Layout,
-    mean: Layout,
-    variance: Layout,
-    weight: Layout,
-    bias: Layout,
-    *,
-    out: Layout,
-    eps: float,
-) -> Plan | None:
-    loops = nest(x.shape, (x, out, weight, bias, mean, variance), memory_order(out))
-    if x.dtype not in NEST_DTYPES or loops is None:
-        return None
-    chunk, tasks = share(x.size, multiple=64)
-    return Plan(launch("standardize", tasks, x.size, chunk=chunk, eps=eps, loops=loops.packed))
-
-
 def _kept_and_reduced(operands: Sequence[Layout], axes: Shape) -> tuple[Nest, Nest] | None:
     """Loops over the other axes and over `axes`, in the first operand's memory order."""
     x, order = operands[0], memory_order(operands[0])

@@ -1,6 +1,8 @@
 """Turns a batch into steps, checking every handle and view. A refused batch changes nothing."""
 
+from collections import ChainMap
 from collections.abc import Mapping
+from operator import attrgetter
 
 from opwire.prims import dtypes
 from opwire.prims.layout import dense
@@ -8,8 +10,8 @@ from opwire.wire.calls import layout_from
 from opwire.wire.errors import InvalidRequestError, LimitError, OpwireError
 from opwire.wire.messages import MAX_INLINE_BYTES, MAX_OPERANDS, Batch, Instruction
 from opwire_service.engine.buffers import Source
-from opwire_service.engine.planner import write_directly
-from opwire_service.engine.plans import Planned
+from opwire_service.engine.planner import improved
+from opwire_service.engine.plans import Planned, Plans
 from opwire_service.engine.registry import Registry
 from opwire_service.engine.steps import (
     Compute,
@@ -22,14 +24,20 @@ from opwire_service.engine.steps import (
 )
 
 _FLAG = dense(dtypes.float32, ())
+_is_small = attrgetter("small")
 
 
 def admit(
-    batch: Batch, registry: Registry, plans: Mapping[bytes, Planned], data: list[bytes]
+    batch: Batch,
+    registry: Registry,
+    plans: Plans,
+    data: list[bytes],
+    planned: dict[bytes, Planned] | None = None,
 ) -> list[Step]:
     """The batch's steps, with its new handles entered. Inline reads will append to `data`."""
     if (operands := sum([len(x.inputs) for x in batch.instructions])) > MAX_OPERANDS:
         raise LimitError(f"the batch has {operands} operands; the most is {MAX_OPERANDS}")
+    known = ChainMap(planned, plans) if planned else plans
     buffers_before = len(registry.buffers)
     try:
         steps: list[Step] = [
@@ -38,7 +46,7 @@ def admit(
         ]
         if batch.overflow_flag is not None:
             flag = _writable(registry.resolve(batch.overflow_flag, _FLAG))
-        steps += [_step(instruction, registry, plans) for instruction in batch.instructions]
+        steps += [_step(instruction, registry, known) for instruction in batch.instructions]
         if batch.reads:
             steps += _reads(batch, registry, data)
     except BaseException as error:
@@ -49,9 +57,9 @@ def admit(
         raise
     if batch.overflow_flag is not None:
         return [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
-    if batch.free and any(not step.small and step.targets for step in steps):
+    if batch.free and not all(map(_is_small, steps)):
         freed = {registry.buffers[handle] for handle in batch.free if handle in registry.buffers}
-        return write_directly(steps, freed)
+        return improved(steps, freed, plans, eager=True)
     return steps
 
 

@@ -3,7 +3,6 @@
 import secrets
 import threading
 import time
-from collections import ChainMap
 from collections.abc import Callable, Iterable
 from itertools import count
 
@@ -62,9 +61,7 @@ class Context:
         on_finish: Callable[[Job], None],
     ) -> tuple[Job, bool]:
         """Admit a batch. Returns its job, and whether the caller must start its stream."""
-        steps = admit(
-            batch, self.registry, ChainMap(planned, self.plans) if planned else self.plans, data
-        )
+        steps = admit(batch, self.registry, self.plans, data, planned)
         stream = self._streams.get(batch.stream) or self._streams.setdefault(batch.stream, Stream())
         job = Job(batch, stream, steps, on_finish)
         # Work on other streams is ordered wherever either side changes what the other touches.

@@ -5,10 +5,23 @@ from collections.abc import Collection
 
 from opwire_kernels.in_place import IN_PLACE
 from opwire_service.engine.buffers import Buffer, Source, View
+from opwire_service.engine.plans import Plans
 from opwire_service.engine.steps import Compute, ComputeInto, Step, Write
 
 
-def write_directly(steps: list[Step], freed: Collection[Buffer]) -> list[Step]:
+def improved(
+    steps: list[Step], dead: Collection[Buffer], plans: Plans, *, eager: bool
+) -> list[Step]:
+    """Steps that give the same values. Nothing but `steps` will see the buffers in `dead`.
+
+    `eager` steps run once, so small ones are not worth the planning.
+    """
+    if eager and not any(not step.small and step.targets for step in steps):
+        return steps
+    return _write_directly(steps, dead)
+
+
+def _write_directly(steps: list[Step], freed: Collection[Buffer]) -> list[Step]:
     """Merge each call with the write after it, where the write is its results' only use.
 
     So `x += y` needs no second copy of `x`, and `x[indices] = v` touches only those elements.

@@ -1,0 +1,199 @@
+#include "formula.h"
+
+#include "term.h"
+
+/* cpu/formulas.py has the same three. */
+#define MOST_REGISTERS 64
+#define REGISTER_FLOATS 12288
+#define TILE (-1)
+
+typedef struct {
+    int64_t type, strides[NEST_RANK];
+} formula_operand;
+
+/* Fills a register from others. With no function, it loads the operand sources[0], or the TILE. */
+typedef struct {
+    term_function function;
+    int64_t target, count, sources[TERM_OPERANDS];
+    double parameter;
+} formula_step;
+
+/* Rows along the innermost loop, each `leap` turns of loop `down` after the last. */
+typedef struct {
+    int64_t index[NEST_RANK], down, leap, rows, length;
+    /* Where the values go, or NULL for the formula's last array. */
+    float *tile;
+    int64_t tile_pitch;
+    int past_cache;
+} rectangle;
+
+typedef struct {
+    int64_t type, at, stride, pitch;
+} position;
+
+INLINE position position_in(const formula_table *t, int64_t operand, const rectangle *r) {
+    const formula_operand *x = (const formula_operand *)t->operands_then_steps + operand;
+    int64_t at = r->index[0] * x->strides[0];
+    for (int loop = 1; loop < t->rank; loop++) at += r->index[loop] * x->strides[loop];
+    return (position){x->type, at, x->strides[0], r->leap * x->strides[r->down]};
+}
+
+INLINE int64_t whole_vectors(int64_t length) { return (length + LANES - 1) & -LANES; }
+
+static void gather_transposed(float *to, const float *from, int64_t stride, const rectangle *r) {
+    int64_t pitch = whole_vectors(r->length);
+    for (int64_t i = 0; i < r->length; i += LANES)
+        for (int64_t row = 0; row < r->rows; row += LANES)
+            transpose_block(to + row * pitch + i, pitch, LANES, from + i * stride + row, stride,
+                            least(LANES, r->length - i), least(LANES, r->rows - row));
+}
+
+/* An operand's block: where it lies if its rows are floats side by side, else in `buffer`. */
+INLINE value loaded(const formula *f, int64_t operand, const rectangle *r, float *buffer) {
+    position x = position_in(f->table, operand, r);
+    const float *base = f->arrays[operand];
+    int64_t rows = x.pitch ? r->rows : 1, ahead = f->table->prefetch;
+    if (x.type == FLOAT32 && x.stride == 1) {
+        if (ahead && r->rows == 1)
+            for (int64_t i = 0; i < r->length; i += 16) __builtin_prefetch(base + x.at + ahead + i);
+        return (value){base + x.at, x.pitch, -1};
+    }
+    int64_t length = x.stride ? r->length : LANES, pitch = whole_vectors(length);
+    if (x.type == FLOAT32 && !x.stride)
+        for (int64_t row = 0; row < rows; row++)
+            store(buffer + row * LANES, splat(base[x.at + row * x.pitch]));
+    else if (x.type == FLOAT32 && x.pitch == 1 && rows >= LANES / 4)
+        gather_transposed(buffer, base + x.at, x.stride, r);
+    else
+        for (int64_t row = 0; row < rows; row++)
+            gather_floats(buffer + row * pitch, base, x.type, x.at + row * x.pitch, x.stride, length);
+    return (value){buffer, x.pitch ? pitch : 0, x.stride ? -1 : 0};
+}
+
+/* The last step, which has a function, writes the whole block. */
+INLINE void finish(const formula *f, const rectangle *r, const formula_step *step, term_call *call) {
+    int64_t last = f->table->operand_count - 1;
+    call->rows = r->rows, call->length = r->length;
+    if (r->tile) {
+        call->to = r->tile, call->pitch = r->tile_pitch;
+        return step->function(call);
+    }
+    position out = position_in(f->table, last, r);
+    if (out.type == FLOAT32 && out.stride == 1) {
+        call->to = (float *)f->arrays[last] + out.at, call->pitch = out.pitch;
+        call->past_cache = r->past_cache;
+        return step->function(call);
+    }
+    call->pitch = whole_vectors(r->length);
+    step->function(call);
+    for (int64_t row = 0; row < r->rows; row++)
+        scatter_floats(call->to + row * call->pitch, f->arrays[last], out.type,
+                       out.at + row * out.pitch, out.stride, r->length);
+}
+
+static void run_block(const formula *f, const rectangle *r) {
+    _Alignas(64) float memory[REGISTER_FLOATS];
+    value registers[MOST_REGISTERS];
+    const formula_table *t = f->table;
+    const formula_step *step = (const void *)((const formula_operand *)t->operands_then_steps +
+                                              t->operand_count);
+    term_call call = {0};
+    for (const formula_step *last = step + t->step_count - 1;; step++) {
+        /* The gap keeps registers from sharing the cache's sets. */
+        call.to = memory + step->target * (t->block + 16);
+        if (!step->function) {
+            registers[step->target] = step->sources[0] == TILE
+                                          ? (value){r->tile, r->tile_pitch, -1}
+                                          : loaded(f, step->sources[0], r, call.to);
+            continue;
+        }
+        int64_t along = 0, down = 0;
+        for (int64_t k = 0; k < step->count; k++) {
+            const value *x = &registers[step->sources[k]];
+            /* Field by field, since a wide load of narrow stores would stall. */
+            call.operands[k].floats = x->floats;
+            down |= call.operands[k].pitch = x->pitch;
+            along |= call.operands[k].mask = x->mask;
+        }
+        call.parameter = (float)step->parameter;
+        if (step == last) return finish(f, r, step, &call);
+        /* A term of broadcast operands is worked out only where they differ. */
+        call.length = along ? r->length : LANES;
+        call.rows = down ? r->rows : 1;
+        call.pitch = down ? whole_vectors(call.length) : 0;
+        registers[step->target] = (value){call.to, call.pitch, along};
+        step->function(&call);
+    }
+}
+
+/* Cuts a rectangle, which is used up, into blocks. */
+static void run_rectangle(const formula *f, rectangle *r) {
+    const int64_t rows = r->rows, length = r->length, width = least(length, f->table->width);
+    const int64_t height = rows == 1 ? 1 : f->table->block / whole_vectors(width);
+    float *const tile = r->tile;
+    for (int64_t row = 0; row < rows; row += height) {
+        r->rows = least(height, rows - row);
+        for (int64_t i = 0; i < length; i += width) {
+            r->length = least(width, length - i);
+            if (tile) r->tile = tile + row * r->tile_pitch + i;
+            run_block(f, r);
+            r->index[0] += r->length;
+        }
+        r->index[0] -= length;
+        r->index[r->down] += r->rows * r->leap;
+    }
+}
+
+INLINE void locate(const formula_table *t, int64_t at, rectangle *r) {
+    int loop = 0;
+    for (; loop < t->rank - 1; at /= t->extents[loop++]) r->index[loop] = at % t->extents[loop];
+    r->index[loop] = at;
+}
+
+static void run_range(const formula *f, float *tile, int64_t first, int64_t count, int past_cache) {
+    const formula_table *t = f->table;
+    const int64_t extent = t->extents[0];
+    for (int64_t done = 0; done < count;) {
+        rectangle r = {.rows = 1, .tile = tile ? tile + done : NULL, .past_cache = past_cache};
+        locate(t, first + done, &r);
+        r.length = least(count - done, extent - r.index[0]);
+        if (r.length == extent && t->rank > 1) {
+            r.rows = least((count - done) / extent, t->extents[1] - r.index[1]);
+            r.down = r.leap = 1, r.tile_pitch = extent;
+        }
+        done += r.rows * r.length;
+        run_rectangle(f, &r);
+    }
+}
+
+void apply_formula(const formula *f, float *tile, int64_t tile_pitch, int64_t first, int64_t rows,
+                   int64_t row_pitch, int64_t length) {
+    const formula_table *t = f->table;
+    if (!has_terms(f) || rows < 1 || length < 1) return;
+    if (rows == 1 || (row_pitch == length && tile_pitch == length))
+        return run_range(f, tile, first, rows * length, 0);
+    /* The outermost loop of which the pitch is a whole number of turns. */
+    int64_t down = 0, leap = row_pitch;
+    while (down < t->rank - 1 && leap % t->extents[down] == 0) leap /= t->extents[down++];
+    for (int64_t row = 0; row < rows;) {
+        rectangle r = {.down = down, .leap = leap, .length = length, .tile_pitch = tile_pitch};
+        r.tile = tile + row * tile_pitch;
+        locate(t, first + row * row_pitch, &r);
+        if (r.index[0] + length > t->extents[0] || leap < 1) {
+            run_range(f, r.tile, first + row++ * row_pitch, length, 0);
+            continue;
+        }
+        int64_t room = t->extents[down] - r.index[down] - (down ? 1 : length);
+        row += r.rows = least(rows - row, room / leap + 1);
+        run_rectangle(f, &r);
+    }
+}
+
+void store_formula(const formula *f, int64_t first, int64_t count) {
+    int64_t last = f->table->operand_count - 1;
+    int past_cache = (int)f->table->past_cache;
+    /* In place, the result's lines are in the cache already. */
+    for (int64_t k = 0; past_cache && k < last; k++) past_cache = f->arrays[k] != f->arrays[last];
+    run_range(f, NULL, first, count, past_cache);
+    if (past_cache) finish_stores();
+}

@@ -1,0 +1,46 @@
+/* A formula: a chain of elementwise terms, worked out a cache-sized block at a time.
+ * cpu/formulas.py compiles one. An unfused elementwise call is a formula of one term.
+ *
+ * To give a product an epilogue:
+ *   - put `formula epilogue;` in its plan, anywhere after the leading pointers;
+ *   - call `apply_formula(&p->epilogue, ...)` once on each finished element, a tile at a time;
+ *   - register `@with_epilogue(primitive)`, a planner that is called as the tuned one is, with
+ *     `epilogue=` too, and gives it to `launch` as that field. `NO_FORMULA` does nothing;
+ *   - its plan's `run`, and its packing's, get `operands=`, a tuple of arrays. Pass that to the
+ *     launch last of all: arrays beyond a plan's leading pointers go to its formula.
+ * The sums must have the same bits with an epilogue as without. `epilogue.cost` is the work that
+ * it adds for each element. */
+#pragma once
+#include "nest.h"
+
+/* cpu/native.py has the same. */
+#define FORMULA_ARRAYS 32
+
+/* Loops over the result in its memory order, the innermost first. */
+typedef struct {
+    int64_t rank, size, extents[NEST_RANK];
+    /* A block has up to `block` floats, in rows of up to `width`. */
+    int64_t block, width;
+    /* How many floats ahead to prefetch operands, and whether the result bypasses the cache. */
+    int64_t prefetch, past_cache;
+    int64_t operand_count, step_count, operands_then_steps[];
+} formula_table;
+
+typedef struct {
+    void *arrays[FORMULA_ARRAYS];
+    const formula_table *table;
+} formula;
+
+INLINE int has_terms(const formula *f) { return f->table->step_count != 0; }
+
+/* Replaces `rows` runs of `length` floats, the product's sums, by the formula's values.
+ *
+ * Run r lies at tile + r·tile_pitch, in the result or in scratch, and stands for the result's
+ * elements from first + r·row_pitch on, counted in its memory order. For a 16-bit product, pass the
+ * float32 sums: they are rounded to its type first, and so are the values. Any shape of tile is
+ * right; one of a thousand floats or more hides the cost of the call. It takes 50 KiB of stack. */
+void apply_formula(const formula *f, float *tile, int64_t tile_pitch, int64_t first, int64_t rows,
+                   int64_t row_pitch, int64_t length);
+
+/* Writes `count` values, from `first` on, to the formula's last array. */
+void store_formula(const formula *f, int64_t first, int64_t count);

@@ -1,0 +1,57 @@
+"""Plans a fusion: as a map, as a reduction of one, or as a product's epilogue."""
+
+from collections.abc import Callable
+
+from opwire.prims.core import Primitive
+from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.elementwise import plan_map
+from opwire_kernels.cpu.formulas import compile_formula
+from opwire_kernels.cpu.nests import NEST_DTYPES
+from opwire_kernels.cpu.terms import CONVERSIONS
+from opwire_kernels.fusion import Fusion, Stage
+from opwire_kernels.table import Plan, Planner
+
+WITH_EPILOGUE: dict[Primitive, Planner] = {}
+
+
+def with_epilogue(primitive: Primitive) -> Callable[[Planner], Planner]:
+    """Register a planner that also takes `epilogue=`, as csrc/formula.h describes."""
+
+    def register(planner: Planner) -> Planner:
+        WITH_EPILOGUE[primitive] = planner
+        return planner
+
+    return register
+
+
+def plan_fusion(fusion: Fusion) -> Plan | None:
+    if fusion.head is not None:
+        return _plan_product(fusion, fusion.head)
+    if fusion.tail is not None:
+        return None
+    # A 16-bit copy keeps every bit, where a pass through float32 would change some NaNs.
+    if all(x.primitive in CONVERSIONS and x.dtype is fusion.inputs[0].dtype for x in fusion.terms):
+        return None
+    return plan_map(fusion)
+
+
+def _plan_product(fusion: Fusion, head: Stage) -> Plan | None:
+    planner, dtype = WITH_EPILOGUE.get(head.primitive), head.out.dtype
+    if planner is None or fusion.tail or dtype is not fusion.result.dtype:
+        return None
+    if dtype not in NEST_DTYPES or not all(x.size for x in head.inputs):
+        return None
+    epilogue = compile_formula(fusion)
+    plan = epilogue and planner(*head.inputs, out=head.out, epilogue=epilogue, **dict(head.attrs))
+    if not plan:
+        return None
+    count = len(head.inputs)
+
+    def parted(run: Callable[..., object]) -> Callable[..., object]:
+        def run_with_operands(*arrays: Array, **outputs: Array) -> None:
+            run(*arrays[:count], **outputs, operands=arrays[count:])
+
+        return run_with_operands
+
+    packing = plan.packing and plan.packing._replace(run=parted(plan.packing.run))
+    return plan._replace(run=parted(plan.run), packing=packing)
