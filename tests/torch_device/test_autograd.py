@@ -121,3 +121,37 @@ def test_ctc_loss_with_repeated_empty_and_impossible_targets(targets):
         return loss, torch.autograd.grad(loss.sum(), x)
 
     same_on_both(run, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "a query sees nothing"])
+def test_attention_gradients_match_the_cpu(masking):
+    def gradients(device):
+        source = torch.Generator().manual_seed(0)
+        operands = [torch.randn(2, 3, n, 4, generator=source) for n in (5, 6, 6)]
+        operands = [x.to(device).requires_grad_() for x in operands]
+        mask = torch.ones(5, 6, dtype=torch.bool, device=device).tril(-1)
+        result = torch.nn.functional.scaled_dot_product_attention(
+            *operands, mask if " " in masking else None, is_causal=masking == "causal"
+        )
+        return [x.cpu() for x in torch.autograd.grad(result.square().sum(), operands)]
+
+    torch.testing.assert_close(gradients("npu"), gradients("cpu"), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("options", [{}, {"maximize": True}, {"amsgrad": True}])
+def test_the_default_adam_step_matches_the_cpu_and_keeps_its_state(optimizer, options):
+    def trained(device):
+        x = torch.linspace(-1, 2, 6).to(device).requires_grad_()
+        stepper = optimizer([x], lr=0.1, weight_decay=0.2, **options)
+        for _ in range(3):
+            stepper.zero_grad()
+            x.square().sum().backward()
+            stale = x.square().sum()
+            stepper.step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            stale.backward()
+        assert stepper.state[x]["step"].is_cpu
+        return x.detach().cpu(), {name: y.cpu() for name, y in stepper.state[x].items()}
+
+    torch.testing.assert_close(trained("npu"), trained("cpu"))

@@ -1,6 +1,7 @@
 """`torch.npu`, and the parts of PyTorch that lean on it."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -178,3 +179,19 @@ def test_moving_a_module_keeps_its_parameters_tied_and_in_their_optimizer():
     assert model[0].weight is model[1].weight is weight
     assert weight.is_npu
     assert weight.tolist() == [[-2, -2], [0.25, 0.25], [0.25, 0.25]]
+
+
+def test_factories_pin_and_are_otherwise_as_they_were():
+    assert torch.full((2,), 3.0, pin_memory=True).is_pinned()
+    assert torch.tensor([1, 2], pin_memory=True).to("npu").tolist() == [1, 2]
+    assert not torch.zeros(2).is_pinned()
+    with torch.device("npu"):
+        assert torch.ones(2).is_npu
+    assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
+
+
+def test_there_are_no_running_totals_to_reset():
+    before = torch.npu.memory_stats()
+    torch.npu.reset_accumulated_memory_stats()
+    torch.accelerator.reset_accumulated_memory_stats()
+    assert torch.npu.memory_stats().keys() == before.keys()

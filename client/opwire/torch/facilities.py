@@ -1,8 +1,11 @@
 """What PyTorch expects of a device's C++ side: generators, pinned memory, `torch.accelerator`."""
 
+from collections.abc import Callable
+from functools import update_wrapper
 from typing import Any
 
 import torch
+from torch.utils._device import _device_constructors
 
 from opwire.torch import npu
 from opwire.torch.device import NAME
@@ -11,6 +14,7 @@ from opwire.torch.npu.devices import DEVICE, require_device
 _PlainGenerator: Any = torch.Generator
 _record_stream = torch.Tensor.record_stream
 
+_FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
 # `torch.accelerator`'s names for those of `torch.npu`, where its own functions raise or mislead.
 _ACCELERATOR = {
     "current_stream": "current_stream",
@@ -23,6 +27,7 @@ _ACCELERATOR = {
     "memory_allocated": "memory_allocated",
     "memory_reserved": "memory_reserved",
     "memory_stats": "memory_stats",
+    "reset_accumulated_memory_stats": "reset_accumulated_memory_stats",
     "reset_peak_memory_stats": "reset_peak_memory_stats",
     "set_device_index": "set_device",
     "set_stream": "set_stream",
@@ -59,17 +64,37 @@ class _DeviceGenerator(_PlainGenerator):  # type: ignore[misc]
 
 def _pin_memory(x: torch.Tensor, device: Any = None) -> torch.Tensor:
     """A copy that says it is pinned. Transfers to the engine are as fast from any memory."""
+    return x if _is_pinned(x) else _pinned(x.clone())
+
+
+def _pinned(x: torch.Tensor) -> torch.Tensor:
     if not x.is_cpu:
         raise RuntimeError(f"cannot pin '{x.type()}' only dense CPU tensors can be pinned")
-    if _is_pinned(x):
-        return x
-    pinned = x.clone()
-    vars(pinned.untyped_storage())["opwire_pinned"] = True
-    return pinned
+    vars(x.untyped_storage())["opwire_pinned"] = True
+    return x
 
 
 def _is_pinned(x: torch.Tensor, device: Any = None) -> bool:
     return torch._C._has_storage(x) and hasattr(x.untyped_storage(), "opwire_pinned")
+
+
+def _pinning(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """PyTorch would ask the device for an allocator of pinned memory, which only C++ can give."""
+
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if not kwargs.get("pin_memory"):
+            return factory(*args, **kwargs)
+        return _pinned(factory(*args, **kwargs | {"pin_memory": False}))
+
+    return standing_in(factory, make)
+
+
+def standing_in(function: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """`wrapper`, which TorchScript then takes for the built-in `function` and does not compile."""
+    builtins: Any = torch.jit._builtins
+    if builtin := builtins._find_builtin(function):
+        builtins._register_builtin(wrapper, builtin)
+    return update_wrapper(wrapper, function)
 
 
 def _record_any_stream(x: torch.Tensor, stream: Any) -> None:
@@ -92,6 +117,10 @@ def register() -> None:
     if not torch.cuda.is_available():  # then `DataParallel` chooses this device, and calls these
         vars(torch._C).update(_scatter=_scatter, _gather=_gather)
     vars(torch)["Generator"] = Generator
+    _device_constructors()  # `with torch.device` remembers these, and must know the originals
+    for name in _FACTORIES:
+        vars(torch)[name] = factory = _pinning(getattr(torch, name))
+        factory.__qualname__ = name  # by which pickle finds it
     methods = {
         "pin_memory": _pin_memory,
         "is_pinned": _is_pinned,

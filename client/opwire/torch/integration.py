@@ -4,7 +4,7 @@ import torch
 
 from opwire import torch_npu
 from opwire.launch.aliases import alias
-from opwire.torch import custom_operators, facilities, npu, optim, storages
+from opwire.torch import adam, custom_operators, facilities, npu, optim, storages
 
 # Programs compare this with PyTorch's, whose releases the vendor's follow.
 _VERSION = torch.__version__.partition("+")[0]
@@ -13,6 +13,7 @@ _VERSION = torch.__version__.partition("+")[0]
 def register() -> None:
     storages.register()
     facilities.register()
+    adam.register()
     custom_operators.register()
     vars(torch_npu).update(npu=npu, optim=optim, __version__=_VERSION)
     alias("torch.npu", npu.__name__)

@@ -89,12 +89,15 @@ def from_opwire(x: Tensor) -> torch.Tensor:
     """`x` as a device tensor that shares its memory. PyTorch has no reversed views: those copy."""
     if x.layout.lowest or type(x.buffer.handle) is bytes:
         x = bind(prims.copy, x)
-    buffer, layout = x.buffer, x.layout
+    buffer = x.buffer
+    return tensor_over(new_storage(buffer.layout.nbytes, buffer), *_described(x.layout), x.offset)
+
+
+@lru_cache(maxsize=16384)
+def _described(layout: Layout) -> tuple[torch.dtype, Shape, Shape]:
     strides = dense(layout.dtype, layout.shape).strides if layout.contiguous else layout.strides
-    if not layout.contiguous:  # an axis of one element may still be reversed
-        strides = tuple(map(abs, strides))
-    storage = new_storage(buffer.layout.nbytes, buffer)
-    return tensor_over(storage, TORCH_DTYPES[layout.dtype], layout.shape, strides, x.offset)
+    # An axis of one element may still be reversed.
+    return TORCH_DTYPES[layout.dtype], layout.shape, tuple(map(abs, strides))
 
 
 def to_opwire(x: torch.Tensor) -> Tensor:
@@ -170,14 +173,16 @@ def _storage_of(x: torch.Tensor) -> Any:
 
 
 def _stored(x: torch.Tensor) -> Tensor:
-    storage = _storage_of(x)
-    buffer = storage.opwire_buffer
+    buffer = getattr(x.untyped_storage(), "opwire_buffer", None)
     if buffer is None:
+        storage = _storage_of(x)
         buffer = storage.opwire_buffer = zeros(storage.nbytes(), dtype=dtypes.uint8).buffer
     layout = layout_of(x.dtype, x.shape, x.stride())
-    offset = int(x.storage_offset()) if layout.size else 0
+    offset: Any = x.storage_offset() if layout.size else 0
     # The server would refuse the whole batch, which ends the context.
-    if bytes_reached(layout, offset) > buffer.layout.nbytes:
+    if (offset or layout is not buffer.layout) and (
+        bytes_reached(layout, offset) > buffer.layout.nbytes
+    ):
         raise RuntimeError(
             f"a view of shape {layout.shape}, strides {layout.strides} and offset {offset} "
             f"reaches outside its storage of {buffer.layout.nbytes} bytes"

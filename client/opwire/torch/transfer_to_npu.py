@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from torch.utils._device import DeviceContext, _device_constructors
 from opwire.torch import facilities, npu
 from opwire.torch.device import NAME
 
-_jit: Any = torch.jit._builtins
 _CUDA = re.compile(r"cuda(:\d+)?")
 _MORE_FACTORIES = """
     empty_like from_file full_like hann_window normal ones_like rand_like randint_like randn_like
@@ -47,13 +45,10 @@ def _moved(value: Any) -> Any:
 
 
 def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*map(_moved, args), **{name: _moved(x) for name, x in kwargs.items()})
 
-    if builtin := _jit._find_builtin(function):  # or TorchScript would try to compile the wrapper
-        _jit._register_builtin(call, builtin)
-    return call
+    return facilities.standing_in(function, call)
 
 
 def _redirect() -> None:

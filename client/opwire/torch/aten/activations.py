@@ -1,6 +1,7 @@
 """The activations that models use most, and their derivatives."""
 
 from functools import partial
+from typing import Any
 
 import opwire.array_api as xp
 from opwire import prims
@@ -8,16 +9,21 @@ from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch.aten.gradients import pulled_back
+from opwire.prims.core import Primitive
 from opwire.torch.aten.operands import pointwise, widened
 from opwire.torch.aten.table import lowering
+from opwire.transforms.forward import JVP_RULES
+
+
+def _gelu_primitive(approximate: str) -> Primitive:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate is {approximate!r}; expected 'none' or 'tanh'")
+    return prims.gelu if approximate == "none" else prims.gelu_tanh
 
 
 @lowering("gelu", direct=True)
 def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    if approximate not in ("none", "tanh"):
-        raise ValueError(f"approximate is {approximate!r}; expected 'none' or 'tanh'")
-    return pointwise(prims.gelu if approximate == "none" else prims.gelu_tanh, x)
+    return pointwise(_gelu_primitive(approximate), x)
 
 
 @lowering("threshold_backward", direct=True)
@@ -30,14 +36,17 @@ def _leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
     return bind(prims.leaky_relu, x, scalar(slope, dtypes.accumulator(x.dtype)))
 
 
+def _times_slope(primitive: Primitive, grad: Tensor, x: Tensor) -> Any:
+    """For a primitive whose rule needs no result, so that it is not computed a second time."""
+    return JVP_RULES[primitive]([grad], x, out=None)
+
+
 @lowering("gelu_backward", direct=True)
-def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
-    return pulled_back(partial(_gelu, approximate=approximate), grad, x)[0]  # type: ignore[no-any-return]
+def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Any:
+    return _times_slope(_gelu_primitive(approximate), grad, x)
 
 
-@lowering("silu_backward", direct=True)
-def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
-    return pulled_back(partial(bind, prims.silu), grad, x)[0]  # type: ignore[no-any-return]
+lowering("silu_backward", direct=True)(partial(_times_slope, prims.silu))
 
 
 def _chained(grad: Tensor, slope: Tensor) -> Tensor:

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch.utils._pytree import tree_map_only
 
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.torch.aten.memory import resize
 from opwire.torch.aten.schemas import functional_form, in_place_form, out_names
 from opwire.torch.aten.table import (
+    BORROWED,
     DIRECT,
     KERNELS,
     LAYERED,
@@ -23,6 +25,7 @@ from opwire.torch.aten.table import (
     raised,
 )
 from opwire.torch.device import NAME
+from opwire.torch.frames import never_compiled
 from opwire.torch.tensors import TORCH_DTYPES, dtype_of, to_opwire, write
 from opwire.wire.errors import OpwireError
 
@@ -49,10 +52,10 @@ def install() -> None:
     direct = [op for op in LOWERINGS if op in DIRECT or not _checks_then_calls_out(op)]
     in_place = filter(None, map(in_place_form, DIRECT))
     for op in {*KERNELS, *direct, *in_place}:
-        library.impl(op, _implementation(op), _KEY)
+        library.impl(op, KERNELS[op] if op in BORROWED else _implementation(op), _KEY)
     for (op, key), function in LAYERED.items():
-        library.impl(op, function, key)
-    everything.fallback(lambda op, *args, **kwargs: _implementation(op)(*args, **kwargs), _KEY)
+        library.impl(op, _as_kernel(op, function), key)
+    everything.fallback(_fallback, _KEY)
     everything.fallback(torch.library.fallthrough_kernel, f"Autocast{_KEY}")
 
 
@@ -61,12 +64,24 @@ def _checks_then_calls_out(op: Operator) -> bool:
     return bool(op.has_kernel_for_dispatch_key("CompositeExplicitAutogradNonFunctional"))
 
 
+@never_compiled
+def _fallback(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    return _implementation(op)(*args, **kwargs)
+
+
 @cache
 def _implementation(op: Operator) -> Function:
-    function = _derived(op)
+    if op in LOWERINGS and op not in KERNELS:
+        return _as_kernel(op, LOWERINGS[op], lowers=True)
+    return _as_kernel(op, _derived(op))
 
+
+def _as_kernel(op: Operator, function: Function, *, lowers: bool = False) -> Function:
+    @never_compiled
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
+            if lowers:
+                return raised(call_lowering(function, args, kwargs))
             return function(*args, **kwargs)
         except (TypeError, ValueError, OverflowError) as error:
             if isinstance(error, OpwireError):
@@ -80,8 +95,6 @@ def _implementation(op: Operator) -> Function:
 def _derived(op: Operator) -> Function:
     if op in KERNELS:
         return KERNELS[op]
-    if lowering := LOWERINGS.get(op):
-        return lambda *args, **kwargs: raised(call_lowering(lowering, args, kwargs))
     pure = functional_form(op)
     if pure is not None and (pure in LOWERINGS or pure in KERNELS or pure in decomposition_table):
         return partial(_into_out if out_names(op) else _in_place, op, _values_of(pure))
@@ -102,14 +115,11 @@ def _values_of(pure: Operator) -> Function:
 
     def values(args: Any, kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
+        lowered = tree_map_only(torch.Tensor, to_opwire, result)
         # The detour gives each result a buffer that no argument has.
-        return call_lowering(lambda _, x: x, (list(args), _listed(result)), {})
+        return call_lowering(lambda *_: lowered, args, {})
 
     return values
-
-
-def _listed(result: Any) -> Any:
-    return list(result) if isinstance(result, tuple) else result
 
 
 def _in_place(op: Operator, values: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:

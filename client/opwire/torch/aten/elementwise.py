@@ -78,6 +78,8 @@ for _name in ("and", "or", "xor"):
 
 def _scaling(primitive: Primitive, x: Operand, y: Operand, inexact: bool = False) -> Tensor:
     """A product or quotient. A single factor, such as a loss scale, may not fit 16 bits."""
+    if type(x) is Tensor and x.layout.dtype is dtypes.float32 and x.layout.shape:
+        return pointwise(primitive, x, y)
     dtype = common_dtype(x, y, inexact=inexact)
     if dtype in dtypes.HALF and not all(isinstance(z, Tensor) and z.dtype is dtype for z in (x, y)):
         wide = (number(z, dtypes.float32) for z in (x, y))

@@ -8,12 +8,14 @@ import torch
 from torch.autograd import forward_ad
 
 from opwire.array_api.tensor import Tensor
-from opwire.torch.aten.table import Function, call_lowering, raised
+from opwire.torch.aten.table import Function, call_lowering, composite, operators, raised
 from opwire.transforms import vjp
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 # From the gradients of a step's results, and the tensors that it saved, to those of its inputs.
 Pull: TypeAlias = Callable[[Tensors, Tensors], Tensors]
+
+PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 class _Step(torch.autograd.Function):
@@ -42,22 +44,61 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def is_fake(x: torch.Tensor) -> bool:
+    """Whether it has no values, as when `torch.compile` works out shapes."""
+    return type(x) not in PLAIN_TYPES and not hasattr(x.untyped_storage(), "opwire_buffer")
+
+
+def is_observed(*tensors: Any) -> bool:
+    """Whether a transform, a dispatch mode or a tensor's own class needs to see each operator."""
+    return (
+        is_transformed()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or not PLAIN_TYPES.issuperset(map(type, tensors))
+    )
+
+
+def shortcut(name: str) -> Callable[[Function], Function]:
+    """Lower a layer as a whole when no derivative is wanted, so that it saves nothing for one.
+
+    Otherwise, or if the lowering returns None, PyTorch takes the layer apart as usual.
+    """
+    (op,) = operators(name)
+
+    def define(function: Function) -> Function:
+        @composite(name)
+        def run(*args: Any) -> Any:
+            tensors = [x for x in args if isinstance(x, torch.Tensor)]
+            plain = not (is_observed(*tensors) or _wants_derivative(tensors))
+            result = call_lowering(function, args, {}) if plain else None
+            return op.decompose(*args) if result is None else raised(result)
+
+        return function
+
+    return define
+
+
+def _wants_derivative(tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
 def pulled_back(function: Function, grad: Any, *inputs: Tensor) -> Any:
     """The gradient of each input, given that of the function's result."""
     return vjp(function, *inputs)[1](grad)
 
 
-def differentiated(function: Function, *inputs: torch.Tensor) -> Any:
-    """Call a pure function of opwire tensors on PyTorch's, with derivatives of every order."""
+def differentiated(function: Function, *inputs: torch.Tensor, like: Function | None = None) -> Any:
+    """Call a pure function of opwire tensors on PyTorch's, with derivatives of every order.
+
+    They are those of `like`, if it is given: an equal function that is cheaper to differentiate.
+    """
 
     def results() -> Any:
         return raised(call_lowering(function, inputs, {}))
 
     # The shorter way would drop a tangent.
-    if forward_ad._current_level >= 0 or (
-        torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    ):
-        return recorded(results, partial(_recomputed, function), inputs, inputs)
+    if forward_ad._current_level >= 0 or _wants_derivative(inputs):
+        return recorded(results, partial(_recomputed, like or function), inputs, inputs)
     return results()
 
 

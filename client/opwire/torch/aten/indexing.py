@@ -278,6 +278,8 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors or not all(x.ndim for x in tensors):
         raise ValueError("expected at least one tensor, and none of shape ()")
     dtype = dtype_of(reduce(torch.promote_types, {TORCH_DTYPES[x.dtype] for x in tensors}))
+    if len(tensors) == 2 and all(x.layout.dtype is dtype and x.layout.size for x in tensors):
+        return bind(prims.concat, *tensors, axis=axis_of(dim, tensors[0].ndim))  # as a cache grows
     # Shape (0,) joins with anything.
     parts = [cast(x, dtype) for x in tensors if x.shape != (0,)]
     return xp.concat(parts, axis=axis_of(dim, parts[0].ndim)) if parts else cast(tensors[0], dtype)

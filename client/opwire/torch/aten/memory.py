@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 import opwire.array_api as xp
 from opwire import prims
@@ -15,7 +16,7 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, dense
 from opwire.torch.aten.operands import Operand
-from opwire.torch.aten.table import KERNELS, composite, kernel, lowering, operators
+from opwire.torch.aten.table import BORROWED, KERNELS, composite, kernel, lowering, operators
 from opwire.torch.device import NAME, require_index
 from opwire.torch.tensors import (
     CPU_KEYS,
@@ -39,6 +40,7 @@ for _op in operators(
     "set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor"
 ):
     KERNELS[_op] = partial(_op._handle.redispatch_boxed, CPU_KEYS)
+    BORROWED.add(_op)
 
 
 def _order(memory_format: Any, like: Layout | None = None) -> Shape | None:
@@ -142,6 +144,11 @@ def _copy_from(source: torch.Tensor, target: torch.Tensor, _: bool = False) -> t
     return copy_(target, source)
 
 
+def _is_row_major(x: torch.Tensor) -> bool:
+    """With the usual strides even on axes of one element, by which PyTorch tells channels-last."""
+    return not is_lazy(x) and x.stride() == dense(dtype_of(x.dtype), tuple(x.shape)).strides
+
+
 @kernel("_to_copy")
 def _to_copy(
     x: torch.Tensor,
@@ -152,6 +159,10 @@ def _to_copy(
     **options: Any,
 ) -> torch.Tensor:
     device = device or x.device
+    as_it_is = dtype in (None, x.dtype) and memory_format in (None, torch.preserve_format)
+    if device.type == NAME and x.is_cpu and as_it_is and _is_row_major(x):
+        require_options(device, **options)
+        return from_opwire(uploaded(x))
     if device.type != NAME or x.is_cpu:
         layout = options.get("layout")
         like = torch.empty_like(

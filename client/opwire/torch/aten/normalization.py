@@ -12,7 +12,8 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_shape
 from opwire.prims.layout import Shape
-from opwire.torch.aten.operands import lanes, widened
+from opwire.torch.aten.gradients import shortcut
+from opwire.torch.aten.operands import lanes, number, reshaped, widened
 from opwire.torch.aten.table import lowering
 from opwire.torch.tensors import dtype_of, memory_order
 
@@ -21,6 +22,16 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool = False, *, log: bool) -> 
     values, axis = lanes(widened(x) if half_to_float else x, dim)
     result = bind(prims.softmax, values, axis=axis, log=log)
     return result if x.ndim else result.reshape(())
+
+
+@lowering("_safe_softmax", direct=True)
+def _safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """Zeros where a whole row is masked out."""
+    values, axis = lanes(x if dtype is None else number(x, dtype_of(dtype)), dim)
+    weights = _softmax(values, axis, log=False)
+    if values.size:
+        weights = xp.where(xp.max(values, axis, keepdims=True) == -math.inf, 0, weights)
+    return reshaped(weights, x.shape)
 
 
 def _softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: Any, *, form: str) -> Tensor:
@@ -42,19 +53,25 @@ def _parameter(value: Tensor | None, x: Tensor, placed: Shape, absent: int = 0) 
     wide = dtypes.accumulator(x.dtype)
     if value is None:
         return scalar(absent, wide)
-    if value.dtype is not wide and value.dtype is not x.dtype:
-        raise TypeError(f"a parameter is {value.dtype}; expected {x.dtype}, as the input")
-    value = cast(value, wide)
-    return value if value.shape == placed else value.reshape(placed)
+    if value.layout.dtype is not wide:
+        if value.dtype is not x.dtype:
+            raise TypeError(f"a parameter is {value.dtype}; expected {x.dtype}, as the input")
+        value = cast(value, wide)
+    return value if value.layout.shape == placed else reshaped(value, placed)
+
+
+def _normalize(
+    x: Tensor, weight: Any, bias: Any, placed: Shape, axes: Shape, eps: float
+) -> list[Tensor]:
+    affine = _parameter(weight, x, placed, 1), _parameter(bias, x, placed)
+    return bind_all(prims.normalize, [x, *affine], {"axes": axes, "eps": eps, "center": True})
 
 
 def _normalized(
     x: Tensor, weight: Any, bias: Any, placed: Shape, axes: Shape, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The result, the mean, the reciprocal of the deviation, and the variance."""
-    affine = _parameter(weight, x, placed, 1), _parameter(bias, x, placed)
-    attrs = {"axes": axes, "eps": eps, "center": True}
-    y, mean, variance = bind_all(prims.normalize, [x, *affine], attrs)
+    y, mean, variance = _normalize(x, weight, bias, placed, axes, eps)
     rstd = bind(prims.rsqrt, bind(prims.add, variance, scalar(eps, variance.dtype)))
     return y, mean, rstd, variance
 
@@ -84,13 +101,16 @@ def _gradients(
         sums = bind_all(prims.standardize_transpose, [grad, x, mean, variance], attrs)
         shape = (math.prod(placed),) if weight is None else weight.shape
         of_weight, of_bias = (
-            total.reshape(shape) if is_wanted else None
+            reshaped(total, shape) if is_wanted else None
             for total, is_wanted in zip(sums, wanted[1:], strict=True)
         )
     return of_x, of_weight, of_bias
 
 
-def _trailing(x: Tensor, shape: Shape) -> Shape:
+def _trailing(x: Tensor, shape: Shape, weight: Any = None, bias: Any = None) -> Shape:
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            require_shape(name, parameter.layout.spec, shape)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ValueError(f"normalized_shape is {shape}; expected the last extents of {x.shape}")
     return tuple(range(x.ndim - len(shape), x.ndim))
@@ -98,10 +118,14 @@ def _trailing(x: Tensor, shape: Shape) -> Shape:
 
 @lowering("native_layer_norm")
 def _layer_norm(x: Tensor, shape: Shape, weight: Any, bias: Any, eps: float) -> Any:
-    for name, parameter in (("weight", weight), ("bias", bias)):
-        if parameter is not None:
-            require_shape(name, parameter.layout.spec, shape)
-    return _normalized(x, weight, bias, shape, _trailing(x, shape), eps)[:3]
+    return _normalized(x, weight, bias, shape, _trailing(x, shape, weight, bias), eps)[:3]
+
+
+@shortcut("layer_norm")
+def _layer_norm_alone(
+    x: Tensor, shape: Shape, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Tensor:
+    return _normalize(x, weight, bias, shape, _trailing(x, shape, weight, bias), eps)[0]
 
 
 @lowering("native_layer_norm_backward")
@@ -109,7 +133,7 @@ def _layer_norm_backward(
     grad: Tensor, x: Tensor, shape: Shape, mean: Any, rstd: Any, weight: Any, _: Any, wanted: Any
 ) -> Any:
     of_x, *rest = _gradients(grad, x, mean, rstd, weight, shape, _trailing(x, shape), wanted)
-    return of_x, *(None if total is None else total.reshape(shape) for total in rest)
+    return of_x, *(None if total is None else reshaped(total, shape) for total in rest)
 
 
 @lowering("native_group_norm")
@@ -139,6 +163,23 @@ def _by_channel(x: Tensor) -> tuple[Shape, Shape]:
     return (x.shape[1], *[1] * (x.ndim - 2)), (0, *range(2, x.ndim))
 
 
+def _standardized(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, eps: float
+) -> Tensor:
+    if mean is None or variance is None:
+        raise ValueError("a running statistic is None; expected both outside training")
+    placed = _by_channel(x)[0]
+    given = _parameter(mean, x, placed), _parameter(variance, x, placed)
+    affine = _parameter(weight, x, placed, 1), _parameter(bias, x, placed)
+    return bind(prims.standardize, x, *given, *affine, eps=eps, order=memory_order(x.layout))
+
+
+@shortcut("batch_norm")
+def _batch_norm_alone(x: Tensor, *rest: Any) -> Tensor | None:
+    *parameters, training, _, eps, _ = rest
+    return None if training or not x.size or x.ndim < 2 else _standardized(x, *parameters, eps=eps)  # type: ignore[misc]
+
+
 @lowering("native_batch_norm _native_batch_norm_legit")
 def _batch_norm(
     x: Tensor,
@@ -150,16 +191,12 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> Any:
-    placed, axes = _by_channel(x)
     if not training:
-        if running_mean is None or running_var is None:
-            raise ValueError("a running statistic is None; expected both outside training")
-        given = [_parameter(t, x, placed) for t in (running_mean, running_var)]
-        affine = _parameter(weight, x, placed, 1), _parameter(bias, x, placed)
-        y = bind(prims.standardize, x, *given, *affine, eps=eps, order=memory_order(x.layout))
-        return y, *[xp.broadcast_to(scalar(0, given[0].dtype), (0,))] * 2
+        y = _standardized(x, weight, bias, running_mean, running_var, eps)
+        return y, *[xp.broadcast_to(scalar(0, dtypes.accumulator(x.dtype)), (0,))] * 2
+    placed, axes = _by_channel(x)
     y, *statistics = _normalized(x, weight, bias, placed, axes, eps)
-    mean, rstd, variance = (t.reshape(-1) for t in statistics)
+    mean, rstd, variance = (reshaped(t, placed[:1]) for t in statistics)
     count = math.prod(x.shape[axis] for axis in axes)
     for running, seen, factor in (
         (running_mean, mean, 1),
@@ -177,5 +214,5 @@ def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, *rest: Any) -> An
     placed, axes = _by_channel(x)
     if not training:
         mean, rstd = running_mean, xp.rsqrt(widened(running_var) + eps)
-    mean, rstd = mean.reshape(placed), rstd.reshape(placed)
+    mean, rstd = reshaped(mean, placed), reshaped(rstd, placed)
     return _gradients(grad, x, mean, rstd, weight, placed, axes if training else None, wanted)

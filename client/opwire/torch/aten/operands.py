@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 import torch
 
 from opwire import prims
-from opwire.array_api.dispatch import bind
+from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import scalar
 from opwire.array_api.tensor import Scalar, Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive, broadcast_shapes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Layout, Shape
+from opwire.prims.layout import Layout, Shape, dense
 from opwire.torch.tensors import TORCH_DTYPES, dtype_of, memory_order
 
 Operand: TypeAlias = Tensor | Scalar
@@ -48,7 +48,17 @@ def pointwise(primitive: Primitive, *operands: Operand, inexact: bool = False) -
     """An elementwise primitive, with the dtype and strides that PyTorch gives its result."""
     kinds: list[Any] = [x.layout if isinstance(x, Tensor) else type(x) for x in operands]
     dtype, order = _plan(torch.get_default_dtype(), inexact, *kinds)
-    return bind(primitive, *[number(x, dtype) for x in operands], order=order)
+    inputs = [
+        x if type(x) is Tensor and x.layout.dtype is dtype else number(x, dtype) for x in operands
+    ]
+    return bind_all(primitive, inputs, {"order": order} if order else {})[0]
+
+
+def reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """`x.reshape(shape)`, in fewer steps where that is a plain view."""
+    if x.layout.contiguous and (layout := dense(x.layout.dtype, shape)).size == x.layout.size:
+        return Tensor(x.buffer, layout, x.offset)
+    return x.reshape(shape)
 
 
 def widened(x: Tensor) -> Tensor:

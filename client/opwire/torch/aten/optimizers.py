@@ -29,13 +29,13 @@ def _unscale(grads: Sequence[Tensor], scale: Tensor | None, found_inf: Tensor | 
             _store([grad], [widened(grad) / scale.reshape(())], found_inf)
 
 
-def _adam(
+def adam(
     parameters: Sequence[Tensor],
     grads: Sequence[Tensor],
     means: Sequence[Tensor],
     squares: Sequence[Tensor],
     peaks: Sequence[Tensor],
-    steps: Sequence[Tensor],
+    steps: Sequence[Tensor] | Tensor,
     *,
     decoupled: bool,
     lr: Operand,
@@ -50,7 +50,9 @@ def _adam(
 ) -> None:
     _unscale(grads, grad_scale, found_inf)
     exact = partial(number, dtype=dtypes.float64)
-    rate, counts = exact(lr).reshape(()), exact(xp.stack([step.reshape(()) for step in steps]))
+    rate = exact(lr).reshape(())
+    counts = steps if isinstance(steps, Tensor) else xp.stack([x.reshape(()) for x in steps])
+    counts = exact(counts)
     root = xp.sqrt(1 - beta2**counts)
     epsilons, sizes = eps * root, rate * root / (1 - beta1**counts)
     penalty, decay = (0, rate * weight_decay) if decoupled else (weight_decay, 0)
@@ -69,8 +71,8 @@ def _adam(
         del updated  # results that are freed in their own batch are written in place
 
 
-lowering("_fused_adam_ _fused_adam_.tensor_lr")(partial(_adam, decoupled=False))
-lowering("_fused_adamw_ _fused_adamw_.tensor_lr")(partial(_adam, decoupled=True))
+lowering("_fused_adam_ _fused_adam_.tensor_lr")(partial(adam, decoupled=False))
+lowering("_fused_adamw_ _fused_adamw_.tensor_lr")(partial(adam, decoupled=True))
 
 
 @lowering("_fused_sgd_ _fused_sgd_.tensor_lr")

@@ -1,7 +1,7 @@
 """Matrix products and attention."""
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ import opwire.array_api as xp
 from opwire import nn, prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
+from opwire.nn.attending import attend
 from opwire.prims import dtypes
 from opwire.prims.core import require_broadcasts_to, require_rank
+from opwire.prims.layout import Layout
 from opwire.torch.aten.elementwise import multiply
-from opwire.torch.aten.gradients import differentiated, is_transformed
-from opwire.torch.aten.operands import number
-from opwire.torch.aten.table import aten, composite, lowering
+from opwire.torch.aten.gradients import differentiated, is_fake, is_transformed
+from opwire.torch.aten.operands import number, reshaped
+from opwire.torch.aten.table import aten, call_lowering, composite, kernel, lowering, raised
 from opwire.torch.tensors import to_opwire
 
 
@@ -77,31 +79,88 @@ def _vdot(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x if x.ndim == 2 else reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+@lru_cache(maxsize=1024)
+def _transposed(layout: Layout) -> Layout:
+    return layout.permuted((1, 0))
 
 
 @lowering("linear")
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     require_rank("input", x.layout.spec, 1)
     require_rank("weight", weight.layout.spec, 1, 2)
-    columns = Tensor(weight.buffer, _rows(weight).layout.permuted((1, 0)), weight.offset)
+    columns = Tensor(weight.buffer, _transposed(_rows(weight).layout), weight.offset)
     result, shape = bind(prims.matmul, _rows(x), columns), (*x.shape[:-1], *weight.shape[:-1])
     if bias is not None and bias.ndim > 1:
-        result = result.reshape(shape)
+        result = reshaped(result, shape)
     if bias is not None:
         result = _plus(result, bias)
-    return result if result.shape == shape else result.reshape(shape)
+    return result if result.shape == shape else reshaped(result, shape)
 
 
-@lowering("linear_backward")
-def _linear_backward(x: Tensor, grad: Tensor, weight: Tensor, wanted: Any) -> Any:
+def _linear_gradients(x: Tensor, grad: Tensor, weight: Tensor, wanted: Any) -> Any:
     rows, matrix = _rows(x), _rows(weight)
-    flat = grad.reshape(len(rows), len(matrix))
+    flat = reshaped(grad, (len(rows), len(matrix)))
     return (
-        bind(prims.matmul, flat, matrix).reshape(x.shape) if wanted[0] else None,
-        bind(prims.matmul, flat.T, rows).reshape(weight.shape) if wanted[1] else None,
-        # Autograd sums this down to the shape of the bias, whatever that is.
-        grad if wanted[2] else None,
+        reshaped(bind(prims.matmul, flat, matrix), x.shape) if wanted[0] else None,
+        reshaped(bind(prims.matmul, flat.T, rows), weight.shape) if wanted[1] else None,
+    )
+
+
+@kernel("linear_backward")
+def _linear_backward(x: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor, wanted: Any) -> Any:
+    gradients = raised(call_lowering(_linear_gradients, (x, grad, weight, wanted), {}))
+    # Autograd sums the last down to the shape of the bias, whatever that is.
+    return *gradients, grad.detach() if wanted[2] else None
+
+
+def _attended_in_steps(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None = None,
+    **_: Any,
+) -> Tensor:
+    """For a backward pass, which needs the matrix of weights anyway."""
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    if is_causal:
+        mask = xp.tril(xp.ones(scores.shape[-2:], dtype=dtypes.bool_, device=scores.device))
+    if mask is None:
+        return nn.softmax(scores) @ value
+    sees = xp.any(mask, -1, keepdims=True)
+    return xp.where(sees, nn.softmax(xp.where(mask | ~sees, scores, -math.inf)) @ value, 0)
+
+
+def _is_regular(query: Any, key: Any, value: Any, mask: Tensor | None) -> bool:
+    """Whether the operands are as the primitive takes them, with a head of keys for each head."""
+    return (
+        query.ndim == key.ndim == value.ndim == 4
+        and query.shape[:2] == key.shape[:2] == value.shape[:2]
+        and 0 not in key.shape
+        and (mask is None or (mask.dtype is dtypes.bool_ and mask.ndim > 0))
+    )
+
+
+def _attended(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if not is_causal and _is_regular(query, key, value, mask):
+        scale = key.shape[-1] ** -0.5 if scale is None else scale
+        return attend(query, key, value, scale=scale, mask=mask)[0]
+    return nn.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
     )
 
 
@@ -118,14 +177,14 @@ def _attention(
     operands = (query, key, value)
     usual = query.is_floating_point() and query.dtype is key.dtype is value.dtype
     plain_mask = attn_mask is None or not (is_causal or attn_mask.requires_grad)
-    if dropout_p or not usual or not plain_mask or is_transformed():
+    if dropout_p or not usual or not plain_mask or is_transformed() or is_fake(query):
         return aten.scaled_dot_product_attention.default.decompose(
             *operands, attn_mask, dropout_p, is_causal, **options
         )
     mask = None if attn_mask is None else to_opwire(attn_mask)
     if mask is not None and any(x.requires_grad for x in operands):
         mask = mask.copy()  # the program may write to it before the backward pass
-    attend = partial(
-        nn.scaled_dot_product_attention, attn_mask=mask, is_causal=is_causal, **options
-    )
-    return differentiated(attend, *operands)
+    options |= {"mask": mask, "is_causal": is_causal}
+    in_steps = query.requires_grad and query.itemsize > 2 and _is_regular(*operands, mask)
+    like = partial(_attended_in_steps, **options) if in_steps else None
+    return differentiated(partial(_attended, **options), *operands, like=like)

@@ -21,10 +21,14 @@ Defined = TypeVar("Defined", bound=Function)
 
 aten: Any = torch.ops.aten
 
+_PLAIN = frozenset((int, float, bool, type(None)))
+
 LOWERINGS: dict[Operator, Function] = {}
 KERNELS: dict[Operator, Function] = {}
 # Lowerings that check their own arguments, and so can skip PyTorch's checks and its allocation.
 DIRECT: set[Operator] = set()
+# Kernels of PyTorch's own that touch no element, and so are given to it with no Python around them.
+BORROWED: set[Operator] = set()
 # Kernels for other dispatch keys than the device's own.
 LAYERED: dict[tuple[Operator, str], Function] = {}
 
@@ -69,7 +73,8 @@ def call_lowering(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     taken: list[Buffer] = []
     if kwargs:
         kwargs = {name: _lowered(value, taken) for name, value in kwargs.items()}
-    return _owned(function(*[_lowered(value, taken) for value in args], **kwargs), taken)
+    args = [value if type(value) in _PLAIN else _lowered(value, taken) for value in args]
+    return _owned(function(*args, **kwargs), taken)
 
 
 def raised(result: Any) -> Any:
@@ -81,6 +86,8 @@ def raised(result: Any) -> Any:
 
 def _lowered(value: Any, taken: list[Buffer]) -> Any:
     if type(value) is list:
+        if _PLAIN.issuperset(map(type, value)):
+            return tuple(value)
         return tuple([_lowered(item, taken) for item in value])
     if isinstance(value, torch.Tensor):
         value = to_opwire(value)

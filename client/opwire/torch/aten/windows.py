@@ -1,7 +1,7 @@
 """Convolution, pooling, resampling and padding, forward and backward."""
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -33,7 +33,11 @@ def _laid_out_as(x: Tensor, result: Tensor) -> Tensor:
 
 def _geometry(x: Tensor, stride: Shape, padding: Shape, dilation: Shape) -> dict[str, Any]:
     require_rank("input", x.layout.spec, 3, 5)
-    rank = x.ndim - 2
+    return _geometry_of_rank(x.ndim - 2, stride, padding, dilation)
+
+
+@lru_cache(maxsize=256)
+def _geometry_of_rank(rank: int, stride: Shape, padding: Shape, dilation: Shape) -> dict[str, Any]:
     return {
         "stride": per_axis("stride", stride, rank),
         "padding": tuple((n, n) for n in per_axis("padding", padding, rank)),

@@ -15,6 +15,7 @@ __all__ = [
     "memory_reserved",
     "memory_stats",
     "memory_summary",
+    "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
     "reset_max_memory_cached",
     "reset_peak_memory_stats",
@@ -47,6 +48,11 @@ def max_memory_allocated(device: DeviceLike = None) -> int:
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
     require_device(device)
     current_context().reset_peak_memory()
+
+
+def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
+    """Nothing to do: `memory_stats` has present and peak figures, and no running totals."""
+    require_device(device)
 
 
 memory_cached = memory_reserved = memory_allocated

@@ -1,0 +1,43 @@
+"""Gives `torch.optim.Adam` and `AdamW` the fused step by default, with their state as it is.
+
+PyTorch's own default makes seven operators and ten passes over memory for each parameter.
+"""
+
+import importlib
+from typing import Any
+
+import torch
+
+from opwire.torch.aten.gradients import PLAIN_TYPES
+from opwire.torch.aten.optimizers import adam
+from opwire.torch.aten.table import call_lowering
+from opwire.torch.device import NAME
+
+_module: Any = importlib.import_module("torch.optim.adam")
+_usual_step = _module._multi_tensor_adam
+
+_NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
+_UNUSUAL = ("amsgrad", "has_complex", "capturable", "differentiable", "grad_scale", "found_inf")
+
+
+def _step(*lists: list[torch.Tensor], **options: Any) -> None:
+    parameters, _, means, squares, _, steps = lists
+    if (
+        torch.compiler.is_compiling()
+        or not parameters
+        or any(options[name] is not None and options[name] is not False for name in _UNUSUAL)
+        or not all(isinstance(options[name], int | float) for name in _NUMBERS)
+        or not all(type(x) in PLAIN_TYPES and x.device.type == NAME for x in parameters)
+        or not all(step.is_cpu for step in steps)
+    ):
+        _usual_step(*lists, **options)
+        return
+    torch._foreach_add_(steps, 1)
+    chosen = {name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize")}
+    chosen["decoupled"] = options["decoupled_weight_decay"]
+    call_lowering(adam, (*lists[:-1], torch.stack(steps).to(NAME)), chosen)
+    torch.autograd.graph.increment_version([*parameters, *means, *squares])
+
+
+def register() -> None:
+    _module._multi_tensor_adam = _step
