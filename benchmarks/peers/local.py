@@ -1,5 +1,7 @@
 """PyTorch and ONNX Runtime, in this process."""
 
+import tempfile
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -35,9 +37,24 @@ def onnx_node(
         list(map(numpy_helper.from_array, constants, names)),
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    session = _session(model.SerializeToString())
+    return lambda: session.run(None, {"x": x})
+
+
+def exported(
+    model: torch.nn.Module, example: dict[str, torch.Tensor], varying_axes: Any = None
+) -> onnxruntime.InferenceSession:
+    """A whole model, with the inputs that `example` names."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        path = f"{folder}/model.onnx"
+        options = {"input_names": list(example), "dynamic_axes": varying_axes, "dynamo": False}
+        torch.onnx.export(model.eval(), tuple(example.values()), path, **options)
+        return _session(path)
+
+
+def _session(model: bytes | str) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads spin within a run, but not on into the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda: session.run(None, {"x": x})
+    return onnxruntime.InferenceSession(model, options)

@@ -1,0 +1,32 @@
+"""Whole models on the device "npu", as written and compiled."""
+
+import time
+from functools import partial
+
+from benchmarks.harness import OPWIRE, Contenders, Row, Rows, SelfTimed
+from benchmarks.peers.local import ONNX_RUNTIME, PYTORCH
+from benchmarks.torch_models import WORKLOADS, Run, Workload, compiled
+
+
+def per_pass(run: Run, passes: int) -> SelfTimed:
+    def seconds() -> float:
+        start = time.perf_counter()
+        run()
+        return (time.perf_counter() - start) / passes
+
+    return SelfTimed(run, seconds)
+
+
+def model(workload: Workload, compiling: bool, peer: str) -> Contenders:
+    ours = workload.prepare("npu", compiled if compiling else None)
+    theirs = workload.prepare("cpu", None) if peer == PYTORCH else workload.on_onnx_runtime()
+    return {OPWIRE: per_pass(ours, workload.passes), peer: per_pass(theirs, workload.passes)}
+
+
+def rows() -> Rows:
+    for workload in WORKLOADS:
+        kinds = [("model as written", False, PYTORCH), ("model compiled", True, PYTORCH)]
+        if workload.on_onnx_runtime:
+            kinds.append(("model compiled, against ONNX Runtime", True, ONNX_RUNTIME))
+        for family, *kind in kinds:
+            yield Row(family, workload.problem, partial(model, workload, *kind), tolerance=1e-3)
