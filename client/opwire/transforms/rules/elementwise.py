@@ -72,6 +72,7 @@ def _gelu_slope(x: Tensor) -> Tensor:
 
 
 def _gelu_tanh_slope(x: Tensor) -> Tensor:
+    x = xp.clip(x, -30, 30)  # the slope is 0 or 1 by then, and further out the cube would overflow
     scale, squared = math.sqrt(8 / math.pi), xp.square(x)
     gate = nn.sigmoid(x * (scale + scale * 0.044715 * squared))
     return gate + gate * (1 - gate) * x * (scale + 3 * scale * 0.044715 * squared)

@@ -34,8 +34,8 @@ def _mean_transpose(cotangent: Tensor, x: Spec, *, axes: Shape) -> Tangents:
 @piecewise_linear(prims.reduce_max)
 @piecewise_linear(prims.reduce_min)
 def _extreme_jvp(tangents: list[Tensor], x: Tensor, *, out: Tensor, axes: Shape) -> Tensor:
-    """Ties share equally."""
-    wide, ties = dtypes.accumulator(x.dtype), x == out
+    """Ties share equally, and so do NaNs, which beat every number."""
+    wide, ties = dtypes.accumulator(x.dtype), (x == out) | (x != x)
     picked = xp.sum(xp.where(ties, tangents[0], 0), axes, dtype=wide, keepdims=True)
     return cast(picked / xp.sum(ties, axes, dtype=wide, keepdims=True), x.dtype)
 
