@@ -49,6 +49,11 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+/* Starts to fetch the cache line that is `bytes` on from `base`, which need not be valid memory. */
+INLINE void prefetch(const void *base, int64_t bytes) {
+    __builtin_prefetch((const void *)((uintptr_t)base + bytes));
+}
+
 /* Over this task's share of `total` items, `each` to a task. */
 #define FOR_SHARE(item, each, total) \
     for (int64_t item = task * (each), end_ = least(item + (each), total); item < end_; item++)

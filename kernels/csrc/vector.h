@@ -182,17 +182,21 @@ INLINE floats square_root(floats x) {
     return x;
 }
 
+/* Lane i of the result is lane `from[i]` of `v`. */
+INLINE floats shuffled(floats v, ints from) {
+#if defined(__clang__)
+    floats result;
+    for (int lane = 0; lane < LANES; lane++) result[lane] = v[from[lane]];
+    return result;
+#else
+    return __builtin_shuffle(v, from);
+#endif
+}
+
 /* All lanes combined into one, pairwise. */
 INLINE float fold_lanes(floats v, floats (*combine)(floats, floats)) {
-    UNROLL for (int distance = LANES / 2; distance; distance /= 2) {
-        floats other = v;
-#if defined(__clang__)
-        for (int lane = 0; lane < LANES; lane++) other[lane] = v[lane ^ distance];
-#else
-        other = __builtin_shuffle(v, lane_numbers() ^ distance);
-#endif
-        v = combine(v, other);
-    }
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2)
+        v = combine(v, shuffled(v, lane_numbers() ^ distance));
     return v[0];
 }
 
@@ -226,14 +230,44 @@ INLINE void transpose_block(float *to, int64_t to_pitch, int64_t width, const fl
         if (c < columns) store_first(to + c * to_pitch, v[c], width);
 }
 
+/* As `load_first` and `store_first`. */
+INLINE halves load_halves(const uint16_t *from, int64_t count) {
+#if defined(__AVX512F__)
+    return (halves)_mm256_maskz_loadu_epi16((1u << count) - 1, from);
+#else
+    halves h = {0};
+    memcpy(&h, from, 2 * count);
+    return h;
+#endif
+}
+
+INLINE void store_halves(uint16_t *to, halves h, int64_t count) {
+#if defined(__AVX512F__)
+    _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)h);
+#else
+    memcpy(to, &h, 2 * count);
+#endif
+}
+
+/* The bfloat16 conversions round to nearest, ties to even. GCC makes long work of the plain forms. */
+#if defined(__AVX512F__)
+INLINE floats from_bfloat16(halves h) { return (floats)((words)_mm512_cvtepu16_epi32((__m256i)h) << 16); }
+
+INLINE halves to_bfloat16(floats x) {
+    words bits = (words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    __m512i kept = _mm512_mask_or_epi32((__m512i)rounded, _mm512_cmpunord_ps_mask(x, x), (__m512i)bits,
+                                        _mm512_set1_epi32(0x400000));
+    return (halves)_mm512_cvtepi32_epi16((__m512i)((words)kept >> 16));
+}
+#else
 INLINE floats from_bfloat16(halves h) { return (floats)(__builtin_convertvector(h, words) << 16); }
 
-/* To nearest, ties to even. */
 INLINE halves to_bfloat16(floats x) {
     words bits = (words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
     words kept = (words)choose(x != x, (floats)(bits | 0x400000), (floats)rounded);
     return __builtin_convertvector(kept >> 16, halves);
 }
+#endif
 
 #if defined(__AVX512F__)
 INLINE floats from_float16(halves h) { return _mm512_cvtph_ps((__m256i)h); }

@@ -46,6 +46,9 @@ def test_normalization_down_columns(shape, order, axes, shared, dtype):
             assert_agrees_with_reference(
                 prims.normalize_jacobian, *operands, transposed=transposed, **attrs
             )
+        assert_agrees_with_reference(
+            prims.normalize_backward, *operands, shared=shared, order=order, **attrs
+        )
     assert_agrees_with_reference(
         prims.standardize_transpose, t, x, *statistics, axes=shared, eps=1e-3
     )

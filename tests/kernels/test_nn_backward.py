@@ -10,7 +10,7 @@ from opwire.prims.normalization import SoftmaxForm
 from opwire.prims.reduction import reduced_shape
 from opwire.prims.resampling import ResamplingMode
 from opwire.prims.window import window_positions
-from tests.kernels.guarded import assert_agrees_with_reference, random_array
+from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
 
 
 def draws(count):
@@ -130,3 +130,23 @@ def test_normalization():
         assert_agrees_with_reference(
             prims.standardize_transpose, t, x, mean, variance, axes=shared, eps=1e-3
         )
+        attrs = {"axes": axes, "shared": shared, "eps": 1e-3, "center": flags["center"]}
+        assert_agrees_with_reference(
+            prims.normalize_backward, t, x, mean, variance, weight, **attrs
+        )
+
+
+@pytest.mark.parametrize("offset", [0, 0.9, 2.5, 1e3])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_variance_is_accurate_whatever_the_mean(axis, offset):
+    x = (offset + np.random.default_rng(0).standard_normal((300, 200))).astype(float32)
+    one = np.ones((), float32)
+    _, _, variance = run_tuned(prims.normalize, x, one, one, axes=(axis,), eps=0.0, center=True)
+    np.testing.assert_allclose(variance, x.var(axis, np.float64, keepdims=True), rtol=3e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_variance_is_finite_where_only_the_squares_overflow(axis):
+    x, one = np.full((64, 64), 2.0**70, float32), np.ones((), float32)
+    _, _, variance = run_tuned(prims.normalize, x, one, one, axes=(axis,), eps=1.0, center=True)
+    assert not variance.any()

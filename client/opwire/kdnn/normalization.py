@@ -95,17 +95,17 @@ class _Sets(NamedTuple):
         mean, variance = self.statistic("mean", mean), self.statistic("variance", variance)
         scale = constant(1.0) if scale is None else self.parameter("scale", scale)
         weight, eps = cast(scale, float32), real("epsilon", epsilon)
+        operands = (t, x, mean, variance)
         if use_global_stats:
             zero = constant(0.0)
             dx = bind(prims.standardize, t, zero, variance, weight, zero, eps=eps, order=self.order)
+            attrs = {"axes": self.shared_axes, "eps": eps}
+            sums = bind_all(prims.standardize_transpose, operands, attrs)
         else:
-            attrs = {"axes": self.axes, "center": True, "transposed": True, "order": self.order}
-            dx = bind(prims.normalize_jacobian, t, x, mean, variance, weight, eps=eps, **attrs)
-        sums = bind_all(
-            prims.standardize_transpose,
-            (t, x, mean, variance),
-            {"axes": self.shared_axes, "eps": eps},
-        )
+            attrs = {"axes": self.axes, "shared": self.shared_axes, "eps": eps, "center": True}
+            dx, *sums = bind_all(
+                prims.normalize_backward, (*operands, weight), {**attrs, "order": self.order}
+            )
         diff_scale, diff_shift = (cast(each.reshape(-1), scale.dtype) for each in sums)
         return laid_out_as(self.source, dx.reshape(self.source.shape)), diff_scale, diff_shift
 

@@ -113,3 +113,27 @@ def standardize_transpose(
     require_axes(x, *axes)
     parameter = Spec(dtypes.accumulator(x.dtype), reduced_shape(x.shape, axes))
     return parameter, parameter
+
+
+@primitive
+def normalize_backward(
+    t: Spec,
+    x: Spec,
+    mean: Spec,
+    variance: Spec,
+    weight: Spec,
+    *,
+    axes: Shape,
+    shared: Shape,
+    eps: float,
+    center: bool,
+) -> tuple[Spec, Spec, Spec]:
+    """The gradients of `normalize` in `x`, and in a weight and a bias that repeat along `shared`.
+
+    They are the transposed `normalize_jacobian` and `standardize_transpose`, from one reading.
+    """
+    operands = (t, x, mean, variance)
+    of_x = normalize_jacobian.rule(
+        *operands, weight, axes=axes, eps=eps, center=center, transposed=True
+    )
+    return of_x, *standardize_transpose.infer(operands, {"axes": shared, "eps": eps})  # type: ignore[return-value]

@@ -5,10 +5,36 @@
 
 #define STRIP 64
 #define ROWS 64
+/* Rows that are walked side by side, so that a table's vector is loaded once for them all. */
+#define GANG 4
+
+/* Runs the statement for gangs of rows from `begin` to `end`, with their number a constant. */
+#define FOR_GANGS(row, rows, begin, end, ...)                                       \
+    do {                                                                            \
+        int64_t row = (begin), stop_ = (end);                                       \
+        for (const int rows = GANG; row + rows <= stop_; row += rows) { __VA_ARGS__; } \
+        for (const int rows = 1; row < stop_; row++) { __VA_ARGS__; }               \
+    } while (0)
 
 /* With d = x - shift, and u = `t`, or d if `squares`: sums[task] is the sums of u, then of u·d. */
 PLAN(column_sums_plan, const float *t, *x, *shift; double *sums;
      int64_t rows, width, part, parts, squares;);
+
+INLINE void add_rows(const float *t, const float *x, const float *shift, floats *plain, floats *products,
+                     int64_t count, int64_t width, int rows, int squares) {
+    FOR_VECTORS(i, n, count, {
+        floats centre = load_first(shift + i, n), sum = plain[i / LANES], product = products[i / LANES];
+        UNROLL for (int r = 0; r < rows; r++) {
+            prefetch(x, 4 * ((r + GANG) * width + i));
+            if (!squares) prefetch(t, 4 * ((r + GANG) * width + i));
+            floats d = load_first(x + r * width + i, n) - centre;
+            floats u = squares ? d : load_first(t + r * width + i, n);
+            sum += u;
+            product = multiply_add(u, d, product);
+        }
+        plain[i / LANES] = sum, products[i / LANES] = product;
+    });
+}
 
 KERNEL(column_sums, column_sums_plan) {
     const int64_t width = p->width, sample = task / p->parts, squares = p->squares;
@@ -21,16 +47,10 @@ KERNEL(column_sums, column_sums_plan) {
             const float *shift = p->shift + sample * width + left;
             floats plain[STRIP], products[STRIP];
             fill_floats((float *)plain, 0, count), fill_floats((float *)products, 0, count);
-            for (int64_t row = top; row < least(top + ROWS, end); row++) {
+            FOR_GANGS(row, rows, top, least(top + ROWS, end), {
                 const int64_t at = (sample * p->rows + row) * width + left;
-                const float *x = p->x + at, *t = p->t + at;
-                FOR_VECTORS(i, n, count, {
-                    floats d = load_first(x + i, n) - load_first(shift + i, n);
-                    floats u = squares ? d : load_first(t + i, n);
-                    plain[i / LANES] += u;
-                    products[i / LANES] = multiply_add(u, d, products[i / LANES]);
-                });
-            }
+                add_rows(p->t + at, p->x + at, shift, plain, products, count, width, rows, squares);
+            });
             for (int64_t i = 0; i < count; i++) {
                 sums[left + i] += ((float *)plain)[i];
                 sums[width + left + i] += ((float *)products)[i];
@@ -44,10 +64,10 @@ PLAN(column_affine_plan, const float *t, *x, *tables; float *out;
 
 KERNEL(column_affine, column_affine_plan) {
     const int64_t width = p->width, sample = task / p->parts, table = p->samples * width;
-    const int64_t first = task % p->parts * p->part, adds = p->adds;
+    const int64_t first = task % p->parts * p->part, end = least(first + p->part, p->rows), adds = p->adds;
     const float *shift = p->tables + sample * width, *slope = shift + table;
     const float *offset = slope + table, *gain = offset + table;
-    for (int64_t row = first; row < least(first + p->part, p->rows); row++) {
+    for (int64_t row = first; row < end; row++) {
         const int64_t at = (sample * p->rows + row) * width;
         const float *x = p->x + at, *t = p->t + at;
         float *out = p->out + at;

@@ -20,6 +20,7 @@ KERNEL(softmax_rows, softmax_plan) {
         for (int64_t start = 0; start < length; start += TERMS * LANES) {
             floats sum = {0};
             FOR_VECTORS(i, n, least(length - start, TERMS * LANES), {
+                prefetch(x, 4 * (length + start + i)); /* the next row */
                 floats weight = exponential(padded(load_first(x + start + i, n) - top, n, 0));
                 store_first(out + start + i, weight, n);
                 sum += padded(weight, n, 0);
@@ -101,7 +102,10 @@ INLINE void jacobian_row(const softmax_jacobian_plan *p, int64_t row, const int 
         FOR_VECTORS(i, n, least(end - start, TERMS * LANES), sum += jacobian_term(p, start + i, n, form));
         total += fold_lanes(sum, plus);
     }
-    FOR_VECTORS(i, n, p->length, jacobian_result(p, first + i, n, splat(total), form));
+    FOR_VECTORS(i, n, p->length, {
+        prefetch(p->t, 4 * (end + i)), prefetch(p->y, 4 * (end + i));
+        jacobian_result(p, first + i, n, splat(total), form);
+    });
 }
 
 INLINE void jacobian_strip(const softmax_jacobian_plan *p, int64_t strip, const int form) {

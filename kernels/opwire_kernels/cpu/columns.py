@@ -18,6 +18,8 @@ from opwire_kernels.cpu.staging import staged, wide_in_order
 from opwire_kernels.table import Plan
 
 _LEAST_ROWS = 32
+# A variance is taken in the same pass as its mean if the mean's square is at most this many times it.
+_MOST_CANCELLED = 8
 
 
 class Columns:
@@ -33,7 +35,8 @@ class Columns:
         # That of a value for each sample and column: as its axes are numbered, and as they lie.
         self._shape = tuple(1 if axis in row_axes else n for axis, n in enumerate(x.shape))
         self._lying = tuple(self._shape[axis] for axis in self._order)
-        self._restore = tuple(np.argsort(self._order))
+        self._restore = tuple(map(self._order.index, range(x.ndim)))
+        self._restore_stacked = (0, *(axis + 1 for axis in self._restore))
         self._count = math.prod(x.shape[axis] for axis in axes)
         wanted = ceil_div(max(1, min(2 * THREADS, x.size // (2 * GRAIN))), self._samples)
         part = ceil_div(self._rows, wanted)
@@ -65,10 +68,13 @@ class Columns:
     def normalize(self, *operands: Layout, eps: float, center: bool) -> Plan:
         def run(x: Array, weight: Array, bias: Array, *, out: tuple[Array, Array, Array]) -> None:
             result, mean, variance = out
-            mean[...] = 0
-            if center:
-                mean[...] = self._totals(self._column_sums(x, x, mean)[0]) / self._count
-            variance[...] = self._totals(self._column_sums(None, x, mean)[1]) / self._count
+            first, second = self._totals(self._column_sums(None, x, 0), self._axes) / self._count
+            mean[...] = first if center else 0
+            lost = first * first if center else 0
+            second -= lost
+            if center and not ((lost <= _MOST_CANCELLED * second) & (second < np.inf)).all():
+                second = self._totals(self._column_sums(None, x, mean), self._axes)[1] / self._count
+            variance[...] = second
             self._affine[0](
                 x, x, self._tables(mean, weight / np.sqrt(variance + eps), bias), result
             )
@@ -79,13 +85,20 @@ class Columns:
         def run(
             t: Array, x: Array, mean: Array, variance: Array, weight: Array, *, out: Array
         ) -> None:
-            scale = 1 / np.sqrt(variance + eps)
+            sums, scale = self._scaled_sums(t, x, mean, variance, eps)
             before, after = (weight, scale) if transposed else (1, scale * weight)
-            plain, products = (
-                self._totals(sums * before) / self._count for sums in self._column_sums(t, x, mean)
-            )
-            slope, offset = -products * scale * scale * after, -plain * after if center else 0
-            self._affine[1](t, x, self._tables(mean, slope, offset, before * after), out)
+            tables = self._projection(sums, mean, scale, before, after, center)
+            self._affine[1](t, x, tables, out)
+
+        return self._staged(Plan(run), operands, full=(0, 1, 5))
+
+    def backward(self, *operands: Layout, shared: Shape, eps: float, center: bool) -> Plan:
+        def run(*inputs: Array, out: tuple[Array, Array, Array]) -> None:
+            t, x, mean, variance, weight = inputs
+            sums, scale = self._scaled_sums(t, x, mean, variance, eps)
+            out[2][...], out[1][...] = self._totals(sums, shared)
+            tables = self._projection(sums, mean, scale, weight, scale, center)
+            self._affine[1](t, x, tables, out[0])
 
         return self._staged(Plan(run), operands, full=(0, 1, 5))
 
@@ -93,11 +106,31 @@ class Columns:
         def run(
             t: Array, x: Array, mean: Array, variance: Array, *, out: tuple[Array, Array]
         ) -> None:
-            plain, products = self._column_sums(t, x, mean)
-            out[0][...] = self._totals(products / np.sqrt(variance + eps))
-            out[1][...] = self._totals(plain)
+            sums, _ = self._scaled_sums(t, x, mean, variance, eps)
+            out[1][...], out[0][...] = self._totals(sums, self._axes)
 
         return self._staged(Plan(run), operands, full=(0, 1))
+
+    def _scaled_sums(
+        self, t: Array, x: Array, mean: Array, variance: Array, eps: float
+    ) -> tuple[Array, Array]:
+        """Each column's sums of `t` and of `t` times the standardized `x`; and that one's scale."""
+        sums, scale = self._column_sums(t, x, mean), 1 / np.sqrt(variance + eps)
+        sums[1] *= scale
+        return sums, scale
+
+    def _projection(
+        self,
+        sums: Array,
+        mean: Array,
+        scale: Array,
+        before: Array | int,
+        after: Array,
+        center: bool,
+    ) -> Array:
+        """The tables that give after · J(before · t), where `scale` is left out of J."""
+        offset, slope = self._totals(sums * before, self._axes) * (after / -self._count)
+        return self._tables(mean, slope * scale, offset if center else 0, before * after)
 
     def _staged(self, plan: Plan, operands: Sequence[Layout], full: Shape) -> Plan:
         planned = [
@@ -111,11 +144,12 @@ class Columns:
             table.transpose(self._restore)[...] = value
         return tables
 
-    def _column_sums(self, t: Array | None, x: Array, shift: Array) -> list[Array]:
+    def _column_sums(self, t: Array | None, x: Array, shift: Array | float) -> Array:
+        """The kernel's two sums, stacked."""
         sums = np.empty((self._samples, self._parts, 2, self._width))
         self._sums[t is None](x if t is None else t, x, self._tables(shift), sums)
-        totals = sums.sum(1)
-        return [totals[:, n].reshape(self._lying).transpose(self._restore) for n in (0, 1)]
+        totals: Array = np.add.reduce(sums, 1).swapaxes(0, 1).reshape(2, *self._lying)
+        return totals.transpose(self._restore_stacked)
 
-    def _totals(self, sums: Array) -> Array:
-        return sums.sum(self._axes, keepdims=True)  # type: ignore[no-any-return]
+    def _totals(self, stacked: Array, axes: Shape) -> Array:
+        return np.add.reduce(stacked, tuple(axis + 1 for axis in axes), keepdims=True)  # type: ignore[no-any-return]

@@ -4,18 +4,24 @@ from typing import Any, get_args
 
 from opwire import prims
 from opwire.prims import dtypes
-from opwire.prims.layout import Layout, Shape
+from opwire.prims.core import broadcast_shapes
+from opwire.prims.layout import Layout, Shape, dense
 from opwire.prims.normalization import SoftmaxForm
+from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.columns import Columns
 from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
 from opwire_kernels.cpu.nests import NEST_DTYPES, Nest, memory_order, nest
 from opwire_kernels.cpu.staging import plain, staged, wide_in_order
-from opwire_kernels.table import Plan, tuned
+from opwire_kernels.table import Plan, plan_call, tuned
 
 # As in csrc/kernels/softmax.c.
 _STRIP = 16 * LANES
 # Reading in runs shorter than this costs more than a transposition does.
 _LEAST_RUN = 64
+# As in csrc/nest.h.
+_BLOCK = 1024
+# How many sets add to one float32 part of a parameter's gradient.
+_MOST_TERMS = 256
 
 
 def _kept_and_reduced(operands: Sequence[Layout], axes: Shape) -> tuple[Nest, Nest] | None:
@@ -75,11 +81,83 @@ def _normalize_jacobian(
 ) -> Plan | None:
     if columns := Columns.of(x, axes, (weight,)):
         return columns.jacobian(t, x, mean, variance, weight, out, **fields)
-    source, tangent, result = _in_long_runs((x, t, out), axes)
-    if not (loops := _kept_and_reduced((source, result, weight, tangent, mean, variance), axes)):
+    actual = (t, x, mean, variance, weight, out)
+    planned, loops = _jacobian_loops(actual, axes, dense(dtypes.float32, ()))
+    if not loops:
         return None
-    plan, rest = _by_sets("normalize_jacobian", *loops, **fields), (mean, variance, weight)
-    return staged(plan, (t, x, *rest, out), (tangent, source, *rest, result))
+    project = _by_sets("normalize_jacobian", *loops, parameters=0, **fields).run
+    # With no parameters there are no sums, so any array stands for them.
+    return staged(Plan(lambda *inputs, out: project(*inputs, out, out)), actual, planned)
+
+
+def _jacobian_loops(
+    operands: Sequence[Layout], axes: Shape, sums: Layout
+) -> tuple[list[Layout], tuple[Nest, Nest] | None]:
+    """The layouts in which the kernel takes the operands of `normalize_jacobian`, and its loops."""
+    t, x, mean, variance, weight, out = operands
+    x, t, out = _in_long_runs((x, t, out), axes)
+    if mean is not variance:
+        shape = broadcast_shapes(mean.shape, variance.shape)
+        mean, variance = (
+            each if each.contiguous and each.shape == shape else dense(each.dtype, shape)
+            for each in (mean, variance)
+        )
+    loops = _kept_and_reduced((x, out, weight, t, mean, sums), axes)
+    return [t, x, mean, variance, weight, out], loops
+
+
+@tuned(prims.normalize_backward)
+def _normalize_backward(
+    *inputs: Layout, out: tuple[Layout, Layout, Layout], axes: Shape, shared: Shape, **fields: Any
+) -> Plan | None:
+    _, x, _, _, weight = inputs
+    actual, sums = (*inputs, out[0]), out[1]
+    if columns := Columns.of(x, axes, (weight, sums)):
+        return columns.backward(*actual, shared=shared, **fields)
+    planned, loops = _jacobian_loops(actual, axes, sums)
+    if not loops:
+        return None
+    kept, reduced = loops
+    _, (_, _, weight_step, _, _, sums_step) = reduced.loops[0]
+    if sums_step != 1 and (sums_step or weight_step):
+        return _backward_in_two_steps(inputs, out, axes, shared, **fields)
+    repeats = math.prod(x.shape[axis] for axis in shared if axis not in axes)
+    # Each task's sums are cleared and added up, so that there are few tasks.
+    tasks = min(share(kept.size, 3 * reduced.size)[1], 2 * THREADS)
+    chunk = ceil_div(kept.size, max(tasks, ceil_div(repeats, _MOST_TERMS)))
+    parts = ceil_div(kept.size, chunk)
+    fields |= {"chunk": chunk, "transposed": True, "kept": kept.packed, "reduced": reduced.packed}
+    project = launch("normalize_jacobian", parts, 3 * x.size, parameters=sums.size, **fields)
+    work = (ceil_div(sums.size, _BLOCK), parts * sums.size)
+    add_parts = launch("add_parts", *work, parts=parts, parameters=sums.size)
+
+    def run(*arrays: Array, out: tuple[Array, Array, Array], scratch: Array) -> None:
+        project(*arrays, out[0], scratch)
+        add_parts(scratch, out[1:])
+
+    return staged(Plan(run, 2 * parts * sums.nbytes), actual, planned)
+
+
+def _backward_in_two_steps(
+    inputs: Sequence[Layout],
+    out: tuple[Layout, Layout, Layout],
+    axes: Shape,
+    shared: Shape,
+    *,
+    eps: float,
+    center: bool,
+) -> Plan:
+    attrs = {"axes": axes, "eps": eps, "center": center, "transposed": True}
+    of_x = plan_call(prims.normalize_jacobian, inputs, out[:1], attrs)
+    of_rest = plan_call(
+        prims.standardize_transpose, inputs[:4], out[1:], {"axes": shared, "eps": eps}
+    )
+
+    def run(*arrays: Array, out: tuple[Array, Array, Array], **lent: Array) -> None:
+        of_x.run(*arrays, out=out[0], **(lent if of_x.scratch else {}))
+        of_rest.run(*arrays[:4], out=out[1:], **(lent if of_rest.scratch else {}))
+
+    return Plan(run, max(of_x.scratch, of_rest.scratch), max(of_x.temporaries, of_rest.temporaries))
 
 
 @tuned(prims.standardize_transpose)

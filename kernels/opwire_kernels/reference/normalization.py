@@ -98,5 +98,21 @@ def standardize_transpose(
     store(out[1], _total(t, axes))
 
 
+@kernel(prims.normalize_backward, temporaries=wide_copies(6))
+def normalize_backward(
+    *inputs: Array,
+    out: tuple[Array, Array, Array],
+    axes: Shape,
+    shared: Shape,
+    eps: float,
+    center: bool,
+) -> None:
+    t, x, mean, variance, weight = inputs
+    normalize_jacobian(
+        t, x, mean, variance, weight, out=out[0], axes=axes, eps=eps, center=center, transposed=True
+    )
+    standardize_transpose(t, x, mean, variance, out=out[1:], axes=shared, eps=eps)
+
+
 def _total(x: Array, axes: Shape) -> Array:
     return np.asarray(np.sum(x, axes, np.float64, keepdims=True), x.dtype)

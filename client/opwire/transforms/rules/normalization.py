@@ -1,6 +1,7 @@
 """Softmax and the normalisations. A first derivative is made of fused linear primitives alone."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import opwire.array_api as xp
@@ -8,6 +9,7 @@ from opwire import prims
 from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
+from opwire.array_api.tracing import innermost, tensor_of
 from opwire.prims.core import Primitive, broadcast_shapes
 from opwire.prims.dtypes import accumulator
 from opwire.prims.layout import Shape, Spec
@@ -16,6 +18,7 @@ from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
 from opwire.transforms.rules.families import Tangents, along_axes, or_zero, total, unbroadcast
+from opwire.transforms.tape import Tape
 
 _TRANSPOSED_FORMS = {"plain": "plain", "log": "log_transposed", "log_transposed": "log"}
 
@@ -76,8 +79,8 @@ def _with_parameters(primitive: Primitive, full: int) -> None:
         rank = operands[0].ndim
         for x, has_axis in zip(inputs[full:], batch.has_axis[full:], strict=True):
             operands.append(xp.expand_dims(x, range(1, 1 + rank - x.ndim)) if has_axis else x)
-        if "axes" in attrs:
-            attrs["axes"] = tuple(axis + 1 for axis in attrs["axes"])
+        for name in attrs.keys() & {"axes", "shared"}:
+            attrs[name] = tuple(axis + 1 for axis in attrs[name])
         return bind_all(primitive, operands, attrs)
 
 
@@ -85,6 +88,7 @@ _with_parameters(prims.standardize, 1)
 _with_parameters(prims.normalize, 1)
 _with_parameters(prims.standardize_transpose, 2)
 _with_parameters(prims.normalize_jacobian, 2)
+_with_parameters(prims.normalize_backward, 2)
 
 
 def _by_parameters(
@@ -103,6 +107,11 @@ def _by_parameters(
 def _scaled(t: Tensor, variance: Tensor, weight: Tensor, eps: float) -> Tensor:
     nothing = scalar(0, weight.dtype)
     return bind(prims.standardize, t, nothing, variance, weight, nothing, eps=eps)
+
+
+def _shared_axes(x: Tensor, *parameters: Tensor | Spec) -> Shape:
+    shape = broadcast_shapes((1,) * x.ndim, *(parameter.shape for parameter in parameters))
+    return tuple(axis for axis, extent in enumerate(shape) if extent == 1)
 
 
 @jvp_rule(prims.standardize)
@@ -125,8 +134,7 @@ def _standardize_transpose(
 ) -> Tangents:
     if isinstance(x, Spec):
         return [_scaled(cotangent, variance, affine[0], eps), None, None, None, None]
-    shape = broadcast_shapes((1,) * x.ndim, *(parameter.shape for parameter in affine))
-    attrs = {"axes": tuple(axis for axis, extent in enumerate(shape) if extent == 1), "eps": eps}
+    attrs = {"axes": _shared_axes(x, *affine), "eps": eps}
     sums = bind_all(prims.standardize_transpose, [cotangent, x, mean, variance], attrs)
     return [None, None, None, *map(unbroadcast, sums, (parameter.shape for parameter in affine))]
 
@@ -179,17 +187,67 @@ def _normalize_jvp(
     tangents: Tangents, *inputs: Tensor, out: list[Tensor], axes: Shape, eps: float, center: bool
 ) -> Tangents:
     (dx, dweight, dbias), (x, weight, _), (_, mean, variance) = tangents, inputs, out
-    by_parameters = _by_parameters(x, mean, variance, dweight, dbias, eps)
     if dx is None:
-        return [by_parameters, None, None]
-    operands, attrs = [dx, x, mean, variance], {"axes": axes, "eps": eps}
-    by_x = bind(
-        prims.normalize_jacobian, *operands, weight, center=center, transposed=False, **attrs
-    )
-    weighted, plain = bind_all(prims.standardize_transpose, operands, attrs)
+        return [_by_parameters(x, mean, variance, dweight, dbias, eps), None, None]
+    point = (x, mean, variance, weight)
+    moved = _normalized_tangent(dx, dweight, dbias, point, axes=axes, eps=eps, center=center)
+    attrs = {"axes": axes, "eps": eps}
+    weighted, plain = bind_all(prims.standardize_transpose, [dx, x, mean, variance], attrs)
     share = 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
     dvariance = weighted * xp.sqrt(variance + eps) * (2 * share)
-    return [total(by_x, by_parameters), plain * share if center else None, dvariance]
+    return [moved, plain * share if center else None, dvariance]
+
+
+def _normalized_tangent(
+    dx: Tensor | None,
+    dweight: Tensor | None,
+    dbias: Tensor | None,
+    point: Sequence[Tensor],
+    **attrs: Any,
+) -> Tensor | None:
+    """The tangent of `normalize`'s result at (x, mean, variance, weight)."""
+    x, mean, variance, _ = point
+    if dx is not None and dweight is not None and isinstance(tape := innermost([dx]), Tape):
+        # As one entry of a tape, all three gradients come from one call.
+        bias = scalar(0, mean.dtype) if dbias is None else dbias
+        inputs = [*map(tape.tracer_of, (dx, dweight, bias)), *point]
+        (moved,) = tape.record("normalize", _all_gradients, inputs, attrs, [x.layout.spec])
+        return tensor_of(moved, dx.buffer.context)
+    return total(
+        None
+        if dx is None
+        else bind(prims.normalize_jacobian, dx, *point, transposed=False, **attrs),
+        _by_parameters(x, mean, variance, dweight, dbias, attrs["eps"]),
+    )
+
+
+def _all_gradients(
+    cotangent: Tensor, x: Spec, weight: Spec, bias: Spec, *point: Tensor, **attrs: Any
+) -> Tangents:
+    attrs["shared"] = _shared_axes(cotangent, weight, bias)
+    of_x, of_weight, of_bias = bind_all(prims.normalize_backward, [cotangent, *point], attrs)
+    of_parameters = unbroadcast(of_weight, weight.shape), unbroadcast(of_bias, bias.shape)
+    return [of_x, *of_parameters, *[None] * len(point)]
+
+
+@transpose_rule(prims.normalize_backward)
+def _normalize_backward_transpose(
+    cotangents: Tangents, t: Spec, *point: Tensor, shared: Shape, **attrs: Any
+) -> Tangents:
+    dx, dweight, dbias = cotangents
+    return [_normalized_tangent(dx, dweight, dbias, point, **attrs), *[None] * len(point)]
+
+
+@jvp_rule(prims.normalize_backward)
+def _normalize_backward_jvp(
+    tangents: Tangents, *inputs: Tensor, out: list[Tensor], shared: Shape, **attrs: Any
+) -> Tangents:
+    return [
+        _normalize_jacobian_jvp(tangents, *inputs, out=out[0], transposed=True, **attrs),
+        *_standardize_transpose_jvp(
+            tangents[:4], *inputs[:4], out=out[1:], axes=shared, eps=attrs["eps"]
+        ),
+    ]
 
 
 @transpose_rule(prims.normalize_jacobian)
