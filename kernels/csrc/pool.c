@@ -9,11 +9,20 @@
 /* Long enough to bridge the gap between one kernel and the next, since waking takes as long. */
 #define SPIN_NANOSECONDS 400000
 
+#define MOST_RANGES 16
+
+/* Each thread starts on a range of its own, so that it meets again the data that its caches kept
+ * from the kernel before. It then helps with the others'. */
+typedef struct {
+    _Alignas(64) _Atomic int64_t next;
+    int64_t end;
+} task_range;
+
 typedef struct {
     task_function run;
     const void *plan;
-    int64_t tasks;
-    _Atomic int64_t next;
+    int64_t range_count;
+    task_range ranges[MOST_RANGES];
 } job;
 
 static int wanted_threads = 1, started_threads = 1;
@@ -29,7 +38,10 @@ static int64_t now(void) {
 }
 
 static void work(job *j, int thread) {
-    for (int64_t task; (task = j->next++) < j->tasks;) j->run(j->plan, task, thread);
+    for (int64_t turn = 0; turn < j->range_count; turn++) {
+        task_range *range = &j->ranges[(thread + turn) % j->range_count];
+        for (int64_t task; (task = range->next++) < range->end;) j->run(j->plan, task, thread);
+    }
 }
 
 static void await_job(unsigned seen) {
@@ -67,16 +79,21 @@ static void start_helpers(void) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static void share(job *j) {
+static void share(task_function run, const void *plan, int64_t first, int64_t end) {
     if (started_threads < wanted_threads) start_helpers();
-    current = j;
+    job j = {run, plan, least(started_threads, MOST_RANGES)};
+    for (int64_t k = 0; k < j.range_count; k++) {
+        j.ranges[k].next = first + ceil_div((end - first) * k, j.range_count);
+        j.ranges[k].end = first + ceil_div((end - first) * (k + 1), j.range_count);
+    }
+    current = &j;
     generation++;
     if (sleeping) {
         pthread_mutex_lock(&sleep_lock);
         pthread_cond_broadcast(&posted);
         pthread_mutex_unlock(&sleep_lock);
     }
-    work(j, 0);
+    work(&j, 0);
     current = NULL;
     while (helping) sched_yield();
 }
@@ -84,7 +101,7 @@ static void share(job *j) {
 void pool_run(task_function run, const void *plan, int64_t tasks) {
     for (int64_t task = 0; task < tasks; task++) {
         if (task + 1 < tasks && pthread_mutex_trylock(&owner) == 0) {
-            share(&(job){run, plan, tasks, task});
+            share(run, plan, task, tasks);
             pthread_mutex_unlock(&owner);
             return;
         }
