@@ -59,7 +59,7 @@ def test_pooling_with_the_channels_last(seed):
     rng, dtype = np.random.default_rng(seed), (float32, bfloat16)[seed % 4 == 0]
     extents, positions, window, attrs = sliding(rng)
     planes, order = (
-        (rng.integers(1, 4), rng.choice([8, 19, 48])),
+        (rng.integers(1, 4), rng.choice([8, 19, 48, 70])),
         (0, *range(2, 2 + len(window)), 1),
     )
     x, y = (

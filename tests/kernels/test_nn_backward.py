@@ -82,6 +82,19 @@ def test_pooling():
         )
 
 
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("taps", [1, 2, 3, 5])
+@pytest.mark.parametrize("width", [7, 33, 112, 150])
+def test_max_pooling_without_dilation(width, taps, step):
+    rng, window = np.random.default_rng(width), (taps, taps)
+    attrs = {"stride": (step, step), "padding": ((1, 1), (width % 3, 1)), "dilation": (1, 1)}
+    x = rng.integers(-3, 3, (2, 5, 9, width)).astype(float32)
+    x[0, 3, 4, :4], x[1, 1, 2, 5] = -np.inf, np.nan
+    positions = window_positions(x.shape[2:], window, **attrs)
+    y = rng.integers(1, 9, (2, 5, *positions)).astype(float32)
+    assert_agrees_with_reference(prims.max_pool_scatter, x, y, window=window, looseness=0, **attrs)
+
+
 @pytest.mark.parametrize("mode", get_args(ResamplingMode))
 @pytest.mark.parametrize("primitive", [prims.resample, prims.resample_transpose], ids=str)
 def test_resampling(primitive, mode):

@@ -1,26 +1,7 @@
 /* Pooling of contiguous float32 arrays whose channels come last, a channel in each lane.
  *
  * For the forward kernels a task is `chunk` rows of output pixels, and `scales` is as in pooling.c. */
-#include "vector.h"
-#include "window.h"
-
-typedef struct {
-    int64_t start, count, step;
-} taps;
-
-/* The taps of output `o` that lie in the input, as offsets in floats. */
-INLINE taps real_taps(window_axis axis, int64_t o) {
-    int64_t start = o * axis.step - axis.pad;
-    range real = inside(start, axis.gap, axis.taps, axis.inputs);
-    return (taps){(start + real.begin * axis.gap) * axis.input_stride, real.end - real.begin,
-                  axis.gap * axis.input_stride};
-}
-
-#define FOR_TAPS(at, d, h, w)                                                       \
-    for (int64_t i_ = 0; i_ < d.count; i_++)                                        \
-        for (int64_t j_ = 0; j_ < h.count; j_++)                                    \
-            for (int64_t k_ = 0, at = d.start + i_ * d.step + h.start + j_ * h.step + w.start; \
-                 k_ < w.count; k_++, at += w.step)
+#include "pooling.h"
 
 PLAN(pixel_pool_plan, const float *x; float *out; const float *scales;
      int64_t rows, chunk, channels, sample_stride; window_axis depth, height, width;);
@@ -32,15 +13,10 @@ INLINE void pool(const pixel_pool_plan *p, int64_t task, floats (*combine)(float
         const float *x = p->x + row / heights / depths * p->sample_stride;
         const taps d = real_taps(p->depth, od), h = real_taps(p->height, oh);
         for (int64_t ow = 0; ow < widths; ow++) {
-            const taps w = real_taps(p->width, ow);
-            float *out = p->out + (row * widths + ow) * p->channels;
-            FOR_VECTORS(c, n, p->channels, {
-                floats result = splat(identity);
-                FOR_TAPS(at, d, h, w) result = combine(result, load_first(x + at + c, n));
-                if (combine == plus)
-                    result *= p->scales[od] * p->scales[depths + oh] * p->scales[depths + heights + ow];
-                store_first(out + c, result, n);
-            });
+            const float scale =
+                combine == plus ? p->scales[od] * p->scales[depths + oh] * p->scales[depths + heights + ow] : 1;
+            combine_taps(p->out + (row * widths + ow) * p->channels, x, p->channels, d, h,
+                         real_taps(p->width, ow), combine, identity, scale);
         }
     }
 }
@@ -53,6 +29,29 @@ KERNEL(avg_pool_pixels, pixel_pool_plan) { pool(p, task, plus, 0); }
 PLAN(pixel_scatter_plan, const float *x, *y; float *out;
      int64_t strip, channels, sample_stride; window_axis depth, height, width;);
 
+INLINE void add_at_winners(float *out, const float *x, const float *y, taps d, taps h, taps w, int64_t n,
+                           int vectors) {
+    floats best[GANG], given[GANG];
+    ints found[GANG] = {0}, tap = {0};
+    FOR_GANG(v, vectors) best[v] = splat(-INFINITY), given[v] = load_member(y, n, v);
+    FOR_TAPS(at, d, h, w) {
+        FOR_GANG(v, vectors) {
+            const floats value = load_member(x + at, n, v);
+            const ints wins = beats(value, best[v]);
+            best[v] = choose(wins, value, best[v]), found[v] = chosen(wins, tap, found[v]);
+        }
+        tap += 1;
+    }
+    tap = (ints){0};
+    FOR_TAPS(at, d, h, w) {
+        FOR_GANG(v, vectors) {
+            const floats taken = (floats)((found[v] == tap) & (ints)given[v]);
+            store_member(out + at, load_member(out + at, n, v) + taken, n, v);
+        }
+        tap += 1;
+    }
+}
+
 KERNEL(max_pool_scatter_pixels, pixel_scatter_plan) {
     const int64_t channels = p->channels, strips = ceil_div(channels, p->strip), sample = task / strips;
     const int64_t first = task % strips * p->strip, count = least(p->strip, channels - first);
@@ -64,24 +63,14 @@ KERNEL(max_pool_scatter_pixels, pixel_scatter_plan) {
     for (int64_t row = 0; row < rows; row++) {
         const taps d = real_taps(p->depth, row / p->height.outputs);
         const taps h = real_taps(p->height, row % p->height.outputs);
-        /* Cleared only as far as this row reaches, so that it is still in the cache. */
+        /* Cleared only as far as each window reaches, so that it is still in the cache. */
         const int64_t reach = d.start + (d.count - 1) * d.step + h.start + (h.count - 1) * h.step;
-        if (d.count > 0 && h.count > 0)
-            for (; cleared < reach + p->width.inputs * channels; cleared += channels)
-                fill_floats(out + cleared, 0, count);
         for (int64_t ow = 0; ow < p->width.outputs; ow++, y += channels) {
             const taps w = real_taps(p->width, ow);
-            FOR_VECTORS(c, n, count, {
-                floats top = splat(-INFINITY), left = load_first(y + c, n);
-                FOR_TAPS(at, d, h, w) top = maximum(top, load_first(x + at + c, n));
-                FOR_TAPS(at, d, h, w) {
-                    floats v = load_first(x + at + c, n);
-                    floats kept = choose(v < top, left, choose(v == v, choose(top == top, splat(0), left), splat(0)));
-                    floats taken = (floats)((ints)left ^ (ints)kept);
-                    store_first(out + at + c, load_first(out + at + c, n) + taken, n);
-                    left = kept;
-                }
-            });
+            if (d.count <= 0 || h.count <= 0 || w.count <= 0) continue;
+            for (; cleared <= reach + w.start + (w.count - 1) * w.step; cleared += channels)
+                fill_floats(out + cleared, 0, count);
+            FOR_GANGS(c, n, vectors, count, add_at_winners(out + c, x + c, y + c, d, h, w, n, vectors));
         }
     }
     for (; cleared < p->sample_stride; cleared += channels) fill_floats(out + cleared, 0, count);

@@ -16,6 +16,8 @@ from opwire_kernels.table import Plan, tuned
 
 # Plans are cached, so their tables have to stay small.
 _MOST_SCALES = 2**20
+# As in csrc/kernels/pooling.c.
+_LINES = 4
 
 
 def _has_channels_last(x: Layout) -> bool:
@@ -85,7 +87,7 @@ def _pool(
         height=height,
         width=width,
     )
-    scratch = line_bytes * (THREADS if tasks > 1 else 1)
+    scratch = _LINES * line_bytes * (THREADS if tasks > 1 else 1)
     return staged(Plan(run, scratch), (x, out), (plain(x), plain(out)))
 
 
@@ -116,7 +118,9 @@ def _max_pool_scatter(
     depth, height, width = window_axes(plain(x), y, window, stride, padding, dilation)
     planes, cost = math.prod(x.shape[:2]), 2 * x.size + y.size * math.prod(window)
     chunk, tasks = share(planes, cost // planes)
-    sizes = {"planes": planes, "chunk": chunk, "line": line}
+    # The kernel looks for the windows round each input as far as a vector past the last of them.
+    pitch = width.taps + max(width.outputs, line // width.step + LANES + 1)
+    sizes = {"planes": planes, "chunk": chunk, "pitch": pitch}
     run = launch("max_pool_scatter", tasks, cost, depth=depth, height=height, width=width, **sizes)
-    plan = Plan(run, 4 * (padded_plane + LANES * stride[-1]) * (THREADS if tasks > 1 else 1))
+    plan = Plan(run, 8 * depth.outputs * height.outputs * pitch * (THREADS if tasks > 1 else 1))
     return staged(plan, (x, y, out), (plain(x), plain(y), plain(out)))
