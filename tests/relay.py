@@ -4,7 +4,7 @@ import random
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 
@@ -23,6 +23,9 @@ class Relay:
         self.faults = 0
         self._random = random.Random(0)
         self._websockets, self._silenced = set(), set()
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._held = []
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -43,6 +46,16 @@ class Relay:
         """The present ones stay open and carry nothing, as when a router forgets them."""
         self._silenced = set(self._websockets)
 
+    @contextmanager
+    def holding_answers(self):
+        """The client hears nothing. Yields a list of what the server has begun to say meanwhile."""
+        self._held = []
+        self._flowing.clear()
+        try:
+            yield self._held
+        finally:
+            self._flowing.set()
+
     def _accept(self):
         with suppress(OSError):
             while True:
@@ -60,6 +73,9 @@ class Relay:
                     if self._block_websockets:
                         break
                     self._websockets.update((source, sink))
+                if to_client and not self._flowing.is_set():
+                    self._held.append(data)
+                    self._flowing.wait()
                 self.bytes_to_client += len(data) * to_client
                 self.cut_after -= len(data)
                 if self.cut_after < 0:

@@ -3,12 +3,13 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import msgspec
 
-from opwire.runtime.transport import Ledger, Ticket
+from opwire.runtime.transport import Landing, Ledger, Ticket
 from opwire.wire.messages import (
     Batch,
     Found,
@@ -19,7 +20,6 @@ from opwire.wire.messages import (
     Reply,
     Status,
 )
-from opwire.wire.pieces import pieces_of
 from opwire_service.engine import publishing
 from opwire_service.engine.context import Context
 from opwire_service.engine.engine import Engine
@@ -66,9 +66,15 @@ class EmbeddedTransport:
         for piece in pieces(0):
             filling.write(filling.state.received, piece)
 
-    def download(self, handle: int) -> Iterator[bytes | memoryview]:
-        snapshot = self._registry.download(handle)
-        yield from pieces_of(snapshot.array)
+    def download(self, handle: int, size: int) -> AbstractContextManager[Callable[[Landing], None]]:
+        def fill(landing: Landing) -> None:
+            for piece in self._registry.download(handle).pieces(0):
+                landing.write(piece)
+
+        return nullcontext(fill)
+
+    def is_near(self) -> bool:
+        return True
 
     def memory_stats(self) -> MemoryStats:
         return self._session.context.memory_stats()

@@ -36,6 +36,7 @@ def connect(
     transport: Literal["auto", "websocket", "rest"] = "auto",
     lease: float | None = None,
     ca: str | os.PathLike[str] | None = None,
+    shared_memory: bool | None = None,
     **engine_settings: object,
 ) -> Context:
     """Open a context and make it current.
@@ -45,6 +46,8 @@ def connect(
     token of this user's own server on this machine. `transport` "auto" uses a WebSocket, and
     REST where that is blocked. `lease` asks for the tensors to outlast that many seconds of
     silence. `ca`, or else OPWIRE_CA, is a PEM file of the authorities to trust for HTTPS.
+    `shared_memory` False, or else OPWIRE_SHARED_MEMORY=0, keeps large tensors on the network
+    even where the server is this user's own on this machine.
     """
     if lease is not None and not lease >= 1:
         raise ValueError(f"opwire.connect: lease is {lease}; expected 1 second or more")
@@ -59,7 +62,7 @@ def connect(
     else:
         from opwire.runtime.remote import RemoteTransport  # noqa: PLC0415  (httpx loads slowly)
 
-        context = Context(RemoteTransport(url, token, transport, lease, ca))
+        context = Context(RemoteTransport(url, token, transport, lease, ca, shared_memory))
     with _Process.lock:
         previous = context.previous = _chosen()
         if previous is not None and not previous.entered:

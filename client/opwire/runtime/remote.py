@@ -1,19 +1,22 @@
-"""The transport to a server: batches by WebSocket or REST, and everything else by REST."""
+"""The transport to a server: batches by WebSocket, bulk bytes by shared memory, or all by REST."""
 
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from types import NoneType
 
 import httpx
 import msgspec
 
+from opwire.runtime.downloads import DirectDownloads
 from opwire.runtime.rest import CONNECT_SECONDS, SILENCE_SECONDS, Answer, Rest
 from opwire.runtime.retry import Patience
-from opwire.runtime.transport import Ledger, Ticket
+from opwire.runtime.shared_memory import SharedMemory, is_wanted
+from opwire.runtime.transport import Landing, Ledger, Ticket
 from opwire.runtime.websocket import WebSocket
 from opwire.wire.errors import (
     BusyError,
@@ -45,6 +48,8 @@ _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 _POST_WAIT_SECONDS = 0.02
 _REOPEN_SECONDS = 5.0
 _CLOSE_SECONDS = 2.0
+# How long a download that is asked for early may wait at the server for its read.
+_EARLY_SECONDS = 15
 # After this long with no word on the socket, REST is asked whether all is well.
 _DOUBT_SECONDS = 4.0
 # A server says nothing while it writes or reads a file, which may be huge.
@@ -61,16 +66,20 @@ class RemoteTransport:
         route: str,
         lease: float | None,
         ca: str | os.PathLike[str] | None,
+        shared_memory: bool | None,
     ) -> None:
         if route not in ("auto", "websocket", "rest"):
             raise ValueError(f"transport is {route!r}; expected 'auto', 'websocket' or 'rest'")
+        shared_memory = is_wanted(shared_memory)
         self.ledger = Ledger()
         self._rest = Rest(address, token, ca)
         self.address = self._rest.address
         self._socket: WebSocket | None = None
         self._sending = threading.RLock()
-        self._reading = threading.Condition()
+        self._reading = threading.RLock()
+        self._read_ended = threading.Condition(self._reading)
         self._has_reader = False
+        self._followers = 0
         self._closing = threading.RLock()
         self._closed = False
         # When the socket last showed that it works, or began to be waited on.
@@ -82,6 +91,10 @@ class RemoteTransport:
             self._rest.close()
             raise
         self._path = f"/v1/contexts/{self.info.id}"
+        self._direct = DirectDownloads(self._rest)
+        self._shared = SharedMemory(
+            self.info.ring if shared_memory else "", self._rest.port, self._rest.token, self.info.id
+        )
         self._reopen_at = float("inf")
         # Heartbeats wait behind a batch that is held up, so such waits end well within the lease.
         self._doubt_seconds = min(_DOUBT_SECONDS, self.info.lease / 4)
@@ -113,7 +126,12 @@ class RemoteTransport:
         if ticket.reply is None and self._socket is None:
             self._exchange("GET", f"/batches/{ticket.number}", timeout)
 
+    def is_near(self) -> bool:
+        return self._shared.is_ready()
+
     def upload(self, handle: int, size: int, pieces: Callable[[int], Iterable[memoryview]]) -> None:
+        if self._shared.upload(handle, pieces(0)):
+            return
         path, start, patience = f"{self._path}/uploads/{handle}", 0, Patience()
         while start < size:
             headers = {
@@ -129,18 +147,20 @@ class RemoteTransport:
                     patience.renew()
                 patience.pause_or_raise(error)
 
-    def download(self, handle: int) -> Iterator[bytes]:
-        path, received, patience = f"{self._path}/downloads/{handle}", 0, Patience()
-        while True:
-            try:
-                with self._rest.stream("GET", path, params={"offset": received}) as response:
-                    for piece in response.iter_raw():
-                        received += len(piece)
-                        patience.renew()
-                        yield piece
-                return
-            except (ServerUnreachableError, BusyError) as error:
-                patience.pause_or_raise(error)
+    @contextmanager
+    def download(self, handle: int, size: int) -> Iterator[Callable[[Landing], None]]:
+        path = f"{self._path}/downloads/{handle}"
+
+        def fill(first_attempt: Callable[[Landing], None], landing: Landing) -> None:
+            first_attempt(landing)
+            if landing.room:
+                self._finish_download(path, landing)
+
+        if self.is_near():
+            yield partial(fill, partial(self._shared.download, handle))
+        else:
+            with self._direct.asking(f"{path}?timeout={_EARLY_SECONDS}") as read:
+                yield partial(fill, read)
 
     def memory_stats(self) -> MemoryStats:
         return self._rest.persist("GET", self._path, MemoryStats)
@@ -177,7 +197,21 @@ class RemoteTransport:
                 self._rest.call("DELETE", self._path, NoneType, timeout=_CLOSE_SECONDS)
             if socket := self._socket:
                 socket.close()
+            self._shared.close()
+            self._direct.close()
             self._rest.close()
+
+    def _finish_download(self, path: str, landing: Landing) -> None:
+        patience = Patience()
+        while True:
+            try:
+                with self._rest.stream("GET", path, params={"offset": landing.filled}) as response:
+                    for piece in response.iter_raw():
+                        landing.write(piece)
+                        patience.renew()
+                return
+            except (ServerUnreachableError, BusyError) as error:
+                patience.pause_or_raise(error)
 
     def _ask_of_disk(self, path: str, request: Publish | Lookup, kind: type[Answer]) -> Answer:
         """Wait for as long as the server shows, on another connection, that it is still there."""
@@ -264,8 +298,10 @@ class RemoteTransport:
                 with self._reading:
                     if not self._has_reader:
                         reads = self._has_reader = True
-                    elif ticket.reply is None and not self._reading.wait(timeout):
-                        return
+                    elif ticket.reply is None:
+                        self._followers += 1
+                        if not self._read_ended.wait(timeout):
+                            return
                 if reads and ticket.reply is None:
                     if not socket.readable(timeout):
                         return
@@ -274,7 +310,9 @@ class RemoteTransport:
                 if reads:
                     with self._reading:
                         self._has_reader = False
-                        self._reading.notify_all()
+                        if self._followers:
+                            self._read_ended.notify_all()
+                            self._followers = 0
             timeout = max(deadline - time.monotonic(), 0)
 
     def _read(self, socket: WebSocket) -> None:

@@ -28,6 +28,8 @@ Answer = TypeVar("Answer")
 CONNECT_SECONDS = 5.0
 # Longer than any wait that the client asks a server for.
 SILENCE_SECONDS = 20.0
+# Well under the server's, or the two could close and reuse a connection at once.
+KEEPALIVE_SECONDS = 20.0
 
 
 def parse_address(address: str) -> httpx.URL:
@@ -65,6 +67,7 @@ class Rest:
     ) -> None:
         self.url = parse_address(address)
         self.address = str(self.url).rstrip("/")
+        self.port = self.url.port or (443 if self.url.scheme == "https" else 80)
         token = token or os.environ.get("OPWIRE_TOKEN")
         if not token and (own := local_server(self.url.host, self.url.port)):
             # By its IP address: under "localhost", someone else may listen on the other one.
@@ -84,8 +87,7 @@ class Rest:
             base_url=self.url,
             headers=headers,
             timeout=httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS),
-            # Well under the server's, or the two could close and reuse a connection at once.
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=20),
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=KEEPALIVE_SECONDS),
             # HTTP_PROXY has no exception for loopback, and would be sent the token.
             trust_env=not is_loopback(self.url.host),
             verify=self.tls or False,

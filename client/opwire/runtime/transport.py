@@ -1,8 +1,11 @@
 """The seam between a context and whatever carries its batches."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Protocol
+
+import numpy as np
 
 from opwire.wire.messages import (
     ContextInfo,
@@ -45,6 +48,9 @@ class Ledger:
     def unsent(self) -> list[Ticket]:
         return [x for x in list(self.unanswered.values()) if x.number >= self.sent]
 
+    def unanswered_bytes(self) -> int:
+        return sum(len(x.encoded) for x in list(self.unanswered.values()))
+
     def deliver(self, reply: Reply) -> None:
         ticket = self.unanswered.get(reply.number)
         if ticket is not None:
@@ -53,6 +59,26 @@ class Ledger:
             ticket.reply, ticket.encoded = reply, b""
             self.to_acknowledge.append(reply.number)
             self.unanswered.pop(reply.number, None)
+
+
+class Landing:
+    """The memory that a download fills, from front to back."""
+
+    def __init__(self, memory: memoryview, report: Callable[[int], object]) -> None:
+        self.room = memory
+        self.filled = 0
+        self._report = report
+
+    def advance(self, nbytes: int) -> None:
+        """Note bytes that were put straight into `room`."""
+        self.room = self.room[nbytes:]
+        self.filled += nbytes
+        self._report(nbytes)
+
+    def write(self, piece: bytes | memoryview) -> None:
+        # NumPy lets other threads run while it copies.
+        np.frombuffer(self.room, np.uint8)[: len(piece)] = np.frombuffer(piece, np.uint8)
+        self.advance(len(piece))
 
 
 class Transport(Protocol):
@@ -71,7 +97,12 @@ class Transport(Protocol):
     def upload(self, handle: int, size: int, pieces: Callable[[int], Iterable[memoryview]]) -> None:
         """Fill a reserved buffer. `pieces(start)` gives its bytes from `start` on."""
 
-    def download(self, handle: int) -> Iterator[bytes | memoryview]: ...
+    def download(self, handle: int, size: int) -> AbstractContextManager[Callable[[Landing], None]]:
+        """Prepare for a read that is about to be sent. Call the result once it is answered."""
+
+    def is_near(self) -> bool:
+        """Whether bulk bytes would now go through memory, and not over a network."""
+
     def memory_stats(self) -> MemoryStats: ...
 
     def reset_peak(self) -> None: ...

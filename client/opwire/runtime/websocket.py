@@ -4,7 +4,6 @@ import os
 import selectors
 import socket
 import ssl
-import threading
 from time import perf_counter
 
 import httpx
@@ -14,6 +13,7 @@ from websockets.protocol import State
 from websockets.uri import parse_uri
 
 from opwire.runtime.rest import CONNECT_SECONDS
+from opwire.wire.frames import Bypass, frame_of
 from opwire.wire.messages import MAX_MESSAGE_BYTES
 
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -32,7 +32,7 @@ class WebSocket:
     ) -> None:
         uri = parse_uri(str(url.copy_with(scheme="wss" if tls else "ws")))
         self._protocol = ClientProtocol(uri, max_size=MAX_MESSAGE_BYTES)
-        self._protocol_lock = threading.Lock()
+        self._bypass = Bypass(masked=False)
         self._fragments: list[bytes] = []
         self._answers_quickly = False
         self._memory = memoryview(bytearray(_READ_BYTES))
@@ -55,12 +55,14 @@ class WebSocket:
             self._socket.close()
 
     def send(self, message: bytes) -> None:
-        with self._protocol_lock:
-            self._require_open()
-            self._protocol.send_binary(message)
-            outgoing = self._protocol.data_to_send()
-        for data in outgoing:
-            self._socket.sendall(data)
+        self._require_open()
+        frame = frame_of(message, masked=True)
+        if self._protocol.writes:  # answers to a proxy's pings
+            frame = b"".join([*self._protocol.data_to_send(), frame])
+        # Not `sendall`, whose time limit is for the whole, however slow the link.
+        sent = self._socket.send(frame)
+        while sent < len(frame):
+            sent += self._socket.send(memoryview(frame)[sent:])
 
     def readable(self, timeout: float) -> bool:
         start = perf_counter()
@@ -75,14 +77,17 @@ class WebSocket:
 
     def read(self) -> list[bytes]:
         """The messages that the next bytes complete."""
-        size = self._socket.recv_into(self._memory)
-        with self._protocol_lock:
-            if not size:
-                self._protocol.receive_eof()
-            else:
-                self._protocol.receive_data(bytes(self._memory[:size]))
-            events = self._protocol.events_received()
-            self._require_open()
+        data = bytes(self._memory[: self._socket.recv_into(self._memory)])
+        if (message := self._bypass.message_in(data)) is not None:
+            return [message]
+        if data:
+            self._protocol.receive_data(data)
+        else:
+            self._protocol.receive_eof()
+        events = self._protocol.events_received()
+        self._require_open()
+        self._bypass.note_fed(len(data))
+        self._bypass.note_parsed(events)
         messages = []
         for frame in events:
             if isinstance(frame, Frame) and frame.opcode in (Opcode.BINARY, Opcode.CONT):
@@ -105,7 +110,8 @@ class WebSocket:
         self._protocol.send_request(request)
         self._socket.sendall(b"".join(self._protocol.data_to_send()))
         while self._protocol.state is State.CONNECTING and not self._protocol.handshake_exc:
-            if not (data := self._socket.recv(_READ_BYTES)):
+            # Byte by byte, so that no part of a frame reaches the parser uncounted.
+            if not (data := self._socket.recv(1)):
                 break
             self._protocol.receive_data(data)
         self._require_open()

@@ -148,6 +148,8 @@ class ContextInfo(Struct):
     device: str
     lease: float
     primitives: frozenset[str]
+    # The name under which a client on the server's host may ask for shared memory.
+    ring: str = ""
 
 
 class UploadState(Struct):

@@ -25,6 +25,7 @@ from opwire_service.api import (
 from opwire_service.api.codec import refusal, respond
 from opwire_service.api.gate import Gate, engine_of, tenancy_of
 from opwire_service.api.openapi import complete_document, described
+from opwire_service.api.rings import Rings
 from opwire_service.directory import Directory
 from opwire_service.engine.engine import Engine
 
@@ -78,6 +79,7 @@ def create_app(engine: Engine, directory: Directory, origins: Sequence[str]) -> 
     )
     app.state.engine = engine
     app.state.draining = False
+    app.state.rings = Rings(directory)
     app.state.census_turns = defaultdict(asyncio.Lock)
     for routes in (contexts, socket, transfers, ops, published, metrics, overview, status_page):
         app.include_router(routes.router)

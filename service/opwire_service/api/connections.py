@@ -1,12 +1,20 @@
-"""Limits on a connection before it has shown a token, which uvicorn does not set."""
+"""An HTTP connection, with limits that uvicorn does not set, and fewer copies of bulk bytes."""
 
 import asyncio
+import os
+from contextlib import suppress
 
+from starlette.requests import HTTPConnection
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from opwire_service.api.shortcut import ShortcutSocket
 
 MAX_CONNECTIONS = 16384
 MAX_HEAD_BYTES = 64 * 1024
 HEAD_SECONDS = 10.0
+
+_EXTENSION = "opwire.connection"
 
 
 class BoundedHttp(HttpToolsProtocol):
@@ -18,6 +26,7 @@ class BoundedHttp(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.ws_protocol_class = ShortcutSocket
         self._expect_head()
         if len(self.connections) > MAX_CONNECTIONS:
             transport.abort()
@@ -41,10 +50,32 @@ class BoundedHttp(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._expect_head()
         super().on_message_begin()
+        self.scope["extensions"] = {_EXTENSION: {"connection": self}}
 
     def on_headers_complete(self) -> None:
         self._head_arrived()
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        """A large piece reaches the application as it is, where uvicorn would copy it twice."""
+        if (cycle := self.cycle) is not None and not cycle.response_complete:
+            if isinstance(cycle.body, bytes):
+                cycle.body = bytearray(cycle.body)
+            elif len(body) > HIGH_WATER_LIMIT and not (cycle.body or self.parser.should_upgrade()):
+                cycle.body, body = body, b""  # type: ignore[assignment]
+        super().on_body(body)
+
+    def send_without_keeping(self, piece: memoryview) -> int:
+        """Send as much more of the answer as the socket takes now, and say how much that was."""
+        transport, cycle = self.transport, self.cycle
+        if self.scheme != "http" or self.pipeline or transport.is_closing():
+            return 0
+        if not transport.get_write_buffer_size():
+            with suppress(OSError):  # the transport meets the same with the rest
+                sent = os.write(transport.get_extra_info("socket").fileno(), piece)
+                cycle.expected_content_length -= sent
+                return sent
+        return 0
 
     def _expect_head(self) -> None:
         self._head_bytes = self._head_bytes or 0
@@ -58,3 +89,8 @@ class BoundedHttp(HttpToolsProtocol):
         if self._head_timer is not None:
             self._head_timer.cancel()
         self._head_bytes = self._head_timer = None
+
+
+def connection_of(request: HTTPConnection) -> BoundedHttp:
+    connection: BoundedHttp = request.scope["extensions"][_EXTENSION]["connection"]
+    return connection

@@ -42,7 +42,9 @@ async def open_context(request: Request) -> Response:
     if request.app.state.draining:
         raise ServerUnreachableError("the server is stopping, and opens no new contexts")
     session = tenancy_of(request).open(wanted.lease)
-    return respond(request.headers, engine_of(request).describe(session.context), 201)
+    info = engine_of(request).describe(session.context)
+    info.ring = request.app.state.rings.name(request.scope["server"][1])
+    return respond(request.headers, info, 201)
 
 
 @router.get("/{context}", **described(answer=MemoryStats))

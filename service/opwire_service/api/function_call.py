@@ -1,6 +1,7 @@
 """Runs one public function for an HTTP caller, through the same client code as Python callers."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import msgspec
@@ -11,6 +12,7 @@ import opwire
 from opwire.array_api.reading import to_numpy
 from opwire.runtime.buffers import Buffer, ReadOnlyBuffer
 from opwire.runtime.current import using
+from opwire.runtime.transport import Landing
 from opwire.wire.calls import dtype_named, layout_from
 from opwire.wire.errors import LimitError
 from opwire.wire.messages import Message, TensorLayout
@@ -70,13 +72,12 @@ class _MeteredTransport(EmbeddedTransport):
         self._reserve = reserve
         self._room = MAX_CALL_BYTES
 
-    def download(self, handle: int) -> Iterator[bytes | memoryview]:
-        nbytes = self._registry.download(handle).array.nbytes
-        self._room -= nbytes
+    def download(self, handle: int, size: int) -> AbstractContextManager[Callable[[Landing], None]]:
+        self._room -= size
         if self._room < 0:
             raise LimitError(f"the call reads over {MAX_CALL_BYTES} bytes of tensors")
-        self._reserve(nbytes)
-        return super().download(handle)
+        self._reserve(size)
+        return super().download(handle, size)
 
 
 class Invocation:

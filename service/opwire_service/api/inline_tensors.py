@@ -11,7 +11,7 @@ from opwire.prims import dtypes
 from opwire.prims.layout import dense
 from opwire.wire.calls import dtype_named
 from opwire.wire.messages import Message
-from opwire.wire.pieces import Array
+from opwire.wire.pieces import Array, bytes_of
 
 Encoding: TypeAlias = Literal["data", "base64", "bytes"]
 
@@ -53,8 +53,8 @@ def read_tensor(document: dict[str, Any]) -> Array:
 def write_tensor(array: Array, encoding: Encoding) -> dict[str, Any]:
     head = {"dtype": array.dtype.name, "shape": array.shape}
     if encoding == "base64":
-        return {**head, "base64": base64.b64encode(array.tobytes()).decode()}
-    return {**head, "data": array.tobytes() if encoding == "bytes" else _write_numbers(array)}
+        return {**head, "base64": base64.b64encode(bytes_of(array)).decode()}
+    return {**head, "data": bytes_of(array) if encoding == "bytes" else _write_numbers(array)}
 
 
 def write_float(value: float) -> float | str:

@@ -24,6 +24,11 @@ async def await_room(tenancy: Tenancy, patience: float) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
+def is_brief(tenancy: Tenancy, encoded_bytes: int) -> bool:
+    """Whether a batch that comes by itself can be submitted with no pause at all."""
+    return encoded_bytes <= _FEW_SIGNATURE_BYTES and not tenancy.account.queue_is_full
+
+
 async def submit(tenancy: Tenancy, session: Session, batch: Batch, encoded_bytes: int) -> None:
     if len(batch.instructions) > _FEW_INSTRUCTIONS or encoded_bytes > _FEW_SIGNATURE_BYTES:
         plans = tenancy.plans

@@ -10,23 +10,22 @@ from typing import TypeVar
 
 import anyio
 
-from opwire.wire.messages import Reply
 from opwire_service.engine.tenancy import Tenancy
 
 Result = TypeVar("Result")
 
 _THREADS_PER_TENANT = 8
-_VIGIL_SECONDS = 0.00008
+_VIGIL_SECONDS = 0.00015
 _limiters: weakref.WeakKeyDictionary[Tenancy, anyio.CapacityLimiter] = weakref.WeakKeyDictionary()
 
 
-def on_this_loop(callback: Callable[[Reply], object]) -> Callable[[Reply], None]:
+def on_this_loop(callback: Callable[[Result], object]) -> Callable[[Result], None]:
     """A callback for the engine's threads that runs `callback` on the running loop."""
     loop = asyncio.get_running_loop()
 
-    def hand_over(reply: Reply) -> None:
+    def hand_over(result: Result) -> None:
         with suppress(RuntimeError):  # the loop has closed, and the server is stopping
-            loop.call_soon_threadsafe(callback, reply)
+            loop.call_soon_threadsafe(callback, result)
 
     return hand_over
 
@@ -50,14 +49,21 @@ class Vigil:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._until = 0.0
-        self._polling = False
+        self._answered_at = self._until = 0.0
+        self._is_prompt = self._polling = False
 
-    def extend(self) -> None:
-        now = perf_counter()
-        prompt, self._until = now < self._until + _VIGIL_SECONDS, now + _VIGIL_SECONDS
-        if prompt and not self._polling:
-            self._poll()
+    def note_arrival(self) -> None:
+        # Twice, since a client that found the loop asleep seems later than it was.
+        self._is_prompt = perf_counter() - self._answered_at < 2 * _VIGIL_SECONDS
+        self._until = 0.0
+
+    def note_answer(self) -> None:
+        """Call once the client has nothing left to wait for."""
+        self._answered_at = perf_counter()
+        if self._is_prompt:
+            self._until = self._answered_at + _VIGIL_SECONDS
+            if not self._polling:
+                self._poll()
 
     def _poll(self) -> None:
         self._polling = perf_counter() < self._until

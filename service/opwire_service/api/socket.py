@@ -17,6 +17,9 @@ from opwire_service.api import intake
 from opwire_service.api.codec import decode, failure_of, refusal
 from opwire_service.api.gate import tenancy_of
 from opwire_service.api.loop import Vigil, on_this_loop
+from opwire_service.api.shortcut import shortcut_of
+from opwire_service.engine.session import Session
+from opwire_service.engine.tenancy import Tenancy
 
 router = APIRouter()
 
@@ -36,27 +39,47 @@ async def exchange_batches(socket: WebSocket, context: str) -> None:
         await socket.send_denial_response(refusal(socket.headers, error))
         return
     await socket.accept()
-    stay_awake = Vigil().extend
-    # Workers append to it, and every reply leaves through it, so that none overtakes another.
-    outbox: deque[tuple[Reply, bool]] = deque()
-    has_late_replies = asyncio.Event()
-    wake_sender = on_this_loop(lambda _: has_late_replies.set())
+    exchange = _Exchange(socket, tenancy, session)
+    tasks = [asyncio.create_task(job()) for job in (exchange.take_batches, exchange.send_held_up)]
+    try:
+        # A client that vanished never closes its socket, so that goes with the context.
+        while not session.context.closed and not any(task.done() for task in tasks):
+            await asyncio.wait(tasks, timeout=_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        exchange.close()
+        for task in tasks:
+            task.cancel()
 
-    def send_later(msgpack: bool, reply: Reply) -> None:
-        outbox.append((reply, msgpack))
-        wake_sender(reply)
 
-    # One for each format, so that a batch sent again and again is watched once.
-    watchers = {msgpack: partial(send_later, msgpack) for msgpack in (False, True)}
+class _Exchange:
+    """Brief batches and their replies take the socket's shortcut, and all others go by tasks."""
 
-    async def empty_outbox() -> None:
-        while outbox:
-            await socket.send(_message(*outbox.popleft()))
+    def __init__(self, socket: WebSocket, tenancy: Tenancy, session: Session) -> None:
+        self._socket = socket
+        self._tenancy = tenancy
+        self._session = session
+        self._vigil = Vigil()
+        # Workers append to it, and every reply leaves through it, so that none overtakes another.
+        self._outbox: deque[tuple[Reply, bool]] = deque()
+        self._is_held_up = asyncio.Event()
+        self._sending = 0
+        self._flush_soon = on_this_loop(lambda _: self._flush())
+        # One for each format, so that a batch sent again and again is watched once.
+        self._watchers = {x: partial(self._send_late, x) for x in (False, True)}
+        self._shortcut = shortcut_of(socket)
+        self._shortcut.take = self._take_at_once
 
-    async def take_batches() -> None:
-        paused_at = perf_counter()
+    def close(self) -> None:
+        """Also breaks the cycles, which would keep the session's replies until a collection."""
+        self._shortcut.take = None
+        self._watchers.clear()
+        self._flush_soon = lambda _: None
+
+    async def take_batches(self) -> None:
+        tenancy, paused_at = self._tenancy, perf_counter()
         with suppress(WebSocketDisconnect):
-            while (message := await socket.receive())["type"] == "websocket.receive":
+            while (message := await self._socket.receive())["type"] == "websocket.receive":
+                self._vigil.note_arrival()
                 msgpack, number = message.get("bytes") is not None, _UNKNOWN_BATCH
                 data = message["bytes" if msgpack else "text"]
                 try:
@@ -64,35 +87,72 @@ async def exchange_batches(socket: WebSocket, context: str) -> None:
                     number = batch.number
                     if tenancy.account.queue_is_full and (batch.instructions or batch.reads):
                         await intake.await_room(tenancy, math.inf)
-                    await intake.submit(tenancy, session, batch, len(data))
-                    reply = session.watch(number, watchers[msgpack])
+                    await intake.submit(tenancy, self._session, batch, len(data))
+                    self._watch(number, msgpack)
                 except OpwireError as error:
-                    reply = Reply(number, error=failure_of(error), refused=True)
-                if isinstance(reply, Reply):
-                    outbox.append((reply, msgpack))
+                    self._refuse(number, error, msgpack)
+                # A large batch is not kept for as long as the next takes to come.
+                message = data = batch = None  # type: ignore[assignment]
                 # Late replies too, so that a client that reads none cannot pile them up.
-                await empty_outbox()
-                if isinstance(reply, Reply):
-                    stay_awake()
+                self._flush()
+                await self._empty_outbox()
                 # Nothing above has to suspend while this socket has batches waiting.
                 if perf_counter() - paused_at > _TURN_SECONDS:
                     await asyncio.sleep(0)
                     paused_at = perf_counter()
 
-    async def send_late_replies() -> None:
+    async def send_held_up(self) -> None:
         with suppress(WebSocketDisconnect, RuntimeError):
-            while await has_late_replies.wait():
-                has_late_replies.clear()
-                await empty_outbox()
+            while await self._is_held_up.wait():
+                self._is_held_up.clear()
+                await self._empty_outbox()
 
-    tasks = [asyncio.create_task(job()) for job in (take_batches, send_late_replies)]
-    try:
-        # A client that vanished never closes its socket, so that goes with the context.
-        while not session.context.closed and not any(task.done() for task in tasks):
-            await asyncio.wait(tasks, timeout=_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
+    def _take_at_once(self, data: bytes) -> bool:
+        if not intake.is_brief(self._tenancy, len(data)):
+            return False
+        self._vigil.note_arrival()
+        number = _UNKNOWN_BATCH
+        try:
+            batch = decode(data, Batch, msgpack=True)
+            number = batch.number
+            self._session.submit(batch, len(data))
+            self._watch(number, msgpack=True)
+        except OpwireError as error:
+            self._refuse(number, error, msgpack=True)
+        self._flush()
+        return True
+
+    def _watch(self, number: int, msgpack: bool) -> None:
+        reply = self._session.watch(number, self._watchers[msgpack])
+        if isinstance(reply, Reply):
+            self._outbox.append((reply, msgpack))
+
+    def _refuse(self, number: int, error: OpwireError, msgpack: bool) -> None:
+        self._outbox.append((Reply(number, error=failure_of(error), refused=True), msgpack))
+
+    def _send_late(self, msgpack: bool, reply: Reply) -> None:
+        self._outbox.append((reply, msgpack))
+        self._flush_soon(reply)
+
+    def _flush(self) -> None:
+        """Send the replies that need no waiting."""
+        outbox, shortcut = self._outbox, self._shortcut
+        if not outbox:
+            return
+        while outbox and outbox[0][1] and not self._sending and shortcut.can_send:
+            shortcut.send_at_once(encode(outbox.popleft()[0]))
+        if outbox:
+            self._is_held_up.set()
+        elif not self._session.context.queued_batches:
+            self._vigil.note_answer()
+
+    async def _empty_outbox(self) -> None:
+        while self._outbox:
+            self._sending += 1
+            try:
+                await self._socket.send(_message(*self._outbox.popleft()))
+            finally:
+                self._sending -= 1
 
 
 def _message(reply: Reply, msgpack: bool) -> Message:

@@ -9,14 +9,17 @@ from fastapi.responses import StreamingResponse
 
 from opwire.wire.errors import InvalidRequestError
 from opwire.wire.messages import UploadState
-from opwire.wire.pieces import pieces_of
 from opwire_service.api.codec import pieces_of_body, respond
+from opwire_service.api.connections import connection_of
 from opwire_service.api.gate import tenancy_of
+from opwire_service.api.loop import on_this_loop
 from opwire_service.api.openapi import described
+from opwire_service.engine.registry import Downloads
 
 router = APIRouter(prefix="/v1/contexts/{context}", tags=["transfers"])
 
 Offset = Annotated[int, Query(ge=0, description="The first byte, for resuming.")]
+Timeout = Annotated[float, Query(ge=0, le=30, description="Seconds to wait for the read.")]
 
 
 @router.put("/uploads/{handle}", **described(bytes, UploadState))
@@ -40,9 +43,13 @@ async def upload_state(request: Request, context: str, handle: int) -> Response:
 
 
 @router.get("/downloads/{handle}", response_class=Response, **described(answer=bytes))
-async def download(request: Request, context: str, handle: int, offset: Offset = 0) -> Response:
+async def download(
+    request: Request, context: str, handle: int, offset: Offset = 0, timeout: Timeout = 0
+) -> Response:
     """The bytes that a batch's read holds under this handle."""
-    owner = tenancy_of(request).find(context).context
+    owner, connection = tenancy_of(request).find(context).context, connection_of(request)
+    if timeout:
+        await _await_read(request, owner.registry.downloads, handle, timeout)
     size = owner.registry.download(handle).array.nbytes
     if offset > size:
         raise InvalidRequestError(f"offset {offset} is past the download's {size} bytes")
@@ -50,13 +57,34 @@ async def download(request: Request, context: str, handle: int, offset: Offset =
     async def pieces() -> AsyncIterator[bytes]:
         position = offset
         while position < size and (snapshot := owner.registry.downloads.get(handle)):
-            # A copy, and no reference kept while sending: the socket may stall past a free.
-            piece = bytes(next(pieces_of(snapshot.array, position)))
-            del snapshot
+            piece = next(source := snapshot.pieces(position))
             position += len(piece)
+            # What must wait is a copy, and no reference is kept: the socket may stall past a free.
+            rest = bytes(piece[connection.send_without_keeping(piece) :])
+            del snapshot, source, piece
             owner.renew()
-            yield piece
+            if rest:
+                yield rest
+                yield b""  # which waits until the socket has taken it
             await asyncio.sleep(0)  # or a fast reader would keep every other request waiting
 
     headers = {"content-length": str(size - offset)}
     return StreamingResponse(pieces(), headers=headers, media_type="application/octet-stream")
+
+
+async def _await_read(request: Request, downloads: Downloads, handle: int, timeout: float) -> None:
+    """A client whose read has failed hangs up."""
+
+    async def hang_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    gone = asyncio.create_task(hang_up())
+    wake = on_this_loop(lambda _: gone.cancel())
+    downloads.watchers[wake] = handle
+    try:
+        if downloads.get(handle) is None:
+            await asyncio.wait([gone], timeout=timeout)
+    finally:
+        del downloads.watchers[wake]
+        gone.cancel()

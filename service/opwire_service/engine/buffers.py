@@ -5,7 +5,7 @@ back to the allocator at the moment the last of them lets go.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from opwire.prims.dtypes import as_dtype
 from opwire.prims.layout import Layout, dense
 from opwire.wire.errors import InvalidRequestError
 from opwire.wire.messages import Failure
+from opwire.wire.pieces import pieces_of
 from opwire_kernels.arrays import Array, array_over
 from opwire_service.engine.account import Account, Tally
 from opwire_service.engine.allocator import Forms, block_size
@@ -174,6 +175,10 @@ class Snapshot:
                 if self.keeper.snapshots is None:
                     self.keeper.snapshots = weakref.WeakSet()
                 self.keeper.snapshots.add(self)
+
+    def pieces(self, start: int) -> Iterator[memoryview]:
+        """Its bytes from `start` on, in host memory. Each is valid until the next is asked for."""
+        yield from pieces_of(self.array, start)
 
 
 def _require_inside(layout: Layout, offset: int, nbytes: int) -> None:

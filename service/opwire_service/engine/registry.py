@@ -1,5 +1,8 @@
 """What a context's handles stand for."""
 
+import threading
+from collections.abc import Callable
+
 import numpy as np
 
 from opwire.prims.layout import Layout
@@ -17,8 +20,14 @@ class Filling:
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
         self.state = UploadState(0, buffer.layout.nbytes)
+        # A client may resume by one route while its bytes still arrive by another.
+        self._lock = threading.Lock()
 
     def write(self, offset: int, piece: bytes | memoryview) -> None:
+        with self._lock:
+            self._write(offset, piece)
+
+    def _write(self, offset: int, piece: bytes | memoryview) -> None:
         state, end = self.state, offset + len(piece)
         if offset > state.received or end > state.size:
             raise InvalidRequestError(
@@ -34,6 +43,20 @@ class Filling:
                 self.buffer.trouble = None
 
 
+class Downloads(dict[int, Snapshot | None]):
+    """A handle stands for None until the read that fills it has run."""
+
+    def __init__(self) -> None:
+        # Each is called with its handle once that is filled, on the thread that filled it.
+        self.watchers: dict[Callable[[int], None], int] = {}
+
+    def __setitem__(self, handle: int, snapshot: Snapshot | None) -> None:
+        super().__setitem__(handle, snapshot)
+        for watcher, watched in self.watchers.copy().items():
+            if watched == handle:
+                watcher(handle)
+
+
 class Registry:
     """Maps handles to buffers, uploads and downloads."""
 
@@ -42,8 +65,7 @@ class Registry:
         self.tally = Tally()
         self.buffers: dict[int, Buffer] = {}
         self.uploads: dict[int, Filling] = {}
-        # None until the read that fills it has run.
-        self.downloads: dict[int, Snapshot | None] = {}
+        self.downloads = Downloads()
 
     def __len__(self) -> int:
         return len(self.buffers) + len(self.downloads)
