@@ -7,6 +7,7 @@ from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout
 from opwire_kernels import reference  # noqa: F401  (fills the table)
 from opwire_kernels.fusion import Fusion
+from opwire_kernels.schedule import HostRunner, Runner, Schedule
 from opwire_kernels.table import Plan, plan_call
 
 
@@ -16,6 +17,8 @@ class Device:
     name = "reference"
     instruction_set = "none"
     threads = 1
+    # Of each intermediate result in a program's arena, in bytes.
+    alignment = 64
 
     def plan(
         self,
@@ -33,6 +36,9 @@ class Device:
     def plan_fusion(self, fusion: Fusion) -> Plan | None:
         """None declines it: a smaller fusion may be tried, or the calls run one by one."""
         return None
+
+    def runner(self, schedule: Schedule) -> Runner:
+        return HostRunner(schedule)
 
 
 def open_device(name: str) -> Device:

@@ -47,6 +47,8 @@ class Schedule(NamedTuple):
     arena_bytes: int
     # The positions of the moves whose plans have a packing.
     packable: list[int]
+    # Where each stretch of moves ends. A replay runs a stretch at a time, or else a move at a time.
+    stops: list[int]
 
 
 class MoveError(Exception):

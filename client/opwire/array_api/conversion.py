@@ -7,6 +7,7 @@ import numpy as np
 
 import opwire.array_api as xp
 from opwire import prims
+from opwire.array_api import recording
 from opwire.array_api.arguments import context_for
 from opwire.array_api.catalog import api
 from opwire.array_api.detached import DetachedFloat
@@ -59,7 +60,9 @@ def asarray(
     if array.nbytes <= MAX_INLINE_BYTES:
         return bind(prims.copy, constant(array, context))
     buffer = upload(context, array)
-    return Tensor(buffer, buffer.layout, 0)
+    uploaded = Tensor(buffer, buffer.layout, 0)
+    # A program captures the upload, and each replay must start from these values.
+    return uploaded if recording.thread.recorder is None else bind(prims.copy, uploaded)
 
 
 async def asarray_async(obj: Any, /, dtype: Any = None, *, device: Context | None = None) -> Tensor:

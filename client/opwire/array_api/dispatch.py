@@ -11,11 +11,13 @@ from numpy.lib.stride_tricks import as_strided
 
 from opwire import prims
 from opwire.array_api import tracing
+from opwire.array_api.recording import thread
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout, Shape, strided
 from opwire.runtime.batcher import INLINE_BYTE_WEIGHT, INSTRUCTION_WEIGHT
 from opwire.runtime.buffers import Buffer
+from opwire.runtime.context import Context
 from opwire.runtime.current import current_context
 from opwire.runtime.sites import calling_site
 from opwire.wire.calls import Call
@@ -51,9 +53,11 @@ def bind(primitive: Primitive, /, *inputs: Tensor, **attrs: Any) -> Tensor:
 
 
 def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
-    """Offer a call to the transform that traces its inputs, or else queue it."""
+    """Offer a call to the transform that traces its inputs, or else record or queue it."""
     if primitive is prims.view:
         return [_view(*inputs, **attrs)]
+    if thread.recorder is not None:
+        return thread.recorder.record(primitive, inputs, attrs)
     context = None
     layouts = []
     operands: list[Any] = []
@@ -67,7 +71,9 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
                 raise tracing.mixed_contexts(context, buffer.context)
             context = buffer.context
         handle = buffer.handle
-        if type(handle) is bytes:
+        if type(handle) is not int:
+            if type(handle) is not bytes:  # a thread that a traced function started, or too late
+                return handle.recorder.record(primitive, inputs, attrs)  # type: ignore[no-any-return]
             inline_bytes += len(handle)
         operands.append((handle, x.offset) if x.offset else handle)
         layouts.append(x.layout)
@@ -75,7 +81,7 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
     if context is None:
         context = current_context()
     if primitive.name not in context.primitives:
-        raise NotFoundError(f"{context!r} has no primitive {primitive.name}; upgrade the server")
+        raise unknown_to(context, primitive)
     handles = []
     results = []
     for layout in outputs:
@@ -87,6 +93,10 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
         weight + inline_bytes * INLINE_BYTE_WEIGHT,
     )
     return results
+
+
+def unknown_to(context: Context, primitive: Primitive) -> NotFoundError:
+    return NotFoundError(f"{context!r} has no primitive {primitive.name}; upgrade the server")
 
 
 def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opwire.array_api import tracing
+from opwire.array_api import recording, tracing
 from opwire.array_api.tensor import Tensor
 from opwire.runtime.transfer import download
 from opwire.wire.messages import Operand
@@ -18,6 +18,7 @@ def to_numpy(tensors: Sequence[Tensor], *, as_array: bool = True) -> list[Array]
     plain = [
         x if x.buffer.traced is None else tracing.readable(x, as_array=as_array) for x in tensors
     ]
+    recording.require_values(plain)
     context = plain[0].device
     for x in plain:
         if x.buffer.context not in (None, context):

@@ -14,7 +14,8 @@ from itertools import count
 from typing import Self
 
 from opwire import prims
-from opwire.array_api import dispatch
+from opwire.array_api import dispatch, recording
+from opwire.array_api.recording import UnreadableError as UnreadableError
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Spec, dense
@@ -23,10 +24,6 @@ from opwire.runtime.context import Context
 
 _levels = count()
 _key_markers: ContextVar[tuple[Callable[[Tensor], Tensor], ...]] = ContextVar("markers", default=())
-
-
-class UnreadableError(TypeError):
-    """A tensor under a transform was read in a way that would give a wrong result."""
 
 
 class Tracer:
@@ -51,11 +48,14 @@ class Trace(ABC):
     def __init__(self) -> None:
         self.level = next(_levels)
         self.finished = False
+        self.recorder = recording.thread.recorder
 
     def __enter__(self) -> Self:
+        recording.thread.transforms += 1
         return self
 
     def __exit__(self, *_: object) -> None:
+        recording.thread.transforms -= 1
         self.finished = True
 
     @abstractmethod
@@ -113,8 +113,10 @@ def mixed_contexts(first: Context, second: Context) -> ValueError:
 def settle(buffer: Buffer) -> None:
     """Give a buffer that outlived its transform plain contents again."""
     while (tracer := buffer.traced) is not None and tracer.trace.finished:
-        value = tracer.trace.plain_value(tracer, as_array=False)
-        buffer.take_contents(dispatch.bind(prims.copy, value).buffer)
+        # Where its transform ran: a program that is being recorded now must capture the contents.
+        with recording.recording_to(tracer.trace.recorder):
+            value = tracer.trace.plain_value(tracer, as_array=False)
+            buffer.take_contents(dispatch.bind(prims.copy, value).buffer)
 
 
 def readable(x: Tensor, *, as_array: bool) -> Tensor:
@@ -202,3 +204,5 @@ def _write(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             whole, place = Tensor(buffer, layout, 0), {"strides": target.strides}
             updated = dispatch.bind(prims.update_view, whole, source, offset=target.offset, **place)
         buffer.take_contents(updated.buffer)
+        if recording.thread.recorder is not None:
+            recording.thread.recorder.keep_displaced(buffer, updated.buffer)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from opwire.array_api import tracing
+from opwire.array_api import recording, tracing
 from opwire.array_api.arguments import context_for
 from opwire.array_api.catalog import api
 from opwire.array_api.conversion import asarray
@@ -44,6 +44,7 @@ def publish(name: str, tensors: Mapping[str, TensorLike], *, device: Context | N
     first = next((x for x in tensors.values() if isinstance(x, Tensor)), None)
     context = context_for(device or (None if first is None else first.device))
     held = [tracing.readable(asarray(x, device=context), as_array=True) for x in tensors.values()]
+    recording.require_values(held)
     views = [View(layout_message(x.layout), operand_of(x)) for x in held]
     current_stream(context).synchronize()
     context.transport.publish(Publish(_checked(name), dict(zip(tensors, views, strict=True))))

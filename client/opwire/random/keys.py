@@ -2,17 +2,24 @@
 
 import os
 import secrets
+import struct
 import threading
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from opwire.array_api import recording
 from opwire.array_api.arguments import integer
 from opwire.array_api.catalog import api
 from opwire.array_api.conversion import constant
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.tracing import marked_key
+from opwire.prims import dtypes
+from opwire.prims.layout import dense
 from opwire.runtime.context import Context
+
+_KEY = dense(dtypes.uint64, (2,))
 
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit a lock that another thread holds
@@ -45,8 +52,15 @@ class KeySource:
         with _lock:
             self._state = state
             self._private_to = os.getpid() if seed is None else None
+        if recording.thread.recorder is not None:
+            recording.thread.recorder.repeat(partial(self.seed, seed))
 
     def get_state(self) -> State:
+        if recording.thread.recorder is not None:
+            raise recording.UnreadableError(
+                "a generator's state is not known while opwire.compile traces a function; "
+                "read it outside"
+            )
         return self._advance(0)
 
     def set_state(self, state: tuple[int, int]) -> None:
@@ -54,9 +68,16 @@ class KeySource:
         checked = State(_word("seed", seed), _word("counter", counter))
         with _lock:
             self._state, self._private_to = checked, None
+        if recording.thread.recorder is not None:
+            recording.thread.recorder.repeat(partial(self.set_state, checked))
 
     def next_key(self, context: Context) -> Tensor:
+        if recording.thread.recorder is not None:
+            return recording.thread.recorder.fed(_KEY, context, self._next_bytes)
         return constant(np.array(self._advance(1), np.uint64), context)
+
+    def _next_bytes(self) -> bytes:
+        return struct.pack("<2Q", *self._advance(1))
 
     def _advance(self, draws: int) -> State:
         with _lock:
@@ -79,7 +100,7 @@ def next_key(seed: Seed, context: Context) -> Tensor:
         seed = _default
     if isinstance(seed, KeySource):  # it advances, so each turn of a loop would draw anew
         return marked_key(seed.next_key(context))
-    return KeySource(seed).next_key(context)
+    return constant(np.array([_word("seed", seed), 0], np.uint64), context)
 
 
 @api("random", served=False)

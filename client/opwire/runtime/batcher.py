@@ -10,7 +10,17 @@ from typing import Any
 from opwire.runtime.sites import describe_site
 from opwire.runtime.transport import Ticket, Transport
 from opwire.wire.errors import ContextLostError, error_from
-from opwire.wire.messages import MAX_TENSORS, Batch, Instruction, Read, Reply, Upload, Wait, encode
+from opwire.wire.messages import (
+    MAX_TENSORS,
+    Batch,
+    Definition,
+    Instruction,
+    Read,
+    Reply,
+    Upload,
+    Wait,
+    encode,
+)
 
 # A batch is full at this weight. An instruction weighs a fixed amount, plus the bytes that it
 # allocates, plus more for each byte that it carries.
@@ -89,16 +99,19 @@ class Batcher:
         stream: int,
         *,
         uploads: Sequence[Upload] = (),
+        programs: Sequence[Definition] = (),
         reads: Sequence[Read] = (),
         after: Sequence[int] = (),
         wait: Wait = "none",
     ) -> Ticket:
         """Send what is queued, with these parts on `stream` after it."""
         with self._lock:
-            if stream != self._stream or uploads or after:
+            if stream != self._stream or uploads or programs or after:
                 self._start_batch(stream)
             urgent = bool(reads) or wait != "none"
-            return self._seal(urgent, uploads=uploads, reads=reads, after=after, wait=wait)
+            return self._seal(
+                urgent, uploads=uploads, programs=programs, reads=reads, after=after, wait=wait
+            )
 
     def flush(self) -> None:
         """Send what is queued, unless another thread is sending anyway."""

@@ -2,6 +2,7 @@
 
 from opwire.transforms import rules as rules
 from opwire.transforms.batching import vmap
+from opwire.transforms.compiling import compile
 from opwire.transforms.custom import custom_vjp
 from opwire.transforms.forward import jvp
 from opwire.transforms.jacobians import hessian, jacfwd, jacrev
@@ -10,6 +11,6 @@ from opwire.transforms.stopping import stop_gradient
 from opwire.transforms.taylor import jet
 
 __all__ = [
-    "custom_vjp", "grad", "hessian", "jacfwd", "jacrev", "jet", "jvp", "stop_gradient",
+    "compile", "custom_vjp", "grad", "hessian", "jacfwd", "jacrev", "jet", "jvp", "stop_gradient",
     "value_and_grad", "vjp", "vmap",
 ]  # fmt: skip

@@ -81,7 +81,7 @@ class Recording:
 def _is_new(x: Tensor, first_handle: int) -> bool:
     """Whether `x` is the whole of a buffer made since `first_handle`, and so needs no copy."""
     handle, whole = x.buffer.handle, x.layout.contiguous and x.size == x.buffer.layout.size
-    return whole and x.buffer.writable and type(handle) is int and handle > first_handle
+    return whole and x.buffer.writable and isinstance(handle, int) and handle > first_handle
 
 
 def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:

@@ -12,6 +12,9 @@ MSGPACK = "application/msgpack"
 MAX_MESSAGE_BYTES = 8 * 2**20
 MAX_INSTRUCTIONS = 4096
 MAX_OPERANDS = 65536
+MAX_PROGRAM_INSTRUCTIONS = 65536
+MAX_PROGRAM_OPERANDS = 2**18
+MAX_PROGRAMS = 16
 MAX_SIGNATURE_BYTES = 2**20
 MAX_TENSORS = 32768
 MAX_STREAMS = 1024
@@ -50,13 +53,44 @@ class Signature(Message):
 
 
 class Instruction(Message, array_like=True):
-    """[signature, inputs, new handles for the outputs, a number that its error will carry]."""
+    """[signature, inputs, new handles for the outputs, a number that its error will carry].
+
+    With a null signature, it replays the program whose handle is its first input.
+    """
 
     # Left encoded, because the bytes are the key under which the checked call is cached.
     signature: Raw
     inputs: list[Operand]
     outputs: list[Number]
     site: Number = 0
+
+
+# In msgpack and in JSON.
+NULL_SIGNATURES = (Raw(b"\xc0"), Raw(b"null"))
+
+
+class Slot(Message, array_like=True):
+    """[handle, size]: a buffer that a program is given, and how many of its bytes it may use."""
+
+    handle: Number
+    size: Count
+
+
+class Definition(Message):
+    """A program. Each instruction has a position in `signatures` in place of its signature.
+
+    The handles in `captured` are the context's. All its others have meaning only inside it.
+    """
+
+    handle: Number
+    signatures: Annotated[list[Raw], Meta(max_length=MAX_PROGRAM_INSTRUCTIONS)] = []
+    instructions: Annotated[
+        list[tuple[Count, list[Operand], list[Number], Number]],
+        Meta(max_length=MAX_PROGRAM_INSTRUCTIONS),
+    ] = []
+    captured: list[Slot] = []
+    arguments: list[Slot] = []
+    results: Numbers = []
 
 
 class Upload(Message):
@@ -75,7 +109,7 @@ class Read(Message):
 
 
 class Batch(Message):
-    """Work for one stream. Its uploads, instructions and reads run in that order."""
+    """Work for one stream. Its uploads, programs, instructions and reads run in that order."""
 
     number: Count
     stream: Number = 0
@@ -90,6 +124,7 @@ class Batch(Message):
     profile: bool = False
     # A buffer whose first float32 is set to 1 if an operator makes inf or NaN from finite inputs.
     overflow_flag: int | None = None
+    programs: Annotated[list[Definition], Meta(max_length=MAX_PROGRAMS)] = []
 
 
 class Failure(Struct, omit_defaults=True, frozen=True):

@@ -1,18 +1,20 @@
 """Turns a batch into steps, checking every handle and view. A refused batch changes nothing."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Sequence
 from operator import attrgetter
 
 from opwire.prims import dtypes
 from opwire.prims.layout import dense
 from opwire.wire.calls import layout_from
-from opwire.wire.errors import InvalidRequestError, LimitError, OpwireError
-from opwire.wire.messages import MAX_INLINE_BYTES, MAX_OPERANDS, Batch, Instruction
-from opwire_service.engine.buffers import Source
+from opwire.wire.errors import InvalidRequestError, LimitError
+from opwire.wire.messages import MAX_INLINE_BYTES, MAX_OPERANDS, NULL_SIGNATURES, Batch
+from opwire_service.engine.instructions import refuse_if_malformed, step_of, writable
 from opwire_service.engine.planner import improved
 from opwire_service.engine.plans import Planned, Plans
+from opwire_service.engine.programs import Define, Program
 from opwire_service.engine.registry import Registry
+from opwire_service.engine.replays import Replay
 from opwire_service.engine.steps import (
     Compute,
     HoldForDownload,
@@ -20,7 +22,6 @@ from opwire_service.engine.steps import (
     Reserve,
     Step,
     WatchedCompute,
-    Write,
 )
 
 _FLAG = dense(dtypes.float32, ())
@@ -32,69 +33,54 @@ def admit(
     registry: Registry,
     plans: Plans,
     data: list[bytes],
-    planned: dict[bytes, Planned] | None = None,
-) -> list[Step]:
-    """The batch's steps, with its new handles entered. Inline reads will append to `data`."""
+    planned: dict[bytes, Planned] | None,
+    programs: Sequence[Program],
+) -> tuple[list[Step], list[Replay]]:
+    """The batch's steps and the replays among them, with its new handles entered.
+
+    Inline reads will append to `data`.
+    """
     if (operands := sum([len(x.inputs) for x in batch.instructions])) > MAX_OPERANDS:
-        raise LimitError(f"the batch has {operands} operands; the most is {MAX_OPERANDS}")
+        raise _too_many(operands)
     known = ChainMap(planned, plans) if planned else plans
     buffers_before = len(registry.buffers)
+    replays: list[Replay] = []
+    flag = None
     try:
         steps: list[Step] = [
             Reserve(registry, x.handle, registry.create(x.handle, dense(dtypes.uint8, (x.size,))))
             for x in batch.uploads
         ]
+        for program in programs:
+            program.enter(registry)
+            steps.append(Define(program))
         if batch.overflow_flag is not None:
-            flag = _writable(registry.resolve(batch.overflow_flag, _FLAG))
-        steps += [_step(instruction, registry, known) for instruction in batch.instructions]
+            flag = writable(registry.resolve(batch.overflow_flag, _FLAG))
+        for instruction in batch.instructions:
+            if instruction.signature not in NULL_SIGNATURES:
+                steps.append(step_of(instruction, registry, known))
+                continue
+            replays.append(replay := Replay(instruction, registry, flag, profiled=batch.profile))
+            steps.append(replay)
+            if (operands := operands + len(replay.program.captured)) > MAX_OPERANDS:
+                raise _too_many(operands)
         if batch.reads:
             steps += _reads(batch, registry, data)
     except BaseException as error:
         while len(registry.buffers) > buffers_before:
             registry.buffers.popitem()
-        if isinstance(error, TypeError | ValueError) and not isinstance(error, OpwireError):
-            raise InvalidRequestError(str(error)) from None
+        refuse_if_malformed(error)
         raise
-    if batch.overflow_flag is not None:
-        return [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
-    if batch.free and not all(map(_is_small, steps)):
+    if flag is not None:
+        steps = [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
+    elif batch.free and len(replays) < len(batch.instructions) and not all(map(_is_small, steps)):
         freed = {registry.buffers[handle] for handle in batch.free if handle in registry.buffers}
-        return improved(steps, freed, plans, eager=True)
-    return steps
+        steps = improved(steps, freed, plans, eager=True)
+    return steps, replays
 
 
-def _step(instruction: Instruction, registry: Registry, plans: Mapping[bytes, Planned]) -> Step:
-    planned = plans[bytes(instruction.signature)]
-    call = planned.call
-    operands, handles = instruction.inputs, instruction.outputs
-    if len(operands) != len(call.inputs) or len(handles) != len(call.outputs):
-        raise InvalidRequestError(
-            f"{call.primitive.name}: got {len(operands)} operands and {len(handles)} output "
-            f"handles; expected {len(call.inputs)} and {len(call.outputs)}"
-        )
-    # Plain loops, and the usual operand looked up in place: this runs for every instruction.
-    inputs: list[Source] = []
-    for position, layout in enumerate(call.inputs):
-        operand = operands[position]
-        whole = registry.buffers.get(operand) if type(operand) is int else None
-        inputs.append(
-            whole if whole and whole.layout is layout else registry.resolve(operand, layout)
-        )
-    if planned.plan is not None:
-        outputs = []
-        for position, layout in enumerate(call.outputs):
-            outputs.append(registry.create(handles[position], layout))
-        return Compute(planned, inputs, outputs, instruction.site)
-    write = Write(planned, inputs, instruction.site)
-    for target in write.targets:
-        _writable(target)
-    return write
-
-
-def _writable(target: Source) -> Source:
-    if target.buffer is None or not target.buffer.writable:
-        raise InvalidRequestError("a target is a constant or is published, and so is read-only")
-    return target
+def _too_many(operands: int) -> LimitError:
+    return LimitError(f"the batch has {operands} operands; the most is {MAX_OPERANDS}")
 
 
 def _reads(batch: Batch, registry: Registry, data: list[bytes]) -> list[Step]:

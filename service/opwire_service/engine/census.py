@@ -6,6 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from opwire.prims.layout import Layout
+from opwire_service.engine.buffers import ReadOnlyBuffer
 from opwire_service.engine.context import Context
 
 _HANDLES_PER_TURN = 1024
@@ -52,7 +53,7 @@ class Census:
             nbytes, is_full = buffer.layout.nbytes, len(largest) == self._most_largest
             if (is_full and nbytes <= largest[0].nbytes) or id(buffer) in self._published:
                 continue
-            if published := not buffer.writable:  # one copy, however many contexts hold it
+            if published := isinstance(buffer, ReadOnlyBuffer):  # one copy for all contexts
                 self._published.add(id(buffer))
             serial = next(self._serials)
             holding = Holding(nbytes, serial, tenant, context.label, buffer.layout, published)

@@ -3,14 +3,17 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from opwire.wire.messages import MAX_STREAMS, Batch, Failure, MemoryStats
+from opwire_kernels.devices import Device
 from opwire_service.engine.account import BOOKKEEPING_BYTES, Account
 from opwire_service.engine.admission import admit
+from opwire_service.engine.instructions import refuse_if_malformed
 from opwire_service.engine.jobs import Job, Stream
 from opwire_service.engine.plans import Planned, Plans
+from opwire_service.engine.programs import Program
 from opwire_service.engine.registry import Registry
 from opwire_service.engine.scheduler import Scheduler
 
@@ -18,7 +21,9 @@ LOST = "the context is gone: it was closed, its lease ran out, or the server res
 
 
 class Context:
-    def __init__(self, account: Account, scheduler: Scheduler, plans: Plans, lease: float) -> None:
+    def __init__(
+        self, account: Account, scheduler: Scheduler, device: Device, plans: Plans, lease: float
+    ) -> None:
         self.id = secrets.token_urlsafe(18)
         # Enough of the id to tell contexts apart in logs, and too little to use one.
         self.label = self.id[:6]
@@ -38,6 +43,7 @@ class Context:
         # Held while a batch is admitted, so that its checks and its place in the order agree.
         self.lock = threading.RLock()
         self._scheduler = scheduler
+        self._device = device
         self._streams: dict[int, Stream] = {}
         self._unfinished: dict[Job, None] = {}
 
@@ -52,18 +58,30 @@ class Context:
     def renew(self) -> None:
         self.last_seen = time.monotonic()
 
+    def programs_of(self, batch: Batch) -> list[Program]:
+        """Check and plan a batch's definitions. This changes no context, and needs no lock."""
+        parts, watched = (self._device, self.plans, self.account), batch.overflow_flag is not None
+        try:
+            return [Program(x, *parts, watched=watched) for x in batch.programs]
+        except Exception as error:
+            refuse_if_malformed(error)
+            raise
+
     def enqueue(
         self,
         batch: Batch,
         planned: dict[bytes, Planned] | None,
+        programs: Sequence[Program],
         after: Iterable[Job],
         data: list[bytes],
         on_finish: Callable[[Job], None],
     ) -> tuple[Job, bool]:
         """Admit a batch. Returns its job, and whether the caller must start its stream."""
-        steps = admit(batch, self.registry, self.plans, data, planned)
+        steps, replays = admit(batch, self.registry, self.plans, data, planned, programs)
         stream = self._streams.get(batch.stream) or self._streams.setdefault(batch.stream, Stream())
         job = Job(batch, stream, steps, on_finish)
+        for replay in replays:
+            replay.queue = job.steps
         # Work on other streams is ordered wherever either side changes what the other touches.
         last = batch.wait == "context" or bool(batch.uploads and self._could_starve_queue(job))
         earlier = [

@@ -11,9 +11,10 @@ from time import perf_counter
 import numpy as np
 
 from opwire.wire import errors
-from opwire.wire.messages import Batch, Failure, Operand, Timing
+from opwire.wire.messages import NULL_SIGNATURES, Batch, Failure, Operand, Timing
 from opwire_service.engine.account import Account
 from opwire_service.engine.buffers import Incident
+from opwire_service.engine.replays import Replay
 from opwire_service.engine.steps import Step, abandon
 
 log = logging.getLogger("opwire")
@@ -85,8 +86,13 @@ class Job:
         for instruction in batch.instructions:
             used += instruction.inputs
             written += instruction.outputs
-            if not instruction.outputs:  # copy_into
+            if not instruction.outputs and instruction.signature not in NULL_SIGNATURES:
                 targets += instruction.inputs[: len(instruction.inputs) // 2]
+        written += [definition.handle for definition in batch.programs]
+        for step in list(self.steps):  # a replay that has left the queue touches nothing more
+            if isinstance(step, Replay):
+                used += step.program.captured_handles
+                targets += step.written_operands
         changed = _handles(targets).union(written)
         return _handles(used) | changed, changed
 

@@ -1,7 +1,7 @@
 """A numbered sequence of batches on a context, and their replies."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from opwire.wire.errors import ContextLostError, InvalidRequestError, LimitError, NotFoundError
@@ -10,6 +10,7 @@ from opwire_service.engine.account import BOOKKEEPING_BYTES
 from opwire_service.engine.context import LOST, Context
 from opwire_service.engine.jobs import Job
 from opwire_service.engine.plans import Planned
+from opwire_service.engine.programs import Program
 from opwire_service.engine.scheduler import Scheduler
 
 Watcher = Callable[[Reply], None]
@@ -32,9 +33,18 @@ class Session:
         self._replies: dict[int, Reply] = {}
 
     def submit(
-        self, batch: Batch, encoded_bytes: int, planned: dict[bytes, Planned] | None = None
+        self,
+        batch: Batch,
+        encoded_bytes: int,
+        planned: dict[bytes, Planned] | None = None,
+        programs: Sequence[Program] = (),
     ) -> None:
-        """`planned` has calls planned beforehand, which the cache may be too small to keep."""
+        """The caller may have planned the batch's `programs` and some of its calls beforehand.
+
+        The cache could be too small to keep those calls, so they come in `planned`.
+        """
+        if batch.programs and not programs:
+            programs = self.context.programs_of(batch)
         with self._lock:
             self.context.renew()
             if self.context.closed:
@@ -48,9 +58,11 @@ class Session:
             after = [self._unfinished[n] for n in batch.after if n in self._unfinished]
             data: list[bytes] = []
             parts = len(batch.instructions) + len(batch.reads) + len(batch.uploads)
+            for definition in batch.programs:
+                parts += 1 + len(definition.instructions)
             queued = encoded_bytes + BOOKKEEPING_BYTES * parts
             finish = partial(self._finish, data, queued)
-            job, must_start = self.context.enqueue(batch, planned, after, data, finish)
+            job, must_start = self.context.enqueue(batch, planned, programs, after, data, finish)
             self.context.account.charge(0, queued)
             self._unfinished[batch.number] = job
             self._next_number += 1
@@ -94,7 +106,7 @@ class Session:
             raise LimitError(f"{MAX_UNFINISHED_BATCHES} batches are unfinished; wait for one")
         if len(self._replies) >= _MAX_KEPT_REPLIES or self.context.kept_bytes >= _MAX_KEPT_BYTES:
             raise LimitError("too many replies are being kept; list some in `acknowledge`")
-        if batch.instructions or batch.uploads or batch.reads:
+        if batch.instructions or batch.uploads or batch.reads or batch.programs:
             self.context.account.require_not_overrun()
 
     def _finish(self, data: list[bytes], queued: int, job: Job) -> None:

@@ -47,6 +47,7 @@ class Tenancy:
         # Requests that are being served on threads: calls by name, publishing and planning.
         self.errands = 0
         self._settings = settings
+        self._device = device
         self._lock = threading.Lock()
         self.allow(Limits())
 
@@ -57,7 +58,8 @@ class Tenancy:
 
     def new_session(self, context: Context | None = None) -> Session:
         """A session that no lease applies to, on `context` or on a context of its own."""
-        context = context or Context(self.account, self.scheduler, self.plans, self._settings.lease)
+        parts = (self.account, self.scheduler, self._device, self.plans)
+        context = context or Context(*parts, self._settings.lease)
         return Session(context, self.scheduler)
 
     def open(self, lease: float | None = None) -> Session:

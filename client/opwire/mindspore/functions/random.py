@@ -10,6 +10,7 @@ from opwire import nn, prims, random
 from opwire.array_api.arguments import at_least, integers, wrap_axis
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
+from opwire.array_api.recording import recording_to
 from opwire.array_api.tensor import Tensor
 from opwire.mindspore.functions.promotion import as_type, wide
 from opwire.mindspore.functions.registry import (
@@ -44,7 +45,10 @@ def _generator(*key: object) -> random.Generator:
 
 
 # Bounded, since a server's callers choose the seeds.
-_advancing = lru_cache(maxsize=65536)(_generator)
+@lru_cache(maxsize=65536)
+def _advancing(*key: object) -> random.Generator:
+    with recording_to(None):  # it outlasts a trace, so a replay must not seed it again
+        return _generator(*key)
 
 
 def _sequence(function: str, seed: int | None = None) -> random.Generator | None:

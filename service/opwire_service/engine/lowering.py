@@ -1,0 +1,126 @@
+"""Turns a program's steps, whose buffers are only names, into a schedule for the device."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout, dense
+from opwire.wire.calls import Call
+from opwire_kernels.devices import Device
+from opwire_kernels.schedule import ARENA, Move, Place, Schedule
+from opwire_kernels.table import Plan
+from opwire_kernels.work import work_of
+from opwire_service.engine.account import Account
+from opwire_service.engine.arena import Arena
+from opwire_service.engine.buffers import Buffer, Source, View
+from opwire_service.engine.steps import Compute, Step, Write
+
+# A stretch ends at this much work, so that a replay can be cancelled and others get their turn.
+_STRETCH_WORK = 2**34
+# What a byte that is touched, and the start of a move, cost in multiply-adds.
+_BYTE_WORK, _MOVE_WORK = 4, 2**19
+
+
+class _Call(NamedTuple):
+    name: str
+    plan: Plan
+    inputs: Sequence[Source]
+    outputs: Sequence[Source]
+    site: int
+    work: int = 0
+
+
+class Lowering:
+    """`slots` has the buffer that each slot stands for. All other buffers go in the arena."""
+
+    def __init__(self, slots: dict[Buffer, int], device: Device, account: Account) -> None:
+        self._slots = slots
+        self._device = device
+        self._account = account
+        self._arena = Arena(device.alignment)
+        self._offsets: dict[Buffer, int] = {}
+        self._copies: dict[tuple[Layout, Layout], Plan] = {}
+        self._works: dict[Call, int] = {}
+        # Of all the moves, in multiply-adds.
+        self.work = 0
+
+    def schedule(self, steps: Sequence[Step]) -> Schedule:
+        calls = [call for step in steps for call in self._calls(step)]
+        last_use = {
+            x.buffer: position
+            for position, call in enumerate(calls)
+            for x in (*call.inputs, *call.outputs)
+        }
+        written = {x.buffer for call in calls for x in call.outputs}
+        moves, stops, stretch = [], [], 0
+        for position, call in enumerate(calls):
+            operands = [_view(x) for x in (*call.inputs, *call.outputs)]
+            packing = call.plan.packing
+            packs = packing is not None and operands[packing.position].buffer not in written
+            moves.append(self._move(call, call.plan if packs else call.plan._replace(packing=None)))
+            for x in operands:
+                if last_use[x.buffer] == position and x.buffer in self._offsets:
+                    self._arena.give_back(self._offsets.pop(x.buffer))
+            work = call.work + _BYTE_WORK * sum(x.layout.nbytes for x in operands)
+            self.work += work
+            if stretch and stretch + work > _STRETCH_WORK:
+                stops.append(position)
+                stretch = 0
+            stretch += work + _MOVE_WORK
+        packable = [position for position, move in enumerate(moves) if move.plan.packing]
+        slots = 1 + len(self._slots)
+        return Schedule(moves, slots, self._arena.nbytes, packable, [*stops, len(moves)])
+
+    def _calls(self, step: Step) -> Iterator[_Call]:
+        if isinstance(step, Write):
+            yield from self._copies_of(step)
+            return
+        assert isinstance(step, Compute)
+        assert step.planned.plan is not None
+        inputs = step.inputs[: len(step.inputs) - len(step.targets)]
+        outputs = step.targets or step.outputs
+        call = step.planned.call
+        if call not in self._works:
+            self._works[call] = work_of(call.primitive, call.inputs, call.outputs, call.attrs)
+        yield _Call(step.name, step.planned.plan, inputs, outputs, step.site, self._works[call])
+
+    def _copies_of(self, write: Write) -> Iterator[_Call]:
+        written = {target.buffer for target in write.targets}
+        sources = list(write.sources)
+        for position, source in enumerate(sources):
+            if source.buffer in written:  # every source is read before any target is written
+                sources[position] = Buffer(self._account, dense(*_view(source).layout.spec))
+                yield self._copy(source, sources[position], write)
+        for source, target in zip(sources, write.targets, strict=True):
+            yield self._copy(source, target, write)
+
+    def _copy(self, source: Source, target: Source, write: Write) -> _Call:
+        layouts = (_view(source).layout, _view(target).layout)
+        if layouts not in self._copies:
+            self._copies[layouts] = self._device.plan(prims.copy, layouts[:1], layouts[1:], {})
+        return _Call(write.name, self._copies[layouts], [source], [target], write.site)
+
+    def _move(self, call: _Call, plan: Plan) -> Move:
+        inputs, outputs = (tuple(map(self._place, side)) for side in (call.inputs, call.outputs))
+        scratch = None
+        if plan.scratch:
+            layout = dense(dtypes.uint8, (plan.scratch,))
+            scratch = Place(ARENA, self._arena.take(plan.scratch), layout)
+            self._arena.give_back(scratch.offset)
+        return Move(call.name, plan, inputs, outputs, scratch, call.site)
+
+    def _place(self, source: Source) -> Place:
+        view = _view(source)
+        buffer, layout = view.buffer, view.layout
+        offset = view.offset * layout.dtype.itemsize if isinstance(view, View) else 0
+        if buffer in self._slots:
+            return Place(self._slots[buffer], offset, layout)
+        if buffer not in self._offsets:
+            self._offsets[buffer] = self._arena.take(buffer.layout.nbytes)
+        return Place(ARENA, self._offsets[buffer] + offset, layout)
+
+
+def _view(source: Source) -> Buffer | View:
+    assert isinstance(source, Buffer | View)  # a program's constants lie in a buffer too
+    return source

@@ -1,0 +1,206 @@
+"""The step that runs a program."""
+
+from collections import deque
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from opwire.wire.errors import InvalidRequestError, LimitError
+from opwire.wire.messages import Instruction, Operand
+from opwire_kernels.arrays import Array
+from opwire_kernels.schedule import CONSTANTS, MoveError, Place, Runner
+from opwire_service.engine.account import Account
+from opwire_service.engine.allocator import block_size
+from opwire_service.engine.buffers import Buffer, Source
+from opwire_service.engine.instructions import READ_ONLY
+from opwire_service.engine.overflow import overflowed
+from opwire_service.engine.packing import packed_form
+from opwire_service.engine.plans import Pace
+from opwire_service.engine.programs import Program, require_holds, view_at
+from opwire_service.engine.registry import Registry
+from opwire_service.engine.steps import Step
+
+_block_of = attrgetter("block")
+
+
+class Replay:
+    """Takes all its memory, then runs a stretch of moves in each turn that its job gives it."""
+
+    # Its job's steps, at whose head it stays until its last turn.
+    queue: deque[Step]
+
+    def __init__(
+        self, instruction: Instruction, registry: Registry, flag: Source | None, *, profiled: bool
+    ) -> None:
+        self._arena: Array | None = None
+        self._account = registry.account
+        handle, *self._operands = instruction.inputs or [b""]
+        program = registry.buffer(handle) if isinstance(handle, int) else None
+        if not isinstance(program, Program):
+            raise InvalidRequestError("a replay's first operand must be the handle of a program")
+        self.program = program
+        self.name, self.site = "replay", instruction.site
+        self._take_arguments(instruction, registry)
+        self.outputs = list(map(registry.create, instruction.outputs, program.results))
+        self._flag = flag
+        self._stepwise = profiled or flag is not None
+        self.small = program.small
+        in_one_turn = not self._stepwise and len(program.schedule.stops) == 1
+        self.pace = program.pace if in_one_turn else Pace(program.pace.usage, 0)
+        self._position = self._turn = 0
+
+    def __del__(self) -> None:
+        self._give_back()
+
+    def _take_arguments(self, instruction: Instruction, registry: Registry) -> None:
+        program, operands = self.program, self._operands
+        slots, results = program.arguments, program.results
+        if len(operands) != len(slots) or len(instruction.outputs) != len(results):
+            raise InvalidRequestError(
+                f"the replay has {len(operands)} operands and {len(instruction.outputs)} output "
+                f"handles; expected {len(slots)} and {len(results)}"
+            )
+        # A buffer or a constant's bytes for each argument, and where in it the slot starts.
+        self._arguments: list[Any] = []
+        self._starts = [0] * program.schedule.slots
+        buffers = []
+        for slot, operand in enumerate(operands, program.first_argument):
+            held, start = operand if isinstance(operand, tuple) else (operand, 0)
+            if isinstance(held, bytes):
+                self._arguments.append(np.frombuffer(held, np.uint8))
+                nbytes = len(held)
+            else:
+                self._arguments.append(buffer := registry.buffer(held))
+                buffers.append(buffer)
+                nbytes = buffer.layout.nbytes
+            size = slots[slot - program.first_argument].size
+            if start or size > nbytes:
+                require_holds("an argument", nbytes, start, size)
+                if start % program.alignments[slot]:
+                    raise InvalidRequestError(
+                        f"an argument starts at byte {start}; "
+                        f"expected a multiple of {program.alignments[slot]}"
+                    )
+                self._starts[slot] = start
+        written = [self._arguments[position] for position in program.written_arguments]
+        _require_separate(program, buffers, written)
+        self.inputs: Sequence[Source] = [program, *program.captured, *buffers]
+        self.targets: Sequence[Buffer] = [*program.captured_targets, *written]
+
+    @property
+    def written_operands(self) -> list[Operand]:
+        program = self.program
+        return [*program.written_handles, *(self._operands[x] for x in program.written_arguments)]
+
+    @property
+    def demand(self) -> int:
+        results = sum(block_size(layout.nbytes) for layout in self.program.results)
+        return results + self.program.arena_bytes + self.program.temporaries
+
+    def run(self, account: Account) -> None:
+        program, first = self.program, self._position
+        schedule = program.schedule
+        if not self._turn:
+            self._begin()
+        stop = min(first + 1, len(schedule.moves)) if self._stepwise else schedule.stops[self._turn]
+        if self._stepwise and first < stop:
+            self.name, self.site = schedule.moves[first].name, schedule.moves[first].site
+        try:
+            self._runner.run(first, stop)
+        except MoveError as error:
+            self._blame(error.position)
+            if isinstance(error.__cause__, MemoryError):  # the job would try again, and write twice
+                raise LimitError("the server's host ran out of memory") from None
+            raise error.__cause__ or error from None
+        self._position, self._turn, self.inputs = stop, self._turn + 1, ()
+        if self._flag is not None and first < stop:
+            move = schedule.moves[first]
+            if overflowed(map(self._array, move.inputs), map(self._array, move.outputs)):
+                self._raise_flag(self._flag)
+        if stop < len(schedule.moves):
+            self.queue.appendleft(self)
+        else:
+            program.runners.append(self._runner)
+            self._give_back()
+
+    @staticmethod
+    def _raise_flag(flag: Source) -> None:
+        if flag.buffer is not None and flag.buffer.block is not None:
+            flag.buffer.prepare_for_write()
+            flag.array[...] = 1
+
+    def _begin(self) -> None:
+        self._give_back()  # an earlier try may have run out of memory
+        program, account = self.program, self._account
+        for target in self.targets:
+            target.prepare_for_write()
+        for output in self.outputs:
+            output.allocate()
+        arena = account.allocate(program.arena_bytes)
+        try:
+            account.reserve(program.temporaries)
+        except MemoryError:
+            account.release(arena)
+            raise
+        self._arena = arena
+        # The runner holds none of these, so they are kept here until the last turn.
+        self._blocks: list[Any] = [
+            arena,
+            program.block,
+            *map(_block_of, program.captured),
+            *[x.block if isinstance(x, Buffer) else x for x in self._arguments],
+            *map(_block_of, self.outputs),
+        ]
+        self._packed = [
+            None
+            if (source := known or self._operand(place)) is None
+            else packed_form(source, packing)
+            for packing, place, known in program.packings
+        ]
+        try:
+            self._runner: Runner = program.runners.pop()
+        except IndexError:
+            self._runner = program.device.runner(program.schedule)
+        self._runner.bind(self._blocks, self._starts, self._packed)
+
+    def _operand(self, place: Place) -> Source | None:
+        position = place.slot - self.program.first_argument
+        held = self.program if place.slot == CONSTANTS else self._arguments[position]
+        return view_at(held, self._starts[place.slot], place) if isinstance(held, Buffer) else None
+
+    def _array(self, place: Place) -> Array:
+        return place.array(self._blocks[place.slot], self._starts[place.slot])
+
+    def _blame(self, position: int) -> None:
+        """Stand for the move that failed, with only the writes that it kept from happening."""
+        program = self.program
+        move = program.schedule.moves[position]
+        self.name, self.site = move.name, move.site
+        pairs = zip(program.written, self.targets, strict=True)
+        self.targets = [target for slot, target in pairs if program.last_writes[slot] >= position]
+        program.runners.append(self._runner)
+        self._give_back()
+
+    def _give_back(self) -> None:
+        arena, self._arena = self._arena, None
+        if arena is not None:
+            self._account.release(arena)
+            self._account.unreserve(self.program.temporaries)
+
+
+def _require_separate(program: Program, buffers: list[Buffer], written: list[Any]) -> None:
+    """The program was planned on the understanding that a write shows in no other slot."""
+    if not all(isinstance(x, Buffer) and x.writable for x in written):
+        raise InvalidRequestError(READ_ONLY)
+    targets = set(written)
+    if (
+        (targets and sum(map(targets.__contains__, buffers)) > len(targets))
+        or not program.captured_set.isdisjoint(targets)
+        or not program.captured_targets.keys().isdisjoint(buffers)
+    ):
+        raise InvalidRequestError(
+            "a buffer that the program writes to stands for two of its slots; "
+            "define a program that has one slot for it"
+        )
