@@ -1,6 +1,9 @@
 """The cost of being remote, against torch.distributed.rpc."""
 
-from functools import partial
+import atexit
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
 
 import torch
 from torch.distributed import rpc
@@ -8,6 +11,8 @@ from torch.distributed import rpc
 import opwire
 from benchmarks.harness import OPWIRE, Contenders, Row, Rows, normal
 from benchmarks.peers import torch_rpc as peer
+from opwire.runtime.current import using
+from opwire_service.process import local_server
 
 LINKS = 1000
 call = partial(rpc.rpc_sync, peer.WORKER)
@@ -55,26 +60,39 @@ def chain() -> Contenders:
     return {OPWIRE: ours, "torch RPC, RRefs": by_reference, "torch RPC, pipelined": pipelined}
 
 
-def upload() -> Contenders:
+@cache
+def over_tcp() -> opwire.Context:
+    """A context without shared memory, which does not become this thread's current one."""
+    cleanup = ExitStack()
+    atexit.register(cleanup.close)
+    server = cleanup.enter_context(local_server())
+    with using(opwire.current_context()):
+        return cleanup.enter_context(opwire.connect(server.url, server.token, shared_memory=False))
+
+
+def upload(device: Callable[[], opwire.Context]) -> Contenders:
     peer.start()
     array = normal(2**26)
+    send = partial(opwire.asarray, array, device=device())
 
     def theirs() -> object:
         call(peer.put, ("bulk", torch.from_numpy(array)))
         return array[-8:]
 
-    return {OPWIRE: lambda: opwire.asarray(array)[-8:].numpy(), "torch RPC": theirs}
+    return {OPWIRE: lambda: send()[-8:].numpy(), "torch RPC": theirs}
 
 
-def download() -> Contenders:
+def download(device: Callable[[], opwire.Context]) -> Contenders:
     peer.start()
     array = normal(2**26)
     call(peer.put, ("bulk", torch.from_numpy(array)))
-    return {OPWIRE: opwire.asarray(array).numpy, "torch RPC": lambda: call(peer.get, ("bulk",))}
+    x = opwire.asarray(array, device=device())
+    return {OPWIRE: x.numpy, "torch RPC": lambda: call(peer.get, ("bulk",))}
 
 
 def rows() -> Rows:
     yield Row("wire", "add 16 floats and read them", one_call)
     yield Row("wire", f"a chain of {LINKS:,} such additions", chain)
-    yield Row("wire", "upload 256 MiB", upload)
-    yield Row("wire", "download 256 MiB", download)
+    for route, device in {"one host": opwire.current_context, "TCP": over_tcp}.items():
+        yield Row("wire", f"upload 256 MiB, {route}", partial(upload, device))
+        yield Row("wire", f"download 256 MiB, {route}", partial(download, device))

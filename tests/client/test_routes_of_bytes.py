@@ -195,3 +195,15 @@ def test_a_failed_large_read_raises_and_leaves_the_context_usable(server):
         with pytest.raises(opwire.IndexOutOfRangeError):
             opwire.take(opwire.ones(2), opwire.full(500_000, 9)).numpy()
         go_and_come_back()
+
+
+def test_downloads_go_by_the_proxy_that_the_environment_names(server, monkeypatch):
+    for name in [x for x in os.environ if x.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with Relay(server.url) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        # Still loopback, in a spelling that the client does not exempt.
+        url = server.url.replace("127.0.0.1", "127.1")
+        with opwire.connect(url, server.token, shared_memory=False):
+            go_and_come_back()
+        assert proxy.bytes_to_client > LARGE.nbytes
