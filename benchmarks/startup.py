@@ -1,4 +1,4 @@
-"""How long `import opwire` takes, and a server until it is ready: `python -m benchmarks.startup`."""
+"""Times `import opwire` and a server's start: `python -m benchmarks.startup`."""
 
 import statistics
 import subprocess

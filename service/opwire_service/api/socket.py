@@ -114,6 +114,8 @@ class _Exchange:
         number = _UNKNOWN_BATCH
         try:
             batch = decode(data, Batch, msgpack=True)
+            if batch.programs:  # which are planned on a thread
+                return False
             number = batch.number
             self._session.submit(batch, len(data))
             self._watch(number, msgpack=True)
