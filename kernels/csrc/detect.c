@@ -1,5 +1,6 @@
 /* `supported`: the instruction sets that this CPU runs, from the plainest to the best.
- * `multiplies_pairs`: whether it has AVX-512's bfloat16 dot product. */
+ * `multiplies_pairs`: whether it has AVX-512's bfloat16 dot product.
+ * `multiplies_quads`: whether it has that of bytes. */
 #include <Python.h>
 
 static const char *supported(void) {
@@ -26,11 +27,20 @@ static int multiplies_pairs(void) {
 #endif
 }
 
+static int multiplies_quads(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_supports("avx512vnni") != 0;
+#else
+    return 0;
+#endif
+}
+
 PyMODINIT_FUNC PyInit__detect(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_detect", .m_size = -1};
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "supported", supported()) < 0 ||
-                   PyModule_AddIntConstant(module, "multiplies_pairs", multiplies_pairs()) < 0))
+                   PyModule_AddIntConstant(module, "multiplies_pairs", multiplies_pairs()) < 0 ||
+                   PyModule_AddIntConstant(module, "multiplies_quads", multiplies_quads()) < 0))
         Py_CLEAR(module);
     return module;
 }

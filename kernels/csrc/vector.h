@@ -140,17 +140,19 @@ INLINE floats multiply_add(floats a, floats b, floats c) {
 #endif
 }
 
-/* With `paired`, each lane of a and b holds two bfloat16s, and both products are added. That needs
- * a CPU for which detect.c says `multiplies_pairs`. */
-INLINE floats add_products(floats a, floats b, floats c, const int paired) {
 #if defined(__AVX512F__)
-    if (paired) {
-        __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
-        return c;
-    }
-#endif
-    return multiply_add(a, b, c);
+/* c plus the products of each lane's two bfloat16s, or of its four bytes, which are unsigned in `a`.
+ * detect.c says whether the CPU has these. */
+INLINE floats add_pair_products(floats a, floats b, floats c) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
 }
+
+INLINE floats add_quad_products(floats a, floats b, floats c) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+#endif
 
 /* a > b ? a : b, and a < b ? a : b. So a NaN in `b` comes through, and one in `a` does not. */
 #if defined(__AVX512F__)

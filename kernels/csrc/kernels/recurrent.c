@@ -7,8 +7,8 @@
  * `weight` may have any strides, and the rest are contiguous. Backward, the planner swaps its two
  * steps, so that each block is packed transposed. `scratch` has `panel_room` floats for the packed
  * weights, then one state's worth. */
-#include "panels.h"
 #include "pool.h"
+#include "tile.h"
 #include "vector_math.h"
 
 enum { TANH, LOGISTIC, RELU, LSTM, GRU, LBR_GRU };
@@ -104,11 +104,20 @@ INLINE floats derivative(const recur_plan *p, floats z) {
     return p->cell == TANH ? 1 - y * y : y * (1 - y);
 }
 
+/* out += x · panel, for each row of the batch. */
+static void add_panel_product(const recur_plan *p, float *out, int64_t out_pitch, const float *x,
+                              int64_t x_pitch, const float *panel, int64_t columns) {
+    multiply_by_panel((product){.scalars = x, .row_pitch = x_pitch, .vectors = panel, .terms = p->hidden,
+                                .columns = columns, .addend = out, .addend_pitch = out_pitch, .out = out,
+                                .out_pitch = out_pitch},
+                      p->batch);
+}
+
 static void add_to_gate(const recur_plan *p, const phase *s, const float *x, int64_t block,
                         int64_t unit, int64_t count) {
     int64_t width = p->blocks * p->hidden;
-    add_panel_product(p->gates + s->t * p->batch * width + fed_by(p, block) * p->hidden + unit, width,
-                      x, p->hidden, panel_of(p, unit, block), p->batch, p->hidden, count);
+    add_panel_product(p, p->gates + s->t * p->batch * width + fed_by(p, block) * p->hidden + unit, width,
+                      x, p->hidden, panel_of(p, unit, block), count);
 }
 
 static void finish_gru(const recur_plan *p, const phase *s, int64_t unit, int64_t count) {
@@ -166,8 +175,8 @@ KERNEL(recur, recur_plan) {
 static void add_from_drive(const recur_plan *p, float *out, int64_t t, int64_t block, int64_t unit,
                            int64_t count) {
     int64_t width = p->blocks * p->hidden;
-    add_panel_product(out + unit, p->hidden, p->drive + t * p->batch * width + fed_by(p, block) * p->hidden,
-                      width, panel_of(p, unit, block), p->batch, p->hidden, count);
+    add_panel_product(p, out + unit, p->hidden, p->drive + t * p->batch * width + fed_by(p, block) * p->hidden,
+                      width, panel_of(p, unit, block), count);
 }
 
 /* Completes the cotangent of the state after this step, which for step -1 is the initial one. */

@@ -1,126 +1,82 @@
-"""Plans csrc/kernels/matmul.c, which calls OpenBLAS on tiles."""
+"""Matrix products as contractions, but for those that OpenBLAS takes."""
 
-import ctypes
-import importlib.util
 import math
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
 from opwire import prims
 from opwire.prims import dtypes
-from opwire.prims.layout import Layout, dense, strided
-from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.convolution import TERMS_PER_ELEMENT, plan_grouped
-from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch, share
-from opwire_kernels.cpu.nests import nest
-from opwire_kernels.cpu.pairs import can_pair
+from opwire.prims.layout import Layout, dense
+from opwire_kernels.cpu.blas import leading_axes, plan_blas
+from opwire_kernels.cpu.contraction import (
+    PANEL,
+    Arithmetic,
+    Contraction,
+    Loop,
+    merged,
+    plan_contraction,
+    size_of,
+)
+from opwire_kernels.cpu.native import LANES, NEST_RANK
+from opwire_kernels.cpu.pairs import can_pair, paired
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned
 
-_INT_LIMIT = 2**31
-_LEAST_PAIRED = 16
+# Pairing the left operand takes a pass of its own, which smaller products do not repay.
+_LEAST_PAIRED = 2**16
+# With up to this many columns and far more rows, the rows go in the lanes.
+_FEW_COLUMNS = LANES // 2
+# A left operand whose terms are not adjacent is copied, if more columns than this read it.
+_COPYING_COLUMNS = 2 * PANEL
 
 
-def _load_openblas() -> ctypes.CDLL:
-    """A copy of our own, so that keeping it to one thread leaves NumPy's as the user set it.
-
-    Importing its package would also put its symbols in front of SciPy's.
-    """
-    package = importlib.util.find_spec("scipy_openblas32")
-    assert package is not None and package.origin is not None
-    library = ctypes.CDLL(str(next(Path(package.origin).parent.glob("lib/libscipy_openblas*"))))
-    library.scipy_openblas_set_num_threads(1)
-    return library
-
-
-_openblas = _load_openblas()
-
-
-def blas_address(function: str) -> int | None:
-    return ctypes.cast(_openblas[f"scipy_cblas_{function}"], ctypes.c_void_p).value
-
-
-def _blas_form(matrix: Layout) -> tuple[bool, int] | None:
-    """Whether BLAS reads the last two axes transposed, and their leading dimension."""
-    (rows, columns), (row_step, column_step) = matrix.shape[-2:], matrix.strides[-2:]
-    for transposed, lines, length, between, within in (
-        (False, rows, columns, row_step, column_step),
-        (True, columns, rows, column_step, row_step),
-    ):
-        leading = between if lines > 1 else length
-        if (within == 1 or length == 1) and length <= leading < _INT_LIMIT:
-            return transposed, leading
-    return None
-
-
-def _leading_axes(matrices: Layout) -> Layout:
-    return strided(matrices.dtype, matrices.shape[:-2], matrices.strides[:-2])
-
-
-def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
-    if math.prod(b.shape[:-2]) == 1:  # one tall product is faster than many short ones
-        tall = a.reshaped((a.size // a.shape[-1], a.shape[-1]))
-        if tall and _blas_form(tall):
-            a, b = tall, strided(b.dtype, b.shape[-2:], b.strides[-2:])
-            out = dense(out.dtype, (a.shape[0], b.shape[1]))
-    (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    batch = nest(out.shape[:-2], [_leading_axes(x) for x in (a, b, out)])
-    a_form, b_form = _blas_form(a), _blas_form(b)
-    if not (batch and a_form and b_form) or max(rows, columns, depth) >= _INT_LIMIT:
+def as_contraction(a: Layout, b: Layout, out: Layout, **settings: Any) -> Contraction | None:
+    """`a` is of words, each with as many terms as make up `b`'s. A bias would go by its rows."""
+    leading = out.shape[:-2]
+    biases = dense(out.dtype, a.shape[:-1]).broadcast(out.shape[:-1])
+    strides = [leading_axes(x).broadcast(leading).strides for x in (a, b, out)]
+    axes = list(map(Loop, leading, *strides, biases.strides))
+    # Products with the same `b` are one tall product.
+    batch, rows = merged([x for x in axes if x.b]), [x for x in axes if not x.b]
+    rows = merged([*rows, Loop(out.shape[-2], a.strides[-2], 0, out.strides[-2], biases.strides[-1])])
+    if max(len(batch), len(rows)) > NEST_RANK:
         return None
-    cost = rows * columns * depth // TERMS_PER_ELEMENT + (rows + columns) * depth + 64
-    chunk, tasks = share(batch.size, cost)
-    # Each tile packs the operand that is not cut, so there are no more than the threads need.
-    cuts = max(1, min(THREADS // math.gcd(THREADS, tasks), cost // (2 * GRAIN)))
-    tile = [rows, columns]
-    if tasks < 4 * THREADS:
-        tile[columns > rows] = ceil_div(max(tile), 16 * cuts) * 16
-    prefix = "s" if out.dtype is dtypes.float32 else "d"
-    run = launch(
-        f"matmul_{out.dtype}",
-        tasks * ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]),
-        cost * batch.size,
-        gemm=blas_address(f"{prefix}gemm"),
-        gemv=blas_address(f"{prefix}gemv"),
-        rows=rows,
-        columns=columns,
-        depth=depth,
-        tile_rows=tile[0],
-        tile_columns=tile[1],
-        chunk=chunk,
-        a_transposed=a_form[0],
-        a_leading=a_form[1],
-        b_transposed=b_form[0],
-        b_leading=b_form[1],
-        batch=batch.packed,
-    )
-    return Plan(run)
+    columns = [Loop(out.shape[-1], b=b.strides[-1], out=out.strides[-1])]
+    terms = [Loop(a.shape[-1], a.strides[-1], b.shape[-2] // a.shape[-1] * b.strides[-2])]
+    return Contraction(batch, rows, columns, terms, b.dtype, out, gap=b.strides[-2], **settings)
 
 
-def _by_pairs(a: Layout, b: Layout, out: Layout) -> Plan | None:
-    """BLAS has no bfloat16. One product is a convolution of `b` by the rows of `a`, though."""
-    depth, columns = b.shape[-2:]
-    rows = a.size // depth
-    if b.size > depth * columns or min(rows, columns) < _LEAST_PAIRED or not out.contiguous:
+def _plan_floats(x1: Layout, x2: Layout, out: Layout, *, packs: bool) -> Plan | None:
+    loaders: list[Callable[..., object]] = []
+    if can_pair((x1, x1.ndim - 1)) and out.size * x1.shape[-1] >= _LEAST_PAIRED:
+        a, loader = paired(x1, x1.ndim - 1)
+        loaders.append(loader)
+    else:
+        a = plain(x1, keeps_strides=x1.strides[-1] == 1 or out.shape[-1] <= _COPYING_COLUMNS)
+    arithmetic = Arithmetic.PAIRS if loaders else Arithmetic.FLOATS
+    if (problem := as_contraction(a, x2, out, arithmetic=arithmetic)) is None:
         return None
-    image, filters = b.reshaped((1, depth, columns)), a.reshaped((1, rows, depth, 1))
-    result = dense(out.dtype, (1, rows, columns))
-    geometry = {"stride": (1,), "padding": ((0, 0),), "dilation": (1,)}
-    if not (image and filters and (plan := plan_grouped(image, filters, out=result, **geometry))):
-        return None
+    plan = plan_contraction(problem, packs=packs and size_of(problem.batch) == 1)
+    return staged(plan, (x1, x2, out), (a, x2, out), loaders)
 
-    def run(a: Array, b: Array, *, out: Array, scratch: Array) -> None:
-        operands = b.reshape(image.shape), a.reshape(filters.shape)
-        plan.run(*operands, out=out.reshape(result.shape), scratch=scratch)
 
-    return plan._replace(run=run)
+def _transposed(x: Layout) -> Layout:
+    return x.permuted((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
 @tuned(prims.matmul)
 def _matmul(x1: Layout, x2: Layout, *, out: Layout) -> Plan | None:
     if out.dtype not in dtypes.FLOATING:
         return None
-    if can_pair((x1, x1.ndim - 1)) and (plan := _by_pairs(x1, x2, out)):
-        return plan
-    a, b = (plain(x, keeps_strides=_blas_form(x) is not None) for x in (x1, x2))
-    plan = _plan(a, b, plain(out))
-    return plan and staged(plan, (x1, x2, out), (a, b, plain(out)))
+    rows, columns, stacked = out.shape[-2], out.shape[-1], math.prod(x2.shape[:-2]) > 1
+    # These read a matrix once, with nothing to gain from packing it.
+    by_vector = columns == 1 or (rows == 1 and (stacked or columns < LANES))
+    if out.dtype is dtypes.float64 or (out.dtype is dtypes.float32 and by_vector):
+        return plan_blas(x1, x2, out)
+    if columns > _FEW_COLUMNS or rows < 4 * columns:
+        return _plan_floats(x1, x2, out, packs=True)
+    plan = _plan_floats(_transposed(x2), _transposed(x1), _transposed(out), packs=False)
+    if plan is None:
+        return None
+    run = plan.run
+    return plan._replace(run=lambda x1, x2, out, scratch: run(x2.mT, x1.mT, out=out.mT, scratch=scratch))

@@ -21,6 +21,7 @@ if INSTRUCTION_SET not in SUPPORTED:
         f"OPWIRE_INSTRUCTION_SET is {INSTRUCTION_SET!r}; this CPU runs {', '.join(SUPPORTED)}"
     )
 MULTIPLIES_PAIRS = INSTRUCTION_SET == "avx512" and bool(_cpu.multiplies_pairs)
+MULTIPLIES_QUADS = INSTRUCTION_SET == "avx512" and bool(_cpu.multiplies_quads)
 THREADS = usable_cpus()
 
 _module = importlib.import_module(f"opwire_kernels.cpu._{INSTRUCTION_SET}")

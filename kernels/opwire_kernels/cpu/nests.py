@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from opwire.prims import dtypes
+from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, merge_axes
 from opwire_kernels.cpu.native import NEST_OPERANDS, NEST_RANK
 
@@ -37,14 +38,17 @@ def nest(
     axes = list(range(len(shape)) if axes is None else axes)
     strides = [operand.broadcast(shape).strides for operand in operands]
     loops = merge_axes(*([values[axis] for axis in axes] for values in (shape, *strides)))[::-1]
-    if len(loops) > NEST_RANK:
-        return None
+    return nest_of_loops(loops, [x.dtype for x in operands]) if len(loops) <= NEST_RANK else None
+
+
+def nest_of_loops(loops: list[tuple[int, Shape]], operands: Sequence[DType]) -> Nest:
+    """`loops` are few enough, and listed from the innermost."""
     loops = loops or [(1, (0,) * len(operands))]
     size = math.prod(extent for extent, _ in loops)
     packed = [len(loops), size, *zero_padded([extent for extent, _ in loops], NEST_RANK)]
     steps = [step for _, loop in loops for step in zero_padded(loop, NEST_OPERANDS)]
     packed += zero_padded(steps, NEST_RANK * NEST_OPERANDS)
-    types = [ELEMENT_TYPES.get(x.dtype, 0) for x in operands]
+    types = [ELEMENT_TYPES.get(dtype, 0) for dtype in operands]
     return Nest(loops, size, packed + zero_padded(types, NEST_OPERANDS))
 
 

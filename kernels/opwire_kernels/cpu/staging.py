@@ -61,16 +61,27 @@ def staged(
     }
     unload = conversion(planned[last], actual[last]) if last in places else None
 
-    def run(*inputs: Array, out: Array | tuple[Array, ...], scratch: Array) -> None:
-        first, *others = out if isinstance(out, tuple) else (out,)
-        arrays = [*inputs, first]
-        for position, start in places.items():
-            arrays[position] = array_over(scratch[start:], planned[position])
-        for position, load in loads.items():
-            load(inputs[position], out=arrays[position])
-        results = (arrays[last], *others) if others else arrays[last]
-        plan.run(*arrays[:last], out=results, **({"scratch": scratch} if plan.scratch else {}))
-        if unload:
-            unload(arrays[last], out=first)
+    def through_scratch(inner: Callable[..., object]) -> Callable[..., object]:
+        def run(*inputs: Array, out: Array | tuple[Array, ...], scratch: Array) -> None:
+            first, *others = out if isinstance(out, tuple) else (out,)
+            arrays = [*inputs, first]
+            for position, start in places.items():
+                arrays[position] = array_over(scratch[start:], planned[position])
+            for position, load in loads.items():
+                load(inputs[position], out=arrays[position])
+            results = (arrays[last], *others) if others else arrays[last]
+            inner(*arrays[:last], out=results, **({"scratch": scratch} if plan.scratch else {}))
+            if unload:
+                unload(arrays[last], out=first)
 
-    return Plan(run, size, plan.temporaries)
+        return run
+
+    if plan.packing and plan.packing.position in places:
+        plan = plan._replace(packing=None)
+    return wrapped(plan, through_scratch)._replace(scratch=size)
+
+
+def wrapped(plan: Plan, wrap: Callable[[Callable[..., object]], Callable[..., object]]) -> Plan:
+    """`plan` with both of its routes wrapped: the usual one, and that for a packed input."""
+    packing = plan.packing and plan.packing._replace(run=wrap(plan.packing.run))
+    return plan._replace(run=wrap(plan.run), packing=packing)

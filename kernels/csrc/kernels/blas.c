@@ -3,8 +3,9 @@
  * `gemm` and `gemv` are the addresses of CBLAS functions. An operand is row-major, or with
  * `*_transposed` column-major, and `*_leading` apart. `batch` steps through a, b and out.
  * A task is one tile of `chunk` products. */
-#include "blas.h"
 #include "nest.h"
+
+enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };
 
 PLAN(matmul_plan, const void *a, *b; void *out;
      int64_t gemm, gemv, rows, columns, depth, tile_rows, tile_columns, chunk;
@@ -39,5 +40,5 @@ PLAN(matmul_plan, const void *a, *b; void *out;
         }                                                                                         \
     }
 
-MATMUL(matmul_float32, float)
-MATMUL(matmul_float64, double)
+MATMUL(blas_float32, float)
+MATMUL(blas_float64, double)

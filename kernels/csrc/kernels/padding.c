@@ -1,0 +1,37 @@
+/* A float32 copy of `x` inside a border of zeros, for convolution to read.
+ *
+ * The axes run from the outermost of the contiguous `out`. Each has `inputs`, `outputs`, `pad` and
+ * `input_stride`; a negative pad crops. A task is `chunk` lines of the innermost axis. */
+#include "nest.h"
+#include "window.h"
+
+PLAN(padding_plan, const void *x; float *out; const window_axis *axes; int64_t rank, type, chunk, lines;);
+
+KERNEL(pad_with_zeros, padding_plan) {
+    const window_axis w = p->axes[p->rank - 1];
+    const int64_t begin = least(most(w.pad, 0), w.outputs), end = least(w.inputs + w.pad, w.outputs);
+    int64_t index[NEST_RANK] = {0};
+    for (int64_t axis = p->rank - 2, rest = task * p->chunk; axis >= 0; rest /= p->axes[axis--].outputs)
+        index[axis] = rest % p->axes[axis].outputs;
+    FOR_SHARE(line, p->chunk, p->lines) {
+        int64_t at = (begin - w.pad) * w.input_stride, within = begin < end;
+        for (int axis = 0; axis < p->rank - 1; axis++) {
+            int64_t i = index[axis] - p->axes[axis].pad;
+            within &= i >= 0 && i < p->axes[axis].inputs;
+            at += i * p->axes[axis].input_stride;
+        }
+        float *to = p->out + line * w.outputs;
+        fill_floats(to, 0, within ? begin : w.outputs);
+        if (within) {
+            FOR_VECTORS(i, n, end - begin, {
+                _Alignas(64) float converted[LANES];
+                const int64_t from = at + i * w.input_stride;
+                if (p->type != FLOAT32) gather_floats(converted, p->x, p->type, from, w.input_stride, n);
+                floats v = p->type == FLOAT32 ? load_every((const float *)p->x + from, w.input_stride, n) : load(converted);
+                store_first(to + begin + i, v, n);
+            });
+            fill_floats(to + end, 0, w.outputs - end);
+        }
+        for (int64_t axis = p->rank - 2; axis >= 0 && ++index[axis] == p->axes[axis].outputs; axis--) index[axis] = 0;
+    }
+}

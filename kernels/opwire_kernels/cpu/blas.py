@@ -1,0 +1,98 @@
+"""Plans csrc/kernels/blas.c, which calls OpenBLAS on tiles."""
+
+import ctypes
+import importlib.util
+import math
+from pathlib import Path
+
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout, dense, strided
+from opwire_kernels.cpu.contraction import TERMS_PER_ELEMENT
+from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch, share
+from opwire_kernels.cpu.nests import nest
+from opwire_kernels.cpu.staging import plain, staged
+from opwire_kernels.table import Plan
+
+_INT_LIMIT = 2**31
+
+
+def _load_openblas() -> ctypes.CDLL:
+    """A copy of our own, so that keeping it to one thread leaves NumPy's as the user set it.
+
+    Importing its package would also put its symbols in front of SciPy's.
+    """
+    package = importlib.util.find_spec("scipy_openblas32")
+    assert package is not None and package.origin is not None
+    library = ctypes.CDLL(str(next(Path(package.origin).parent.glob("lib/libscipy_openblas*"))))
+    library.scipy_openblas_set_num_threads(1)
+    return library
+
+
+_openblas = _load_openblas()
+
+
+def _address(function: str) -> int | None:
+    return ctypes.cast(_openblas[f"scipy_cblas_{function}"], ctypes.c_void_p).value
+
+
+def _blas_form(matrix: Layout) -> tuple[bool, int] | None:
+    """Whether BLAS reads the last two axes transposed, and their leading dimension."""
+    (rows, columns), (row_step, column_step) = matrix.shape[-2:], matrix.strides[-2:]
+    for transposed, lines, length, between, within in (
+        (False, rows, columns, row_step, column_step),
+        (True, columns, rows, column_step, row_step),
+    ):
+        leading = between if lines > 1 else length
+        if (within == 1 or length == 1) and length <= leading < _INT_LIMIT:
+            return transposed, leading
+    return None
+
+
+def leading_axes(matrices: Layout) -> Layout:
+    return strided(matrices.dtype, matrices.shape[:-2], matrices.strides[:-2])
+
+
+def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
+    if math.prod(b.shape[:-2]) == 1:  # one tall product is faster than many short ones
+        tall = a.reshaped((a.size // a.shape[-1], a.shape[-1]))
+        if tall and _blas_form(tall):
+            a, b = tall, strided(b.dtype, b.shape[-2:], b.strides[-2:])
+            out = dense(out.dtype, (a.shape[0], b.shape[1]))
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    batch = nest(out.shape[:-2], [leading_axes(x) for x in (a, b, out)])
+    a_form, b_form = _blas_form(a), _blas_form(b)
+    if not (batch and a_form and b_form) or max(rows, columns, depth) >= _INT_LIMIT:
+        return None
+    cost = rows * columns * depth // TERMS_PER_ELEMENT + (rows + columns) * depth + 64
+    chunk, tasks = share(batch.size, cost)
+    # Each tile packs the operand that is not cut, so there are no more than the threads need.
+    cuts = max(1, min(THREADS // math.gcd(THREADS, tasks), cost // (2 * GRAIN)))
+    tile = [rows, columns]
+    if tasks < 4 * THREADS:
+        tile[columns > rows] = ceil_div(max(tile), 16 * cuts) * 16
+    prefix = "s" if out.dtype is dtypes.float32 else "d"
+    run = launch(
+        f"blas_{out.dtype}",
+        tasks * ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]),
+        cost * batch.size,
+        gemm=_address(f"{prefix}gemm"),
+        gemv=_address(f"{prefix}gemv"),
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        tile_rows=tile[0],
+        tile_columns=tile[1],
+        chunk=chunk,
+        a_transposed=a_form[0],
+        a_leading=a_form[1],
+        b_transposed=b_form[0],
+        b_leading=b_form[1],
+        batch=batch.packed,
+    )
+    return Plan(run)
+
+
+def plan_blas(x1: Layout, x2: Layout, out: Layout) -> Plan | None:
+    a, b = (plain(x, keeps_strides=_blas_form(x) is not None) for x in (x1, x2))
+    plan = _plan(a, b, plain(out))
+    return plan and staged(plan, (x1, x2, out), (a, b, plain(out)))
