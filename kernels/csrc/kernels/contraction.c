@@ -7,17 +7,22 @@
  *
  * A task takes `batch_block` products, `row_block` rows, `panel_block` panels and `part` steps of
  * the terms. Each part has a result of its own, `part_stride` after the last, for the caller to add.
- * `rows` steps through `a`, and `out_rows` through `out` and the bias, which is of words. */
+ * `rows` steps through `a`, and `out_rows` through `out` and the bias, which is of words.
+ * An epilogue needs a float32 result whose columns or rows are adjacent. */
+#include "formula.h"
 #include "tile.h"
 
 enum { A, B, OUT, BIAS };
 /* `b` is packed as it is needed, was packed by `pack_contraction`, or serves as it is. */
 enum { LOOSE, PACKED, IN_PLACE };
+/* What has a bias of its own. */
+enum { NO_BIAS, BY_COLUMN, BY_ROW, BY_PANEL };
 
 PLAN(contraction_plan, const float *a; const void *b; const float *bias; void *out; float *scratch;
      const nest *batch, *rows, *out_rows, *columns, *terms; const term_place *places;
-     const int64_t *term_at; int64_t reading, arithmetic, gap, has_bias, inner, piece, width;
-     int64_t batch_block, row_block, panel_block, part, part_stride, out_start, thread_scratch;);
+     const int64_t *term_at; int64_t reading, arithmetic, gap, bias_by, inner, piece, width;
+     int64_t batch_block, row_block, panel_block, part, part_stride, out_start, thread_scratch;
+     formula epilogue;);
 
 /* cpu/contraction.py has the same number. */
 #define MOST_ROWS 1024
@@ -102,29 +107,46 @@ static void multiply_and_fetch(const contraction_plan *p, product *t, block to) 
     }
 }
 
-/* Adds the last run of terms, and stores the results. */
-static void finish(const contraction_plan *p, product *t, block to) {
+static void apply_epilogue(const contraction_plan *p, block to) {
     const int64_t row_step = p->out_rows->strides[0][OUT], column_step = p->columns->strides[0][OUT];
-    if (p->columns->types[OUT] == FLOAT32 && column_step == 1 && p->out_rows->rank == 1) {
-        t->out = (float *)p->out + to.at + to.row * row_step, t->out_pitch = row_step;
-        FOR_TILES(height, to.rows) multiply_tile(t, height);
-        return;
-    }
-    _Alignas(64) float sums[2 * STRIP * PANEL];
-    for (int64_t left = to.rows; left; left -= to.rows, to.row += to.rows) {
-        to.rows = left < 2 * STRIP ? left : STRIP;
-        t->out = sums, t->out_pitch = PANEL;
-        if (row_step == 1) multiply_and_fetch(p, t, to);
-        else FOR_TILES(height, to.rows) multiply_tile(t, height);
-        store_strip(p, sums, to);
+    if (!has_terms(&p->epilogue)) return;
+    FOR_SPANS(s, p->out_rows, to.row, to.rows, to.rows) {
+        const int64_t at = to.at + s.at[OUT];
+        float *out = (float *)p->out + at;
+        if (row_step == 1) apply_formula(&p->epilogue, out, column_step, at, to.columns, column_step, s.length);
+        else apply_formula(&p->epilogue, out, row_step, at, s.length, row_step, to.columns);
     }
 }
 
-static void start_from_bias(const contraction_plan *p, product *t, float *totals, int64_t at, block to) {
+/* Adds the last run of terms, and stores the results. */
+static void finish(const contraction_plan *p, product *t, const block whole) {
+    const int64_t row_step = p->out_rows->strides[0][OUT], column_step = p->columns->strides[0][OUT];
+    const int direct = p->columns->types[OUT] == FLOAT32 && column_step == 1 && p->out_rows->rank == 1;
+    _Alignas(64) float sums[2 * STRIP * PANEL];
+    block to = whole;
+    for (int64_t left = whole.rows; left; left -= to.rows, to.row += to.rows) {
+        to.rows = left < 2 * STRIP ? left : STRIP;
+        t->out = direct ? (float *)p->out + to.at + to.row * row_step : sums;
+        t->out_pitch = direct ? row_step : PANEL;
+        if (row_step == 1) multiply_and_fetch(p, t, to);
+        else FOR_TILES(height, to.rows) multiply_tile(t, height);
+        if (direct) apply_epilogue(p, to);
+        else store_strip(p, sums, to);
+    }
+    if (!direct) apply_epilogue(p, whole);
+}
+
+static void start_from_bias(const contraction_plan *p, product *t, float *totals, float *shared,
+                            int64_t at, block to) {
     t->addend = zero_row, t->addend_pitch = 0;
-    if (!p->has_bias) return;
-    if (p->columns->strides[0][BIAS] == 1) {
+    if (p->bias_by == NO_BIAS) return;
+    if (p->bias_by == BY_COLUMN) {
         t->addend = p->bias + at;
+        return;
+    }
+    if (p->bias_by == BY_PANEL) {
+        fill_floats(shared, p->bias[at], PANEL);
+        t->addend = shared;
         return;
     }
     t->addend = totals, t->addend_pitch = PANEL;
@@ -142,6 +164,7 @@ KERNEL(contract, contraction_plan) {
     const int64_t columns = first_column(p, least(first_panel + p->panel_block, panels)) - column;
     const span first_run = first_span(p->terms, part * p->part, p->part, p->piece);
     float *totals = p->scratch + thread * p->thread_scratch, *loose = totals + p->row_block * PANEL;
+    _Alignas(64) float shared_bias[PANEL];
     int64_t row_at[MOST_ROWS], *next = row_at, number = task / across / down / parts * p->batch_block;
     FOR_SPANS(s, p->rows, row, rows, rows)
         for (int64_t r = 0; r < s.length; r++) *next++ = s.at[A] + r * p->rows->strides[0][A];
@@ -152,7 +175,7 @@ KERNEL(contract, contraction_plan) {
             const int64_t out_at = p->out_start + part * p->part_stride + item.at[OUT] + panel.at[OUT];
             const block to = {out_at, row, rows, panel.length};
             product t = {.places = p->places, .columns = panel.length, .arithmetic = p->arithmetic};
-            start_from_bias(p, &t, totals, item.at[BIAS] + panel.at[BIAS], to);
+            start_from_bias(p, &t, totals, shared_bias, item.at[BIAS] + panel.at[BIAS], to);
             const float *packed = (const float *)p->b + packed_at(p, panel_number++, part * p->part);
             for (span run = first_run; run.length; next_span(p->terms, &run, p->piece)) {
                 const int64_t b_at = item.at[B] + panel.at[B] + run.at[B];

@@ -1,11 +1,12 @@
 /* Deformable convolution in float32, with the sampling and the product in one pass.
  *
  * `channels_last` first lays each image out pixel by pixel, and ends it with a pixel of zeros that
- * stands for everything outside. A task of `deform_conv` then takes one image, one group and BLOCK
+ * stands for everything outside. A task of `deform_conv` then takes one image, one group and PANEL
  * positions. It samples `staged_channels` at a time, a channel in each lane, and multiplies them by
  * the weights while they are in the cache. All arrays are contiguous. Each offset is read once and
  * checked as a double before it becomes an address. */
 #include "channels.h"
+#include "tile.h"
 #include "window.h"
 
 PLAN(channels_last_plan, const float *x; float *out; int64_t channels, height, width, rows, chunk;);
@@ -30,11 +31,6 @@ KERNEL(channels_last, channels_last_plan) {
 PLAN(deform_plan, const float *pixels, *offsets, *weight, *bias; float *out, *samples; char *scratch;
      int64_t has_bias, parts, runs, groups, channels, filters, staged_channels, thread_scratch;
      window_axis height, width;);
-
-#define BLOCK (4 * LANES)
-/* The tile of sums that is held in registers: filters by vectors of positions. */
-#define TILE_FILTERS 6
-#define TILE_VECTORS (REGISTERS / 8)
 
 /* The four pixels that one sample reads. */
 typedef struct {
@@ -64,7 +60,7 @@ static void find_neighbours(const deform_plan *p, const float *offsets, int64_t 
             float fx, fy, factor = p->parts == 3 ? move[2 * part] : 1;
             int64_t x = pixel_before(ow * w.step + left, move[0], w.inputs, &fx);
             int64_t y = pixel_before(oh * h.step + top, move[part], h.inputs, &fy);
-            neighbours *found = table + tap * BLOCK + i;
+            neighbours *found = table + tap * PANEL + i;
             UNROLL for (int k = 0; k < 4; k++) {
                 int64_t row = y + k / 2, column = x + k % 2;
                 int within = ((uint64_t)row < (uint64_t)h.inputs) & ((uint64_t)column < (uint64_t)w.inputs);
@@ -95,13 +91,13 @@ INLINE void sample_square(const float *image, const neighbours *table, float *sa
 
 static void sample(const deform_plan *p, const float *image, const neighbours *table, float *samples,
                    const int64_t *places, float *staged, int64_t channels, int64_t count) {
-    const int64_t kw = p->width.taps, taps = p->height.taps * kw, pitch = taps * BLOCK;
+    const int64_t kw = p->width.taps, taps = p->height.taps * kw, pitch = taps * PANEL;
     for (int64_t tap = 0; tap < taps; tap++) {
         float *to = samples + (tap / kw * p->width.outputs * kw + tap % kw) * p->channels;
-        for (int64_t i = 0; i < BLOCK; i += LANES)
+        for (int64_t i = 0; i < PANEL; i += LANES)
             for (int64_t c = 0; c < channels; c += LANES) {
-                const neighbours *from = table + tap * BLOCK + i;
-                float *square = staged + c * pitch + tap * BLOCK + i;
+                const neighbours *from = table + tap * PANEL + i;
+                float *square = staged + c * pitch + tap * PANEL + i;
                 if (c + LANES <= channels && i + LANES <= count)
                     sample_square(image + c, from, to + c, places + i, square, pitch, LANES, LANES);
                 else
@@ -111,44 +107,20 @@ static void sample(const deform_plan *p, const float *image, const neighbours *t
     }
 }
 
-/* Adds `terms` staged samples times their weights to `filters` rows of `count` outputs. */
-INLINE void accumulate(const float *weight, int64_t weight_pitch, const float *staged, int64_t terms,
-                       float *out, int64_t out_pitch, int64_t filters, int64_t count, const int rows) {
-    floats sums[TILE_FILTERS][TILE_VECTORS] = {0};
-    const float *weights[TILE_FILTERS];
-    UNROLL for (int r = 0; r < rows; r++) {
-        weights[r] = weight + least(r, filters - 1) * weight_pitch;
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) __builtin_prefetch(out + r * out_pitch + v * LANES, 1);
-    }
-    for (int64_t j = 0; j < terms; j++) {
-        floats inputs[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) inputs[v] = load(staged + j * BLOCK + v * LANES);
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-                sums[r][v] = multiply_add(splat(weights[r][j]), inputs[v], sums[r][v]);
-    }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            float *to = out + r * out_pitch + v * LANES;
-            int64_t n = least(LANES, count - v * LANES);
-            if (r < filters && n > 0) store_first(to, load_first(to, n) + sums[r][v], n);
-        }
-}
-
 KERNEL(deform_conv, deform_plan) {
     const window_axis h = p->height, w = p->width;
     const int64_t positions = h.outputs * w.outputs, taps = h.taps * w.taps;
-    const int64_t blocks = ceil_div(positions, BLOCK), depth = p->channels / p->groups;
+    const int64_t blocks = ceil_div(positions, PANEL), depth = p->channels / p->groups;
     const int64_t n = task / blocks / p->groups, group = task / blocks % p->groups;
-    const int64_t first = task % blocks * BLOCK, count = least(BLOCK, positions - first);
+    const int64_t first = task % blocks * PANEL, count = least(PANEL, positions - first);
     const int64_t run_channels = p->channels / p->runs;
     const float *image = p->pixels + n * (h.inputs * w.inputs + 1) * p->channels;
     float *out = p->out + (n * p->groups + group) * p->filters * positions + first;
     float *staged = (float *)(p->scratch + thread * p->thread_scratch);
-    neighbours *table = (neighbours *)(staged + p->staged_channels * taps * BLOCK);
+    neighbours *table = (neighbours *)(staged + p->staged_channels * taps * PANEL);
 
-    int64_t places[BLOCK];
-    for (int64_t i = 0; i < BLOCK; i++) {
+    int64_t places[PANEL];
+    for (int64_t i = 0; i < PANEL; i++) {
         int64_t row = n * h.outputs + (first + i) / w.outputs;
         places[i] = (row * h.taps * w.outputs + (first + i) % w.outputs) * w.taps * p->channels;
     }
@@ -161,14 +133,11 @@ KERNEL(deform_conv, deform_plan) {
             find_neighbours(p, p->offsets + (n * p->parts * p->runs + run) * taps * positions, first,
                             count, table);
         sample(p, image + c, table, p->samples + c, places, staged, channels, count);
-        for (int64_t f = 0; f < p->filters; f += TILE_FILTERS)
-            for (int64_t i = 0; i < count; i += TILE_VECTORS * LANES) {
-                const float *weight = p->weight + ((group * p->filters + f) * depth + done) * taps;
-                float *to = out + f * positions + i;
-                int64_t left = p->filters - f, pitch = depth * taps, terms = channels * taps;
-                if (left <= 2) accumulate(weight, pitch, staged + i, terms, to, positions, left, count - i, 2);
-                else accumulate(weight, pitch, staged + i, terms, to, positions, left, count - i, TILE_FILTERS);
-            }
+        multiply_by_panel((product){.scalars = p->weight + (group * p->filters * depth + done) * taps,
+                                    .row_pitch = depth * taps, .vectors = staged, .terms = channels * taps,
+                                    .columns = count, .addend = out, .addend_pitch = positions, .out = out,
+                                    .out_pitch = positions},
+                          p->filters);
     }
     finish_stores();
 }

@@ -32,10 +32,10 @@ class Bordered(NamedTuple):
         start = aligned(plan.scratch)
 
         def after_filling(inner: Callable[..., object]) -> Callable[..., object]:
-            def run(x: Array, *rest: Array, out: Array, scratch: Array) -> None:
+            def run(x: Array, *others: Array, scratch: Array, **rest: object) -> None:
                 image = scratch[start:]
                 fill(x, image)
-                inner(image, *rest, out=out, scratch=scratch)
+                inner(image, *others, scratch=scratch, **rest)
 
             return run
 
@@ -61,7 +61,8 @@ def bordered(
     whole = dense(dtypes.float32, (samples, channels + skew, *extents), order)
     pads = (0, 0, *before)
     axes = [
-        WindowAxis(x.shape[n], whole.shape[n], pad=pads[n], input_stride=x.strides[n]) for n in order
+        WindowAxis(x.shape[n], whole.shape[n], pad=pads[n], input_stride=x.strides[n])
+        for n in order
     ]
     lines = whole.size // axes[-1].outputs
     chunk, tasks = share(lines, axes[-1].outputs)

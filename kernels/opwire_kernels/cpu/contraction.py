@@ -12,7 +12,16 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, merge_axes, strided
 from opwire_kernels.arrays import Array, array_over, store
-from opwire_kernels.cpu.native import GRAIN, INSTRUCTION_SET, LANES, THREADS, ceil_div, launch
+from opwire_kernels.cpu.formulas import NO_FORMULA
+from opwire_kernels.cpu.native import (
+    GRAIN,
+    INSTRUCTION_SET,
+    LANES,
+    THREADS,
+    Formula,
+    ceil_div,
+    launch,
+)
 from opwire_kernels.cpu.nests import nest_of_loops
 from opwire_kernels.table import Packing, Plan
 
@@ -20,6 +29,7 @@ from opwire_kernels.table import Packing, Plan
 TILE_ROWS, MOST_TERMS, _MOST_ROWS, _STRIP = 6, 512, 1024, 48
 PANEL = LANES * (4 if INSTRUCTION_SET in ("avx512", "neon") else 2)
 _LOOSE, _PACKED, _IN_PLACE = range(3)
+_NO_BIAS, _BY_COLUMN, _BY_ROW, _BY_PANEL = range(4)
 
 # Multiply-adds that cost as much as moving one element.
 TERMS_PER_ELEMENT = 16
@@ -38,6 +48,9 @@ ALIASING_FLOATS = 256
 _PART_TERMS = 2048
 # Fewer elements than this are packed in less time than it takes to look up their packed form.
 _LEAST_PACKED = 4096
+
+# The arrays that an epilogue reads.
+Operands = tuple[Array, ...]
 
 
 class Arithmetic(IntEnum):
@@ -81,6 +94,7 @@ class Contraction(NamedTuple):
     start: Loop = Loop(1)
     # Whether `b` may be read up to a vector past its end.
     has_slack: bool = False
+    epilogue: Formula = NO_FORMULA
 
 
 class _Split(NamedTuple):
@@ -171,7 +185,9 @@ class _Planner:
         row_block = min(ceil_div(self.rows, down * TILE_ROWS) * TILE_ROWS, _MOST_ROWS)
         tasks = across * ceil_div(self.rows, row_block) * self.parts
         batch_block = max(1, self.items * tasks // self.wanted)
-        return _Split(batch_block, row_block, panel_block, tasks * ceil_div(self.items, batch_block))
+        return _Split(
+            batch_block, row_block, panel_block, tasks * ceil_div(self.items, batch_block)
+        )
 
     def _nest(self, loops: Sequence[Loop]) -> Array:
         out = self.problem.out.dtype if self.parts == 1 else dtypes.float32
@@ -179,6 +195,17 @@ class _Planner:
         types = (dtypes.float32, self.problem.b_dtype, out if out.itemsize < 4 else dtypes.float32)
         inside_out = [(loop.extent, tuple(loop[1:])) for loop in reversed(loops)]
         return np.array(nest_of_loops(inside_out, types).packed, np.int64)
+
+    def _bias_by(self) -> int:
+        if not self.problem.has_bias:
+            return _NO_BIAS
+        if self.line.bias:
+            return _BY_COLUMN
+        return _BY_ROW if any(loop.bias for loop in self.problem.rows) else _BY_PANEL
+
+    def takes_epilogue(self) -> bool:
+        steps = [loop.out for loop in (self.line, *merged(self.problem.rows)[-1:])]
+        return self.parts == 1 and self.problem.out.dtype is dtypes.float32 and 1 in steps
 
     def shared_fields(self) -> dict[str, Any]:
         problem = self.problem
@@ -193,13 +220,14 @@ class _Planner:
             "term_at": _offsets(run, "b", problem.start.b),
             "arithmetic": problem.arithmetic,
             "gap": problem.gap,
-            "has_bias": problem.has_bias,
+            "bias_by": self._bias_by(),
             "inner": size_of(self.inner),
             "piece": self.piece,
             "width": self.width,
             "part": self.part,
             "part_stride": problem.out.size,
             "out_start": problem.start.out,
+            "epilogue": problem.epilogue,
         }
 
     def route(self, reading: int, shared: dict[str, Any]) -> tuple[dict[str, Any], int, int]:
@@ -218,22 +246,28 @@ class _Planner:
         return fields, tasks, 4 * floats * (THREADS if tasks > 1 else 1)
 
 
-def plan_contraction(problem: Contraction, *, packs: bool, whole: bool = True) -> Plan:
+def plan_contraction(problem: Contraction, *, packs: bool, whole: bool = True) -> Plan | None:
     """Run on `a`, `b` and any bias. With `packs`, it offers to pack `b`.
 
-    `whole` says that the results are all of `out`.
+    `whole` says that the results are all of `out`. None if it cannot apply the epilogue.
     """
     planner, layout = _Planner(problem), problem.out
     if whole and layout.dtype in dtypes.FLOATING and not problem.has_bias:
         planner.split_terms()
+    if problem.epilogue is not NO_FORMULA and not planner.takes_epilogue():
+        return None
     shared = planner.shared_fields()
-    partials = strided(dtypes.float32, (planner.parts, *layout.shape), (layout.size, *layout.strides))
+    partials = strided(
+        dtypes.float32, (planner.parts, *layout.shape), (layout.size, *layout.strides)
+    )
 
     def runner(fields: dict[str, Any], tasks: int, held: int) -> Callable[..., None]:
         contract = launch("contract", tasks, planner.cost, **fields)
 
-        def run(a: Array, b: Array, *bias: Array, out: Array, scratch: Array) -> None:
-            contract(a, b, bias or a, out, scratch)
+        def run(
+            a: Array, b: Array, *bias: Array, out: Array, scratch: Array, operands: Operands = ()
+        ) -> None:
+            contract(a, b, bias or a, out, scratch, operands)
 
         def add_parts(a: Array, b: Array, *, out: Array, scratch: Array) -> None:
             parts = array_over(scratch[held:], partials)
@@ -248,11 +282,13 @@ def plan_contraction(problem: Contraction, *, packs: bool, whole: bool = True) -
         packed = planner.route(_PACKED, shared)
         held = max(held, packed[2])
         panels, floats = planner.items * planner.panels, planner.packed_floats
-        fill = launch("pack_contraction", panels, floats, **fields)
+        fill = launch("pack_contraction", panels, floats, **fields | {"epilogue": NO_FORMULA})
         loops = (problem.batch, [*planner.lines, planner.line], problem.terms)
         read = tuple(tuple((loop.extent, loop.b) for loop in each) for each in loops)
         form = ("panels", read, problem.start.b, problem.arithmetic, problem.gap)
-        packing = Packing(1, form, 4 * floats, lambda b, out: fill(b, b, b, out, b), runner(*packed))
+        packing = Packing(
+            1, form, 4 * floats, lambda b, out: fill(b, b, b, out, b), runner(*packed)
+        )
     if planner.parts == 1:
         return Plan(runner(*usual), held, packing=packing)
     return Plan(runner(*usual), held + partials.nbytes, 4 * layout.size, packing=packing)

@@ -5,16 +5,16 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape
 from opwire.prims.window import Padding
 from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.contraction import PANEL
 from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
 from opwire_kernels.cpu.staging import aligned, plain, staged
 from opwire_kernels.cpu.windows import window_axes
 from opwire_kernels.table import Plan, tuned
 
 # As in the C.
-_BLOCK = 4 * LANES
 _NEIGHBOURS_BYTES = 48
 # Samples that are staged for each position: they should stay well within the second-level cache.
-_STAGED_TERMS = 576
+_STAGED_TERMS = 512
 
 
 @tuned(prims.deform_conv)
@@ -48,8 +48,8 @@ def _deform_conv(
 
     _, down, across = window_axes(plain(x), result, weight.shape[2:], stride, padding, dilation)
     staged_channels = max(_STAGED_TERMS // (taps * LANES), 1) * LANES
-    thread_scratch = _BLOCK * taps * (4 * staged_channels + _NEIGHBOURS_BYTES)
-    tasks = batch * groups * ceil_div(down.outputs * across.outputs, _BLOCK)
+    thread_scratch = PANEL * taps * (4 * staged_channels + _NEIGHBOURS_BYTES)
+    tasks = batch * groups * ceil_div(down.outputs * across.outputs, PANEL)
     convolve = launch(
         "deform_conv",
         tasks,

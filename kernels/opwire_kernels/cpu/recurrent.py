@@ -7,12 +7,11 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout
 from opwire.prims.recurrent import CELLS
 from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.contraction import PANEL
 from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, ceil_div, launch
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned
 
-# Every instruction set's panel width divides this.
-_WIDEST_PANEL = 4 * LANES
 # The plan's arrays, in its order.
 _ARRAYS = (
     *("sequence", "weight", "initial", "bias", "mask"),
@@ -38,8 +37,8 @@ def _plan(
         return None
     (steps, batch, _), hidden = gates.shape, weight.shape[0]
     row_step, column_step = weight.strides[:: 1 if kernel == "recur" else -1]
-    panels = ceil_div(hidden, _WIDEST_PANEL)
-    panel_room = panels * _WIDEST_PANEL * weight.shape[1]
+    panels = ceil_div(hidden, PANEL)
+    panel_room = panels * PANEL * weight.shape[1]
     step_cost = batch * (weight.size // LANES + 4 * weight.shape[1])
     call = launch(
         kernel,

@@ -12,7 +12,7 @@ from opwire.prims.window import Padding
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.borders import bordered, has_channels_last
 from opwire_kernels.cpu.contraction import Arithmetic, Contraction, Loop, plan_contraction
-from opwire_kernels.cpu.native import LANES
+from opwire_kernels.cpu.native import LANES, Formula
 from opwire_kernels.cpu.pairs import can_pair, paired
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Packing, Plan
@@ -102,7 +102,9 @@ def _contraction(
     """The image is `a` and the weight `b`, unless the lanes hold PIXELS."""
     (count, per_group, depth), words = weight.shape[:3], image.shape[1] // weight.shape[0]
     samples = Loop(out.shape[0], a=image.strides[0], out=out.strides[0])
-    groups = Loop(count, words * image.strides[1], weight.strides[0], per_group * out.strides[1], per_group)
+    groups = Loop(
+        count, words * image.strides[1], weight.strides[0], per_group * out.strides[1], per_group
+    )
     filters = Loop(per_group, b=weight.strides[1], out=out.strides[1], bias=1)
     terms = [Loop(words, image.strides[1], depth // words * weight.strides[2])]
     pixels, start = [], Loop(1)
@@ -126,7 +128,12 @@ def _contraction(
     elif lanes is Lanes.OWN_CHANNELS:
         arithmetic, batch, rows, columns = Arithmetic.LANEWISE, [], [samples, *pixels], [groups]
     else:
-        arithmetic, batch, rows, columns = Arithmetic.LANEWISE, [samples, groups], pixels[:-1], pixels[-1:]
+        arithmetic, batch, rows, columns = (
+            Arithmetic.LANEWISE,
+            [samples, groups],
+            pixels[:-1],
+            pixels[-1:],
+        )
     gap = weight.strides[2]
     return Contraction(batch, rows, columns, terms, weight.dtype, out, arithmetic, gap, start=start)
 
@@ -138,17 +145,17 @@ def _in_turn(plans: Sequence[Plan]) -> Plan:
     packings = [plan.packing for plan in plans if plan.packing]
     ends = list(accumulate((packing.nbytes for packing in packings), initial=0))
 
-    def run(*inputs: Array, out: Array, scratch: Array) -> None:
+    def run(*inputs: Array, **rest: object) -> None:
         for plan in plans:
-            plan.run(*inputs, out=out, scratch=scratch)
+            plan.run(*inputs, **rest)
 
     def pack(weight: Array, *, out: Array) -> None:
         for packing, start in zip(packings, ends, strict=False):
             packing.pack(weight, out=out[start:])
 
-    def run_packed(x: Array, packed: Array, *bias: Array, out: Array, scratch: Array) -> None:
+    def run_packed(x: Array, packed: Array, *bias: Array, **rest: object) -> None:
         for packing, start in zip(packings, ends, strict=False):
-            packing.run(x, packed[start:], *bias, out=out, scratch=scratch)
+            packing.run(x, packed[start:], *bias, **rest)
 
     form = tuple(packing.form for packing in packings)
     whole = Packing(1, form, ends[-1], pack, run_packed) if len(packings) == len(plans) else None
@@ -160,9 +167,16 @@ def _weight_first(plan: Plan) -> Plan:
 
 
 def plan_phases(
-    inputs: Sequence[Layout], out: Layout, grouping: Callable[[Layout], Layout], phases: Sequence[Phase]
+    inputs: Sequence[Layout],
+    out: Layout,
+    grouping: Callable[[Layout], Layout],
+    phases: Sequence[Phase],
+    epilogue: Formula,
 ) -> Plan | None:
-    """The inputs are the image, the weight and any bias. `grouping` views a weight `by_group`."""
+    """The inputs are the image, the weight and any contiguous float32 bias.
+
+    `grouping` views a weight `by_group`.
+    """
     x, given, *biases = inputs
     if (border := border_for(x, out, phases)) is None:
         return None
@@ -180,9 +194,11 @@ def plan_phases(
     for phase in phases:
         problem = _contraction(image.layout, weight, out, phase, border[0], lanes)
         slack = lanes is Lanes.PIXELS and image.fill is not None
-        problem = problem._replace(has_bias=bool(biases), has_slack=slack)
+        problem = problem._replace(has_bias=bool(biases), has_slack=slack, epilogue=epilogue)
         whole = len(phases) == 1 and tuple(len(x.outputs) for x in phase) == out.shape[2:]
-        plans.append(plan_contraction(problem, packs=lanes is Lanes.FILTERS, whole=whole))
+        if not (plan := plan_contraction(problem, packs=lanes is Lanes.FILTERS, whole=whole)):
+            return None
+        plans.append(plan)
     plan = _weight_first(_in_turn(plans)) if lanes is Lanes.PIXELS else _in_turn(plans)
-    wanted = (source, planned, *map(plain, biases), out)
+    wanted = (source, planned, *biases, out)
     return staged(image.feeding(plan), (*inputs, out), wanted, loaders)

@@ -62,7 +62,9 @@ def staged(
     unload = conversion(planned[last], actual[last]) if last in places else None
 
     def through_scratch(inner: Callable[..., object]) -> Callable[..., object]:
-        def run(*inputs: Array, out: Array | tuple[Array, ...], scratch: Array) -> None:
+        def run(
+            *inputs: Array, out: Array | tuple[Array, ...], scratch: Array, **rest: object
+        ) -> None:
             first, *others = out if isinstance(out, tuple) else (out,)
             arrays = [*inputs, first]
             for position, start in places.items():
@@ -70,7 +72,8 @@ def staged(
             for position, load in loads.items():
                 load(inputs[position], out=arrays[position])
             results = (arrays[last], *others) if others else arrays[last]
-            inner(*arrays[:last], out=results, **({"scratch": scratch} if plan.scratch else {}))
+            lent = {"scratch": scratch} if plan.scratch else {}
+            inner(*arrays[:last], out=results, **lent, **rest)
             if unload:
                 unload(arrays[last], out=first)
 

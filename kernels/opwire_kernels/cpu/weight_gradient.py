@@ -15,6 +15,7 @@ from opwire_kernels.cpu.native import LANES
 from opwire_kernels.cpu.pairs import can_pair, paired
 from opwire_kernels.cpu.sliding import Lanes, Phase, border_for, forward_phase
 from opwire_kernels.cpu.staging import aligned, staged
+from opwire_kernels.cpu.winograd import plan_winograd_gradient
 from opwire_kernels.table import Plan, tuned
 
 
@@ -32,10 +33,14 @@ def _contraction(
 ) -> Contraction:
     """With OWN_PIXELS in the lanes, `out` has one more axis, which is yet to be summed."""
     per_group, depth, words = out.shape[0] // count, out.shape[1], image.shape[0]
-    groups = Loop(count, depth * image.strides[1], per_group * y.strides[1], per_group * out.strides[0])
+    groups = Loop(
+        count, depth * image.strides[1], per_group * y.strides[1], per_group * out.strides[0]
+    )
     channels = Loop(depth, a=image.strides[1], out=out.strides[1])
     taps, terms = [], [Loop(words, image.strides[0], y.shape[0] // words * y.strides[0])]
-    for sweep, a, b, to in zip(phase, image.strides[2:], y.strides[2:], out.strides[2:], strict=False):
+    for sweep, a, b, to in zip(
+        phase, image.strides[2:], y.strides[2:], out.strides[2:], strict=False
+    ):
         taps.append(Loop(len(sweep.taps), a=sweep.gap * a, out=to))
         terms.append(Loop(len(sweep.outputs), sweep.step * a, b))
     if lanes is Lanes.OWN_CHANNELS:
@@ -85,6 +90,8 @@ def _weight_gradient(
     image = bordered(source, *border, channels_last=last, always=lanes is not Lanes.FILTERS)
     sums = dense(dtypes.float32, (*out.shape, y.shape[-1])) if lanes is Lanes.OWN_PIXELS else out
     plan = plan_contraction(_contraction(image.layout, y, sums, phase, groups, lanes), packs=False)
+    assert plan is not None
     if sums is not out:
         plan = _then_summed(plan, sums)
-    return staged(image.feeding(plan), (x, y, out), (source, y, out), loaders)
+    direct = staged(image.feeding(plan), (x, y, out), (source, y, out), loaders)
+    return plan_winograd_gradient(x, y, out, phase, direct) or direct
