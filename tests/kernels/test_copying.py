@@ -71,3 +71,21 @@ def test_csr_matmul(columns):
     indices = rng.integers(0, 40, pointers[-1]).astype(int32)
     values, b = (random_array(rng, shape, float32) for shape in (indices.shape, (40, columns)))
     assert_agrees_with_reference(prims.csr_matmul, values, indices, pointers, b)
+
+
+@pytest.mark.parametrize("times", [2, 3, 4, 37])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+def test_a_copy_that_repeats_each_element(dtype, times):
+    x = np.random.default_rng(0).integers(0, 256, (70, 301, 1)).astype(dtype)
+    for source in (x, x[::-1, ::2]):
+        repeated = np.broadcast_to(source, (*source.shape[:2], times))
+        np.testing.assert_array_equal(run_tuned(prims.copy, repeated)[0], repeated)
+
+
+@pytest.mark.parametrize(
+    ("start", "step", "dtype"),
+    [(-5, 3, "i8"), (2**31 - 9, 1, "i4"), (7, -2, "f4"), (0.1, 0.3, "f4"), (1.0, np.inf, "f8")],
+)
+def test_ranges(start, step, dtype):
+    attrs = {"length": 70_001, "dtype": np.dtype(dtype), "looseness": 0}
+    assert_agrees_with_reference(prims.arange, np.array(start), np.array(step), **attrs)

@@ -3,6 +3,7 @@ import pytest
 from scipy import special
 
 from opwire import prims
+from opwire.prims.core import PRIMITIVES
 from tests.kernels.guarded import run_tuned
 
 
@@ -23,3 +24,12 @@ def test_sine_and_cosine_are_accurate_near_their_zeros_and_far_out(name):
     got = run_tuned(getattr(prims, name), x)[0]
     np.testing.assert_allclose(got, expected, 2.4e-7)
     np.testing.assert_array_equal(np.signbit(got[x == 0]), np.signbit(expected[x == 0]))
+
+
+@pytest.mark.parametrize("name", ["i0", "i0e", "i1", "i1e"])
+def test_modified_bessel_functions_keep_their_relative_accuracy(name):
+    sizes = np.concatenate([np.geomspace(1e-30, 3e38, 10_000), np.linspace(0, 100, 50_000)])
+    x = np.concatenate([sizes, -sizes, [np.nan]]).astype(np.float32)
+    with np.errstate(over="ignore"):
+        expected = getattr(special, name)(x.astype(float)).astype(np.float32)
+    np.testing.assert_allclose(run_tuned(PRIMITIVES[f"bessel_{name}"], x)[0], expected, 1e-6)

@@ -12,7 +12,7 @@ from scipy import special
 
 from opwire import bfloat16, float16, float32, float64, prims
 from opwire_kernels.cpu import native
-from opwire_kernels.table import TUNED
+from opwire_kernels.cpu.terms import MAPPED
 from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
 
 seeds = pytest.mark.parametrize("seed", range(40))
@@ -61,7 +61,7 @@ def test_elementwise(seed):
     shape = some_shape(rng, 40_000)
     x, y = random_array(rng, shape, dtype), random_array(rng, broadcastable(rng, shape), dtype)
     for primitive in prims.ELEMENTWISE:
-        if primitive in TUNED and dtype in prims.ELEMENTWISE[primitive]:
+        if primitive in MAPPED and dtype in prims.ELEMENTWISE[primitive]:
             inputs = (
                 (x,) if primitive.rule.__code__.co_argcount == 1 else (x, y) if seed % 3 else (y, x)
             )

@@ -11,6 +11,7 @@ from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
+from opwire.array_api.views import sliced
 from opwire.array_api.writes import fitted
 
 __all__ = ["pad"]
@@ -32,18 +33,42 @@ def _pairs(name: str, value: Any, x: Tensor) -> list[list[Any]]:
     return pairs
 
 
+def _stretched(value: Any, x: Tensor, axis: int, width: int) -> Tensor:
+    return fitted(value, x, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
+
+
+def _between(before: Tensor, after: Tensor, x: Tensor, axis: int) -> Tensor:
+    parts = [part for part in (before, x, after) if part.shape[axis]]
+    return bind(prims.concat, *parts, axis=axis)
+
+
 def _filled(x: Tensor, axis: int, widths: list[int], values: list[Any]) -> Tensor:
     before, after = (
-        fitted(value, x, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
-        for width, value in zip(widths, values, strict=True)
+        _stretched(value, x, axis, width) for width, value in zip(widths, values, strict=True)
     )
-    return bind(prims.concat, before, x, after, axis=axis)
+    return _between(before, after, x, axis)
+
+
+def _borders(x: Tensor, axis: int, widths: list[int], mode: PadMode) -> tuple[Tensor, Tensor]:
+    """Views of `x`, for widths that are less than its extent."""
+    (before, after), extent, skipped = widths, x.shape[axis], int(mode == "reflect")
+    if mode == "wrap":
+        return sliced(x, axis, extent - before, None), sliced(x, axis, None, after)
+    if mode == "edge":
+        first, last = sliced(x, axis, None, 1), sliced(x, axis, -1, None)
+        return _stretched(first, x, axis, before), _stretched(last, x, axis, after)
+    return (
+        xp.flip(sliced(x, axis, skipped, skipped + before), axis),
+        sliced(xp.flip(x, axis), axis, skipped, skipped + after),
+    )
 
 
 def _extended(x: Tensor, axis: int, widths: list[int], mode: PadMode) -> Tensor:
     extent = x.shape[axis]
     if not extent:
         raise ValueError(f"axis {axis} of shape {x.shape} is empty; only 'constant' can pad it")
+    if max(widths) < extent:
+        return _between(*_borders(x, axis, widths, mode), x, axis)
     places = xp.arange(-widths[0], extent + widths[1], device=x.device)
     if mode == "edge" or extent == 1:
         return xp.take(x, xp.clip(places, 0, extent - 1), axis)

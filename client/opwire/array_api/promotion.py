@@ -25,8 +25,8 @@ DEFAULT_DTYPES: dict[type, DType] = {
 
 def scalar(value: Scalar, dtype: DType, context: Context | None = None) -> Tensor:
     """A read-only tensor of shape () that travels inside the calls that use it."""
-    # Zero is left out of the cache, which could not tell it from negative zero.
-    if context is None and type(value) in (int, float) and value:
+    # Negative zero is left out of the cache, which could not tell it from zero.
+    if context is None and type(value) in (int, float) and (value or str(value) != "-0.0"):
         return _cached_scalar(value, dtype)
     if isinstance(value, complex) and dtype in dtypes.REAL:
         raise TypeError(f"{value} is complex; expected a real number for dtype {dtype}")

@@ -26,6 +26,11 @@ static void transpose_floats(float *to, int64_t to_pitch, const float *from, int
                         from_pitch, height, width)));
 }
 
+INLINE void prefetch_line(const void *base, int64_t type, int64_t at, int64_t count) {
+    const int64_t size = type == FLOAT32 || type == INT32 ? 4 : type == INT8 || type == UINT8 ? 1 : 2;
+    for (int64_t byte = 0; byte < count * size; byte += 64) prefetch(base, at * size + byte);
+}
+
 KERNEL(transpose, transpose_plan) {
     _Alignas(64) float input[TILE * TILE], output[TILE * TILE];
     const int64_t across = ceil_div(p->columns, TILE), tiles = across * ceil_div(p->rows, TILE);
@@ -36,9 +41,15 @@ KERNEL(transpose, transpose_plan) {
         int64_t rows = least(TILE, p->rows - row), columns = least(TILE, p->columns - column);
         int64_t from = s.at[X] + row * p->x_pitch + column;
         int64_t to = s.at[OUT] + column * p->out_pitch + row;
+        int64_t to_next = column + TILE < p->columns ? TILE : TILE * p->x_pitch - column;
         /* Reading whole lines first keeps pitches that are powers of two from sharing cache sets. */
-        for (int64_t r = 0; r < rows; r++)
+        for (int64_t r = 0; r < most(rows, columns); r++) {
+            /* The lines are too many and too short for the processor to see where they lead. */
+            if (r < columns) prefetch_line(p->out, out_type, to + r * p->out_pitch, rows);
+            if (r >= rows) continue;
+            prefetch_line(p->x, x_type, from + r * p->x_pitch + to_next, TILE);
             gather_floats(input + r * TILE, p->x, x_type, from + r * p->x_pitch, 1, columns);
+        }
         if (out_type == FLOAT32) {
             transpose_floats((float *)p->out + to, p->out_pitch, input, TILE, rows, columns);
             continue;
@@ -58,6 +69,32 @@ KERNEL(copy_short_runs, short_runs_plan) {
         for (int64_t i = 0; i < s.length; i++)
             store_first(p->out + s.at[OUT] + i * out_step, load_first(p->x + s.at[X] + i * x_step, run), run);
 }
+
+/* Each element of the input fills `times` adjacent ones of the output. The nest is over the input,
+ * and a task is `chunk` of its elements, which need not be aligned. */
+PLAN(repeat_plan, const void *x; void *out; int64_t chunk, times; nest loops;);
+
+/* Known counts let the compiler use vectors. */
+#define REPEAT_SPAN(times, x_step, out_step) \
+    for (int64_t i = 0; i < s.length; i++)   \
+        for (int64_t k = 0; k < times; k++) out[i * out_step + k] = x[i * x_step]
+
+#define REPEAT(bytes, type)                                                                    \
+    KERNEL(copy_repeating_##bytes, repeat_plan) {                                              \
+        typedef type item __attribute__((aligned(1)));                                         \
+        const int64_t x_step = p->loops.strides[0][X], out_step = p->loops.strides[0][OUT];    \
+        const int64_t times = p->times, packed = x_step == 1 && out_step == times ? times : 0; \
+        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, p->chunk) {                         \
+            const item *restrict x = (const item *)p->x + s.at[X];                             \
+            item *restrict out = (item *)p->out + s.at[OUT];                                   \
+            if (packed == 2) REPEAT_SPAN(2, 1, 2);                                             \
+            else if (packed == 3) REPEAT_SPAN(3, 1, 3);                                        \
+            else if (packed == 4) REPEAT_SPAN(4, 1, 4);                                        \
+            else REPEAT_SPAN(times, x_step, out_step);                                         \
+        }                                                                                      \
+    }
+
+REPEAT(1, uint8_t) REPEAT(2, uint16_t) REPEAT(4, uint32_t) REPEAT(8, uint64_t)
 
 /* Each word of the contiguous output is an element and, above it, the one `gap` further on. */
 PLAN(pair_plan, const uint16_t *x; uint32_t *out; int64_t chunk, gap; nest loops;);

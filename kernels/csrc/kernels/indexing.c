@@ -43,6 +43,11 @@ PLAN(move_plan, const int64_t *offsets; void *table, *picked; int64_t chunk; nes
                 for (int64_t i = 0; i < s.length; i++, cell++, value++) statement; \
                 continue;                                                        \
             }                                                                    \
+            if (!by_offset && by_cell == 1 && !by_value) {                       \
+                type *restrict cell = cells + *offsets, each = *values, *value = &each; \
+                for (int64_t i = 0; i < s.length; i++, cell++) statement;        \
+                continue;                                                        \
+            }                                                                    \
             for (int64_t i = 0; i < s.length; i++) {                             \
                 type *cell = cells + offsets[i * by_offset] + i * by_cell;       \
                 type *value = values + i * by_value;                             \
@@ -51,10 +56,34 @@ PLAN(move_plan, const int64_t *offsets; void *table, *picked; int64_t chunk; nes
         }                                                                        \
     }
 
-#define COPIES(bytes)                                   \
-    typedef struct { char part[bytes]; } item_##bytes;  \
-    MOVE(gather_##bytes, item_##bytes, *value = *cell)  \
+/* Elements need not be aligned. */
+#define COPIES(bytes, type)                                         \
+    typedef type item_##bytes __attribute__((aligned(1), may_alias)); \
+    MOVE(gather_##bytes, item_##bytes, *value = *cell)              \
     MOVE(scatter_set_##bytes, item_##bytes, *cell = *value)
+
+/* A gather whose every offset picks a run of `bytes`. The nest is over the runs. */
+PLAN(runs_plan, const int64_t *offsets; const char *table; char *picked;
+     int64_t chunk, itemsize, bytes; nest loops;);
+
+/* How many runs ahead their first lines are prefetched, and how many bytes of each. */
+#define RUNS_AHEAD 8
+#define BYTES_AHEAD 512
+
+KERNEL(gather_runs, runs_plan) {
+    const int64_t *steps = p->loops.strides[0], itemsize = p->itemsize, bytes = p->bytes;
+    const int64_t by_offset = steps[0], by_cell = steps[1], by_value = steps[2];
+    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, INT64_MAX) {
+        const int64_t *offsets = p->offsets + s.at[0];
+        for (int64_t i = 0; i < s.length; i++) {
+            const int64_t later = least(i + RUNS_AHEAD, s.length - 1);
+            const int64_t next = (s.at[1] + offsets[later * by_offset] + later * by_cell) * itemsize;
+            for (int64_t at = 0; at < least(bytes, BYTES_AHEAD); at += 64) prefetch(p->table, next + at);
+            memcpy(p->picked + (s.at[2] + i * by_value) * itemsize,
+                   p->table + (s.at[1] + offsets[i * by_offset] + i * by_cell) * itemsize, bytes);
+        }
+    }
+}
 
 /* Sums and products are taken in `work`, so that integers wrap. The extremes pass NaN on. */
 #define ARITHMETIC(name, type, work)                                                        \
@@ -65,7 +94,7 @@ PLAN(move_plan, const int64_t *offsets; void *table, *picked; int64_t chunk; nes
 
 #define INTEGER(name) OFFSETS(name, name##_t) ARITHMETIC(name, name##_t, uint64_t)
 
-COPIES(1) COPIES(2) COPIES(4) COPIES(8) COPIES(16)
+COPIES(1, uint8_t) COPIES(2, uint16_t) COPIES(4, uint32_t) COPIES(8, uint64_t) COPIES(16, __uint128_t)
 INTEGER(int8) INTEGER(int16) INTEGER(int32) INTEGER(int64)
 INTEGER(uint8) INTEGER(uint16) INTEGER(uint32) INTEGER(uint64)
 ARITHMETIC(float32, float, float)

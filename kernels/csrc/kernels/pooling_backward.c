@@ -30,9 +30,9 @@ INLINE ints winners(const max_pool_scatter_plan *p, int64_t start, taps d, taps 
             floats v = {0};
             if (!careful || (at >= 0 && at + lanes * step <= end)) v = load_every(p->x + at, step, lanes);
             else for (int lane = 0; lane < n; lane++) v[lane] = real[lane] ? p->x[at + lane * step] : 0;
-            const ints wins = real & (careful ? (found < 0) | beats(v, best) : v > best);
-            if (!careful) *probe += v;
-            best = choose(wins, v, best);
+            if (!careful) *probe += v, v = choose(real, v, splat(-INFINITY));
+            const ints wins = careful ? real & ((found < 0) | beats(v, best)) : v > best;
+            best = careful ? choose(wins, v, best) : above(v, best);
             found = chosen(wins, column + (int32_t)row, found);
         }
     return found;

@@ -25,14 +25,14 @@ def _transposition(loops: Nest, x: Layout, out: Layout) -> Plan | None:
     if line is None or out_step != 1 or x_pitch in (0, 1) or min(rows, line[0]) < _SHORT:
         return None
     columns, (_, out_pitch) = line
-    outer = _nest_of([loop for loop in others if loop is not line], x, out)
+    outer = nest_of([loop for loop in others if loop is not line], x, out)
     tiles = outer.size * ceil_div(rows, _TILE) * ceil_div(columns, _TILE)
     chunk, tasks = share(tiles, 2 * out.size // tiles)
     sizes = {"rows": rows, "columns": columns, "x_pitch": x_pitch, "out_pitch": out_pitch}
     return Plan(launch("transpose", tasks, 2 * out.size, chunk=chunk, outer=outer.packed, **sizes))
 
 
-def _nest_of(loops: list[tuple[int, tuple[int, ...]]], *operands: Layout) -> Nest:
+def nest_of(loops: list[tuple[int, tuple[int, ...]]], *operands: Layout) -> Nest:
     """A nest of some of another's loops, which are listed from the innermost."""
     shape = tuple(extent for extent, _ in loops[::-1])
     layouts = [
@@ -50,7 +50,7 @@ def _conversion(x: Layout, out: Layout) -> Plan | None:
     if plan := _transposition(loops, x, out):
         return plan
     if long := next((loop for loop in loops.loops if loop[0] >= _SHORT), None):
-        loops = _nest_of([long, *(loop for loop in loops.loops if loop is not long)], x, out)
+        loops = nest_of([long, *(loop for loop in loops.loops if loop is not long)], x, out)
     chunk, tasks = share(out.size, multiple=64)
     return Plan(launch("convert", tasks, out.size, chunk=chunk, loops=loops.packed))
 
@@ -61,7 +61,7 @@ def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
     loops = nest(out.shape, (x, out), memory_order(out))
     run = loops.loops[0][0] if loops and loops.loops[0][1] == (1, 1) else 0
     if loops and itemsize == 4 and 1 < run <= LANES and len(loops.loops) > 1:
-        runs = _nest_of(loops.loops[1:], x, out)
+        runs = nest_of(loops.loops[1:], x, out)
         chunk, tasks = share(runs.size, LANES)
         fields = {"chunk": chunk, "run": run, "loops": runs.packed}
         return Plan(launch("copy_short_runs", tasks, LANES * runs.size, **fields))
@@ -69,6 +69,11 @@ def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
         chunk, tasks = share(out.size, ceil_div(itemsize, 4), multiple=64)
         fields = {"chunk": chunk, "itemsize": itemsize, "loops": loops.packed}
         return Plan(launch("copy_runs", tasks, out.size, **fields))
+    if loops and loops.loops[0][1] == (0, 1) and len(loops.loops) > 1 and itemsize <= 8:
+        times, sources = loops.loops[0][0], nest_of(loops.loops[1:], x, out)
+        chunk, tasks = share(sources.size, times)
+        fields = {"chunk": chunk, "times": times, "loops": sources.packed}
+        return Plan(launch(f"copy_repeating_{itemsize}", tasks, out.size, **fields))
     if itemsize not in _CARRIERS:
         return None
     return _conversion(*(strided(_CARRIERS[itemsize], y.shape, y.strides) for y in (x, out)))

@@ -11,8 +11,9 @@ from opwire.prims.core import broadcast_shapes
 from opwire.prims.indexing import ScatterMode
 from opwire.prims.layout import Layout, Shape, dense, strided
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import KERNELS, launch, share
-from opwire_kernels.cpu.nests import nest
+from opwire_kernels.cpu.copying import nest_of
+from opwire_kernels.cpu.native import GRAIN, KERNELS, launch, share
+from opwire_kernels.cpu.nests import Nest, nest
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.reference import guards, indexing
 from opwire_kernels.table import Plan, tuned
@@ -33,6 +34,19 @@ def _offsets(index: Layout, picked: Shape, extent: int, **fields: int) -> Launch
     return launch(f"offsets_{index.dtype.name}", tasks, loops.size, loops=loops.packed, **fields)
 
 
+def _mover(kernel: str, loops: Nest, itemsize: int) -> Launch:
+    if not kernel.startswith("gather"):  # repeated indices make a scatter's order matter
+        return launch(kernel, 1, loops.size, chunk=loops.size, loops=loops.packed)
+    (run, steps), *outer = loops.loops
+    if steps == (0, 1, 1) and outer and run <= GRAIN:
+        runs = nest_of(outer, *[dense(dtypes.int8, ())] * 3)
+        chunk, tasks = share(runs.size, 2 * run)
+        fields = {"chunk": chunk, "itemsize": itemsize, "bytes": run * itemsize}
+        return launch("gather_runs", tasks, loops.size, loops=runs.packed, **fields)
+    chunk, tasks = share(loops.size, 2, 64)
+    return launch(kernel, tasks, loops.size, chunk=chunk, loops=loops.packed)
+
+
 def _plan_move(
     kernel: str, table: Layout, picked: Layout, indices: Sequence[Layout], axis: int
 ) -> tuple[Move, int] | None:
@@ -49,9 +63,7 @@ def _plan_move(
     loops = nest(picked.shape, [*(strided(dtypes.int8, picked.shape, x) for x in walks), picked])
     if kernel not in KERNELS or loops is None or None in finders:
         return None
-    # Repeated indices make a scatter's order matter, so it is one task.
-    chunk, tasks = share(loops.size, 2, 64) if kernel.startswith("gather") else (loops.size, 1)
-    mover = launch(kernel, tasks, loops.size, chunk=chunk, loops=loops.packed)
+    mover = _mover(kernel, loops, table.dtype.itemsize)
     words = _HEADER_WORDS + math.prod(shape)
 
     def move(

@@ -116,7 +116,7 @@ def _normalize_backward(
         return columns.backward(*actual, shared=shared, **fields)
     planned, loops = _jacobian_loops(actual, axes, sums)
     if not loops:
-        return None
+        return _backward_in_two_steps(inputs, out, axes, shared, **fields)
     kept, reduced = loops
     _, (_, _, weight_step, _, _, sums_step) = reduced.loops[0]
     if sums_step != 1 and (sums_step or weight_step):

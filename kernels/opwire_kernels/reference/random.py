@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.random import Generator, Philox
@@ -94,8 +94,18 @@ def draw(
     shape: Shape,
     dtype: DType,
 ) -> None:
-    samples = _SAMPLERS[distribution](Generator(Philox(key=key)), *parameters, shape=shape, out=out)
-    if dtype is dtypes.int32 and np.max(samples) > np.iinfo(dtype).max:
+    sample(Generator(Philox(key=key)), distribution, parameters, shape, out)
+
+
+def sample(
+    rng: Generator,
+    distribution: Distribution,
+    parameters: Sequence[Array],
+    shape: Shape,
+    out: Array,
+) -> None:
+    samples = _SAMPLERS[distribution](rng, *parameters, shape=shape, out=out)
+    if out.dtype == dtypes.int32 and np.max(samples) > np.iinfo(out.dtype).max:
         raise ValueError("a count does not fit int32; ask for int64")
     if samples is not out:
         store(out, samples)

@@ -35,6 +35,22 @@ def _keys(x: Array) -> Array:
     return bits
 
 
+def _stable_order(keys: Array) -> Array:
+    """As NumPy's stable argsort of each row, from its far faster unstable sorts."""
+    if keys.shape[-1] >= 2 ** (_POSITION_BITS - 1):
+        return np.argsort(keys, stable=True)
+    order = np.argsort(keys)
+    ordered = np.sort(keys)
+    rises = ordered[:, 1:] != ordered[:, :-1]
+    if not rises.all():  # sort the positions within each run of ties
+        ranks = np.cumsum(rises, -1, np.int64)
+        ranks <<= _POSITION_BITS
+        order[:, 1:] |= ranks
+        order.sort()
+        order &= 2**_POSITION_BITS - 1
+    return order
+
+
 def _smallest_first(keys: Array, count: int) -> Array:
     """The positions in each row of its `count` smallest keys, with no full sort if that is few."""
     length = keys.shape[-1]
@@ -50,7 +66,7 @@ def _smallest_first(keys: Array, count: int) -> Array:
         packed &= 2**_POSITION_BITS - 1
         return packed[:, :count]
     if not is_few:
-        return np.argsort(keys, stable=True)[:, :count]
+        return _stable_order(keys)[:, :count]
     limit = np.partition(keys, count - 1)[:, [count - 1]]
     chosen, tied = keys < limit, keys == limit
     chosen |= tied & (tied.cumsum(-1) <= count - chosen.sum(-1, keepdims=True))
@@ -59,7 +75,7 @@ def _smallest_first(keys: Array, count: int) -> Array:
     return np.take_along_axis(positions, order, -1)
 
 
-@kernel(prims.argsort, temporaries=lambda x, **_: 36 * x.size)
+@kernel(prims.argsort, temporaries=lambda x, **_: 44 * x.size)
 def argsort(x: Array, *, out: Array, axis: int, descending: bool, count: int) -> None:
     keys = _keys(np.moveaxis(x, axis, -1)).reshape(-1, x.shape[axis])
     if descending:

@@ -1,0 +1,130 @@
+"""Runs reference kernels on cache-sized pieces of large operands, shared among threads.
+
+NumPy releases the GIL while it computes. The cut depends on the layouts alone, and never crosses
+an axis that a kernel works along, so the threads do not change a result.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from itertools import product
+from typing import Any, TypeVar
+
+from opwire import prims
+from opwire.prims.core import Primitive
+from opwire.prims.layout import Layout, strided
+from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.native import THREADS
+from opwire_kernels.cpu.nests import memory_order
+from opwire_kernels.table import REFERENCE, TUNED, Plan, Planner
+
+# Elements in a piece: enough to hide the hand-overs of the GIL.
+PIECE = 2**16
+# Less than this is done before another thread has woken.
+LEAST_CUT = 4 * PIECE
+# More would only queue for the GIL.
+WORKERS = min(THREADS, 8)
+# A cut leaves runs of at least this many elements, so that NumPy's inner loops stay long.
+_LEAST_RUN = 512
+
+_BY_ELEMENT = (
+    *prims.ELEMENTWISE, prims.where, prims.copy, prims.cast, prims.saturate, prims.leaky_relu,
+    prims.elu, prims.activation_jacobian, prims.standardize,
+)  # fmt: skip
+# These work along their `axis` or `axes`, and their first input has the whole shape.
+_BY_LANE = (
+    prims.reduce_sum, prims.reduce_mean, prims.reduce_prod, prims.reduce_max, prims.reduce_min,
+    prims.reduce_all, prims.reduce_any, prims.argmax, prims.argmin, prims.cumulative_sum,
+    prims.cumulative_prod, prims.running_extreme, prims.sort, prims.argsort, prims.softmax,
+    prims.softmax_jacobian, prims.normalize, prims.normalize_jacobian, prims.standardize_transpose,
+)  # fmt: skip
+
+_helpers = ThreadPoolExecutor(max(WORKERS - 1, 1), "opwire-pieces")
+
+Item = TypeVar("Item")
+
+
+def for_each(items: Iterator[Item], function: Callable[[Item], object]) -> None:
+    """Call `function` on several threads. `items` is a built-in iterator, which they can share."""
+
+    def work() -> None:
+        for item in items:
+            function(item)
+
+    helping: list[Future[None]] = []
+    try:
+        with suppress(RuntimeError):  # there are no threads to be had once Python is exiting
+            for _ in range(WORKERS - 1):
+                helping.append(_helpers.submit(copy_context().run, work))  # with NumPy's errstate
+        work()
+    finally:
+        started = [future for future in helping if not future.cancel()]
+        wait(started)
+    for future in started:
+        future.result()
+
+
+def _steps(whole: Layout, uncut: Collection[int]) -> dict[int, int]:
+    """How long a piece is on each axis that is cut, from the outermost in memory."""
+    steps, size = {}, whole.size
+    for axis in memory_order(whole):
+        extent, stride = whole.shape[axis], abs(whole.strides[axis])
+        if size <= PIECE or axis in uncut:
+            continue
+        step = max(PIECE * extent // size, _LEAST_RUN // stride if stride else 1, 1)
+        if step < extent:
+            steps[axis], size = step, size // extent * step
+    return steps
+
+
+def _plan_pieces(
+    primitive: Primitive, *inputs: Layout, out: Layout | tuple[Layout, ...], **attrs: Any
+) -> Plan | None:
+    outputs = out if isinstance(out, tuple) else (out,)
+    uncut = (attrs["axis"],) if "axis" in attrs else attrs.get("axes")
+    whole = outputs[0] if uncut is None else inputs[0]
+    if whole.size < LEAST_CUT or not (steps := _steps(whole, uncut or ())):
+        return None
+
+    def sliced(x: Layout, starts: tuple[int, ...]) -> tuple[Any, ...]:
+        key = [slice(None)] * x.ndim
+        for (axis, step), start in zip(steps.items(), starts, strict=True):
+            if (own := axis - whole.ndim + x.ndim) >= 0 and x.shape[own] > 1:
+                key[own] = slice(start, start + step)
+        return (*key, ...)
+
+    def first_piece(x: Layout) -> Layout:
+        parts = zip(x.shape, sliced(x, (0,) * len(steps)), strict=False)
+        return strided(x.dtype, tuple(len(range(n)[part]) for n, part in parts), x.strides)
+
+    def packed(results: list[Any]) -> Any:
+        return tuple(results) if isinstance(out, tuple) else results[0]
+
+    operands, count = (*inputs, *outputs), len(inputs)
+    firsts = list(map(first_piece, operands))
+    plan = REFERENCE[primitive](*firsts[:count], out=packed(firsts[count:]), **attrs)
+    assert plan is not None
+    grid = [range(0, whole.shape[axis], step) for axis, step in steps.items()]
+
+    def run_piece(arrays: tuple[Array, ...], starts: tuple[int, ...]) -> None:
+        parts = [x[sliced(layout, starts)] for x, layout in zip(arrays, operands, strict=True)]
+        plan.run(*parts[:count], out=packed(parts[count:]))
+
+    def run(*arrays: Array, out: Array | tuple[Array, ...]) -> None:
+        arrays += out if isinstance(out, tuple) else (out,)
+        for_each(product(*grid), partial(run_piece, arrays))
+
+    return Plan(run, temporaries=WORKERS * plan.temporaries)
+
+
+def _first_of(first: Planner, second: Planner) -> Planner:
+    return lambda *inputs, **named: first(*inputs, **named) or second(*inputs, **named)
+
+
+def take_the_rest() -> None:
+    """Offer each call that the other planners decline. Called once they are all registered."""
+    for primitive in (*_BY_ELEMENT, *_BY_LANE):
+        planner = partial(_plan_pieces, primitive)
+        TUNED[primitive] = _first_of(TUNED[primitive], planner) if primitive in TUNED else planner
