@@ -25,7 +25,10 @@ def over_link(
     server: RunningServer, delay: float, workload: Workload, wrap: Wrap | None, rounds: int
 ) -> tuple[float, float]:
     """The time of a pass, and that of a round trip."""
-    with slow_link(server.url, delay) as url, opwire.connect(url, server.token):
+    with (
+        slow_link(server.url, delay) as url,
+        opwire.connect(url, server.token, shared_memory=False),
+    ):
         run = workload.prepare("npu", wrap)
         for _ in range(2):
             run()

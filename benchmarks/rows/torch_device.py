@@ -19,7 +19,10 @@ def per_pass(run: Run, passes: int) -> SelfTimed:
 
 def model(workload: Workload, compiling: bool, peer: str) -> Contenders:
     ours = workload.prepare("npu", compiled if compiling else None)
-    theirs = workload.prepare("cpu", None) if peer == PYTORCH else workload.on_onnx_runtime()
+    if peer == PYTORCH:  # the very code that is compiled, where that differs
+        theirs = workload.prepare("cpu", (lambda code: code) if compiling else None)
+    else:
+        theirs = workload.on_onnx_runtime()
     return {OPWIRE: per_pass(ours, workload.passes), peer: per_pass(theirs, workload.passes)}
 
 

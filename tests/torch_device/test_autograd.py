@@ -155,3 +155,18 @@ def test_the_default_adam_step_matches_the_cpu_and_keeps_its_state(optimizer, op
         return x.detach().cpu(), {name: y.cpu() for name, y in stepper.state[x].items()}
 
     torch.testing.assert_close(trained("npu"), trained("cpu"))
+
+
+def test_an_exception_in_a_hook_reaches_the_caller():
+    def fail(_):
+        raise KeyError("from the hook")
+
+    x = torch.ones(2, device="npu", requires_grad=True)
+    (hooked := x * 2).register_hook(fail)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, fail):
+        saving = x.exp()
+    for y in (hooked, saving):
+        with pytest.raises(KeyError, match="from the hook"):
+            y.sum().backward()
+    x.sum().backward()
+    assert x.grad.tolist() == [1, 1]

@@ -1,5 +1,7 @@
 """Claims PyTorch's one slot for an outside device."""
 
+import threading
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -14,18 +16,52 @@ if not torch.__version__.startswith(f"{SUPPORTED_VERSION}."):
         f"opwire.torch: PyTorch {torch.__version__} is installed; expected {SUPPORTED_VERSION}"
     )
 
+from opwire.torch.frames import never_compiled  # noqa: E402  (it needs that version)
+
+_run_backward = torch.autograd.graph._engine_run_backward
+# Any call into C will do.
+_notice_pending = partial(int)
+_set_aside = threading.local()
+
+
+class _Guard(torch._C._acc.DeviceGuard):
+    """PyTorch calls this as it leaves a backward step, even while a hook's exception is pending.
+
+    Python makes that a `SystemError`, which would abort the process from inside a destructor. So
+    the exception is set aside here, and `_backward` raises it.
+    """
+
+    _TYPE = torch._C._autograd.DeviceType.PrivateUse1
+
+    @never_compiled
+    def type_(self) -> Any:
+        try:
+            _notice_pending()
+        except SystemError as error:
+            _set_aside.error = error.__cause__
+        return self._TYPE
+
+
+def _backward(*args: Any, **kwargs: Any) -> Any:
+    try:
+        # It then runs in the caller's thread, and so in its context and on its stream.
+        with torch.autograd.set_multithreading_enabled(False):
+            return _run_backward(*args, **kwargs)
+    except Exception:
+        if error := vars(_set_aside).pop("error", None):
+            raise error from error.__cause__
+        raise
+
 
 def register(module: ModuleType) -> None:
     """Name the device, with `module` as `torch.npu`."""
-    torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, module)
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(
+        NAME, module, device_guard=_Guard()
+    )
     # So that `.npu()` takes a lazy module, whose parameters have no shapes yet.
     parameters: Any = torch.nn.parameter
     parameters.UninitializedTensorMixin._allowed_methods.append(getattr(torch.Tensor, NAME))
-    # Backward then runs in the caller's thread, and so in its context and on its stream. The
-    # setting is each thread's own, so it is made around every call.
-    autograd: Any = torch.autograd
-    in_this_thread = autograd.set_multithreading_enabled(False)
-    autograd._engine_run_backward = in_this_thread(autograd._engine_run_backward)
+    vars(torch.autograd)["_engine_run_backward"] = _backward
     # The transformer layers' shortcut for inference needs nested tensors, which the device lacks.
     torch.backends.mha.set_fastpath_enabled(False)
 

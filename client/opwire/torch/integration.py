@@ -5,6 +5,7 @@ import torch
 from opwire import torch_npu
 from opwire.launch.aliases import alias
 from opwire.torch import adam, custom_operators, facilities, npu, optim, storages
+from opwire.torch.compiling import backend
 
 # Programs compare this with PyTorch's, whose releases the vendor's follow.
 _VERSION = torch.__version__.partition("+")[0]
@@ -14,6 +15,7 @@ def register() -> None:
     storages.register()
     facilities.register()
     adam.register()
+    backend.register()
     custom_operators.register()
     vars(torch_npu).update(npu=npu, optim=optim, __version__=_VERSION)
     alias("torch.npu", npu.__name__)

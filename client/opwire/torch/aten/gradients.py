@@ -87,28 +87,33 @@ def pulled_back(function: Function, grad: Any, *inputs: Tensor) -> Any:
     return vjp(function, *inputs)[1](grad)
 
 
-def differentiated(function: Function, *inputs: torch.Tensor, like: Function | None = None) -> Any:
+def differentiated(
+    function: Function, *inputs: torch.Tensor, constants: Tensors = (), like: Function | None = None
+) -> Any:
     """Call a pure function of opwire tensors on PyTorch's, with derivatives of every order.
 
-    They are those of `like`, if it is given: an equal function that is cheaper to differentiate.
+    `constants` are further arguments, which have none. The derivatives are those of `like`, if it
+    is given: an equal function that is cheaper to differentiate.
     """
 
     def results() -> Any:
-        return raised(call_lowering(function, inputs, {}))
+        return raised(call_lowering(function, (*inputs, *constants), {}))
 
     # The shorter way would drop a tangent.
     if forward_ad._current_level >= 0 or _wants_derivative(inputs):
-        return recorded(results, partial(_recomputed, like or function), inputs, inputs)
+        pull = partial(_recomputed, like or function, len(inputs))
+        return recorded(results, pull, (*inputs, *constants), inputs)
     return results()
 
 
-def _recomputed(function: Function, grads: Tensors, inputs: Tensors) -> Any:
+def _recomputed(function: Function, varying: int, grads: Tensors, saved: Tensors) -> Any:
     count = len(grads)
 
     def transposed(*operands: Tensor) -> Any:
         grad = operands[0] if count == 1 else operands[:count]
-        results = tuple(pulled_back(function, grad, *operands[count:]))
+        inputs, constants = operands[count:][:varying], operands[count:][varying:]
+        results = tuple(pulled_back(lambda *xs: function(*xs, *constants), grad, *inputs))
         return results[0] if len(results) == 1 else results
 
-    results = differentiated(transposed, *grads, *inputs)
+    results = differentiated(transposed, *grads, *saved[:varying], constants=saved[varying:])
     return results if isinstance(results, tuple) else [results]

@@ -113,15 +113,18 @@ def _linear_gradients(x: Tensor, grad: Tensor, weight: Tensor, wanted: Any) -> A
 def _linear_backward(x: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor, wanted: Any) -> Any:
     gradients = raised(call_lowering(_linear_gradients, (x, grad, weight, wanted), {}))
     # Autograd sums the last down to the shape of the bias, whatever that is.
-    return *gradients, grad.detach() if wanted[2] else None
+    if not wanted[2]:
+        return *gradients, None
+    # For a second derivative it gives each result a history, which `grad` has already.
+    return *gradients, grad.clone() if torch.is_grad_enabled() else grad
 
 
 def _attended_in_steps(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    mask: Tensor | None = None,
     *,
-    mask: Tensor | None,
     is_causal: bool,
     scale: float | None = None,
     **_: Any,
@@ -136,7 +139,7 @@ def _attended_in_steps(
     return xp.where(sees, nn.softmax(xp.where(mask | ~sees, scores, -math.inf)) @ value, 0)
 
 
-def _is_regular(query: Any, key: Any, value: Any, mask: Tensor | None) -> bool:
+def _is_regular(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> bool:
     """Whether the operands are as the primitive takes them, with a head of keys for each head."""
     return (
         query.ndim == key.ndim == value.ndim == 4
@@ -150,8 +153,8 @@ def _attended(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    mask: Tensor | None = None,
     *,
-    mask: Tensor | None,
     is_causal: bool,
     scale: float | None = None,
     enable_gqa: bool = False,
@@ -181,10 +184,10 @@ def _attention(
         return aten.scaled_dot_product_attention.default.decompose(
             *operands, attn_mask, dropout_p, is_causal, **options
         )
-    mask = None if attn_mask is None else to_opwire(attn_mask)
-    if mask is not None and any(x.requires_grad for x in operands):
-        mask = mask.copy()  # the program may write to it before the backward pass
-    options |= {"mask": mask, "is_causal": is_causal}
-    in_steps = query.requires_grad and query.itemsize > 2 and _is_regular(*operands, mask)
-    like = partial(_attended_in_steps, **options) if in_steps else None
-    return differentiated(partial(_attended, **options), *operands, like=like)
+    masks = [] if attn_mask is None else [attn_mask]
+    options["is_causal"], like = is_causal, None
+    if any(x.requires_grad for x in operands):
+        masks = [x.clone() for x in masks]  # the program may write to it before the backward pass
+        if query.itemsize > 2 and _is_regular(*map(to_opwire, (*operands, *masks))):
+            like = partial(_attended_in_steps, **options)
+    return differentiated(partial(_attended, **options), *operands, constants=masks, like=like)

@@ -1,0 +1,143 @@
+"""The backward pass of a recording.
+
+The autograd graph that the recording built is kept, without its tensors. The first backward pass
+puts a replay's own in their places, and records what autograd then does.
+"""
+
+import threading
+from collections.abc import Collection, Hashable, Sequence
+from contextlib import AbstractContextManager, suppress
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from opwire.array_api.tensor import Tensor
+from opwire.torch.aten.table import call_lowering
+from opwire.torch.compiling.operands import UnrecordableError, is_on_device
+from opwire.torch.tensors import from_opwire, to_opwire
+from opwire.transforms.compiling import Program, can_replay, record
+
+_MOST_PROGRAMS = 8
+
+
+class _Saved:
+    """The place of one tensor that autograd saves."""
+
+    def __init__(self, x: torch.Tensor) -> None:
+        self.tensor: Any = x.detach()
+        self.version = x._version
+
+
+class Backward:
+    def __init__(self, captured: Collection[int]) -> None:
+        """`captured` holds the ids of the weights' buffers."""
+        self._captured = captured
+        self._saved: list[_Saved] = []
+        # The places of the inputs that have gradients.
+        self.wanted: list[int] = []
+        self._programs: dict[Hashable, tuple[Program, list[bool]]] = {}
+        self._lock = threading.Lock()
+
+    def saving(self) -> AbstractContextManager[None]:
+        def pack(x: torch.Tensor) -> _Saved:
+            saved.append(place := _Saved(x))
+            return place
+
+        saved = self._saved  # the graph keeps `pack`, which must not keep the graph
+        return torch.autograd.graph.saved_tensors_hooks(pack, attrgetter("tensor"))
+
+    def finish(self, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> list[int]:
+        """Take the graph. Returns the places, among the inputs and then the results, it needs."""
+        self._results = results
+        if not any(x.requires_grad for x in results):
+            self._results, self._saved = [], []
+            return []
+        leaves = _leaves(results)
+        self.wanted = [place for place, x in enumerate(inputs) if id(x) in leaves]
+        if len(self.wanted) < len(leaves):
+            raise UnrecordableError("a tensor that is no input or parameter requires a gradient")
+        self._inputs = [inputs[place] for place in self.wanted]
+        # Autograd leaves this check to whoever saves for it.
+        if any(place.tensor._version != place.version for place in self._saved):
+            raise UnrecordableError("the code writes to a tensor that a gradient may need")
+        buffers = {x: id(to_opwire(x.tensor).buffer) for x in self._saved if is_on_device(x.tensor)}
+        self._saved = [x for x, buffer in buffers.items() if buffer not in self._captured]
+        needed = set(buffers.values())
+        known = enumerate([*inputs, *results])
+        return [place for place, x in known if id(to_opwire(x).buffer) in needed]
+
+    def take_saved(self) -> list[Tensor]:
+        """What a replay has to keep for its backward pass."""
+        saved = [to_opwire(place.tensor) for place in self._saved]
+        self._fill([None] * len(saved))
+        return saved
+
+    def replay(self, kept: list[Tensor], grads: Sequence[torch.Tensor | None]) -> list[Any]:
+        lowered = [None if x is None else to_opwire(x) for x in grads]
+        arguments = [*kept, *(x for x in lowered if x is not None)]
+        layouts = tuple(None if x is None else x.layout for x in lowered)
+        program, present = self._program(
+            (layouts, len({id(x.buffer) for x in arguments})), arguments
+        )
+        if program is None:
+            gradients = self._gradients(layouts, arguments)
+        else:
+            supply = iter(program.send(arguments))
+            gradients = [next(supply) if is_present else None for is_present in present]
+        return [None if x is None else from_opwire(x) for x in gradients]
+
+    def _program(self, key: Any, arguments: list[Tensor]) -> tuple[Program | None, list[bool]]:
+        if not can_replay():
+            return None, []
+        if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
+            with suppress(Exception):  # such as a read. A real error comes again without recording.
+                self._programs[key] = self._recorded(key[0], arguments)
+        program, present = self._programs.get(key, (None, []))
+        return program if program and program.accepts(arguments) else None, present
+
+    def _recorded(self, layouts: Any, arguments: list[Tensor]) -> tuple[Program, list[bool]]:
+        if any(id(x.buffer) in self._captured for x in arguments):
+            raise UnrecordableError("a gradient shares memory with a weight")
+        present: list[bool] = []
+
+        def run(*given: Tensor) -> list[Tensor]:
+            gradients = self._gradients(layouts, given)
+            present.extend(x is not None for x in gradients)
+            return [x for x in gradients if x is not None]
+
+        return record(run, arguments), present
+
+    def _gradients(self, layouts: Any, arguments: Sequence[Tensor]) -> Any:
+        """Run autograd. Each gradient has a buffer of its own, since it may be added to in place."""
+        given, count = list(map(from_opwire, arguments)), len(self._saved)
+        outputs = [x for x, layout in zip(self._results, layouts, strict=True) if layout]
+        with self._lock:
+            self._fill(given[:count])
+            try:
+                gradients = torch.autograd.grad(
+                    outputs, self._inputs, given[count:], retain_graph=True, allow_unused=True
+                )
+            finally:
+                self._fill([None] * count)
+        lowered = [None if x is None else to_opwire(x) for x in gradients]
+        return call_lowering(lambda *_: lowered, given, {})
+
+    def _fill(self, tensors: Sequence[torch.Tensor | None]) -> None:
+        for place, x in zip(self._saved, tensors, strict=True):
+            place.tensor = x
+
+
+def _leaves(results: Sequence[torch.Tensor]) -> set[int]:
+    """The ids of the tensors whose gradients these lead to."""
+    found = {id(x) for x in results if x.requires_grad and x.grad_fn is None}
+    seen = {x.grad_fn for x in results} - {None}
+    waiting: list[Any] = list(seen)
+    while waiting:
+        node = waiting.pop()
+        if hasattr(node, "variable"):
+            found.add(id(node.variable))
+        earlier = {x for x, _ in node.next_functions} - {None} - seen
+        seen |= earlier
+        waiting += earlier
+    return found
