@@ -1,7 +1,7 @@
 """Train a small convolutional network on scikit-learn's digits, wholly on a server.
 
-It uses the server at OPWIRE_URL, or else starts one. The digits go up once. After that only
-instructions are sent, and only each epoch's figures come back.
+It uses the server at OPWIRE_URL, or else starts one. The digits go up once. After that each
+step is a few instructions, and only each epoch's figures come back.
 """
 
 import math
@@ -51,6 +51,17 @@ def loss_and_gradients(weights: Weights, images: Tensor, labels: Tensor) -> Tens
     return nn.cross_entropy(logits(weights, images), labels, label_smoothing=0.05)
 
 
+@opwire.compile
+def train_step(
+    weights: Weights, velocities: Weights, images: Tensor, labels: Tensor, rate: float
+) -> Tensor:
+    loss, gradients = loss_and_gradients(weights, images, labels)
+    for name, gradient in gradients.items():
+        velocities[name][...] = MOMENTUM * velocities[name] + gradient
+        weights[name] -= rate * velocities[name]
+    return loss
+
+
 def train(seed: int = 0) -> Iterator[Epoch]:
     digits = load_digits()
     pixels = (digits.images[:, None] / 16).astype("float32")
@@ -65,13 +76,9 @@ def train(seed: int = 0) -> Iterator[Epoch]:
         order, total, allocated = rng.permutation(len(images)), opwire.zeros((), float32), []
         for step in range(steps):
             batch = order[step * BATCH : (step + 1) * BATCH]
-            loss, gradients = loss_and_gradients(weights, images[batch], labels[batch])
             progress = (epoch * steps + step + 1) / (EPOCHS * steps)
             rate = PEAK_RATE * min(4 * progress, 4 / 3 * (1 - progress))
-            for name, gradient in gradients.items():
-                velocities[name] = MOMENTUM * velocities[name] + gradient
-                weights[name] -= rate * velocities[name]
-            total += loss
+            total += train_step(weights, velocities, images[batch], labels[batch], rate)
             allocated.append(opwire.memory_stats()["allocated_bytes"])
         accuracy = float((logits(weights, test_images).argmax(1) == test_labels).mean())
         yield Epoch(float(total) / steps, accuracy, allocated)

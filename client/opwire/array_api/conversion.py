@@ -13,6 +13,7 @@ from opwire.array_api.catalog import api
 from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Scalar, Tensor
+from opwire.array_api.traced_numbers import TracedNumber
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType, as_dtype
 from opwire.prims.layout import MAX_RANK, dense
@@ -54,6 +55,9 @@ def asarray(
         raise ValueError("copy is False, but a new tensor is needed; pass None to allow one")
     if isinstance(obj, DetachedFloat):
         obj = obj.as_operand()
+    if isinstance(obj, TracedNumber) and obj.is_live:
+        wanted = xp.promotion.DEFAULT_DTYPES[type(obj)] if wanted is None else wanted
+        return bind(prims.copy, obj.tape.scalar(obj, wanted, context_for(device)))
     if isinstance(obj, list | tuple) and _holds_tensors(obj):
         return asarray(xp.stack(obj), wanted, device=device)
     array, context = _host_array(obj, wanted), context_for(device)

@@ -90,7 +90,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
         raise ValueError("got no arguments; expected a tensor, a dtype or a number")
     return common_dtype(
         [_dtype_of(x) for x in arrays_and_dtypes if type(x) not in DEFAULT_DTYPES],
-        [type(x) for x in arrays_and_dtypes if type(x) in DEFAULT_DTYPES],
+        [x.__class__ for x in arrays_and_dtypes if type(x) in DEFAULT_DTYPES],
     )
 
 

@@ -10,6 +10,7 @@ from opwire.array_api.catalog import BAD_ARGUMENT, api, name_error
 from opwire.array_api.dispatch import bind, copy_into
 from opwire.array_api.promotion import cast, scalar, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
+from opwire.array_api.traced_numbers import TracedInt, note_pick
 from opwire.array_api.views import broadcast_to, moveaxis, reshape, restrided
 from opwire.array_api.writes import assign, fitted
 from opwire.prims import dtypes
@@ -36,7 +37,10 @@ class Selection(NamedTuple):
 def getitem(x: Tensor, key: Any) -> Tensor:
     try:
         view, indices, axis = select(x, key)
-        return bind(prims.gather, view, *indices, axis=axis) if indices else view
+        if not indices:
+            return view
+        note_pick(key, x, picked := bind(prims.gather, view, *indices, axis=axis))
+        return picked
     except BAD_ARGUMENT as error:
         name_error(error, "Tensor[key]")
         raise
@@ -83,12 +87,13 @@ def select(x: Tensor, key: Any) -> Selection:
         elif item is not ...:
             first_place = first_place if advanced else len(shape)
             advanced.append(position)
-            if isinstance(item, int):
-                _require_in_range(item, item, axis, extents[0])
-                shift += item % extents[0] * steps[0]
+            index = item.as_index(extents[0]) if type(item) is TracedInt else item
+            if isinstance(index, int):
+                _require_in_range(index, index, axis, extents[0])
+                shift += index % extents[0] * steps[0]
                 extents = steps = ()
             else:
-                indices.update(enumerate(_index_tensors(item, x, axis), len(shape)))
+                indices.update(enumerate(_index_tensors(index, x, axis), len(shape)))
                 extents, steps = extents or (1,), steps or (0,)
         shape += extents
         strides += steps
@@ -138,7 +143,7 @@ def _is_mask(item: Any) -> bool:
 
 def _item(item: Any) -> Any:
     """One part of a key as None, `...`, a slice, an int, or an integer or boolean array."""
-    if item is None or item is ... or type(item) in (slice, int):
+    if item is None or item is ... or type(item) in (slice, int, TracedInt):
         return item
     if isinstance(item, np.integer):
         return operator.index(item)

@@ -11,6 +11,7 @@ from opwire.array_api import conversion
 from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Scalar, Tensor, TensorLike
+from opwire.array_api.traced_numbers import TracedFloat, TracedInt, TracedNumber
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType, promote_types
 from opwire.runtime.context import Context
@@ -20,6 +21,8 @@ DEFAULT_DTYPES: dict[type, DType] = {
     int: dtypes.int64,
     float: dtypes.float64,
     complex: dtypes.complex128,
+    TracedInt: dtypes.int64,
+    TracedFloat: dtypes.float64,
 }
 
 
@@ -28,6 +31,8 @@ def scalar(value: Scalar, dtype: DType, context: Context | None = None) -> Tenso
     # Negative zero is left out of the cache, which could not tell it from zero.
     if context is None and type(value) in (int, float) and (value or str(value) != "-0.0"):
         return _cached_scalar(value, dtype)
+    if isinstance(value, TracedNumber) and value.is_live:
+        return value.tape.scalar(value, dtype, context)
     if isinstance(value, complex) and dtype in dtypes.REAL:
         raise TypeError(f"{value} is complex; expected a real number for dtype {dtype}")
     with np.errstate(over="ignore"):
@@ -91,7 +96,7 @@ def promoted(*values: TensorLike, to_inexact: bool = False) -> list[Tensor]:
     operands = [number_or_tensor(x, first) for x in values]
     dtype = common_dtype(
         [x.dtype for x in operands if isinstance(x, Tensor)],
-        [type(x) for x in operands if not isinstance(x, Tensor)],
+        [x.__class__ for x in operands if not isinstance(x, Tensor)],
     )
     if to_inexact:
         dtype = inexact(dtype)

@@ -4,7 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout
@@ -13,6 +13,9 @@ from opwire.runtime.context import Context
 
 if TYPE_CHECKING:
     from opwire.array_api.tensor import Tensor
+
+# Makes a constant's bytes for one replay, given the values of that replay's traced numbers.
+Feed: TypeAlias = Callable[[Sequence[Any]], bytes]
 
 
 class UnreadableError(TypeError):
@@ -31,7 +34,7 @@ class Recorder(ABC):
         """The results of a call, as tensors that have no values."""
 
     @abstractmethod
-    def fed(self, layout: Layout, context: Context | None, make: Callable[[], bytes]) -> "Tensor":
+    def fed(self, layout: Layout, context: Context | None, make: Feed) -> "Tensor":
         """A constant whose bytes are made anew for each replay."""
 
     @abstractmethod

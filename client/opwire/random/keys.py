@@ -76,7 +76,7 @@ class KeySource:
             return recording.thread.recorder.fed(_KEY, context, self._next_bytes)
         return constant(np.array(self._advance(1), np.uint64), context)
 
-    def _next_bytes(self) -> bytes:
+    def _next_bytes(self, _: object) -> bytes:
         return struct.pack("<2Q", *self._advance(1))
 
     def _advance(self, draws: int) -> State:

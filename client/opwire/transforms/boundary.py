@@ -89,7 +89,7 @@ def tensor_like(function: str, name: str, value: Any, like: Tensor) -> Tensor:
     if not isinstance(value, _NUMERIC):
         raise TypeError(f"opwire.{function}: {name} holds a {type(value).__name__}; {expected}")
     if type(value) in DEFAULT_DTYPES:
-        value = asarray(value, common_dtype([like.dtype], [type(value)]), device=like.device)
+        value = asarray(value, common_dtype([like.dtype], [value.__class__]), device=like.device)
     x = placed(tensor(value, like), like.device)
     if x.layout.spec != like.layout.spec:
         error = ValueError if x.dtype is like.dtype else TypeError

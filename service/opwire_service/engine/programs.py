@@ -147,7 +147,6 @@ class Program(Buffer):
         """Take its handle, and the captured buffers, which then last as long as it does."""
         if self._handle in registry.buffers:
             raise InvalidRequestError(f"handle {self._handle} is in use; a program needs a new one")
-        self.tally = registry.tally
         self.captured = [registry.buffer(slot.handle) for slot in self.captured_slots]
         for slot, buffer in zip(self.captured_slots, self.captured, strict=True):
             require_holds(f"captured handle {slot.handle}", buffer.layout.nbytes, 0, slot.size)

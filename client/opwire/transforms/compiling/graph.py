@@ -7,9 +7,6 @@ from opwire.array_api.dispatch import Prepared
 from opwire.array_api.tensor import Tensor
 from opwire.prims.layout import Layout
 
-# The widest element, in bytes.
-WIDEST = 16
-
 
 class Use(NamedTuple):
     """An operand: a handle or a constant's bytes, and a view of that."""

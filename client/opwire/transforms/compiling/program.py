@@ -12,11 +12,15 @@ from opwire.prims.layout import Layout, dense
 from opwire.runtime.batcher import INLINE_BYTE_WEIGHT, INSTRUCTION_WEIGHT
 from opwire.runtime.buffers import Buffer
 from opwire.runtime.sites import calling_site
+from opwire.transforms.compiling.channels import with_channels_last
 from opwire.transforms.compiling.definition import Window, define
 from opwire.transforms.compiling.graph import Use
 from opwire.transforms.compiling.recorder import GraphRecorder
 from opwire.transforms.compiling.simplify import simplified
 from opwire.wire.messages import NULL_SIGNATURES, Instruction
+
+# Whether results that only pass between convolutions are laid out as those like them best.
+CHANNELS_LAST = True
 
 # A replay shares its batch with the few calls around it, but not with many other replays.
 _MOST_WEIGHT = 64 * INSTRUCTION_WEIGHT
@@ -58,6 +62,8 @@ class Program:
         windows = self._find_windows([Use.of(x) for x in arguments])
         uses = [recorder.use(x) for x in results]
         nodes, uses = simplified(recorder.nodes, uses, [*recorder.outside, *windows])
+        if CHANNELS_LAST:
+            nodes = with_channels_last(nodes, {x.handle for x in uses})
         used = {x.handle for node in nodes for x in node.inputs}
         written = {x.handle for node in nodes for x in node.targets}
         captured = {
@@ -163,16 +169,16 @@ class Program:
         targets = (tensors[self._leaders[number][0]] for number in self._written)
         return all(x.buffer.writable for x in targets) and not self.clashes(tensors)
 
-    def replay(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def replay(self, tensors: Sequence[Tensor], numbers: Sequence[Any] = ()) -> list[Tensor]:
         """Queue the recorded calls on these arguments, and return the results."""
         if not can_replay() or not self.accepts(tensors):
             raise ValueError(
                 "a program cannot be replayed under a transform, or on tensors that differ from "
                 "its arguments in layout, context or shared memory; record another"
             )
-        return self.send(tensors)
+        return self.send(tensors, numbers)
 
-    def send(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def send(self, tensors: Sequence[Tensor], numbers: Sequence[Any] = ()) -> list[Tensor]:
         """`replay`, for a caller that has compared the layouts and looked for clashes."""
         context, starts = self.context, self._starts(tensors)
         buffers = [tensors[position].buffer for position, _ in self._leaders]
@@ -189,7 +195,7 @@ class Program:
                 (x, start) if start else x for x, start in zip(operands, starts, strict=True)
             ]
         if self._feeds:
-            fed = b"".join([feed() for feed in self._feeds])
+            fed = b"".join([feed(numbers) for feed in self._feeds])
             operands += [fed] * self._has_fed
         handles = []
         for kind, layout, storage_format in self._made:
@@ -238,7 +244,7 @@ def record(function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor
     """
     if not can_replay() or tracing.innermost(arguments):
         raise ValueError("a function cannot be recorded under a transform; call it instead")
-    recorder = GraphRecorder(None)
+    recorder = GraphRecorder()
     # Equal constants cannot be told apart.
     given = [recorder.stand_ins([x])[0] if type(x.buffer.handle) is bytes else x for x in arguments]
     return recorded(recorder, lambda: function(*given), given)

@@ -13,17 +13,20 @@ from opwire.runtime.buffers import Buffer, ReadOnlyBuffer
 from opwire.runtime.context import Context
 from opwire.runtime.current import current_context
 from opwire.runtime.sites import calling_site
-from opwire.transforms.compiling.graph import WIDEST, Node, Use, span_of
+from opwire.transforms.compiling.graph import Node, Use, span_of
+
+# The widest element, in bytes.
+_WIDEST = 16
 
 
 class GraphRecorder(recording.Recorder):
-    def __init__(self, context: Context | None) -> None:
-        self._context = context
+    def __init__(self) -> None:
+        self._context: Context | None = None
         self.nodes: list[Node] = []
         # The buffers from outside that it has met, by handle.
         self.outside: dict[int, Buffer] = {}
-        # What each replay calls, in order. Their bytes, each padded to `WIDEST`, make one constant.
-        self.feeds: list[Callable[[], bytes]] = []
+        # What each replay calls, in order. Their bytes, padded to `_WIDEST`, make one constant.
+        self.feeds: list[recording.Feed] = []
         self.fed_handle: Symbol | None = None
         self._displaced: list[tuple[Buffer, Buffer]] = []
         self._made: set[int] = set()
@@ -73,18 +76,18 @@ class GraphRecorder(recording.Recorder):
         buffer.storage_format = first.buffer.storage_format
         return [Tensor(buffer, x.layout, x.offset - start // x.itemsize) for x in views]
 
-    def fed(self, layout: Layout, context: Context | None, make: Callable[[], bytes]) -> Tensor:
+    def fed(self, layout: Layout, context: Context | None, make: recording.Feed) -> Tensor:
         self._enter(context)
         if self.fed_handle is None:
             self.fed_handle = self._symbol()
-        padding = bytes(-layout.nbytes % WIDEST)
-        self.feeds.append((lambda: make() + padding) if padding else make)
+        padding = bytes(-layout.nbytes % _WIDEST)
+        self.feeds.append((lambda values: make(values) + padding) if padding else make)
         start, self.fed_bytes = self.fed_bytes, self.fed_bytes + layout.nbytes + len(padding)
         buffer = ReadOnlyBuffer(self.context, self.fed_handle, layout)
         return Tensor(buffer, layout, start // layout.dtype.itemsize)
 
     def repeat(self, effect: Callable[[], object]) -> None:
-        def feed() -> bytes:
+        def feed(_: object) -> bytes:
             effect()
             return b""
 

@@ -1,25 +1,41 @@
-"""Takes a call's arguments apart into tensors, and a key for everything else."""
+"""Takes a call's arguments apart into tensors, numbers, and a key for everything else."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from opwire.array_api import tracing
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
+from opwire.array_api.traced_numbers import TracedFloat, TracedInt
 from opwire.runtime.current import current_context
 from opwire.transforms.trees import map_leaves
 
 _ARRAYS = (Tensor, np.ndarray)
+_NUMBERS = (int, float, TracedInt, TracedFloat)
+
+
+class Shared(NamedTuple):
+    """An argument whose buffer the function also has under another name."""
+
+    captured: bool
+    # The captured handle, or else the position of the first argument on the buffer.
+    owner: int
+    # Bytes from the start of that.
+    start: int
+
+
+Sharing: TypeAlias = dict[int, Shared]
 
 
 class Arguments:
-    """Two calls with equal keys differ only in where their tensors lie and what those hold."""
+    """Calls with equal keys differ only in their numbers, and in which tensors they pass."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._tree = (args, kwargs)
         self.tensors: list[Any] = []
+        self.numbers: list[Any] = []
         self.are_traced = False
         self._parts: list[Any] = []
         self._has_host_arrays = False
@@ -45,6 +61,9 @@ class Arguments:
                     self.are_traced = True
                 self.tensors.append(x)
                 parts += (x.layout, buffer.context, buffer.writable, buffer.storage_format)
+            elif type(x) in _NUMBERS:
+                self.numbers.append(x.real)  # a plain number, even of one that left a trace
+                parts.append(x.__class__)
             elif isinstance(x, tuple | list | dict):
                 self._describe(x)
             elif isinstance(x, np.ndarray):
@@ -54,36 +73,33 @@ class Arguments:
             else:
                 parts.append(_static(x))
 
-    def rebuilt(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        supply = iter(tensors)
-        args, kwargs = map_leaves(
-            lambda x: next(supply) if isinstance(x, _ARRAYS) else x, self._tree
-        )
-        return args, kwargs
+    def rebuilt(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Any:
+        """The arguments and the keywords, with these in the places of their own."""
+        next_tensor, next_number = iter(tensors).__next__, iter(numbers).__next__
 
-    def sharing(
-        self, handles: Collection[int], is_captured: Callable[[int], bool]
-    ) -> dict[int, tuple[bool, int, int]]:
-        """How each tensor on one of these buffers lies, by its position.
+        def replaced(x: Any) -> Any:
+            if isinstance(x, _ARRAYS):
+                return next_tensor()
+            return next_number() if type(x) in _NUMBERS else x
 
-        That is (True, the handle, its first byte) if the buffer is captured too, and otherwise
-        (False, the position of the first tensor on it, the bytes from that one's start).
-        """
-        found, firsts = {}, {}
+        return map_leaves(replaced, self._tree)
+
+    def sharing(self, handles: Collection[int], is_captured: Callable[[int], bool]) -> Sharing:
+        """How the tensors on these buffers lie."""
+        found: Sharing = {}
+        firsts: dict[int, tuple[int, int]] = {}
         for position, x in enumerate(self.tensors):
             handle, start = x.buffer.handle, x.offset * x.itemsize
-            if handle in handles:
-                leader, origin = firsts.setdefault(handle, (position, start))
-                found[position] = (
-                    (True, handle, start)
-                    if is_captured(handle)
-                    else (False, leader, start - origin)
-                )
+            if handle in handles and is_captured(handle):
+                found[position] = Shared(True, handle, start)
+            elif handle in handles:
+                first, origin = firsts.setdefault(handle, (position, start))
+                found[position] = Shared(False, first, start - origin)
         return found
 
 
 def _static(value: Any) -> Hashable:
-    # 1, 1.0 and True are equal, as 0.0 and -0.0 are, and NaN is not equal to itself.
+    # 0.0 and -0.0 are equal, and NaN is not equal to itself.
     if isinstance(value, float | complex | np.inexact):
         return type(value), repr(value)
     try:

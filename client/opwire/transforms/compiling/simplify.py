@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable
 
 from opwire import prims
-from opwire.transforms.compiling.graph import WIDEST, Node, Use
+from opwire.transforms.compiling.graph import Node, Use
 
 
 def simplified(
@@ -24,6 +24,18 @@ class _Merger:
             x.handle: position for position, node in enumerate(nodes) for x in node.targets
         }
         self._results = {x.handle for x in results}
+        made = {
+            handle: layout.dtype
+            for node in nodes
+            for handle, layout in zip(node.outputs, node.prepared.outputs, strict=True)
+        }
+        # Read as another dtype, for which the place of a stand-in may not be aligned.
+        self._reinterpreted = {
+            x.handle
+            for uses in (results, *(node.inputs for node in nodes))
+            for x in uses
+            if made.get(x.handle) is not x.layout.dtype
+        }
         self._sizes: dict[int, int] = {}
         self._latest_write: dict[int, int] = {}
         self._aliases: dict[int, Use] = {}
@@ -60,7 +72,7 @@ class _Merger:
     def _can_stand_for(self, old: Use, new: Use, equal_from: int) -> bool:
         if (
             old.layout is not new.layout
-            or old.start % WIDEST
+            or new.handle in self._reinterpreted
             or new.handle in self._last_write
             or self._last_write.get(old.handle, -1) > equal_from
         ):
