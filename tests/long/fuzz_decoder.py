@@ -20,7 +20,6 @@ with atheris.instrument_imports(include=["opwire", "opwire_service", "opwire_ker
     from opwire_service.api.codec import decode
     from opwire_service.engine.admission import admit
     from opwire_service.engine.engine import Engine
-    from opwire_service.engine.registry import Registry
     from opwire_service.engine.settings import EngineSettings
 
 TENANCY = Engine(EngineSettings()).tenancy()
@@ -30,9 +29,11 @@ def admit_or_refuse(data):
     with suppress(opwire.OpwireError):
         msgpack = not data.startswith(b"{")
         decoded_bytes(bytearray(data.ljust(5000)), msgpack=msgpack)
-        registry = Registry(TENANCY.account)
+        context = TENANCY.new_session().context
+        registry = context.registry
         registry.create(1, dense(dtypes.uint8, (4096,)))
-        admit(decode(data, Batch, msgpack=msgpack), registry, TENANCY.plans, [])
+        batch = decode(data, Batch, msgpack=msgpack)
+        admit(batch, registry, TENANCY.plans, [], None, context.programs_of(batch))
 
 
 def seeds():
@@ -50,10 +51,20 @@ def seeds():
         ("svd", 1, [2], {"mode": "values"}),
     ]:
         signature = {"op": op, "inputs": [image] * operands, "attrs": attrs}
+        program = {
+            "handle": 7,
+            "signatures": [signature],
+            "captured": [[1, 4096]],
+            "arguments": [[3, 256]],
+            "instructions": [[0, [[1, 2], 3][:operands], outputs, 0]],
+            "results": outputs,
+        }
+        replay = [None, [7, bytes(256)], [8] * len(outputs)]
         batch = {
             "number": 0,
             "uploads": [{"handle": 9, "size": 64}],
-            "instructions": [[signature, [[1, 2], bytes(256)][:operands], outputs]],
+            "programs": [program],
+            "instructions": [[signature, [[1, 2], bytes(256)][:operands], outputs], replay],
             "reads": [{"layout": image, "source": 1, "download": 5}],
             "free": [2],
         }

@@ -23,7 +23,15 @@ from opwire.prims import dtypes
 from opwire.prims.core import PRIMITIVES
 from opwire.prims.layout import dense, strided
 from opwire.wire.calls import Call
-from opwire.wire.messages import MSGPACK, Batch, Instruction, encode
+from opwire.wire.messages import (
+    MSGPACK,
+    NULL_SIGNATURES,
+    Batch,
+    Definition,
+    Instruction,
+    Slot,
+    encode,
+)
 from opwire_kernels.work import WORK
 from opwire_service.api.inline_tensors import write_tensor
 from opwire_service.process import local_server
@@ -256,11 +264,17 @@ def test_a_primitive_with_odd_attributes(http, context_id, real_calls, name):
         instruction = Instruction(msgspec.Raw(encode(call.signature())), operands, outputs)
         batch = Batch(
             number,
-            instructions=[instruction],
-            free=outputs,
+            free=[*outputs, 99],
             wait="stream",
             acknowledge=[number - 1],
         )
+        if number % 3:
+            batch.instructions = [instruction]
+        else:
+            calls_inside = [(0, operands, outputs, 0)]
+            parts = ([instruction.signature], calls_inside, [Slot(1, 4096)])
+            batch.programs = [Definition(99, *parts, results=outputs[:1])]
+            batch.instructions = [Instruction(NULL_SIGNATURES[0], [99], outputs[:1])]
         response = http.post(
             f"/v1/contexts/{context_id}/batches", content=encode(batch), headers=headers
         )

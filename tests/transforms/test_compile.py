@@ -83,7 +83,7 @@ def test_random_programs_with_views_and_writes(context, seeds):
                 results[0][0, 0] += 1  # shows what shares its memory
                 seen += [np.array(x) for x in (*results, *pool)]
                 for x in pool:
-                    x %= 5
+                    x[...] %= 5
             outcomes.append(seen)
         for expected, got in zip(*outcomes, strict=True):
             assert_array_equal(got, expected, f"seed {seed}", strict=True)

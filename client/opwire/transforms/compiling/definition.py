@@ -103,11 +103,11 @@ def _stored(context: Context, data: bytes) -> Buffer:
 
 def _require_within_limits(definition: Definition) -> None:
     """The server would refuse the whole batch, and that ends a context."""
-    slots = (definition.captured, definition.arguments, definition.results)
+    slots = len(definition.captured) + len(definition.arguments) + len(definition.results)
     for what, count, most in (
         ("calls", len(definition.instructions), MAX_PROGRAM_INSTRUCTIONS),
         ("operands", sum(len(x[1]) for x in definition.instructions), MAX_PROGRAM_OPERANDS),
-        ("tensors that go in or out", sum(map(len, slots)), MAX_TENSORS),
+        ("tensors that go in or out", slots, MAX_TENSORS),
         ("bytes", len(encode(definition)), _MOST_BYTES),
     ):
         if count > most:

@@ -98,7 +98,7 @@ class Arguments:
         return found
 
 
-def _static(value: Any) -> Hashable:
+def _static(value: Any) -> tuple[type, object]:
     # 0.0 and -0.0 are equal, and NaN is not equal to itself.
     if isinstance(value, float | complex | np.inexact):
         return type(value), repr(value)
