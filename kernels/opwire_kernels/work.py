@@ -68,6 +68,7 @@ def _nms(boxes: Layout, scores: Layout, *_: Layout, limit: int, **__: Any) -> in
 # By name, for the primitives whose cost outgrows their operands. Called as a planner is.
 WORK: dict[str, Callable[..., int]] = {
     "matmul": _matmul,
+    "int8_matmul": _matmul,
     "csr_matmul": lambda values, *_, out: values.size * out.shape[1],
     "solve": lambda x1, x2, *, out: _factorisation(x1) + out.size * x1.shape[-1],
     **dict.fromkeys(("inv", "cholesky", "det", "slogdet"), _factorisation),

@@ -60,7 +60,21 @@ def run_tuned(primitive, *arrays, order=None, **attrs):
     out = call.outputs[0] if len(call.outputs) == 1 else call.outputs
     plan = TUNED[primitive](*call.inputs, out=out, **call.attrs)
     assert plan is not None, "the tuned kernel declined"
-    return _run(plan, call, list(map(_between_guards, arrays)))
+    return run_both_ways(plan, call, arrays)
+
+
+def run_both_ways(plan, call, arrays):
+    """The results, which a packed operand must leave the same to the bit."""
+    arrays = list(map(_between_guards, arrays))
+    results = _run(plan, call, arrays)
+    if packing := plan.packing:
+        packed = Guarded(packing.nbytes)
+        packing.pack(arrays[packing.position], out=packed.inside)
+        packed.check()
+        arrays[packing.position] = packed.inside
+        again = _run(plan._replace(run=packing.run), call, arrays)
+        assert [x.tobytes() for x in again] == [x.tobytes() for x in results]
+    return results
 
 
 def assert_agrees_with_reference(primitive, *arrays, order=None, looseness=1, **attrs):

@@ -14,6 +14,7 @@ from opwire.nn.geometry import (
     PaddingLike,
     PerAxis,
     for_each_rank,
+    order_like,
     over_batch,
     padding_pairs,
     per_axis,
@@ -87,7 +88,7 @@ def _conv(
         else:
             pairs = ((0, 0),) * rank
         geometry = {"stride": steps, "padding": pairs, "dilation": gaps}
-        return bind(prims.conv, x, weight, *biases, groups=groups, **geometry)
+        return bind(prims.conv, x, weight, *biases, groups=groups, order=order_like(x), **geometry)
 
     return over_batch(x, rank, convolve)
 
@@ -139,7 +140,9 @@ def _conv_transpose(
         beyond = [(0, extra // step) for extra, step in zip(extras, steps, strict=True)]
         x = pad(x, [(0, 0), (0, 0), *beyond]) if any(map(any, beyond)) else x
         geometry = {"extents": extents, "stride": steps, "padding": pairs, "dilation": gaps}
-        return bind(prims.conv_transpose, x, weight, *biases, groups=groups, **geometry)
+        return bind(
+            prims.conv_transpose, x, weight, *biases, groups=groups, order=order_like(x), **geometry
+        )
 
     return over_batch(x, rank, spread)
 

@@ -31,6 +31,13 @@ def padding_pairs(padding: Any, rank: int) -> Padding:
     return tuple((amount, amount) for amount in per_axis("padding", padding, rank))
 
 
+def order_like(x: Tensor) -> Shape | None:
+    """The `order` that keeps the channels last in memory, if those of `x` are."""
+    layout = x.layout
+    last = not layout.contiguous and layout.strides[1] == 1 and layout.shape[1] > 1
+    return (0, *range(2, x.ndim), 1) if last else None
+
+
 def over_batch(x: Tensor, rank: int, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply a function of (N, C, spatial...) to `x`, which may lack the batch axis."""
     require_rank("x", x.layout.spec, rank + 1, rank + 2)

@@ -1,6 +1,13 @@
 """Matrix products."""
 
-from opwire.prims.core import broadcast_shapes, primitive, require_rank, require_same_dtype
+from opwire.prims import dtypes
+from opwire.prims.core import (
+    broadcast_shapes,
+    primitive,
+    require_dtype,
+    require_rank,
+    require_same_dtype,
+)
 from opwire.prims.layout import Spec
 
 
@@ -17,3 +24,10 @@ def matmul(x1: Spec, x2: Spec) -> Spec:
         )
     batch = broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
     return Spec(x1.dtype, (*batch, x1.shape[-2], x2.shape[-1]))
+
+
+@primitive
+def int8_matmul(x1: Spec, x2: Spec) -> Spec:
+    """`matmul` of int8 operands, summed in int32."""
+    require_dtype("x1", x1, frozenset({dtypes.int8}))
+    return Spec(dtypes.int32, matmul.rule(x1, x2).shape)

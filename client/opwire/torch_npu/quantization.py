@@ -1,12 +1,13 @@
 """Quantisation to int8: the search for a scale, dynamic scales, and the product."""
 
 import math
-from functools import reduce
 from typing import Any
 
 import opwire.array_api as xp
+from opwire import prims
 from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
+from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
@@ -28,8 +29,6 @@ _SMALLEST_SCALE = 1.1920929e-7
 _MOST_TRIALS = 2**16
 # Scales are tried together, up to about this many elements.
 _TRIAL_ELEMENTS = 2**20
-# This many products of int8 sum to 2²⁴ at most, so float32 holds every partial sum exactly.
-_EXACT_TERMS = 1024
 
 
 def _trial_ratios(start: float, end: float, step: float, like: Tensor) -> Tensor:
@@ -112,15 +111,6 @@ def _saturated(x: Tensor) -> Tensor:
     return cast(xp.clip(xp.round(x), -128, 127), dtypes.int8)
 
 
-def _exact_product(x1: Tensor, x2: Tensor) -> Tensor:
-    """The int32 product of int8 matrices, by way of float32, whose product is far faster."""
-    runs = (slice(at, at + _EXACT_TERMS) for at in range(0, x1.shape[-1] or 1, _EXACT_TERMS))
-    products = (
-        cast(x1[..., run], dtypes.float32) @ cast(x2[..., run, :], dtypes.float32) for run in runs
-    )
-    return reduce(xp.add, (cast(product, dtypes.int32) for product in products))
-
-
 def _per_column(name: str, value: Tensor, product: Tensor) -> Tensor:
     x, columns = shaped(name, value, "N", beside=product), product.shape[-1]
     if x.size not in (1, columns):
@@ -153,7 +143,7 @@ def npu_quant_matmul(
         raise ValueError(f"x2 has shape {x2.shape}; expected (..., {x1.shape[-1]}, N)")
     wanted = dtypes.int8 if output_dtype is None else output_dtype
     wanted = one_of_dtypes("output_dtype", wanted, dtypes.int8, *dtypes.HALF)
-    product = _exact_product(x1, x2)
+    product = bind(prims.int8_matmul, x1, x2)
     if bias is not None:
         kinds = dtypes.FLOATING | {dtypes.int32}
         bias = shaped("bias", bias, x2.shape[-1], kinds=kinds, beside=x1)

@@ -95,8 +95,17 @@ static void store_strip(const contraction_plan *p, const float *sums, block to) 
     }
 }
 
-/* The last run of terms, for a strip that is stored a column at a time. Its lines are fetched meanwhile. */
-static void multiply_and_fetch(const contraction_plan *p, product *t, block to) {
+/* The last run of terms, for a strip that is stored as it is made. Its lines are fetched meanwhile. */
+static void multiply_into_rows(product *t, block to) {
+    FOR_TILES(height, to.rows) {
+        for (int64_t r = 0; r < height; r++)
+            for (int64_t c = 0; c < to.columns; c += 16) __builtin_prefetch(t->out + r * t->out_pitch + c, 1);
+        multiply_tile(t, height);
+    }
+}
+
+/* Likewise, for one that will be stored a column at a time. */
+static void multiply_for_columns(const contraction_plan *p, product *t, block to) {
     const int64_t bytes = p->columns->types[OUT] == FLOAT32 ? 4 : 2;
     const char *line = (const char *)p->out + (to.at + first_span(p->out_rows, to.row, 1, 1).at[OUT]) * bytes;
     const int64_t share = ceil_div(to.columns, ceil_div(to.rows, TILE_ROWS));
@@ -128,7 +137,8 @@ static void finish(const contraction_plan *p, product *t, const block whole) {
         to.rows = left < 2 * STRIP ? left : STRIP;
         t->out = direct ? (float *)p->out + to.at + to.row * row_step : sums;
         t->out_pitch = direct ? row_step : PANEL;
-        if (row_step == 1) multiply_and_fetch(p, t, to);
+        if (direct) multiply_into_rows(t, to);
+        else if (row_step == 1) multiply_for_columns(p, t, to);
         else FOR_TILES(height, to.rows) multiply_tile(t, height);
         if (direct) apply_epilogue(p, to);
         else store_strip(p, sums, to);

@@ -40,10 +40,7 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
         lines[r] = t->scalars + (t->row_at ? t->row_at[r] : r * t->row_pitch);
         /* Else the compiler adds the base to each offset inside the loop. */
         __asm__("" : "+r"(lines[r]));
-        UNROLL for (int v = 0; v < vectors; v++) {
-            sums[r][v] = splat(0);
-            if (v * LANES % 16 == 0) __builtin_prefetch(t->out + r * t->out_pitch + v * LANES, 1);
-        }
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
     }
     const char *ahead = t->ahead;
     const term_place *place = t->places, *end = place + t->terms;

@@ -8,6 +8,7 @@ from pathlib import Path
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense, strided
 from opwire_kernels.cpu.contraction import TERMS_PER_ELEMENT
+from opwire_kernels.cpu.matrices import leading_axes
 from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch, share
 from opwire_kernels.cpu.nests import nest
 from opwire_kernels.cpu.staging import plain, staged
@@ -46,10 +47,6 @@ def _blas_form(matrix: Layout) -> tuple[bool, int] | None:
         if (within == 1 or length == 1) and length <= leading < _INT_LIMIT:
             return transposed, leading
     return None
-
-
-def leading_axes(matrices: Layout) -> Layout:
-    return strided(matrices.dtype, matrices.shape[:-2], matrices.strides[:-2])
 
 
 def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:

@@ -19,3 +19,9 @@ def matmul(x1: Array, x2: Array, *, out: Array) -> None:
         store(out, widened(x1) @ widened(x2))
     else:
         np.matmul(x1, x2, out=out)
+
+
+@kernel(prims.int8_matmul, temporaries=lambda x1, x2, out: 8 * (x1.size + x2.size + 2 * out.size))
+def int8_matmul(x1: Array, x2: Array, *, out: Array) -> None:
+    # float64 holds these sums exactly, and its product is far faster than that of integers.
+    store(out, (x1.astype(np.float64) @ x2.astype(np.float64)).astype(np.int64))

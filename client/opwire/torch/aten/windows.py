@@ -23,12 +23,21 @@ from opwire.torch.tensors import memory_order
 from opwire.transforms import jvp
 
 
-def _laid_out_as(x: Tensor, result: Tensor) -> Tensor:
-    """A channels-last input gives a channels-last result."""
+def _order_of(x: Tensor) -> Shape | None:
+    """A channels-last input gives a channels-last result, and any other a row-major one."""
     if x.layout.contiguous or x.ndim < 4:
-        return result
+        return None
     order = memory_order(x.layout)
-    return bind(prims.copy, result, order=order) if order == (0, *range(2, x.ndim), 1) else result
+    return order if order == (0, *range(2, x.ndim), 1) else None
+
+
+def _laid_out_as(x: Tensor, result: Tensor) -> Tensor:
+    order = _order_of(x)
+    return (
+        result
+        if _order_of(result) == order and (order or result.layout.contiguous)
+        else bind(prims.copy, result, order=order)
+    )
 
 
 def _geometry(x: Tensor, stride: Shape, padding: Shape, dilation: Shape) -> dict[str, Any]:
@@ -56,7 +65,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> 
         y = spread(x, weight, bias, output_padding=output_padding, groups=groups, **geometry)
     else:
         biases = () if bias is None else (bias,)
-        y = bind(prims.conv, x, weight, *biases, groups=groups, **geometry)
+        y = bind(prims.conv, x, weight, *biases, groups=groups, order=_order_of(x), **geometry)
     return _laid_out_as(x, y)
 
 
@@ -71,7 +80,9 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -
     else:
         attrs = {"groups": groups, **_geometry(x, stride, padding, dilation)}
         if wanted[0]:
-            of_x = bind(prims.conv_transpose, grad, weight, extents=x.shape[2:], **attrs)
+            of_x = bind(
+                prims.conv_transpose, grad, weight, extents=x.shape[2:], order=_order_of(x), **attrs
+            )
         if wanted[1]:
             of_weight = bind(prims.conv_weight_gradient, x, grad, window=weight.shape[2:], **attrs)
     if wanted[2]:

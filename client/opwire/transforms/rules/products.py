@@ -10,6 +10,7 @@ from opwire.transforms.rules.families import Tangents, bilinear, broadcasting
 
 bilinear(prims.matmul)
 broadcasting(prims.matmul)
+broadcasting(prims.int8_matmul)
 
 
 @transpose_rule(prims.matmul)

@@ -6,6 +6,7 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
+from opwire.nn.geometry import order_like
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
@@ -99,11 +100,13 @@ def _solved(x: Operand, weight: Operand, y: Operand, **attrs: Any) -> Tensor:
     """The derivative of Σ y · conv(x, weight) in the one of the three that is a `Spec`."""
     if isinstance(x, Spec):
         assert isinstance(y, Tensor) and isinstance(weight, Tensor)
-        return bind(prims.conv_transpose, y, weight, extents=x.shape[2:], **attrs)
+        return bind(
+            prims.conv_transpose, y, weight, extents=x.shape[2:], order=order_like(y), **attrs
+        )
     if isinstance(weight, Spec):
         assert isinstance(y, Tensor)
         return bind(prims.conv_weight_gradient, x, y, window=weight.shape[2:], **attrs)
-    return bind(prims.conv, x, weight, **attrs)
+    return bind(prims.conv, x, weight, order=order_like(x), **attrs)
 
 
 def _for_unknown(cotangent: Tensor, *inputs: Operand) -> Tangents:

@@ -1,0 +1,265 @@
+"""Each way that a product or a convolution is planned, against the reference kernels."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+from opwire import bfloat16, float16, float32, prims
+from opwire.prims import dtypes
+from opwire.prims.window import window_positions
+from opwire.wire.calls import Call
+from opwire_kernels.cpu import contraction, winograd
+from opwire_kernels.devices import open_device
+from opwire_kernels.fusion import Fusion, Stage, Term
+from tests.kernels.guarded import (
+    assert_agrees_with_reference,
+    layout_of,
+    random_array,
+    run_both_ways,
+    run_tuned,
+)
+from tests.kernels.test_layouts_and_pairs import laid_out, whole_numbers
+from tests.kernels.test_nn_backward import sliding
+from tests.operators.table import assert_matches
+
+FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
+
+
+def geometry(stride=1, padding=0, groups=1):
+    pairs = ((padding, padding),) * 2
+    return {"stride": (stride,) * 2, "padding": pairs, "dilation": (1, 1), "groups": groups}
+
+
+def operands(make, shape, filters, window, attrs):
+    """The image, the weight, and the gradient of the result."""
+    sliding = {name: attrs[name] for name in ("stride", "padding", "dilation")}
+    positions = window_positions(shape[2:], window, **sliding)
+    weight = (filters, shape[1] // attrs["groups"], *window)
+    return make(shape), make(weight), make((shape[0], filters, *positions))
+
+
+def check_all_directions(x, weight, y, attrs, order, looseness):
+    attrs = {**attrs, "looseness": looseness}
+    of_y, of_x = (np.arange(a.shape[1]).astype(a.dtype) % 3 for a in (y, x))
+    assert_agrees_with_reference(prims.conv, x, weight, of_y.astype(x.dtype), order=order, **attrs)
+    assert_agrees_with_reference(
+        prims.conv_transpose,
+        y,
+        weight,
+        of_x.astype(x.dtype),
+        extents=x.shape[2:],
+        order=order,
+        **attrs,
+    )
+    assert_agrees_with_reference(prims.conv_weight_gradient, x, y, window=weight.shape[2:], **attrs)
+
+
+@pytest.mark.parametrize("dtype", [float32, float16, bfloat16])
+def test_every_shape_of_tile(dtype):
+    rng = np.random.default_rng(0)
+    for rows, columns in product(range(1, 8), (3, 9, 16, 31, 40, 64, 65)):
+        a, b = whole_numbers(rng, (rows, 6), dtype), whole_numbers(rng, (6, columns), dtype)
+        assert_agrees_with_reference(prims.matmul, a, b, looseness=0)
+
+
+@pytest.mark.parametrize("dtype", [float32, float16, bfloat16])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((1, 900), (900, 200)),
+        ((8, 400), (400, 128)),
+        ((1100, 20), (20, 70)),
+        ((101, 1), (1, 300)),
+        ((300, 70), (70, 3)),
+        ((13, 9000), (9000, 20)),
+        ((5, 1, 50, 34), (3, 34, 80)),
+        ((200, 4, 4), (200, 4, 5)),
+    ],
+)
+def test_matrices_in_every_order(left, right, dtype):
+    rng = np.random.default_rng(0)
+    a, b = whole_numbers(rng, left, dtype), whole_numbers(rng, right, dtype)
+    transposed = (*range(len(left) - 2), len(left) - 1, len(left) - 2)
+    forms = ([x, x.copy(), x.mT.copy().mT] for x in (a, b))
+    for number, (x1, x2) in enumerate(product(*forms)):
+        order = transposed if number % 2 else None
+        assert_agrees_with_reference(prims.matmul, x1, x2, order=order, looseness=0)
+
+
+def test_a_product_has_the_same_bits_whatever_the_strides_and_the_other_rows():
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((40, 900), float32), rng.standard_normal((900, 150), float32)
+    (expected,) = run_tuned(prims.matmul, a, b)
+    for x1, x2 in product((a, np.asfortranarray(a), a[:1]), (b, np.asfortranarray(b))):
+        np.testing.assert_array_equal(run_tuned(prims.matmul, x1, x2)[0], expected[: len(x1)])
+
+
+@pytest.mark.parametrize("dtype", sorted(dtypes.INTEGRAL, key=str))
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(7, 800, 70), (50, 37, 21), (2, 2200, 4)])
+def test_integer_products_wrap(dtype, rows, depth, columns):
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    a = rng.integers(limits.min, limits.max, (2, rows, depth), dtype, endpoint=True)
+    b = rng.integers(limits.min, limits.max, (2, depth, columns), dtype, endpoint=True)
+    for x1, x2 in ((a, b), (a[0], b), (a.mT.copy().mT, b[0]), (a[:, ::-1], b[0].T.copy().T)):
+        np.testing.assert_array_equal(run_tuned(prims.matmul, x1, x2)[0], x1 @ x2, strict=True)
+        if dtype is dtypes.int8:
+            expected = x1.astype(np.int32) @ x2.astype(np.int32)
+            np.testing.assert_array_equal(run_tuned(prims.int8_matmul, x1, x2)[0], expected)
+
+
+@pytest.mark.parametrize("depth", [3000, 3001])
+def test_int8_sums_stay_exact_past_what_float32_holds(depth):
+    a, b = np.full((2, depth), -127, np.int8), np.full((depth, 5), 127, np.int8)
+    assert (run_tuned(prims.int8_matmul, a, b)[0] == -127 * 127 * depth).all()
+    assert_agrees_with_reference(prims.int8_matmul, a, b)
+
+
+LAYERS = {
+    "small image": ((2, 50, 7, 7), 70, 3, geometry(1, 1)),
+    "aliasing channels": ((1, 256, 4, 5), 20, 3, geometry(2, 1)),
+    "large 1×1": ((2, 20, 24, 24), 30, 1, geometry()),
+    "strided 1×1": ((2, 20, 9, 9), 30, 1, geometry(2)),
+    "stem": ((2, 3, 30, 30), 20, 7, geometry(2, 3)),
+    "windows side by side": ((2, 20, 10, 14), 18, 2, geometry(2)),
+    "one window": ((3, 9, 4, 4), 18, 4, geometry()),
+    "groups": ((2, 36, 8, 8), 54, 3, geometry(1, 1, 3)),
+    "depthwise": ((2, 70, 9, 70), 70, 3, geometry(1, 1, 70)),
+    "strided depthwise": ((2, 19, 11, 12), 19, 5, geometry(2, 2, 19)),
+    "many positions": ((2, 2, 70, 70), 10, 3, geometry()),
+}
+
+
+@pytest.mark.parametrize("dtype", [float32, float16, bfloat16])
+@pytest.mark.parametrize("order", [FIRST, LAST])
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name, order, dtype):
+    rng, (shape, filters, taps, attrs) = np.random.default_rng(0), LAYERS[name]
+    arrays = operands(
+        lambda shape: laid_out(whole_numbers(rng, shape, dtype), order),
+        shape,
+        filters,
+        (taps, taps),
+        attrs,
+    )
+    check_all_directions(*arrays, attrs, order, looseness=0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_geometry_for_any_number_of_cores(seed, monkeypatch):
+    monkeypatch.setattr(contraction, "GRAIN", 64)
+    rng = np.random.default_rng(seed)
+    extents, _, window, attrs = sliding(rng)
+    channels, filters, groups = [(9, 12, 1), (1, 1, 11), (3, 17, 2), (16, 2, 1)][seed % 4]
+    order = (0, *range(2, 2 + len(window)), 1) if seed % 3 else None
+    attrs["groups"] = groups
+    x, weight, y = operands(
+        lambda shape: whole_numbers(rng, shape, float32),
+        (2, channels * groups, *extents),
+        filters * groups,
+        window,
+        attrs,
+    )
+    x, y = (laid_out(a, order) if order else a for a in (x, y))
+    check_all_directions(x, weight, y, attrs, order, looseness=0)
+
+
+@pytest.fixture(params=[2, 4])
+def by_winograd(request, monkeypatch):
+    """Sizes that are quick to test would not choose it."""
+    monkeypatch.setattr(winograd, "_choose_side", lambda *_, **__: request.param)
+
+
+@pytest.mark.usefixtures("by_winograd")
+@pytest.mark.parametrize("dtype", [float32, float16])
+@pytest.mark.parametrize("order", [FIRST, LAST])
+@pytest.mark.parametrize(
+    ("shape", "filters", "padding"),
+    [((3, 33, 7, 6), 70, 1), ((1, 70, 5, 71), 19, 0), ((2, 32, 21, 22), 32, 3)],
+)
+def test_winograd(shape, filters, padding, order, dtype):
+    rng, attrs = np.random.default_rng(0), geometry(1, padding)
+    x, weight, y = operands(
+        lambda shape: random_array(rng, shape, dtype), shape, filters, (3, 3), attrs
+    )
+    check_all_directions(x, weight, y, attrs, None, looseness=1)
+    check_all_directions(laid_out(x, order), weight, laid_out(y, order), attrs, order, looseness=1)
+
+
+@pytest.mark.usefixtures("by_winograd")
+@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
+@pytest.mark.parametrize("position", range(3))
+def test_winograd_keeps_what_is_not_finite_in_its_place(value, position):
+    rng, attrs = np.random.default_rng(0), geometry(1, 1)
+    arrays = operands(
+        lambda shape: rng.uniform(0.5, 1, shape).astype(float32), (1, 32, 9, 9), 32, (3, 3), attrs
+    )
+    arrays[position][0, 5, 1:3, 2] = value, value / 8
+    x, weight, y = arrays
+    for primitive, inputs, more in (
+        (prims.conv, (x, weight), {}),
+        (prims.conv_weight_gradient, (x, y), {"window": (3, 3)}),
+    ):
+        call = Call(primitive, list(map(layout_of, inputs)), attrs | more, None)
+        expected = np.empty(call.outputs[0].shape, float32)
+        with np.errstate(all="ignore"):
+            open_device("reference").plan(primitive, call.inputs, call.outputs, call.attrs).run(
+                *inputs, out=expected
+            )
+        (got,) = run_tuned(primitive, *inputs, **attrs, **more)
+        np.testing.assert_array_equal(np.isfinite(got), np.isfinite(expected))
+        if not np.isfinite(value):
+            assert_matches(got, expected)
+
+
+def test_a_large_3x3_convolution_is_within_the_usual_tolerance():
+    rng, attrs = np.random.default_rng(0), geometry(1, 1)
+    x, weight, y = operands(
+        lambda shape: rng.standard_normal(shape, float32), (1, 64, 40, 40), 64, (3, 3), attrs
+    )
+    check_all_directions(x, weight, y, attrs, None, looseness=1)
+
+
+def check_epilogue(primitive, arrays, attrs, order):
+    """(result + a residual) · a scale for each index of axis 1."""
+    rng = np.random.default_rng(1)
+    (sums,) = run_tuned(primitive, *arrays, order=order, **attrs)
+    residual = random_array(rng, sums.shape, float32)
+    scale = random_array(rng, (sums.shape[1], *[1] * (sums.ndim - 2)), float32)
+    call = Call(primitive, list(map(layout_of, arrays)), attrs, order)
+    (out,) = call.outputs
+    head = Stage(primitive, tuple(call.inputs), out, tuple(call.attrs.items()))
+    terms = (Term(prims.add, (0, 1), out.dtype), Term(prims.multiply, (3, 2), out.dtype))
+    fusion = Fusion((out, layout_of(residual), layout_of(scale)), terms, out, head)
+    plan = open_device("cpu").plan_fusion(fusion)
+    (got,) = run_both_ways(plan, call, [*arrays, residual, scale])
+    np.testing.assert_array_equal(got, (sums + residual) * scale)
+
+
+@pytest.mark.parametrize("order", [FIRST, LAST])
+@pytest.mark.parametrize("name", LAYERS)
+def test_epilogues_of_layers(name, order):
+    rng, (shape, filters, taps, attrs) = np.random.default_rng(0), LAYERS[name]
+    x, weight, _ = operands(
+        lambda shape: rng.standard_normal(shape, float32), shape, filters, (taps, taps), attrs
+    )
+    check_epilogue(prims.conv, [laid_out(x, order), weight], attrs, order)
+
+
+@pytest.mark.usefixtures("by_winograd")
+@pytest.mark.parametrize("order", [FIRST, LAST])
+@pytest.mark.parametrize("width", [7, 70])
+def test_epilogues_of_winograd(order, width):
+    rng, attrs = np.random.default_rng(0), geometry(1, 1)
+    x, weight, y = operands(
+        lambda shape: rng.standard_normal(shape, float32), (2, 33, 7, width), 70, (3, 3), attrs
+    )
+    check_epilogue(prims.conv, [x, weight], attrs, order)
+    check_epilogue(prims.conv_transpose, [y, weight], {**attrs, "extents": x.shape[2:]}, order)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 500, 90), (130, 40, 70), (99, 20, 2)])
+def test_epilogues_of_matrices(rows, depth, columns):
+    rng = np.random.default_rng(0)
+    arrays = [random_array(rng, shape, float32) for shape in ((rows, depth), (depth, columns))]
+    check_epilogue(prims.matmul, arrays, {}, None)
