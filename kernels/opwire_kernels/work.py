@@ -93,6 +93,7 @@ WORK: dict[str, Callable[..., int]] = {
     "box_overlap": lambda first, second, *, out, **_: 1024 * out.size * (first.shape[-1] == 5),
     "nms": _nms,
     "attention": _attention,
+    "attention_backward": lambda *inputs, **_: 3 * _attention(*inputs[4:]),
     "congruential_walk": lambda state, *, steps, **_: _PER_TURN // 64 * steps,
     **dict.fromkeys(
         ("recur", "recur_tangent"),

@@ -4,9 +4,21 @@ import numpy as np
 import pytest
 
 from opwire import bfloat16, float16, float32, prims
-from opwire_kernels.reference.attention import attention
+from opwire_kernels.reference.attention import attention, attention_backward
 from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
 from tests.operators.table import assert_matches
+
+
+def check_gradients(t, results, operands, limits, masks):
+    inputs, scale = (t, *results, *operands, *limits, *masks), operands[0].shape[3] ** -0.5
+    found = run_tuned(prims.attention_backward, *inputs, scale=scale)
+    expected = tuple(np.empty(x.shape) for x in found)
+    with np.errstate(all="ignore"):
+        wide = (x.astype(float) if x.dtype == float32 else x for x in inputs)
+        attention_backward(*wide, out=expected, scale=scale)
+    # A lone key's gradient is a difference of equal terms, whose size is about 1.
+    for got, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, 1e-4, 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [float32, float16, bfloat16], ids=str)
@@ -35,6 +47,10 @@ def test_attention_at_any_size_and_stride(dtype):
         for got, wanted in zip(results, expected, strict=True):
             assert_matches(got[sees], wanted[sees])
             assert not got[~sees].any()
+        if dtype is float32:
+            check_gradients(
+                random_array(rng, results[0].shape, dtype), results, operands, limits, masks
+            )
 
 
 @pytest.mark.parametrize("queries", [3, 40])

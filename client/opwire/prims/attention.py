@@ -44,3 +44,20 @@ def attention(
         require_broadcasts_to("mask", x, (batch, heads, queries, keys))
     statistic = Spec(wide, (batch, heads, queries))
     return Spec(query.dtype, (*statistic.shape, value.shape[3])), statistic, statistic
+
+
+@primitive
+def attention_backward(
+    t: Spec, result: Spec, largest: Spec, total: Spec, *inputs: Spec, scale: float
+) -> tuple[Spec, Spec, Spec]:
+    """The gradients of `attention` in its query, key and value, in float32 or float64.
+
+    `inputs` are that call's, and `t` is the cotangent of the first of its three results.
+    """
+    results = attention.infer(inputs, {"scale": scale})
+    require_dtype("query", inputs[0], dtypes.FLOATING - dtypes.HALF)
+    given = {"t": t, "result": result, "largest": largest, "total": total}
+    require_same_dtype(query=inputs[0], **given)
+    for (name, x), expected in zip(given.items(), (results[0], *results), strict=True):
+        require_shape(name, x, expected.shape)
+    return inputs[0], inputs[1], inputs[2]

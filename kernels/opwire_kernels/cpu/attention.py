@@ -1,4 +1,8 @@
-"""Plans csrc/kernels/attention.c."""
+"""Plans csrc/kernels/attention.c and attention_backward.c."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -7,6 +11,7 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch
+from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned
 
 # As in the C.
@@ -21,38 +26,68 @@ def _steps(x: Layout, rank: int) -> Shape:
     return (*[0] * (rank - len(x.shape)), *own, *[0] * (4 - rank))
 
 
-@tuned(prims.attention)
-def _attention(*inputs: Layout, out: tuple[Layout, ...], scale: float) -> Plan | None:
+def _pitches(query: Layout, value: Layout) -> list[int]:
+    """The depth and the width, in whole vectors."""
+    return [ceil_div(x.shape[3], LANES) * LANES for x in (query, value)]
+
+
+def _fields(inputs: Sequence[Layout], scale: float) -> dict[str, Any]:
     query, key, value, first, end, *masks = inputs
-    (batch, heads, queries, depth), (_, groups, keys, width) = query.shape, value.shape
-    if query.dtype not in _FORMATS or keys > _MOST_KEYS or not all(x.contiguous for x in out):
-        return None
+    (_, heads, queries, depth), (_, groups, keys, width) = query.shape, value.shape
     mask = masks[0] if masks else first
     strides = [_steps(x, 4) for x in (query, key, value, mask)] + [_steps(first, 2), _steps(end, 2)]
-    blocks = ceil_div(heads // groups * queries, _ROWS)
-    depth_pitch, width_pitch = (ceil_div(n, LANES) * LANES for n in (depth, width))
-    thread_scratch = _ROWS * (depth_pitch + width_pitch + _KEYS)
-    thread_scratch += _KEYS * max(depth_pitch, width_pitch)
-    attend = launch(
-        "attention",
-        batch * groups * blocks,
-        out[1].size * keys * (depth + width) // 16 + key.size + value.size,
-        strides=np.array(strides, np.int64),
-        format=_FORMATS.index(query.dtype),
-        mask_format=_FORMATS.index(mask.dtype) if masks else -1,
-        groups=groups,
-        sharing=heads // groups,
-        queries=queries,
-        keys=keys,
-        depth=depth,
-        width=width,
-        blocks=blocks,
-        thread_scratch=thread_scratch,
-        scale=scale,
-    )
+    return {
+        "strides": np.array(strides, np.int64),
+        "format": _FORMATS.index(query.dtype),
+        "mask_format": _FORMATS.index(mask.dtype) if masks else -1,
+        "groups": groups,
+        "sharing": heads // groups,
+        "queries": queries,
+        "keys": keys,
+        "depth": depth,
+        "width": width,
+        "blocks": ceil_div(heads // groups * queries, _ROWS),
+        "scale": scale,
+    }
+
+
+def _cost(query: Layout, key: Layout, value: Layout) -> int:
+    scores = math.prod(query.shape[:3]) * key.shape[2]
+    return scores * (key.shape[3] + value.shape[3]) // 16 + key.size + value.size
+
+
+@tuned(prims.attention)
+def _attention(*inputs: Layout, out: tuple[Layout, ...], scale: float) -> Plan | None:
+    query, key, value = inputs[:3]
+    batch, groups, keys, _ = key.shape
+    if query.dtype not in _FORMATS or keys > _MOST_KEYS or not all(x.contiguous for x in out):
+        return None
+    fields, (depth, width) = _fields(inputs, scale), _pitches(query, value)
+    floats = _ROWS * (depth + width + _KEYS) + _KEYS * max(depth, width)
+    work = (batch * groups * fields["blocks"], _cost(query, key, value))
+    attend = launch("attention", *work, thread_scratch=floats, **fields)
 
     def run(*arrays: Array, out: tuple[Array, ...], scratch: Array) -> None:
         # Without a mask, the last limit fills its place and is not read as one.
         attend(*arrays[:5], arrays[-1], *out, scratch)
 
-    return Plan(run, 4 * thread_scratch * THREADS)
+    return Plan(run, 4 * floats * THREADS)
+
+
+@tuned(prims.attention_backward)
+def _attention_backward(*inputs: Layout, out: tuple[Layout, ...], scale: float) -> Plan | None:
+    saved, forward = inputs[:4], inputs[4:]
+    query, key, value = forward[:3]
+    batch, groups, keys, _ = key.shape
+    if query.dtype is not dtypes.float32 or keys > _MOST_KEYS:
+        return None
+    depth, width = _pitches(query, value)
+    floats = (keys + _KEYS) * (depth + width) + _ROWS * (3 * depth + 2 * width + 2 * _KEYS)
+    work = (batch * groups, 2 * _cost(query, key, value))
+    pull = launch("attention_backward", *work, thread_scratch=floats, **_fields(forward, scale))
+
+    def run(*arrays: Array, out: tuple[Array, ...], scratch: Array) -> None:
+        pull(*arrays[:9], arrays[-1], *out, scratch)
+
+    plan = Plan(run, 4 * floats * (THREADS if batch * groups > 1 else 1))
+    return staged(plan, (*inputs, out[0]), (*map(plain, saved), *forward, plain(out[0])))

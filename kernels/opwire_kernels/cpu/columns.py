@@ -152,4 +152,4 @@ class Columns:
         return totals.transpose(self._restore_stacked)
 
     def _totals(self, stacked: Array, axes: Shape) -> Array:
-        return np.add.reduce(stacked, tuple(axis + 1 for axis in axes), keepdims=True)  # type: ignore[no-any-return]
+        return np.add.reduce(stacked, tuple(axis + 1 for axis in axes), keepdims=True)

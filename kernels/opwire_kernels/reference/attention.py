@@ -1,3 +1,5 @@
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from opwire import prims
@@ -18,24 +20,41 @@ def _temporaries(query: Layout, key: Layout, value: Layout, *_: Layout, **__: ob
     return elements * max(query.dtype.itemsize, 4)
 
 
-@kernel(prims.attention, temporaries=_temporaries)
-def attention(*inputs: Array, out: tuple[Array, Array, Array], scale: float) -> None:
-    query, key, value, first, end, *masks = inputs
-    (batch, heads, queries, depth), (_, groups, keys, _) = query.shape, key.shape
+def _blocks_of_scores(
+    inputs: Sequence[Array], scale: float
+) -> Iterator[tuple[tuple[slice, ...], Array, Array]]:
+    """The index of each block of queries, its masked scores, and which keys are within limits."""
+    query, key, _, first, end, *masks = inputs
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
     first, end = (np.broadcast_to(x, (batch, queries))[:, None, :, None] for x in (first, end))
     masks = [np.broadcast_to(x, (batch, heads, queries, keys)) for x in masks]
-    key, value = widened(key), widened(value)
+    key, places = widened(key), np.arange(keys, like=key)
     step = max(1, _BLOCK_SCORES // max(batch * heads * keys, 1))
     for start in range(0, queries, step):
-        block, count = np.s_[:, :, start : start + step], min(step, queries - start)
-        grouped = (batch, groups, heads // groups * count)
-        scores = widened(query[block]).reshape(*grouped, depth) @ key.swapaxes(2, 3)
-        scores = scores.reshape(batch, heads, count, keys) * scale
+        block = np.s_[:, :, start : start + step]
+        scores = _by_shared_heads(widened(query[block]), key.swapaxes(2, 3)) * scale
         for mask in masks:
             is_boolean = mask.dtype == np.bool_
             scores = np.where(mask[block], scores, -np.inf) if is_boolean else scores + mask[block]
-        seen = (np.arange(keys) >= first[block]) & (np.arange(keys) < end[block])
-        scores = np.where(seen, scores, -np.inf)
+        seen = (places >= first[block]) & (places < end[block])
+        yield block, np.where(seen, scores, -np.inf), seen
+
+
+def _grouped(x: Array, groups: int) -> Array:
+    """With the rows of the heads that share a head of keys in one matrix."""
+    batch, heads, rows, columns = x.shape
+    return x.reshape(batch, groups, heads // max(groups, 1) * rows, columns)
+
+
+def _by_shared_heads(x: Array, shared: Array) -> Array:
+    product: Array = _grouped(x, shared.shape[1]) @ shared
+    return product.reshape(*x.shape[:3], shared.shape[3])
+
+
+@kernel(prims.attention, temporaries=_temporaries)
+def attention(*inputs: Array, out: tuple[Array, Array, Array], scale: float) -> None:
+    value = widened(inputs[2])
+    for block, scores, seen in _blocks_of_scores(inputs, scale):
         largest = scores.max(-1, keepdims=True, initial=-np.inf)
         largest[largest == -np.inf] = 0
         weights = np.exp(scores - largest)
@@ -43,7 +62,23 @@ def attention(*inputs: Array, out: tuple[Array, Array, Array], scale: float) -> 
         largest[np.isnan(total)] = np.nan
         # Past a sample's length a cache may hold anything, and 0 · NaN is NaN.
         used = np.swapaxes(seen.any(2, keepdims=True), 2, 3)
-        mixed = weights.reshape(*grouped, keys) @ np.where(used, value, 0)
-        mixed = mixed.reshape(batch, heads, count, value.shape[3])
+        mixed = _by_shared_heads(weights, np.where(used, value, 0))
         store(out[0][block], np.where(total == 0, 0, mixed / total))
         out[1][block], out[2][block] = largest[..., 0], total[..., 0]
+
+
+@kernel(prims.attention_backward, temporaries=lambda *inputs, **_: 2 * _temporaries(*inputs[4:]))
+def attention_backward(*inputs: Array, out: tuple[Array, Array, Array], scale: float) -> None:
+    t, result, largest, total, query, key, value = inputs[:7]
+    (of_query, of_key, of_value), groups = out, key.shape[1]
+    of_key[...] = of_value[...] = 0
+    for block, scores, _ in _blocks_of_scores(inputs[4:], scale):
+        hidden = scores == -np.inf
+        weights = np.exp(scores - largest[block][..., None]) / total[block][..., None]
+        weights = np.where(hidden, 0, weights)
+        mean = np.sum(t[block] * result[block], -1, keepdims=True)
+        of_weights = _by_shared_heads(t[block], value.swapaxes(2, 3))
+        of_scores = np.where(hidden, 0, weights * (of_weights - mean) * scale)
+        of_query[block] = _by_shared_heads(of_scores, key)
+        of_key += _grouped(of_scores, groups).swapaxes(2, 3) @ _grouped(query[block], groups)
+        of_value += _grouped(weights, groups).swapaxes(2, 3) @ _grouped(t[block], groups)

@@ -1,15 +1,25 @@
-"""Attention. Its tangent is composed from the whole matrix of weights, so higher orders follow."""
+"""Attention. A gradient is one primitive. Tangents are composed from the whole matrix of weights,
+so higher orders follow."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind_all
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
+from opwire.array_api.tracing import innermost, tensor_of
 from opwire.nn.attending import attention_weights, by_shared_heads, within_limits
+from opwire.prims.core import Primitive
 from opwire.prims.dtypes import accumulator
+from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
-from opwire.transforms.forward import jvp_rule
-from opwire.transforms.rules.families import Tangents, masked, total
+from opwire.transforms.forward import jvp, jvp_rule
+from opwire.transforms.reverse import transpose_rule, vjp
+from opwire.transforms.rules.families import Tangents, masked, or_zero, total
+from opwire.transforms.tape import Tape
 
 # The rank that each input broadcasts to.
 _RANKS = (4, 4, 4, 2, 2, 4)
@@ -18,6 +28,70 @@ _RANKS = (4, 4, 4, 2, 2, 4)
 @jvp_rule(prims.attention)
 def _attention_jvp(
     tangents: Tangents, *inputs: Tensor, out: list[Tensor], scale: float
+) -> Tangents | None:
+    moving = [dx for dx in tangents[:3] if dx is not None]
+    mask_moves = any(dx is not None for dx in tangents[5:])
+    if mask_moves or not inputs[1].shape[2] or not isinstance(tape := innermost(moving), Tape):
+        return _composed_tangents(tangents, inputs, out, scale)
+    moved = [tape.tracer_of(or_zero(dx, x)) for dx, x in zip(tangents[:3], inputs, strict=False)]
+    saved = [*moved, *out, *inputs]
+    found = tape.record(
+        "attention", _gradients, saved, {"scale": scale}, [x.layout.spec for x in out]
+    )
+    return [tensor_of(x, moving[0].buffer.context) for x in found]
+
+
+def _gradients(cotangents: Tangents, *saved: Any, scale: float) -> Tangents:
+    t, out, inputs = cotangents[0], saved[3:6], saved[6:]
+    if t is None or cotangents[1] is not None or cotangents[2] is not None:
+        found = _composed_gradients(list(map(or_zero, cotangents, out)), inputs, out, scale)
+    else:
+        wide = [cast(x, out[1].dtype) for x in (t, *inputs[:3])]
+        operands = [*wide[1:], *inputs[3:]]
+        if t.dtype is not out[1].dtype:  # the result has been rounded too far
+            out = tuple(bind_all(prims.attention, operands, {"scale": scale}))
+        found = bind_all(prims.attention_backward, [wide[0], *out, *operands], {"scale": scale})
+    return [*(cast(x, inputs[0].dtype) for x in found), *[None] * (len(saved) - 3)]
+
+
+def _composed_gradients(
+    cotangents: Sequence[Tensor], inputs: Sequence[Tensor], out: Sequence[Tensor], scale: float
+) -> Sequence[Tensor]:
+    """The transpose of `_composed_tangents`, for as many results as there are cotangents."""
+
+    def moved(*tangents: Tensor) -> list[Tensor]:
+        found = _composed_tangents(list(tangents), inputs, out, scale) or [None] * len(out)
+        return list(map(or_zero, found, cotangents))
+
+    gradients: Sequence[Tensor] = vjp(moved, *(xp.zeros_like(x) for x in inputs[:3]))[1](cotangents)
+    return gradients
+
+
+@jvp_rule(prims.attention_backward)
+def _backward_jvp(tangents: Tangents, *inputs: Tensor, out: list[Tensor], scale: float) -> Any:
+    # The saved results follow from the other operands, so they are worked out again from those.
+    places = [n for n, dx in enumerate(tangents) if dx is not None and n not in (1, 2, 3)]
+
+    def gradients(*values: Tensor) -> list[Tensor]:
+        t, _, _, _, *forward = (
+            dict(enumerate(inputs)) | dict(zip(places, values, strict=True))
+        ).values()
+        results = bind_all(prims.attention, forward, {"scale": scale})
+        return list(_composed_gradients([t], forward, results, scale))
+
+    if not places:
+        return None
+    return jvp(gradients, [inputs[n] for n in places], [tangents[n] for n in places])[1]
+
+
+@transpose_rule(prims.attention_backward)
+def _backward_transpose(cotangents: Tangents, t: Spec, *saved: Tensor, scale: float) -> Tangents:
+    moved = _composed_tangents(cotangents, saved[3:], saved[:3], scale)
+    return [moved[0] if moved else None, *[None] * len(saved)]
+
+
+def _composed_tangents(
+    tangents: Tangents, inputs: Sequence[Tensor], out: Sequence[Tensor], scale: float
 ) -> Tangents | None:
     dtype, wide = out[0].dtype, accumulator(out[0].dtype)
     query, key, value = (cast(x, wide) for x in inputs[:3])
@@ -44,14 +118,22 @@ def _attention_jvp(
     return [None if dresult is None else cast(dresult, dtype), dlargest, dtotal]
 
 
-@batch_rule(prims.attention)
-def _attention_batch(batch: Batch, *inputs: Tensor, scale: float) -> list[Tensor]:
+def _batched(
+    primitive: Primitive, ranks: Shape, batch: Batch, *inputs: Tensor, scale: float
+) -> list[Tensor]:
     operands = batch.everywhere(*inputs)
     size, samples = operands[0].shape[:2]
     merged = []
-    for x, rank in zip(operands, _RANKS, strict=False):
+    for x, rank in zip(operands, ranks, strict=False):
         whole = xp.expand_dims(x, range(1, 2 + rank - x.ndim))
         rest = whole.shape[2:]
         merged.append(xp.broadcast_to(whole, (size, samples, *rest)).reshape(size * samples, *rest))
-    results = bind_all(prims.attention, merged, {"scale": scale})
+    results = bind_all(primitive, merged, {"scale": scale})
     return [x.reshape(size, samples, *x.shape[1:]) for x in results]
+
+
+for _primitive, _ranks in (
+    (prims.attention, _RANKS),
+    (prims.attention_backward, (4, 4, 3, 3, *_RANKS)),
+):
+    batch_rule(_primitive)(partial(_batched, _primitive, _ranks))
