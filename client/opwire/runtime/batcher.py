@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from opwire.runtime.chains import is_link
 from opwire.runtime.sites import describe_site
 from opwire.runtime.transport import Ticket, Transport
 from opwire.wire.errors import ContextLostError, error_from
@@ -27,6 +28,8 @@ from opwire.wire.messages import (
 _FULL = 64 * 2**20
 INSTRUCTION_WEIGHT = _FULL // 128
 INLINE_BYTE_WEIGHT = 64
+# A batch whose instructions weigh this much more on average grows to `_LONGEST` to finish a chain.
+_LARGE_WEIGHT, _LONGEST = 32 * 2**10, 192
 # The most batches in flight, well within what a server takes.
 _CREDIT = 64
 _POLL_SECONDS = 5.0
@@ -85,7 +88,7 @@ class Batcher:
     def queue(self, stream: int, instruction: Instruction, weight: int) -> None:
         with self._lock:
             if stream != self._stream or (
-                self._weight + weight > _FULL and not self._writes_last_result(instruction)
+                self._weight + weight > _FULL and not self._can_wait_for(instruction)
             ):
                 self._start_batch(stream)
             self._instructions.append(instruction)
@@ -173,9 +176,15 @@ class Batcher:
             lost = refusal.code == ContextLostError.code
             raise ContextLostError(f"{'' if lost else 'a batch was refused: '}{refusal.message}")
 
-    def _writes_last_result(self, instruction: Instruction) -> bool:
-        """Such a pair stays in one batch, where the engine can turn it into a direct write."""
-        return not instruction.outputs and any(last.outputs for last in self._instructions[-1:])
+    def _can_wait_for(self, instruction: Instruction) -> bool:
+        """Whether a full batch takes one more, since the engine fuses only within a batch."""
+        queued = self._instructions
+        if not queued:
+            return False
+        if not instruction.outputs and queued[-1].outputs:  # it may become a direct write
+            return True
+        has_large_work = self._weight > len(queued) * (INSTRUCTION_WEIGHT + _LARGE_WEIGHT)
+        return has_large_work and len(queued) < _LONGEST and is_link(instruction)
 
     def _start_batch(self, stream: int) -> None:
         self.require_usable()

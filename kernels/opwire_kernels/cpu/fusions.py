@@ -9,7 +9,7 @@ from opwire_kernels.cpu.formulas import compile_formula
 from opwire_kernels.cpu.nests import NEST_DTYPES
 from opwire_kernels.cpu.terms import CONVERSIONS
 from opwire_kernels.fusion import Fusion, Stage
-from opwire_kernels.table import Plan, Planner
+from opwire_kernels.table import Plan, Planner, _tables
 
 WITH_EPILOGUE: dict[Primitive, Planner] = {}
 
@@ -25,6 +25,12 @@ def with_epilogue(primitive: Primitive) -> Callable[[Planner], Planner]:
 
 
 def plan_fusion(fusion: Fusion) -> Plan | None:
+    before = _tables.nbytes
+    plan = _plan(fusion)
+    return plan and plan._replace(tables=_tables.nbytes - before)
+
+
+def _plan(fusion: Fusion) -> Plan | None:
     if fusion.head is not None:
         return _plan_product(fusion, fusion.head)
     if fusion.tail is not None:
@@ -48,8 +54,10 @@ def _plan_product(fusion: Fusion, head: Stage) -> Plan | None:
     count = len(head.inputs)
 
     def parted(run: Callable[..., object]) -> Callable[..., object]:
-        def run_with_operands(*arrays: Array, **outputs: Array) -> None:
-            run(*arrays[:count], **outputs, operands=arrays[count:])
+        def run_with_operands(*arrays: Array, out: Array, **scratch: Array) -> None:
+            # The terms may see the product reshaped.
+            product = out if out.shape == head.out.shape else out.reshape(head.out.shape)
+            run(*arrays[:count], out=product, **scratch, operands=arrays[count:])
 
         return run_with_operands
 

@@ -1,12 +1,14 @@
-"""Rewrites a batch's steps into ones that give the same values for less work."""
+"""Rewrites a batch's steps into ones that give the same bits for less work and memory."""
 
 from collections import Counter
 from collections.abc import Collection
 
 from opwire_kernels.in_place import IN_PLACE
-from opwire_service.engine.buffers import Buffer, Source, View
-from opwire_service.engine.plans import Plans
-from opwire_service.engine.steps import Compute, ComputeInto, Step, Write
+from opwire_service.engine.buffers import Buffer, Source
+from opwire_service.engine.dataflow import Dataflow, coincide, held, offset_of
+from opwire_service.engine.groups import fuse
+from opwire_service.engine.plans import Plans, Role
+from opwire_service.engine.steps import Compute, ComputeInto, ComputeOver, Fused, Step, Write
 
 
 def improved(
@@ -14,14 +16,83 @@ def improved(
 ) -> list[Step]:
     """Steps that give the same values. Nothing but `steps` will see the buffers in `dead`.
 
-    `eager` steps run once, so small ones are not worth the planning.
+    `eager` steps run once, so small ones are not worth the planning. The others are a program's:
+    their buffers are only names.
     """
-    if eager and not any(not step.small and step.targets for step in steps):
-        return steps
-    return _write_directly(steps, dead)
+    if not eager:
+        return _write_directly(_fused(_needed(steps, dead), dead, plans, eager), dead)
+    large = [step for step in steps if not step.small]
+    if len(steps) > 1 and any(map(_is_term, large)):
+        steps = _reuse_blocks(_fused(steps, dead, plans, eager), dead)
+    return _write_directly(steps, dead) if any(step.targets for step in large) else steps
 
 
-def _write_directly(steps: list[Step], freed: Collection[Buffer]) -> list[Step]:
+def _is_term(step: Step) -> bool:
+    return type(step) is Compute and step.planned.role is Role.TERM
+
+
+def _needed(steps: list[Step], dead: Collection[Buffer]) -> list[Step]:
+    """Without the calls that cannot fail and whose results nothing sees."""
+    kept: list[Step] = []
+    used: set[Buffer | None] = set()
+    for step in reversed(steps):
+        cannot_fail = type(step) is Compute and step.planned.role is not None
+        if not cannot_fail or step.outputs[0] in used or step.outputs[0] not in dead:
+            kept.append(step)
+            used.update(source.buffer for source in step.inputs)
+    return kept[::-1]
+
+
+def _fused(steps: list[Step], dead: Collection[Buffer], plans: Plans, eager: bool) -> list[Step]:
+    flow = Dataflow(steps, dead)
+    slots: list[Step | None] = list(steps)
+    for root in reversed(flow.nodes):
+        step = slots[root.position]
+        if step is None or root.role is None or root.role is Role.HEAD or (eager and step.small):
+            continue
+        if any(root.makers) and (group := fuse(root, flow, plans)):
+            for member in group[1]:
+                slots[member.position] = None
+            slots[root.position] = group[0]
+    return [step for step in slots if step is not None]
+
+
+def _reuse_blocks(steps: list[Step], dead: Collection[Buffer]) -> list[Step]:
+    """Let each elementwise result take the block of an input that nothing needs after it."""
+    # Other streams may still be reading a buffer that an earlier batch made.
+    spare = {x for step in steps if isinstance(step, Compute) for x in step.outputs if x in dead}
+    for position in reversed(range(len(steps))):
+        step = steps[position]
+        if not step.small and isinstance(step, Fused):
+            step.whole = _over_an_input(step.whole, spare)
+        elif not step.small and type(step) is Compute:
+            # A result that is about to be written elsewhere may need no block at all.
+            if not any(later.targets for later in steps[position + 1 : position + 2]):
+                steps[position] = _over_an_input(step, spare)
+        for source in step.inputs:
+            spare.discard(source.buffer)  # type: ignore[arg-type]
+    return steps
+
+
+def _over_an_input(step: Compute, spare: set[Buffer]) -> Compute:
+    plan = step.planned.plan
+    # Once it has the block, nothing may fail.
+    if step.planned.role is not Role.TERM or step.targets or not plan or plan.scratch or plan.temporaries:
+        return step
+    (result,) = step.outputs
+    for source in step.inputs:
+        donor = source.buffer
+        if (
+            donor is not None
+            and donor in spare
+            and donor.layout.nbytes == result.layout.nbytes
+            and all(coincide(x, result) for x in step.inputs if x.buffer is donor)
+        ):
+            return ComputeOver(step, donor)
+    return step
+
+
+def _write_directly(steps: list[Step], dead: Collection[Buffer]) -> list[Step]:
     """Merge each call with the write after it, where the write is its results' only use.
 
     So `x += y` needs no second copy of `x`, and `x[indices] = v` touches only those elements.
@@ -34,7 +105,7 @@ def _write_directly(steps: list[Step], freed: Collection[Buffer]) -> list[Step]:
             isinstance(step, Write)
             and type(last) is Compute
             and list(last.outputs) == step.sources
-            and all(result in freed and uses[result] == 1 for result in last.outputs)
+            and all(result in dead and uses[result] == 1 for result in last.outputs)
             and _can_write_into(last, step)
         ):
             merged[-1] = ComputeInto(last, step.targets)
@@ -59,5 +130,5 @@ def _can_write_into(compute: Compute, write: Write) -> bool:
 
 
 def _place(source: Source) -> tuple[object, int]:
-    assert isinstance(source, Buffer | View)
-    return source.layout, source.offset if isinstance(source, View) else 0
+    view = held(source)
+    return view.layout, offset_of(view)

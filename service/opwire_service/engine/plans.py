@@ -2,6 +2,8 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +13,7 @@ from opwire.wire.calls import Call
 from opwire.wire.errors import InvalidRequestError, LimitError
 from opwire.wire.messages import MAX_SIGNATURE_BYTES, Signature
 from opwire_kernels.devices import Device
+from opwire_kernels.fusion import Fusion
 from opwire_kernels.table import Plan
 from opwire_kernels.work import work_of
 from opwire_service.engine.account import Account
@@ -25,6 +28,10 @@ _OVERRUN = 16
 _MOST_CACHED_BYTES = 64 * 2**20
 # About what a plan's objects take, besides its tables, and for each byte of its signature.
 _PLAN_BYTES, _BYTES_PER_SIGNATURE_BYTE = 4096, 8
+# A longer fusion is named by each of its operators once.
+_MOST_NAMES = 8
+_HEADS = frozenset({prims.conv, prims.matmul})
+_TAILS = frozenset({prims.reduce_sum, prims.reduce_mean, prims.reduce_max, prims.reduce_min})
 
 _decode_json = msgspec.json.Decoder(Signature).decode
 _decode_msgpack = msgspec.msgpack.Decoder(Signature).decode
@@ -56,30 +63,49 @@ class Pace:
         self.quick = seconds < self.quick_seconds
 
 
+class Role(Enum):
+    """What a step can be in a fusion."""
+
+    HEAD = auto()
+    TERM = auto()
+    TAIL = auto()
+    WRITE = auto()
+
+
 class Planned(NamedTuple):
+    # For a fusion, the last of its calls.
     call: Call
-    # None for `copy_into`, which the engine carries out itself.
+    # None for `copy_into`, which the engine carries out itself, and for a declined fusion.
     plan: Plan | None
     small: bool
     pace: Pace
     cached_bytes: int
+    name: str
+    # In multiply-adds.
+    work: int
+    role: Role | None
 
 
-class Plans(dict[bytes, Planned]):
+class Plans(dict[bytes | Fusion, Planned]):
     """One tenant's planned calls, by encoded signature. Looking up a new one plans it."""
 
     def __init__(self, device: Device, account: Account, work_limit: float) -> None:
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
-        self._device = device
+        self.device = device
         self._account = account
         self._work_limit = work_limit
         self._lock = threading.Lock()
         self._cached_bytes = 0
 
     def __missing__(self, encoded: bytes) -> Planned:
-        planned = self._plan(encoded)
+        return self._keep(encoded, self._plan(encoded))
+
+    def fused(self, fusion: Fusion, parts: Sequence[Planned]) -> Planned:
+        return self.get(fusion) or self._keep(fusion, self._plan_fusion(fusion, parts))
+
+    def _keep(self, key: bytes | Fusion, planned: Planned) -> Planned:
         with self._lock:
-            if self.setdefault(encoded, planned) is planned:
+            if self.setdefault(key, planned) is planned:
                 self._charge(planned.cached_bytes)
         self.trim(min(self._account.limit // 16, _MOST_CACHED_BYTES))
         return planned
@@ -101,13 +127,43 @@ class Plans(dict[bytes, Planned]):
         if work > self._work_limit:
             plan = self._refusal(work)
         elif call.primitive is not prims.copy_into:
-            plan = self._device.plan(call.primitive, call.inputs, call.outputs, call.attrs)
+            plan = self.device.plan(call.primitive, call.inputs, call.outputs, call.attrs)
         touched = sum(layout.nbytes for layout in (*call.inputs, *call.outputs))
         touched += plan.temporaries + plan.scratch if plan else 0
         size = _PLAN_BYTES + _BYTES_PER_SIGNATURE_BYTE * len(encoded) + (plan.tables if plan else 0)
         small = touched <= SMALL_BYTES and work <= _SMALL_WORK
-        pace = Pace(self.usage[call.primitive.name], _QUICK_SECONDS if work <= _QUICK_WORK else 0)
-        return Planned(call, plan, small, pace, size)
+        name, role = call.primitive.name, self._role(call) if work <= self._work_limit else None
+        return Planned(call, plan, small, self._pace(name, work), size, name, work, role)
+
+    def _role(self, call: Call) -> Role | None:
+        if len(call.outputs) != 1 or not all(x.size for x in (*call.inputs, *call.outputs)):
+            return None
+        if self.device.is_term(call.primitive, call.inputs, call.outputs[0]):
+            return Role.TERM
+        if call.primitive in _HEADS:
+            return Role.HEAD
+        return Role.TAIL if call.primitive in _TAILS else None
+
+    def _pace(self, name: str, work: int) -> Pace:
+        return Pace(self.usage[name], _QUICK_SECONDS if work <= _QUICK_WORK else 0)
+
+    def _plan_fusion(self, fusion: Fusion, parts: Sequence[Planned]) -> Planned:
+        plan = self.device.plan_fusion(fusion)
+        stages = [stage for stage in (fusion.head, fusion.tail) if stage]
+        names = [term.primitive.name for term in fusion.terms]
+        if len(names) > _MOST_NAMES:
+            names = list(dict.fromkeys(names))
+        if fusion.head:
+            names.insert(0, fusion.head.primitive.name)
+        if fusion.tail:
+            names.append(fusion.tail.primitive.name)
+        # The metrics count it under its head or its tail, or else its first term.
+        work = sum(part.work for part in parts)
+        pace = self._pace((*stages, *fusion.terms)[0].primitive.name, work)
+        small = all(part.small for part in parts) and work <= _SMALL_WORK
+        size = _PLAN_BYTES * (1 + len(parts) // 8) + (plan.tables if plan else 0)
+        role = None if stages else Role.TERM
+        return Planned(parts[-1].call, plan, small, pace, size, "+".join(names), work, role)
 
     def _refusal(self, work: int) -> Plan:
         """A plan that fails as a kernel would, so that the rest of the batch still runs."""

@@ -1,12 +1,13 @@
 """The steps of a job. Each takes all the memory it needs before it writes anything."""
 
+from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Protocol
 
 from opwire.wire.messages import Failure
 from opwire.wire.pieces import pieces_of
-from opwire_kernels.arrays import Array
+from opwire_kernels.arrays import Array, array_over
 from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import block_size
 from opwire_service.engine.buffers import Buffer, Incident, Snapshot, Source
@@ -55,6 +56,13 @@ class _Base:
 
 def abandon(step: Step, incident: Incident) -> None:
     """Leave the marks of a step that failed, or whose input did."""
+    if isinstance(step, Fused):
+        step.salvage(incident)
+        return
+    _mark(step, incident)
+
+
+def _mark(step: Step, incident: Incident) -> None:
     for output in step.outputs:
         output.release()
         output.trouble = incident.failure
@@ -80,7 +88,7 @@ class Compute(_Base):
 
     @property
     def name(self) -> str:
-        return self.planned.call.primitive.name
+        return self.planned.name
 
     @property
     def demand(self) -> int:
@@ -129,6 +137,78 @@ class ComputeInto(Compute):
         self._run_kernel(account, arrays[:-count], out)
 
 
+class ComputeOver(Compute):
+    """Run a kernel into the block of an input that nothing will read again."""
+
+    def __init__(self, compute: Compute, donor: Buffer) -> None:
+        super().__init__(compute.planned, compute.inputs, compute.outputs, compute.site)
+        self._donor = donor
+
+    @property
+    def demand(self) -> int:
+        return 0
+
+    def run(self, account: Account) -> None:
+        arrays, donor, (result,) = list(map(_array_of, self.inputs)), self._donor, self.outputs
+        assert donor.block is not None
+        result.array = array_over(donor.block, result.layout)
+        result.block, donor.block = donor.block, None
+        self._run_kernel(account, arrays, result.array)
+
+
+class Fused(Compute):
+    """Run `whole` in place of `parts`. It falls back on them, so that it fails as they would."""
+
+    def __init__(self, whole: Compute, parts: Sequence["Compute | Write"]) -> None:
+        super().__init__(whole.planned, whole.inputs, whole.outputs, whole.site)
+        self.targets = whole.targets
+        self.whole = whole
+        self._parts = deque(parts)
+        self._starved = False
+        self._current: Step | None = None
+
+    @property
+    def name(self) -> str:
+        return (self._current or self.whole).name
+
+    def run(self, account: Account) -> None:
+        try:
+            return self.whole.run(account)
+        except MemoryError:
+            if not self._starved:  # its job waits for other streams, and tries once more
+                self._starved = True
+                raise
+        for output in self.outputs:
+            output.release()
+        # Each part lets go of the inputs that it is the last to use.
+        self.inputs = ()
+        del self.whole
+        while self._parts:
+            self._current = part = self._parts.popleft()
+            self.site = part.site
+            part.run(account)
+        return None
+
+    def salvage(self, incident: Incident) -> None:
+        """Run the parts that the failure does not reach: a skipped write keeps the old values."""
+        if self._current is not None:
+            _mark(self._current, incident)
+        elif not any(part.targets for part in self._parts):
+            _mark(self, incident)
+            return
+        while self._parts:
+            part = self._parts.popleft()
+            (written,) = (*part.outputs, *part.targets)
+            assert written.buffer is not None
+            try:
+                if any(isinstance(source.trouble, Failure) for source in part.inputs):
+                    _mark(part, incident)
+                else:
+                    part.run(written.buffer.account)
+            except MemoryError:
+                _mark(part, incident)
+
+
 class WatchedCompute(Compute):
     """Run a kernel, and set a flag to 1 if it makes inf or NaN from finite inputs."""
 
@@ -151,6 +231,7 @@ class Write(_Base):
     name = "copy_into"
 
     def __init__(self, planned: Planned, inputs: list[Source], site: int) -> None:
+        self.planned = planned
         self.small = planned.small
         self.pace = planned.pace
         self.inputs = inputs
