@@ -38,7 +38,8 @@ INLINE int has_terms(const formula *f) { return f->table->step_count != 0; }
  * Run r lies at tile + r·tile_pitch, in the result or in scratch, and stands for the result's
  * elements from first + r·row_pitch on, counted in its memory order. For a 16-bit product, pass the
  * float32 sums: they are rounded to its type first, and so are the values. Any shape of tile is
- * right; one of a thousand floats or more hides the cost of the call. It takes 50 KiB of stack. */
+ * right; one of a thousand floats or more hides the cost of the call. It takes 50 KiB of stack.
+ * A formula that has no product only writes the runs. */
 void apply_formula(const formula *f, float *tile, int64_t tile_pitch, int64_t first, int64_t rows,
                    int64_t row_pitch, int64_t length);
 

@@ -44,7 +44,7 @@ void gather_floats(float *to, const void *base, int64_t type, int64_t at, int64_
     const uint16_t *from = (const uint16_t *)base + at;
     FOR_VECTORS(i, n, count, {
         halves h = {0};
-        if (stride == 1 && n == LANES) memcpy(&h, from + i, sizeof h);
+        if (stride == 1) h = load_halves(from + i, n);
         else for (int lane = 0; lane < n; lane++) h[lane] = from[(i + lane) * stride];
         store(to + i, type == FLOAT16 ? from_float16(h) : from_bfloat16(h));
     });
@@ -61,7 +61,7 @@ void scatter_floats(const float *from, void *base, int64_t type, int64_t at, int
     FOR_VECTORS(i, n, count, {
         floats v = load_first(from + i, n);
         halves h = type == FLOAT16 ? to_float16(v) : to_bfloat16(v);
-        if (stride == 1 && n == LANES) memcpy(to + i, &h, sizeof h);
+        if (stride == 1) store_halves(to + i, h, n);
         else for (int lane = 0; lane < n; lane++) to[(i + lane) * stride] = h[lane];
     });
 }

@@ -3,6 +3,8 @@
 #pragma once
 #include "vector.h"
 
+typedef double doubles __attribute__((vector_size(8 * LANES)));
+
 #define POLYNOMIAL(x, ...)                                             \
     ({                                                                 \
         static const float highest_first[] = {__VA_ARGS__};            \
@@ -11,6 +13,11 @@
             value = multiply_add(value, x_, splat(highest_first[k]));  \
         value;                                                         \
     })
+
+/* For a `size` that is not negative. */
+INLINE floats with_sign_of(floats x, floats size) {
+    return (floats)((words)size | ((words)x & 0x80000000));
+}
 
 INLINE floats power_of_two(ints n) { return (floats)((words)(n + 127) << 23); }
 
@@ -37,19 +44,24 @@ INLINE floats exponential(floats x) {
 #endif
 }
 
-/* exp(x) - 1, for x <= 0. */
+/* exp(x) - 1, for x up to 88. */
 INLINE floats negative_expm1(floats x) {
     ints n;
     floats fraction = reduced_expm1(above(splat(-20), x), &n), scale = power_of_two(n);
     return multiply_add(scale, fraction, scale - 1);
 }
 
-INLINE floats logarithm(floats x) {
+/* Writes a positive x as m·2^n with m between sqrt(½) and sqrt(2), and returns m. */
+INLINE floats split_exponent(floats x, floats *n) {
     ints subnormal = x < 0x1p-126f;
-    /* x is m·2^n with m between sqrt(½) and sqrt(2), and log m is 2·atanh((m - 1) / (m + 1)). */
     words bits = (words)choose(subnormal, x * 0x1p23f, x) - 0x3f3504f3;
-    floats n = __builtin_convertvector(((ints)bits >> 23) - (subnormal & 23), floats);
-    floats m = (floats)((bits & 0x7fffff) + 0x3f3504f3), s = (m - 1) / (m + 1);
+    *n = __builtin_convertvector(((ints)bits >> 23) - (subnormal & 23), floats);
+    return (floats)((bits & 0x7fffff) + 0x3f3504f3);
+}
+
+INLINE floats logarithm(floats x) {
+    /* log m is 2·atanh((m - 1) / (m + 1)). */
+    floats n, m = split_exponent(x, &n), s = (m - 1) / (m + 1);
     floats series = s * POLYNOMIAL(s * s, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2);
     floats result = choose(x < INFINITY, multiply_add(n, splat((float)M_LN2), series), x);
     return choose(x > 0, result, choose(x == 0, splat(-INFINITY), splat(NAN)));
@@ -59,7 +71,7 @@ INLINE floats hyperbolic_tangent(floats x) {
     ints n;
     floats fraction = reduced_expm1(2 * below(splat(10), magnitude(x)), &n);
     floats scale = power_of_two(n), expm1 = multiply_add(scale, fraction, scale - 1);
-    return (floats)((words)(expm1 / (expm1 + 2)) | ((words)x & 0x80000000));
+    return with_sign_of(x, expm1 / (expm1 + 2));
 }
 
 INLINE floats sigmoid(floats x) {
@@ -95,7 +107,6 @@ INLINE floats error_function(floats x) {
 
 /* sin(x + quarters·π/2), for |x| below 2^20. */
 INLINE floats turned_sine(floats x, int quarters) {
-    typedef double doubles __attribute__((vector_size(8 * LANES)));
     const floats rounder = splat(0x1.8p23f);
     floats shifted = multiply_add(x, splat((float)M_2_PI), rounder);
     words quadrant = (words)shifted + quarters;

@@ -1,5 +1,7 @@
 """Runs a tuned kernel beside the reference one, with guard regions round everything it is given."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from opwire.prims.layout import strided
@@ -75,6 +77,10 @@ def run_both_ways(plan, call, arrays):
         again = _run(plan._replace(run=packing.run), call, arrays)
         assert [x.tobytes() for x in again] == [x.tobytes() for x in results]
     return results
+
+
+def run_fusion(plan, out, arrays):
+    return _run(plan, SimpleNamespace(outputs=[out]), list(map(_between_guards, arrays)))[0]
 
 
 def assert_agrees_with_reference(primitive, *arrays, order=None, looseness=1, **attrs):

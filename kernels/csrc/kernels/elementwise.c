@@ -25,6 +25,13 @@ KERNEL(convert, convert_plan) {
 
 INLINE floats truth(ints mask) { return (floats)(mask & (ints)splat(1)); }
 
+INLINE floats sign_of(floats x) { return choose(x != x, x, truth(x > 0) - truth(x < 0)); }
+
+INLINE floats whole_below(floats x) {
+    floats whole = nearest_whole(x);
+    return choose(whole > x, whole - 1, whole);
+}
+
 INLINE floats sigmoid_slope_at(floats x) {
     floats small = exponential(-magnitude(x));
     return small / ((1 + small) * (1 + small));
@@ -48,6 +55,13 @@ TERM(as_float16, from_float16(to_float16(a)))
 TERM(as_bfloat16, from_bfloat16(to_bfloat16(a)))
 
 TERM(round, nearest_whole(a))
+TERM(floor, whole_below(a))
+TERM(ceil, -whole_below(-a))
+TERM(trunc, with_sign_of(a, whole_below(magnitude(a))))
+TERM(sign, sign_of(a))
+TERM(isnan, truth(a != a))
+TERM(isinf, truth(magnitude(a) == INFINITY))
+TERM(isfinite, truth(magnitude(a) < INFINITY))
 TERM(log, logarithm(a))
 TERM(abs, magnitude(a))
 TERM(negative, -a)
@@ -89,7 +103,7 @@ TERM(standardize, multiply_add(a - b, c, d))
 /* The tangent times an activation's slope at b, with the parameter c. */
 #define JACOBIAN(name, slope) TERM(name##_slope, a * (slope))
 
-JACOBIAN(abs, choose(b != b, b, truth(b > 0) - truth(b < 0)))
+JACOBIAN(abs, sign_of(b))
 JACOBIAN(exp, exponential(b))
 JACOBIAN(log, 1 / b)
 JACOBIAN(sqrt, 0.5f / square_root(b))

@@ -2,12 +2,15 @@
  *
  * The reduced elements are cut into parts of `part` elements, and the result of part k goes
  * k·part_stride further into `out`, for a second pass to finish. Results are divided by `divisor`.
- * A task is one part of `chunk` kept positions. */
-#include "nest.h"
+ * A task is one part of `chunk` kept positions.
+ *
+ * The elements are those of the first array of `terms`, or if it has any terms, its values, which
+ * are then worked out `ahead` or more at a time. Array number `out` is the output. */
+#include "formula.h"
 
 enum { X, OUT };
 
-PLAN(reduce_plan, const void *x; void *out; int64_t chunk, part, part_stride; double divisor;
+PLAN(reduce_plan, formula terms; int64_t out, ahead, chunk, part, part_stride; double divisor;
      nest kept, reduced;);
 
 typedef floats (*combiner)(floats, floats);
@@ -19,9 +22,30 @@ INLINE double combined(double total, float part, combiner combine) {
     return combine == plus ? total + part : combine(splat((float)total), splat(part))[0];
 }
 
+/* The formula's values that are at hand. */
+typedef struct {
+    BUFFER(values);
+    int64_t begin, end;
+} lookahead;
+
+/* The elements in span `s` of `loops`, moved by span `by` of `outer`. */
+INLINE const float *elements(const reduce_plan *p, const nest *loops, const span *s,
+                             const nest *outer, const span *by, lookahead *w) {
+    if (!has_terms(&p->terms))
+        return fetch(loops, s, X, moved(outer, by, X, p->terms.arrays[0]), w->values);
+    int64_t at = s->at[X] + by->at[X];
+    if (at < w->begin || at + s->length > w->end) {
+        int64_t count = least(most(s->length, p->ahead), p->terms.table->size - at);
+        apply_formula(&p->terms, w->values, count, at, 1, count, count);
+        w->begin = at, w->end = at + count;
+    }
+    return w->values + (at - w->begin);
+}
+
 /* With `columns`, neighbouring results share a vector; else the elements of one result do. */
 INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, float identity, int columns) {
-    BUFFER(input);
+    lookahead input;
+    input.begin = input.end = 0;
     BUFFER(partial);
     double totals[BLOCK];
     int64_t chunks = ceil_div(p->kept.size, p->chunk), part = task / chunks;
@@ -30,7 +54,7 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, float i
         int64_t rows = 0;
         FOR_SPANS(s, &p->reduced, part * p->part, p->part, columns ? 1 : BLOCK) {
             if (columns) {
-                const float *from = fetch(&p->kept, &kept, X, moved(&p->reduced, &s, X, p->x), input);
+                const float *from = elements(p, &p->kept, &kept, &p->reduced, &s, &input);
                 FOR_VECTORS(i, n, kept.length, {
                     floats v = load_first(from + i, n);
                     store(partial + i, rows ? combine(load(partial + i), v) : v);
@@ -39,7 +63,7 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, float i
                 for (int64_t i = rows = 0; i < kept.length; i++)
                     totals[i] = combined(totals[i], partial[i], combine);
             } else {
-                const float *from = fetch(&p->reduced, &s, X, moved(&p->kept, &kept, X, p->x), input);
+                const float *from = elements(p, &p->reduced, &s, &p->kept, &kept, &input);
                 floats result = splat(identity), other = result; /* two in turn hide the latency */
                 FOR_VECTORS(i, n, s.length, {
                     floats next = combine(other, padded(load_first(from + i, n), n, identity));
@@ -50,8 +74,8 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, float i
             }
         }
         for (int64_t i = 0; i < kept.length; i++) partial[i] = (float)(totals[i] / p->divisor);
-        scatter_floats(partial, p->out, p->kept.types[OUT], kept.at[OUT] + part * p->part_stride,
-                       p->kept.strides[0][OUT], kept.length);
+        scatter_floats(partial, p->terms.arrays[p->out], p->kept.types[OUT],
+                       kept.at[OUT] + part * p->part_stride, p->kept.strides[0][OUT], kept.length);
     }
 }
 

@@ -5,3 +5,17 @@
 TERM(erf, error_function(a))
 TERM(sin, sine(a))
 TERM(cos, cosine(a))
+
+INLINE floats exponential_minus_one(floats x) {
+    floats near = negative_expm1(below(splat(20), x));
+    return choose(x == 0, x, choose(x > 20, exponential(x), near));
+}
+
+INLINE floats logarithm_of_one_plus(floats x) {
+    /* The second part makes up for the sum's rounding. */
+    floats sum = 1 + x, lost = choose((sum > 0) & (sum < INFINITY), (x - (sum - 1)) / sum, splat(0));
+    return choose(sum == 1, x, logarithm(sum) + lost);
+}
+
+TERM(expm1, exponential_minus_one(a))
+TERM(log1p, logarithm_of_one_plus(a))

@@ -18,7 +18,7 @@ from opwire_kernels.fusion import Fusion
 _MOST_REGISTERS, _REGISTER_FLOATS, _TILE = 64, 12288, -1
 _TERM_OPERANDS, _BLOCK, _GAP = 4, 1024, 16
 # A result this large would be gone from the cache before it was read, so it is written past it.
-_STREAMING_BYTES = 16 * 2**20
+_STREAMING_BYTES = 32 * 2**20
 # Its blocks are short, so that loads and stores overlap the arithmetic. Both count floats.
 _STREAMING_BLOCK, _PREFETCH = 512, 1024
 # The rows of blocks that gain by being tall.

@@ -7,6 +7,7 @@ from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.elementwise import plan_map
 from opwire_kernels.cpu.formulas import compile_formula
 from opwire_kernels.cpu.nests import NEST_DTYPES
+from opwire_kernels.cpu.reduction import REDUCTIONS
 from opwire_kernels.cpu.terms import CONVERSIONS
 from opwire_kernels.fusion import Fusion, Stage
 from opwire_kernels.table import Plan, Planner, _tables
@@ -34,11 +35,20 @@ def _plan(fusion: Fusion) -> Plan | None:
     if fusion.head is not None:
         return _plan_product(fusion, fusion.head)
     if fusion.tail is not None:
-        return None
+        return _plan_reduction(fusion, fusion.tail)
     # A 16-bit copy keeps every bit, where a pass through float32 would change some NaNs.
     if all(x.primitive in CONVERSIONS and x.dtype is fusion.inputs[0].dtype for x in fusion.terms):
         return None
     return plan_map(fusion)
+
+
+def _plan_reduction(fusion: Fusion, tail: Stage) -> Plan | None:
+    """The loops are those of the reduction alone, so its sums associate as they do there."""
+    x, planner = fusion.result, REDUCTIONS.get(tail.primitive)
+    has_no_gaps = (x.lowest, x.highest) == (0, x.size - 1)
+    if planner is None or not has_no_gaps or (terms := compile_formula(fusion)) is None:
+        return None
+    return planner(x, out=tail.out, terms=terms, **dict(tail.attrs))
 
 
 def _plan_product(fusion: Fusion, head: Stage) -> Plan | None:

@@ -1,22 +1,35 @@
 import math
 from functools import partial
+from typing import Any
 
 from opwire import prims
 from opwire.prims import dtypes
+from opwire.prims.core import Primitive
 from opwire.prims.layout import MAX_RANK, Layout, Shape, dense, strided
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, ceil_div, launch, share
+from opwire_kernels.cpu.formulas import NO_FORMULA
+from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, Formula, ceil_div, launch, share
 from opwire_kernels.cpu.nests import NEST_DTYPES, memory_order, nest
-from opwire_kernels.table import Plan, tuned
+from opwire_kernels.table import Plan, Planner, tuned
 
 # The least that a task takes of a row of columns, so that its reads stay long.
 _LEAST_COLUMNS = 1024
+# A formula's values are worked out this many at a time, where short runs follow each other.
+_AHEAD, _SHORT_RUN = 1024, 128
+_PLAIN = NO_FORMULA._replace(arrays=2)
 
 
 def plan_reduction(
-    kernel: str, x: Layout, *, out: Layout, axes: Shape, divisor: int = 1, split: bool = True
+    kernel: str,
+    x: Layout,
+    *,
+    out: Layout,
+    axes: Shape,
+    divisor: int = 1,
+    split: bool = True,
+    terms: Formula = _PLAIN,
 ) -> Plan | None:
-    """`kernel` is "sum", "max" or "min"."""
+    """`kernel` is "sum", "max" or "min". With `terms`, it reduces their values, which lie as `x`."""
     order = memory_order(x)
     partial_out = dense(dtypes.float32, out.shape)
     kept_axes = [axis for axis in order if axis not in axes]
@@ -29,10 +42,17 @@ def plan_reduction(
     name = f"{kernel}_{'columns' if columns else 'rows'}"
     chunk, tasks = share(kept.size, reduced.size, _LEAST_COLUMNS if columns else 1)
     parts = min(4 * THREADS // tasks, x.size // (4 * GRAIN * tasks), reduced.size // 16)
-    fields = {"chunk": chunk, "reduced": reduced.packed, "part_stride": out.size}
+    inner = kept if columns else reduced
+    run_length, (run_step, *_) = inner.loops[0]
+    ahead = _AHEAD if run_length < _SHORT_RUN else 0
+    if terms is not _PLAIN and (run_step != 1 or (ahead and len(inner.loops) > 1)):
+        return None
+    fields: dict[str, Any] = {"chunk": chunk, "reduced": reduced.packed, "part_stride": out.size}
+    fields |= {"terms": terms, "out": terms.arrays - 1, "ahead": ahead}
+    cost = x.size * (1 + terms.cost)
     if parts < 2 or not split:
         whole = {"part": reduced.size, "divisor": divisor, "kept": kept.packed}
-        return Plan(launch(name, tasks, x.size, **whole, **fields))
+        return Plan(launch(name, tasks, cost, **whole, **fields))
 
     # Too few results to keep the threads busy: reduce parts of each, then reduce those.
     part = ceil_div(reduced.size, parts)
@@ -42,26 +62,30 @@ def plan_reduction(
     if partials is None or into_partials is None:
         return None
     first = launch(
-        name, tasks * parts, x.size, part=part, divisor=divisor, kept=into_partials.packed, **fields
+        name, tasks * parts, cost, part=part, divisor=divisor, kept=into_partials.packed, **fields
     )
     lifted = strided(out.dtype, (1, *out.shape), (0, *out.strides))
     second = plan_reduction(kernel, partials, out=lifted, axes=(0,), split=False)
     if second is None:
         return None
 
-    def run(x: Array, *, out: Array, scratch: Array) -> None:
-        first(x, scratch)
+    def run(*arrays: Array, out: Array, scratch: Array) -> None:
+        first(*arrays, scratch)
         second.run(scratch, out)
 
     return Plan(run, partials.nbytes)
 
 
-@tuned(prims.reduce_mean)
-def _mean(x: Layout, *, out: Layout, axes: Shape) -> Plan | None:
+def _mean(x: Layout, *, out: Layout, axes: Shape, terms: Formula = _PLAIN) -> Plan | None:
     count = math.prod(x.shape[axis] for axis in axes)
-    return plan_reduction("sum", x, out=out, axes=axes, divisor=count)
+    return plan_reduction("sum", x, out=out, axes=axes, divisor=count, terms=terms)
 
 
-tuned(prims.reduce_sum)(partial(plan_reduction, "sum"))
-tuned(prims.reduce_max)(partial(plan_reduction, "max"))
-tuned(prims.reduce_min)(partial(plan_reduction, "min"))
+REDUCTIONS: dict[Primitive, Planner] = {
+    prims.reduce_sum: partial(plan_reduction, "sum"),
+    prims.reduce_mean: _mean,
+    prims.reduce_max: partial(plan_reduction, "max"),
+    prims.reduce_min: partial(plan_reduction, "min"),
+}
+for _primitive, _planner in REDUCTIONS.items():
+    tuned(_primitive)(_planner)

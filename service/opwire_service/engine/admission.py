@@ -3,12 +3,14 @@
 from collections import ChainMap
 from collections.abc import Sequence
 from operator import attrgetter
+from weakref import WeakKeyDictionary, WeakSet
 
 from opwire.prims import dtypes
 from opwire.prims.layout import dense
 from opwire.wire.calls import layout_from
 from opwire.wire.errors import InvalidRequestError, LimitError
 from opwire.wire.messages import MAX_INLINE_BYTES, MAX_OPERANDS, NULL_SIGNATURES, Batch
+from opwire_service.engine.buffers import Buffer
 from opwire_service.engine.instructions import refuse_if_malformed, step_of, writable
 from opwire_service.engine.planner import improved
 from opwire_service.engine.plans import Planned, Plans
@@ -26,6 +28,7 @@ from opwire_service.engine.steps import (
 
 _FLAG = dense(dtypes.float32, ())
 _is_small = attrgetter("small")
+_programs: WeakKeyDictionary[Registry, WeakSet[Program]] = WeakKeyDictionary()
 
 
 def admit(
@@ -53,6 +56,7 @@ def admit(
         ]
         for program in programs:
             program.enter(registry)
+            _programs.setdefault(registry, WeakSet()).add(program)
             steps.append(Define(program))
         if batch.overflow_flag is not None:
             flag = writable(registry.resolve(batch.overflow_flag, _FLAG))
@@ -74,9 +78,16 @@ def admit(
     if flag is not None:
         steps = [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
     elif batch.free and len(replays) < len(batch.instructions) and not all(map(_is_small, steps)):
-        freed = {registry.buffers[handle] for handle in batch.free if handle in registry.buffers}
-        steps = improved(steps, freed, plans, eager=True)
+        steps = improved(steps, _dead(batch, registry), plans, eager=True)
     return steps, replays
+
+
+def _dead(batch: Batch, registry: Registry) -> set[Buffer]:
+    """The buffers that the batch frees, but for those that a program keeps."""
+    dead = {registry.buffers[handle] for handle in batch.free if handle in registry.buffers}
+    for program in _programs.get(registry, ()):
+        dead -= dead & program.captured_set
+    return dead
 
 
 def _too_many(operands: int) -> LimitError:

@@ -13,7 +13,8 @@ from opwire_service.engine.dataflow import Dataflow, Node, coincide, held, lie_a
 from opwire_service.engine.plans import Plans, Role
 from opwire_service.engine.steps import Compute, ComputeInto, Fused
 
-_MOST_MEMBERS = 64
+# Half of it, the next size tried, leaves room for an operand for each term in 32 arrays.
+_MOST_MEMBERS = 60
 
 
 def fuse(root: Node, flow: Dataflow, plans: Plans) -> tuple[Fused, list[Node]] | None:
@@ -106,7 +107,9 @@ class _Assembly:
                 self._numbers[node] = self._operand(node, 1)
             elif node.role is Role.TERM:
                 self._numbers[node] = ~len(self._terms)
-                self._terms.append((node, [self._operand(node, k) for k in range(len(node.makers))]))
+                self._terms.append(
+                    (node, [self._operand(node, k) for k in range(len(node.makers))])
+                )
 
     def _operand(self, node: Node, position: int) -> int:
         maker = node.makers[position]
@@ -119,7 +122,11 @@ class _Assembly:
             assert reshaped is not None
             assert source.buffer is not None
             source, layout = View(source.buffer, reshaped, offset_of(held(source))), reshaped
-        key = source if isinstance(source, Constant) else (source.buffer, layout, offset_of(held(source)))
+        key = (
+            source
+            if isinstance(source, Constant)
+            else (source.buffer, layout, offset_of(held(source)))
+        )
         if key not in self._numbers:
             self._numbers[key] = len(self._layouts)
             self._layouts.append(layout)
@@ -155,7 +162,9 @@ class _Assembly:
         for node, operands in self._terms:
             call = node.step.planned.call
             numbers = tuple([k if k >= 0 else count + ~k for k in operands])
-            terms.append(Term(call.primitive, numbers, call.outputs[0].dtype, (*call.attrs.items(),)))
+            terms.append(
+                Term(call.primitive, numbers, call.outputs[0].dtype, (*call.attrs.items(),))
+            )
         root = self._members[-1]
         head = self._head and _stage(self._head)
         tail = _stage(root) if root.role is Role.TAIL else None

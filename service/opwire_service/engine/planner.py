@@ -77,7 +77,13 @@ def _reuse_blocks(steps: list[Step], dead: Collection[Buffer]) -> list[Step]:
 def _over_an_input(step: Compute, spare: set[Buffer]) -> Compute:
     plan = step.planned.plan
     # Once it has the block, nothing may fail.
-    if step.planned.role is not Role.TERM or step.targets or not plan or plan.scratch or plan.temporaries:
+    if (
+        step.planned.role is not Role.TERM
+        or step.targets
+        or not plan
+        or plan.scratch
+        or plan.temporaries
+    ):
         return step
     (result,) = step.outputs
     for source in step.inputs:

@@ -73,7 +73,7 @@ class Role(Enum):
 
 
 class Planned(NamedTuple):
-    # For a fusion, the last of its calls.
+    # For a fusion, the costliest of its calls.
     call: Call
     # None for `copy_into`, which the engine carries out itself, and for a declined fusion.
     plan: Plan | None
@@ -163,7 +163,8 @@ class Plans(dict[bytes | Fusion, Planned]):
         small = all(part.small for part in parts) and work <= _SMALL_WORK
         size = _PLAN_BYTES * (1 + len(parts) // 8) + (plan.tables if plan else 0)
         role = None if stages else Role.TERM
-        return Planned(parts[-1].call, plan, small, pace, size, "+".join(names), work, role)
+        call = max(parts, key=lambda part: part.work).call
+        return Planned(call, plan, small, pace, size, "+".join(names), work, role)
 
     def _refusal(self, work: int) -> Plan:
         """A plan that fails as a kernel would, so that the rest of the batch still runs."""

@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.layout import dense
+from opwire_kernels.cpu import formulas
+from opwire_kernels.devices import open_device
+from opwire_kernels.fusion import Fusion, Stage, Term
+from tests.kernels.guarded import (
+    assert_agrees_with_reference,
+    layout_of,
+    random_array,
+    run_fusion,
+    run_tuned,
+)
+
+SPECIAL = np.array([0, np.inf, np.nan, 1, 1e-45, 1e-30, 3e38, 0.5, 0.7, 2.5, 88.5, 2**23], "f")
+VALUES = np.concatenate([SPECIAL, -SPECIAL, np.linspace(-30, 30, 2001, dtype="f") ** 3 / 900])
+
+
+def assert_close(got, exact, ulps):
+    with np.errstate(all="ignore"):
+        expected = exact.astype(np.float32)
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(expected))
+    got, expected = got[got == got], expected[got == got]
+    np.testing.assert_array_equal(np.signbit(got), np.signbit(expected))
+    np.testing.assert_array_max_ulp(got, expected, ulps)
+
+
+@pytest.mark.parametrize(
+    ("name", "ulps"),
+    [("floor", 0), ("ceil", 0), ("trunc", 0), ("sign", 0), ("expm1", 4), ("log1p", 4)],
+)
+def test_functions_at_special_and_plain_values(name, ulps):
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(VALUES.astype(np.float64))
+    assert_close(*run_tuned(getattr(prims, name), VALUES), exact, ulps)
+
+
+@pytest.mark.parametrize("primitive", [prims.isnan, prims.isinf, prims.isfinite])
+def test_classes_of_values(primitive):
+    assert_agrees_with_reference(primitive, VALUES)
+
+
+@pytest.mark.parametrize(
+    "exponent", [0, 1, 2, 3, 7, -1, -2, 0.5, -0.5, 1.5, 0.01, 65, -66, 1e30, np.inf, np.nan]
+)
+def test_powers_with_one_exponent(exponent):
+    power = np.array(exponent, np.float32)
+    with np.errstate(all="ignore"):  # with an array of exponents, NumPy takes no short cut
+        exact = np.power(VALUES.astype(np.float64), np.full(VALUES.shape, power, np.float64))
+    assert_close(*run_tuned(prims.pow, VALUES, power), exact, 1)
+
+
+def test_powers_that_are_exact():
+    (got,) = run_tuned(prims.pow, np.arange(200, dtype="f") ** 2, np.array(1.5, "f"))
+    np.testing.assert_array_equal(got, np.arange(200) ** 3)
+
+
+def chain(arrays, result, tail=None):
+    """max(a · b, c) - a, in which NumPy rounds each term as a formula must."""
+    dtype = result.dtype
+    terms = (
+        Term(prims.multiply, (0, 1), dtype),
+        Term(prims.maximum, (3, 2), dtype),
+        Term(prims.subtract, (4, 0), dtype),
+    )
+    a, b, c = arrays
+    return Fusion(tuple(map(layout_of, arrays)), terms, result, tail=tail), np.maximum(a * b, c) - a
+
+
+def random_case(seed):
+    rng = np.random.default_rng(seed)
+    shape = [(3, 70, 7, 7), (130, 90), (5000,), (2, 3, 2100), (900, 3)][seed % 5]
+    dtype = [dtypes.float32, dtypes.float16, dtypes.bfloat16][seed % 3]
+    shapes = [shape, *([int(rng.choice([1, n])) for n in shape] for _ in range(2))]
+    order = tuple(map(int, rng.permutation(len(shape))))
+    arrays = [random_array(rng, shapes[k], dtype) for k in rng.permutation(3)]
+    return rng, arrays, dense(dtype, shape, order)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_chains_on_any_layout(monkeypatch, streaming):
+    if streaming:
+        monkeypatch.setattr(formulas, "_STREAMING_BYTES", 0)
+    for seed in range(60):
+        _, arrays, result = random_case(seed)
+        fusion, expected = chain(arrays, result)
+        got = run_fusion(open_device("cpu").plan_fusion(fusion), result, arrays)
+        np.testing.assert_array_equal(got, expected, f"seed {seed}", strict=True)
+
+
+def test_a_reduction_of_a_chain_associates_as_it_does_alone():
+    taken = 0
+    for seed in range(90):
+        rng, arrays, result = random_case(seed)
+        axes = tuple(axis for axis in range(result.ndim) if rng.random() < 0.6)
+        (spec,) = prims.reduce_sum.infer([result.spec], {"axes": axes})
+        tail = Stage(prims.reduce_sum, (result,), dense(*spec), (("axes", axes),))
+        device = open_device("cpu")
+        if plan := device.plan_fusion(chain(arrays, result, tail)[0]):
+            taken += 1
+            values = run_fusion(device.plan_fusion(chain(arrays, result)[0]), result, arrays)
+            (expected,) = run_tuned(prims.reduce_sum, values, axes=axes)
+            np.testing.assert_array_equal(run_fusion(plan, tail.out, arrays), expected)
+    assert taken > 45
