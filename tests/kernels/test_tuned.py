@@ -65,6 +65,8 @@ def test_elementwise(seed):
             inputs = (
                 (x,) if primitive.rule.__code__.co_argcount == 1 else (x, y) if seed % 3 else (y, x)
             )
+            if primitive is prims.pow:  # its kernel takes one exponent
+                inputs = (x, np.array(seed % 4 + 0.5 * (seed % 3), dtype))
             assert_agrees_with_reference(primitive, *inputs, order=some_order(rng, len(shape)))
 
 
