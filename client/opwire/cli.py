@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import time
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from opwire.wire.units import format_bytes
 
 Answer = TypeVar("Answer")
 
-_SERVER_COMMANDS = ("demo", "serve", "token")
+_SERVER_COMMANDS = ("demo", "pool", "serve", "token")
 
 
 class _Commands(click.Group):
@@ -62,10 +63,10 @@ _url_option = click.option(
 )
 
 
-def _ask(url: str, path: str, answer: type[Answer]) -> Answer:
+def _ask(url: str, path: str, answer: type[Answer], method: str = "GET") -> Answer:
     try:
         with closing(Rest(url, None)) as rest:
-            return rest.call("GET", path, answer)
+            return rest.call(method, path, answer)
     except (OpwireError, ValueError) as error:
         raise click.ClickException(str(error)) from None
 
@@ -83,6 +84,20 @@ def status(url: str, as_json: bool) -> None:
     for name, value in figures.items():
         label = name.removesuffix("_bytes").replace("_", " ")
         click.echo(f"{label:<16} {format_bytes(value) if name.endswith('_bytes') else value}")
+
+
+@main.command()
+@_url_option
+@click.option("--wait", is_flag=True, help="Return once its last context has ended.")
+@click.option("--undo", is_flag=True, help="Have it open new contexts again.")
+def drain(url: str, wait: bool, undo: bool) -> None:
+    """Have a server open no new contexts. It goes on serving those that it has."""
+    if wait and undo:
+        raise click.UsageError("give --wait or --undo, not both")
+    contexts = _ask(url, "/v1/drain", Status, "DELETE" if undo else "PUT").contexts
+    click.echo(f"{url} takes {'' if undo else 'no '}new contexts, and has {contexts} open")
+    while wait and _ask(url, "/v1/status", Status).contexts:
+        time.sleep(1)
 
 
 @main.command()

@@ -21,7 +21,11 @@ def _cgroup_limits(name: str) -> Iterator[list[int]]:
 def usable_cpus() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = (math.ceil(quota / period) for quota, period in _cgroup_limits("cpu.max"))
-    return min([cpus or 1, *quotas])
+    # For a scheduler, such as Ray, that reserves cores and does not enforce it.
+    given = os.environ.get("OPWIRE_THREADS") or str(cpus or 1)
+    if not given.isdecimal() or int(given) < 1:
+        raise ValueError(f"OPWIRE_THREADS is {given!r}; expected a whole number from 1 up")
+    return min([cpus or 1, int(given), *quotas])
 
 
 def usable_memory() -> int:

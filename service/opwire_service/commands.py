@@ -1,5 +1,6 @@
 """The subcommands of `opwire` that need the server's packages."""
 
+import importlib.util
 import os
 import signal
 import sys
@@ -147,6 +148,38 @@ def list_tenants(state_dir: str | None) -> None:
         for name, tenant in sorted(tenants.read().items()):
             quota, disk = (format_bytes(n) if n else "server's" for n in tenant.limits[:2])
             click.echo(f"{name}: quota {quota}, disk quota {disk}, {tenant.contexts} contexts")
+
+
+@click.command()
+@click.option("--ray", "address", required=True, help="A running cluster: HOST:PORT, or auto.")
+@click.option("--nodes", type=click.IntRange(1), required=True, help="How many nodes to run.")
+@click.option("--cpus", type=click.IntRange(1), default=1, help="Each node's cores.  [default 1]")
+@click.option(
+    "--memory",
+    type=_size,
+    metavar="SIZE",
+    default="2GiB",
+    help="Each node's memory, of which tensors get 3/4.  [default 2GiB]",
+)
+@click.option(
+    "--gpus", type=click.FloatRange(0, 1), default=0, help="Each node's GPU: 1, or a share of one."
+)
+@_flags("port", "state_dir", "lease", "max_lease", "disk_quota", "work_limit", "log_level")
+def pool(address: str, nodes: int, cpus: int, memory: int, gpus: float, **flags: Any) -> None:
+    """Run nodes on a Ray cluster until SIGINT or SIGTERM, and print what to give `connect`.
+
+    They listen on consecutive ports from --port. Every machine must have opwire installed, and
+    --state-dir must be one folder that all of them share.
+    """
+    # Ray would start a cluster of its own for these, and that asks hosts outside the machine.
+    if address.strip() in ("", "local"):
+        raise click.BadParameter("expected a running cluster; see `ray start`", param_hint="--ray")
+    if importlib.util.find_spec("ray") is None:
+        raise click.ClickException("`opwire pool` needs Ray; install opwire with the extra [ray]")
+    with _settings(flags) as settings:
+        from opwire_service import ray_pool  # noqa: PLC0415
+
+        ray_pool.run(address, nodes, ray_pool.Share(cpus, memory, gpus), settings)
 
 
 @click.command()

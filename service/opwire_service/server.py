@@ -42,15 +42,15 @@ class _Server(uvicorn.Server):
         self._drain_seconds = drain_seconds
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if sig == signal.SIGTERM and not self._state.draining:
-            self._state.draining = True
+        if sig == signal.SIGTERM and not self._state.stopping:
+            self._state.stopping = True
             self._drain_until = time.monotonic() + self._drain_seconds
         else:
             super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
         self._directory.refresh()  # or a revoked tenant's open sockets would go on working
-        if self._state.draining and (self._engine.is_quiet or time.monotonic() > self._drain_until):
+        if self._state.stopping and (self._engine.is_quiet or time.monotonic() > self._drain_until):
             return True
         return await super().on_tick(counter)
 

@@ -48,6 +48,7 @@ def connect(
     silence. `ca`, or else OPWIRE_CA, is a PEM file of the authorities to trust for HTTPS.
     `shared_memory` False, or else OPWIRE_SHARED_MEMORY=0, keeps large tensors on the network
     even where the server is this user's own on this machine.
+    If `url` lists several servers, separated by commas, the one with the fewest contexts is used.
     """
     if lease is not None and not lease >= 1:
         raise ValueError(f"opwire.connect: lease is {lease}; expected 1 second or more")
@@ -59,6 +60,10 @@ def connect(
             f"opwire.connect: got {', '.join(engine_settings)} with a server's address; "
             "a server takes its settings from `opwire serve`"
         )
+    elif "," in url:
+        from opwire.runtime.nodes import open_on_lightest  # noqa: PLC0415
+
+        context = Context(open_on_lightest(url, token, transport, lease, ca, shared_memory))
     else:
         from opwire.runtime.remote import RemoteTransport  # noqa: PLC0415  (httpx loads slowly)
 

@@ -33,7 +33,7 @@ class AuthenticationError(OpwireError, code="unauthenticated", status=401):
 
 
 class ForbiddenError(OpwireError, code="forbidden", status=403):
-    """The request came from a web page that the server's operator has not listed."""
+    """The request came from a web page that is not listed, or needs the operator's token."""
 
 
 class NotFoundError(OpwireError, LookupError, code="not_found", status=404):

@@ -17,6 +17,7 @@ from opwire_service.api import (
     metrics,
     ops,
     overview,
+    pool,
     published,
     socket,
     status_page,
@@ -40,9 +41,9 @@ async def live() -> dict[str, bool]:
 
 @health.get("/health/ready", openapi_extra={"security": []})
 async def ready(request: Request, response: Response) -> dict[str, bool]:
-    """Whether it opens new contexts: 503 once it has begun to stop."""
-    response.status_code = 503 if request.app.state.draining else 200
-    return {"ready": not request.app.state.draining}
+    """Whether it opens new contexts: 503 once it is drained, or has begun to stop."""
+    response.status_code = 200 if pool.takes_contexts(request) else 503
+    return {"ready": pool.takes_contexts(request)}
 
 
 @health.get("/v1/status", **described(answer=Status))
@@ -78,12 +79,13 @@ def create_app(engine: Engine, directory: Directory, origins: Sequence[str]) -> 
         ),
     )
     app.state.engine = engine
-    app.state.draining = False
     app.state.rings = Rings(directory)
+    app.state.stopping = app.state.drained = False
     app.state.census_turns = defaultdict(asyncio.Lock)
     for routes in (contexts, socket, transfers, ops, published, metrics, overview, status_page):
         app.include_router(routes.router)
     app.include_router(health)
+    app.include_router(pool.router)
     app.add_middleware(Gate, directory=directory, origins=origins)
     if origins:
         app.add_middleware(

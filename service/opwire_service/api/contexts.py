@@ -16,7 +16,7 @@ from opwire.wire.messages import (
     OpenContext,
     Replies,
 )
-from opwire_service.api import intake
+from opwire_service.api import intake, pool
 from opwire_service.api.codec import declared_size, read_message, respond
 from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.loop import on_this_loop
@@ -39,9 +39,9 @@ async def open_context(request: Request) -> Response:
             f"the client speaks protocol {wanted.protocol} and this server {PROTOCOL_VERSION}; "
             "upgrade the older of the two"
         )
-    if request.app.state.draining:
-        raise ServerUnreachableError("the server is stopping, and opens no new contexts")
-    session = tenancy_of(request).open(wanted.lease)
+    if not pool.takes_contexts(request):
+        raise ServerUnreachableError("the server is drained or stopping, and opens no new contexts")
+    session = tenancy_of(request).open(wanted.lease, pool.id_suffix(request))
     info = engine_of(request).describe(session.context)
     info.ring = request.app.state.rings.name(request.scope["server"][1])
     return respond(request.headers, info, 201)

@@ -18,7 +18,7 @@ from opwire_service.engine.tenancy import Tenancy
 log = logging.getLogger("opwire")
 
 # These carry no data and no figures.
-PUBLIC_PATHS = frozenset({"/", "/health/live", "/health/ready", "/openapi.json"})
+PUBLIC_PATHS = frozenset({"/", "/health/live", "/health/ready", "/health/pool", "/openapi.json"})
 
 # Each context may hold a WebSocket and a request; these are for everything else.
 _SPARE_CONNECTIONS = 64

@@ -20,6 +20,7 @@ from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.inline_tensors import Encoding
 from opwire_service.api.loop import in_thread
 from opwire_service.api.openapi import described
+from opwire_service.api.pool import require_routed
 from opwire_service.engine.engine import Engine
 from opwire_service.engine.tenancy import Tenancy
 
@@ -65,6 +66,7 @@ def _call(
         with tenancy.account.reserving() as reserve:
             reserve(decoded_bytes(body, msgpack=msgpack))
             call = FunctionCall.model_validate(decode(body, dict, msgpack=msgpack))
+            require_routed(headers, call.context or "")
             raw = call.encoding == "data" and accepts_msgpack(headers)
             encoding: Encoding = "bytes" if raw else call.encoding
             with Invocation(engine, tenancy, call, reserve) as invocation:

@@ -62,7 +62,7 @@ class Tenancy:
         context = context or Context(*parts, self._settings.lease)
         return Session(context, self.scheduler)
 
-    def open(self, lease: float | None = None) -> Session:
+    def open(self, lease: float | None = None, id_suffix: str = "") -> Session:
         """A session that the tenant reaches by its context's id, until its lease runs out."""
         longest = max(self._settings.max_lease, self._settings.lease)
         if lease is not None and lease > longest:
@@ -71,6 +71,7 @@ class Tenancy:
             if len(self.sessions) >= self.limits.contexts:
                 raise LimitError(f"{self.limits.contexts} contexts are open already; close one")
             session = self.new_session()
+            session.context.id += id_suffix
             session.context.lease = lease or session.context.lease
             self.sessions[session.context.id] = session
         log.info("context opened", extra={"tenant": self.name, "context": session.context.label})

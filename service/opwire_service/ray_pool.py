@@ -1,0 +1,112 @@
+"""Nodes as Ray actors. Ray places and restarts them, and clients talk to them directly."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayActorError
+from ray.util.placement_group import placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from opwire.wire.units import format_bytes
+from opwire_service.process import local_server
+from opwire_service.settings import ServerSettings
+
+_PATIENCE_SECONDS = 10
+_POLL_SECONDS = 1.0
+
+
+class Share(NamedTuple):
+    """What Ray reserves for each node."""
+
+    cpus: int
+    memory: int
+    gpus: float
+
+
+class Node:
+    """An actor that lives exactly as long as its server, which needs a process to itself."""
+
+    def __init__(self, port: int, environment: dict[str, str]) -> None:
+        flags = (f"--host={ray.util.get_node_ip_address()}", f"--port={port}")
+        self._running = ExitStack()
+        self._server = self._running.enter_context(local_server(*flags, env=environment))
+        threading.Thread(target=self._die_with_server, daemon=True).start()
+
+    def url(self) -> str:
+        return self._server.url
+
+    def _die_with_server(self) -> None:
+        self._server.process.wait()
+        os._exit(1)  # Ray restarts an actor that crashes, and not one that exits cleanly
+
+
+def run(address: str, count: int, share: Share, settings: ServerSettings) -> None:
+    """Keep `count` nodes running until SIGINT or SIGTERM. Ray ends them with this process."""
+    if settings.port + count > 2**16:
+        raise ValueError(f"{count} ports from {settings.port} go past 65535; choose a lower --port")
+    environment = _environment(share, settings)
+    ray.init(address=address, logging_level="warning")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    group = _reserve(count, share)
+    actor: Any = ray.remote(Node)
+    nodes = [
+        actor.options(
+            num_cpus=share.cpus,
+            memory=share.memory,
+            num_gpus=share.gpus,
+            max_restarts=-1,
+            max_task_retries=-1,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+        ).remote(settings.port and settings.port + index, environment)
+        for index in range(count)
+    ]
+    token_source = "OPWIRE_TOKEN" if settings.token else settings.token_file
+    try:
+        with suppress(KeyboardInterrupt):
+            _follow(nodes, f"  clients need the token in {token_source}")
+    except RayActorError as error:
+        raise OSError(f"a node could not start: {error}") from None
+
+
+def _environment(share: Share, settings: ServerSettings) -> dict[str, str]:
+    passed_on = {"lease", "max_lease", "disk_quota", "work_limit", "log_level", "allow_origin"}
+    values = settings.model_dump(include=passed_on) | {
+        "token": settings.resolve_token(),
+        "state_dir": settings.state_dir.absolute(),
+        "threads": share.cpus,
+        "memory_limit": share.memory * 3 // 4,
+        # Ray hides every GPU from an actor but its own.
+        "device": "cuda:0" if share.gpus else settings.device,
+    }
+    return {f"OPWIRE_{name.upper()}": str(value) for name, value in values.items()}
+
+
+def _reserve(count: int, share: Share) -> Any:
+    """A place for each node. It restarts there, so its address lasts as long as its machine."""
+    bundle = {"CPU": share.cpus, "memory": share.memory, "GPU": share.gpus}
+    group = placement_group([bundle] * count, strategy="SPREAD")
+    if not group.wait(_PATIENCE_SECONDS):
+        print(
+            f"waiting until the cluster has room for {count} nodes, each with {share.cpus} CPUs, "
+            f"{format_bytes(share.memory)} and {share.gpus:g} GPUs",
+            file=sys.stderr,
+        )
+    return group
+
+
+def _follow(nodes: list[Any], note: str) -> None:
+    """Print the nodes' addresses, and again whenever one has moved."""
+    printed: list[str] = []
+    while True:
+        # Asking a node that is being restarted waits for its successor.
+        urls = ray.get([node.url.remote() for node in nodes])
+        if urls != printed:
+            print(f"opwire is serving at {','.join(urls)}\n{note}", flush=True)
+            printed = urls
+        time.sleep(_POLL_SECONDS)
