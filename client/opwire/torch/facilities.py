@@ -117,10 +117,12 @@ def register() -> None:
     if not torch.cuda.is_available():  # then `DataParallel` chooses this device, and calls these
         vars(torch._C).update(_scatter=_scatter, _gather=_gather)
     vars(torch)["Generator"] = Generator
-    _device_constructors()  # `with torch.device` remembers these, and must know the originals
+    # `with torch.device` knows factories by identity. It meets the originals, and Dynamo these.
+    constructors = _device_constructors()
     for name in _FACTORIES:
         vars(torch)[name] = factory = _pinning(getattr(torch, name))
         factory.__qualname__ = name  # by which pickle finds it
+        constructors.add(factory)
     methods = {
         "pin_memory": _pin_memory,
         "is_pinned": _is_pinned,

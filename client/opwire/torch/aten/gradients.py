@@ -88,32 +88,35 @@ def pulled_back(function: Function, grad: Any, *inputs: Tensor) -> Any:
 
 
 def differentiated(
-    function: Function, *inputs: torch.Tensor, constants: Tensors = (), like: Function | None = None
+    function: Function,
+    *inputs: torch.Tensor,
+    constants: Tensors = (),
+    gradients: Function | None = None,
 ) -> Any:
     """Call a pure function of opwire tensors on PyTorch's, with derivatives of every order.
 
-    `constants` are further arguments, which have none. The derivatives are those of `like`, if it
-    is given: an equal function that is cheaper to differentiate.
+    `constants` are further arguments, which have none. `gradients` takes the place of the
+    function's own rules: it gets the result's gradient, and then the same arguments.
     """
 
     def results() -> Any:
         return raised(call_lowering(function, (*inputs, *constants), {}))
 
+    def pull(grads: Tensors, saved: Tensors) -> Any:
+        transposed = gradients or partial(_recomputed, function, len(grads), varying)
+        pulled = differentiated(transposed, *grads, *saved[:varying], constants=saved[varying:])
+        return pulled if isinstance(pulled, tuple) else [pulled]
+
+    varying = len(inputs)
     # The shorter way would drop a tangent.
     if forward_ad._current_level >= 0 or _wants_derivative(inputs):
-        pull = partial(_recomputed, like or function, len(inputs))
         return recorded(results, pull, (*inputs, *constants), inputs)
     return results()
 
 
-def _recomputed(function: Function, varying: int, grads: Tensors, saved: Tensors) -> Any:
-    count = len(grads)
-
-    def transposed(*operands: Tensor) -> Any:
-        grad = operands[0] if count == 1 else operands[:count]
-        inputs, constants = operands[count:][:varying], operands[count:][varying:]
-        results = tuple(pulled_back(lambda *xs: function(*xs, *constants), grad, *inputs))
-        return results[0] if len(results) == 1 else results
-
-    results = differentiated(transposed, *grads, *saved[:varying], constants=saved[varying:])
-    return results if isinstance(results, tuple) else [results]
+def _recomputed(function: Function, count: int, varying: int, *operands: Tensor) -> Any:
+    """The operands are `count` gradients, `varying` inputs and the constants."""
+    grad = operands[0] if count == 1 else operands[:count]
+    inputs, constants = operands[count:][:varying], operands[count:][varying:]
+    results = tuple(pulled_back(lambda *xs: function(*xs, *constants), grad, *inputs))
+    return results[0] if len(results) == 1 else results

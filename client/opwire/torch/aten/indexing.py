@@ -24,6 +24,8 @@ _MODES: dict[str, ScatterMode] = {
     "sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul",
     "amax": "max", "amin": "min",
 }  # fmt: skip
+# Among PyTorch's numbers for a loss's reduction.
+_MEAN = 1
 
 
 def checked(index: Tensor, count: int) -> Tensor:
@@ -132,6 +134,18 @@ def _embedding_backward(
     if padding_idx >= 0:
         total[padding_idx] = 0
     return cast(total, grad.dtype)
+
+
+@lowering("nll_loss_backward")
+def _nll_loss_backward(grad: Tensor, x: Tensor, target: Tensor, *rest: Any) -> Tensor:
+    """One pass over the scores, of which a language model has very many."""
+    weight, reduction, ignored, total_weight = rest
+    counts = target.reshape(-1, 1) != ignored
+    classes = checked(xp.where(counts, cast(target, dtypes.int64).reshape(-1, 1), 0), x.shape[-1])
+    slopes = -(grad / total_weight if reduction == _MEAN else grad).reshape(-1, 1)
+    slopes = xp.where(counts, slopes if weight is None else slopes * weight[classes], 0)
+    blank = xp.broadcast_to(filler(0, x.dtype), (len(classes), x.shape[-1]))
+    return xp.scatter_along_axis(blank, classes, slopes, 1).reshape(x.shape)
 
 
 def _corner(name: str, x: Tensor, shape: Shape, whole_axis: int | None = None) -> Tensor:

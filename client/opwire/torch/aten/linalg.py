@@ -14,8 +14,8 @@ from opwire.prims import dtypes
 from opwire.prims.core import require_dtype, require_same_dtype
 from opwire.prims.fft import OPPOSITE_NORM
 from opwire.prims.layout import Shape
-from opwire.torch.aten.gradients import differentiated
-from opwire.torch.aten.table import composite, lowering
+from opwire.torch.aten.gradients import differentiated, is_fake
+from opwire.torch.aten.table import aten, composite, lowering
 
 # How PyTorch numbers the scalings, under the names that a forward transform gives them.
 _NORMS = ("backward", "ortho", "forward")
@@ -44,16 +44,22 @@ def _solve(a: Tensor, b: Tensor, left: bool = True) -> Tensor:
 
 @composite("linalg_det")
 def _det(a: torch.Tensor) -> Any:
+    if is_fake(a):
+        return aten.linalg_det.default.decompose(a)
     return differentiated(partial(bind, prims.det), a)
 
 
 @composite("linalg_slogdet")
 def _slogdet(a: torch.Tensor) -> Any:
+    if is_fake(a):
+        return aten.linalg_slogdet.default.decompose(a)
     return differentiated(lambda a: tuple(xp.dispatch.bind_all(prims.slogdet, [a], {})), a)
 
 
 @composite("linalg_solve_ex")
 def _solve_ex(a: torch.Tensor, b: torch.Tensor, *, left: bool = True, **_: Any) -> Any:
+    if is_fake(a):
+        return aten.linalg_solve_ex.default.decompose(a, b, left=left)
     vectors = b.ndim == 1 or b.shape == a.shape[:-1]
     x = differentiated(partial(_solve, left=left), a, b[..., None] if vectors else b)
     return x[..., 0] if vectors else x, a.new_zeros(a.shape[:-2], dtype=torch.int32)

@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Matrix products."""
 
 import math
 from functools import lru_cache, partial
@@ -7,18 +7,15 @@ from typing import Any
 import torch
 
 import opwire.array_api as xp
-from opwire import nn, prims
+from opwire import prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
-from opwire.nn.attending import attend
 from opwire.prims import dtypes
 from opwire.prims.core import require_broadcasts_to, require_rank
 from opwire.prims.layout import Layout
 from opwire.torch.aten.elementwise import multiply
-from opwire.torch.aten.gradients import differentiated, is_fake, is_transformed
 from opwire.torch.aten.operands import number, reshaped
-from opwire.torch.aten.table import aten, call_lowering, composite, kernel, lowering, raised
-from opwire.torch.tensors import to_opwire
+from opwire.torch.aten.table import call_lowering, kernel, lowering, raised
 
 
 def _product(x: Tensor, y: Tensor, rank: int) -> Tensor:
@@ -117,77 +114,3 @@ def _linear_backward(x: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor, 
         return *gradients, None
     # For a second derivative it gives each result a history, which `grad` has already.
     return *gradients, grad.clone() if torch.is_grad_enabled() else grad
-
-
-def _attended_in_steps(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    *,
-    is_causal: bool,
-    scale: float | None = None,
-    **_: Any,
-) -> Tensor:
-    """For a backward pass, which needs the matrix of weights anyway."""
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-    if is_causal:
-        mask = xp.tril(xp.ones(scores.shape[-2:], dtype=dtypes.bool_, device=scores.device))
-    if mask is None:
-        return nn.softmax(scores) @ value
-    sees = xp.any(mask, -1, keepdims=True)
-    return xp.where(sees, nn.softmax(xp.where(mask | ~sees, scores, -math.inf)) @ value, 0)
-
-
-def _is_regular(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> bool:
-    """Whether the operands are as the primitive takes them, with a head of keys for each head."""
-    return (
-        query.ndim == key.ndim == value.ndim == 4
-        and query.shape[:2] == key.shape[:2] == value.shape[:2]
-        and 0 not in key.shape
-        and (mask is None or (mask.dtype is dtypes.bool_ and mask.ndim > 0))
-    )
-
-
-def _attended(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    *,
-    is_causal: bool,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    if not is_causal and _is_regular(query, key, value, mask):
-        scale = key.shape[-1] ** -0.5 if scale is None else scale
-        return attend(query, key, value, scale=scale, mask=mask)[0]
-    return nn.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
-    )
-
-
-@composite("scaled_dot_product_attention")
-def _attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Any:
-    operands = (query, key, value)
-    usual = query.is_floating_point() and query.dtype is key.dtype is value.dtype
-    plain_mask = attn_mask is None or not (is_causal or attn_mask.requires_grad)
-    if dropout_p or not usual or not plain_mask or is_transformed() or is_fake(query):
-        return aten.scaled_dot_product_attention.default.decompose(
-            *operands, attn_mask, dropout_p, is_causal, **options
-        )
-    masks = [] if attn_mask is None else [attn_mask]
-    options["is_causal"], like = is_causal, None
-    if any(x.requires_grad for x in operands):
-        masks = [x.clone() for x in masks]  # the program may write to it before the backward pass
-        if query.itemsize > 2 and _is_regular(*map(to_opwire, (*operands, *masks))):
-            like = partial(_attended_in_steps, **options)
-    return differentiated(partial(_attended, **options), *operands, constants=masks, like=like)

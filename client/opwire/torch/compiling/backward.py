@@ -109,7 +109,7 @@ class Backward:
         return record(run, arguments), present
 
     def _gradients(self, layouts: Any, arguments: Sequence[Tensor]) -> Any:
-        """Run autograd. Each gradient has a buffer of its own, since it may be added to in place."""
+        """Run autograd. Each gradient has its own buffer, since it may be added to in place."""
         given, count = list(map(from_opwire, arguments)), len(self._saved)
         outputs = [x for x, layout in zip(self._results, layouts, strict=True) if layout]
         with self._lock:

@@ -1,0 +1,98 @@
+"""Attention, forward and backward."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+import opwire.array_api as xp
+from opwire import nn, prims
+from opwire.array_api.dispatch import bind
+from opwire.array_api.tensor import Tensor
+from opwire.nn.attending import attend
+from opwire.prims import dtypes
+from opwire.torch.aten.gradients import differentiated, is_fake, is_transformed
+from opwire.torch.aten.table import aten, composite
+from opwire.torch.tensors import to_opwire
+
+
+def _attention_gradients(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    *,
+    is_causal: bool,
+    scale: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For regular operands, in far fewer steps than the primitive's general rule takes."""
+    scale = key.shape[-1] ** -0.5 if scale is None else scale
+    scores = (scaled := query * scale) @ key.mT
+    if is_causal:
+        mask = xp.tril(xp.ones(scores.shape[-2:], dtype=dtypes.bool_, device=scores.device))
+    if mask is not None:
+        # Finite scores in the rows that see nothing keep NaN out.
+        sees = xp.any(mask, -1, keepdims=True)
+        scores, grad = xp.where(mask | ~sees, scores, -math.inf), xp.where(sees, grad, 0)
+    weights = nn.softmax(scores)
+    of_scores = bind(prims.softmax_jacobian, grad @ value.mT, weights, axis=3, form="plain")
+    return of_scores @ key * scale, of_scores.mT @ scaled, weights.mT @ grad
+
+
+def _is_regular(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> bool:
+    """Whether the operands are as the primitive takes them, with a head of keys for each head."""
+    return (
+        query.ndim == key.ndim == value.ndim == 4
+        and query.shape[:2] == key.shape[:2] == value.shape[:2]
+        and 0 not in key.shape
+        and (mask is None or (mask.dtype is dtypes.bool_ and mask.ndim > 0))
+    )
+
+
+def _attended(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    *,
+    is_causal: bool,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if not is_causal and _is_regular(query, key, value, mask):
+        scale = key.shape[-1] ** -0.5 if scale is None else scale
+        return attend(query, key, value, scale=scale, mask=mask)[0]
+    return nn.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+@composite("scaled_dot_product_attention")
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    operands = (query, key, value)
+    usual = query.is_floating_point() and query.dtype is key.dtype is value.dtype
+    plain_mask = attn_mask is None or not (is_causal or attn_mask.requires_grad)
+    if dropout_p or not usual or not plain_mask or is_transformed() or is_fake(query):
+        return aten.scaled_dot_product_attention.default.decompose(
+            *operands, attn_mask, dropout_p, is_causal, **options
+        )
+    masks = [] if attn_mask is None else [attn_mask]
+    options["is_causal"], gradients = is_causal, None
+    if any(x.requires_grad for x in operands):
+        masks = [x.clone() for x in masks]  # the program may write to it before the backward pass
+        if query.itemsize > 2 and _is_regular(*map(to_opwire, (*operands, *masks))):
+            gradients = partial(_attention_gradients, **options)
+    return differentiated(
+        partial(_attended, **options), *operands, constants=masks, gradients=gradients
+    )
