@@ -181,6 +181,12 @@ def test_weights_may_be_written_replaced_and_freed():
     assert torch.npu.memory_allocated() - before < 256 * 256
 
 
+def test_the_default_device_and_solving_are_traced():
+    with torch.device("npu"):
+        doubled = compiled(lambda x: torch.linalg.solve(torch.eye(2) / 2, x + torch.ones(2)))
+        assert doubled(torch.zeros(2)).tolist() == [2, 2]
+
+
 def test_a_model_on_the_cpu_runs_there_and_says_so():
     model, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(2)
     with pytest.warns(UserWarning, match='move it and its inputs with .to\\("npu"\\)'):

@@ -37,10 +37,6 @@ class Programs:
             self._entries[key] = entry = _Entry(Forward(code, operands), watchers)
         return entry.forward if entry.forward and entry.forward.accepts(operands) else None
 
-    def forget(self, operands: Operands) -> None:
-        """Record the next such call again, though this one failed."""
-        self._entries.pop(operands.key, None)
-
     def _has_room(self, key: Hashable) -> bool:
         for old, (forward, _) in list(self._entries.items()):
             if forward and forward.is_stale:
