@@ -63,7 +63,7 @@ def _has_control_flow(module: Any) -> bool:
     """Such as activation checkpointing, which keeps state of its own between the two passes."""
     return any(
         isinstance(node.target, torch._ops.HigherOrderOperator)
-        and node.target.name() != "autograd_function_apply"  # type: ignore[no-untyped-call]
+        and node.target.name() != "autograd_function_apply"
         for node in module.graph.nodes
     )
 

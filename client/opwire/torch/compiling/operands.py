@@ -47,7 +47,7 @@ class Operands:
         """All that are on the device."""
         return [*self.weights, *self.tensors]
 
-    def _described(self, x: Any) -> Hashable:
+    def _described(self, x: Any) -> tuple[Any, ...]:
         if isinstance(x, _FIXED):
             return type(x), repr(x)  # which tells 0.0 from -0.0, and finds NaN equal to itself
         if type(x) not in PLAIN_TYPES or x.is_conj() or x.is_neg():
