@@ -62,7 +62,7 @@ INLINE int note_winners(const max_pool_scatter_plan *p, int64_t plane, float *pl
 static void note_plane(const max_pool_scatter_plan *p, int64_t plane, float *places, float *values) {
     const window_axis w = p->width;
     const int64_t size = p->depth.inputs * p->height.inputs * w.inputs;
-    const int64_t reach = (w.outputs + LANES) * w.step + w.taps * w.gap;
+    const int64_t reach = (w.outputs + LANES) * w.step + (w.taps - 1) * w.gap;
     if (w.step <= 2 && plane * size >= w.pad && (p->planes - 1 - plane) * size >= reach) {
         const int right = w.step == 1 ? note_winners(p, plane, places, values, w.taps, 1, 0)
                           : w.taps == 2 ? note_winners(p, plane, places, values, 2, 2, 0)

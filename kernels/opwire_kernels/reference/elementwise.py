@@ -30,20 +30,25 @@ def _gated(x: Array, gate: Array) -> Array:
     return np.where(gate == 0, 0, x * gate)  # the limit at -inf is 0, not inf·0
 
 
+# NumPy's `exp` and `log1p` run in vectors, which `expit` and `logaddexp` do not.
+def _sigmoid(x: Array) -> Array:
+    return np.reciprocal(1 + np.exp(-x))
+
+
 def _softplus(x: Array) -> Array:
-    return np.logaddexp(x, 0)
+    return np.add(np.maximum(x, 0), np.log1p(np.exp(-np.abs(x))))
 
 
 def _gelu_tanh(x: Array) -> Array:
     # (1 + tanh u) / 2 is sigmoid(2u), which keeps its accuracy in the negative tail.
-    return _gated(x, special.expit(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)))
+    return _gated(x, _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
 _formula(prims.rsqrt, lambda x: 1 / np.sqrt(x))
 _formula(prims.erf, special.erf)
 _formula(prims.erfc, special.erfc)
-_formula(prims.sigmoid, special.expit)
-_formula(prims.silu, lambda x: _gated(x, special.expit(x)))
+_formula(prims.sigmoid, _sigmoid)
+_formula(prims.silu, lambda x: _gated(x, _sigmoid(x)))
 _formula(prims.gelu, lambda x: _gated(x, special.ndtr(x)))
 _formula(prims.gelu_tanh, _gelu_tanh)
 _formula(prims.softplus, _softplus)
