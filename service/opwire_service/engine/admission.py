@@ -3,7 +3,6 @@
 from collections import ChainMap
 from collections.abc import Sequence
 from operator import attrgetter
-from weakref import WeakKeyDictionary, WeakSet
 
 from opwire.prims import dtypes
 from opwire.prims.layout import dense
@@ -28,7 +27,6 @@ from opwire_service.engine.steps import (
 
 _FLAG = dense(dtypes.float32, ())
 _is_small = attrgetter("small")
-_programs: WeakKeyDictionary[Registry, WeakSet[Program]] = WeakKeyDictionary()
 
 
 def admit(
@@ -56,7 +54,6 @@ def admit(
         ]
         for program in programs:
             program.enter(registry)
-            _programs.setdefault(registry, WeakSet()).add(program)
             steps.append(Define(program))
         if batch.overflow_flag is not None:
             flag = writable(registry.resolve(batch.overflow_flag, _FLAG))
@@ -85,7 +82,7 @@ def admit(
 def _dead(batch: Batch, registry: Registry) -> set[Buffer]:
     """The buffers that the batch frees, but for those that a program keeps."""
     dead = {registry.buffers[handle] for handle in batch.free if handle in registry.buffers}
-    for program in _programs.get(registry, ()):
+    for program in registry.programs:
         dead -= dead & program.captured_set
     return dead
 

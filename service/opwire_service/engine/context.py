@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from opwire.wire.messages import MAX_STREAMS, Batch, Failure, MemoryStats
-from opwire_kernels.devices import Device
 from opwire_service.engine.account import BOOKKEEPING_BYTES, Account
 from opwire_service.engine.admission import admit
 from opwire_service.engine.instructions import refuse_if_malformed
@@ -21,9 +20,7 @@ LOST = "the context is gone: it was closed, its lease ran out, or the server res
 
 
 class Context:
-    def __init__(
-        self, account: Account, scheduler: Scheduler, device: Device, plans: Plans, lease: float
-    ) -> None:
+    def __init__(self, account: Account, scheduler: Scheduler, plans: Plans, lease: float) -> None:
         self.id = secrets.token_urlsafe(18)
         # Enough of the id to tell contexts apart in logs, and too little to use one.
         self.label = self.id[:6]
@@ -43,7 +40,6 @@ class Context:
         # Held while a batch is admitted, so that its checks and its place in the order agree.
         self.lock = threading.RLock()
         self._scheduler = scheduler
-        self._device = device
         self._streams: dict[int, Stream] = {}
         self._unfinished: dict[Job, None] = {}
 
@@ -60,9 +56,9 @@ class Context:
 
     def programs_of(self, batch: Batch) -> list[Program]:
         """Check and plan a batch's definitions. This changes no context, and needs no lock."""
-        parts, watched = (self._device, self.plans, self.account), batch.overflow_flag is not None
+        watched = batch.overflow_flag is not None
         try:
-            return [Program(x, *parts, watched=watched) for x in batch.programs]
+            return [Program(x, self.plans, self.account, watched=watched) for x in batch.programs]
         except Exception as error:
             refuse_if_malformed(error)
             raise

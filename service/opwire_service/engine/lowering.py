@@ -6,11 +6,9 @@ from typing import NamedTuple
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense
-from opwire.wire.calls import Call
 from opwire_kernels.devices import Device
 from opwire_kernels.schedule import ARENA, Move, Place, Schedule
 from opwire_kernels.table import Plan
-from opwire_kernels.work import work_of
 from opwire_service.engine.account import Account
 from opwire_service.engine.arena import Arena
 from opwire_service.engine.buffers import Buffer, Source, View
@@ -41,7 +39,6 @@ class Lowering:
         self._arena = Arena(device.alignment)
         self._offsets: dict[Buffer, int] = {}
         self._copies: dict[tuple[Layout, Layout], Plan] = {}
-        self._works: dict[Call, int] = {}
         # Of all the moves, in multiply-adds.
         self.work = 0
 
@@ -80,10 +77,7 @@ class Lowering:
         assert step.planned.plan is not None
         inputs = step.inputs[: len(step.inputs) - len(step.targets)]
         outputs = step.targets or step.outputs
-        call = step.planned.call
-        if call not in self._works:
-            self._works[call] = work_of(call.primitive, call.inputs, call.outputs, call.attrs)
-        yield _Call(step.name, step.planned.plan, inputs, outputs, step.site, self._works[call])
+        yield _Call(step.name, step.planned.plan, inputs, outputs, step.site, step.planned.work)
 
     def _copies_of(self, write: Write) -> Iterator[_Call]:
         written = {target.buffer for target in write.targets}

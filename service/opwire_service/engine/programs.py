@@ -15,7 +15,6 @@ from opwire.wire.messages import (
     Operand,
     Slot,
 )
-from opwire_kernels.devices import Device
 from opwire_kernels.schedule import CONSTANTS, Place, Runner
 from opwire_service.engine.account import BOOKKEEPING_BYTES, Account
 from opwire_service.engine.allocator import block_size
@@ -81,7 +80,6 @@ class Program(Buffer):
     def __init__(
         self,
         definition: Definition,
-        device: Device,
         plans: Plans,
         account: Account,
         *,
@@ -90,7 +88,7 @@ class Program(Buffer):
         """A `watched` program keeps every intermediate result, so that overflow can be seen."""
         super().__init__(account, _bytes(0))
         self._reserved = 0
-        self.device, self._handle = device, definition.handle
+        self.device, self._handle = plans.device, definition.handle
         self.captured_slots, self.arguments = definition.captured, definition.arguments
         self.first_argument = _FIRST_CAPTURED + len(definition.captured)
         names = _Names(account)
@@ -173,6 +171,7 @@ class Program(Buffer):
             )
             self.packings.append((packing, place, source))
         registry.buffers[self._handle] = self
+        registry.programs.add(self)
 
     def take_memory(self) -> None:
         self.allocate()[...] = np.frombuffer(self._data, np.uint8)

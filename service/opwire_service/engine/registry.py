@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import numpy as np
 
@@ -10,6 +12,9 @@ from opwire.wire.errors import InvalidRequestError, NotFoundError
 from opwire.wire.messages import Failure, Operand, UploadState
 from opwire_service.engine.account import Account, Tally
 from opwire_service.engine.buffers import Buffer, Constant, Snapshot, Source, View
+
+if TYPE_CHECKING:
+    from opwire_service.engine.programs import Program
 
 INCOMPLETE = Failure(InvalidRequestError.code, "the tensor's upload has not finished")
 
@@ -64,6 +69,8 @@ class Registry:
         self.account = account
         self.tally = Tally()
         self.buffers: dict[int, Buffer] = {}
+        # Those that still hold their captured buffers, whether or not they have a handle.
+        self.programs: WeakSet[Program] = WeakSet()
         self.uploads: dict[int, Filling] = {}
         self.downloads = Downloads()
 

@@ -47,7 +47,6 @@ class Tenancy:
         # Requests that are being served on threads: calls by name, publishing and planning.
         self.errands = 0
         self._settings = settings
-        self._device = device
         self._lock = threading.Lock()
         self.allow(Limits())
 
@@ -58,8 +57,7 @@ class Tenancy:
 
     def new_session(self, context: Context | None = None) -> Session:
         """A session that no lease applies to, on `context` or on a context of its own."""
-        parts = (self.account, self.scheduler, self._device, self.plans)
-        context = context or Context(*parts, self._settings.lease)
+        context = context or Context(self.account, self.scheduler, self.plans, self._settings.lease)
         return Session(context, self.scheduler)
 
     def open(self, lease: float | None = None, id_suffix: str = "") -> Session:
