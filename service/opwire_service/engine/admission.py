@@ -1,8 +1,9 @@
 """Turns a batch into steps, checking every handle and view. A refused batch changes nothing."""
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
+from typing import Any
 
 from opwire.prims import dtypes
 from opwire.prims.layout import dense
@@ -43,7 +44,7 @@ def admit(
     """
     if (operands := sum([len(x.inputs) for x in batch.instructions])) > MAX_OPERANDS:
         raise _too_many(operands)
-    known = ChainMap(planned, plans) if planned else plans
+    known: Mapping[Any, Planned] = ChainMap[Any, Planned](planned, plans) if planned else plans
     buffers_before = len(registry.buffers)
     replays: list[Replay] = []
     flag = None
