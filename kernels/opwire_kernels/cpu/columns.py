@@ -18,7 +18,7 @@ from opwire_kernels.cpu.staging import staged, wide_in_order
 from opwire_kernels.table import Plan
 
 _LEAST_ROWS = 32
-# A variance is taken in the same pass as its mean if the mean's square is at most this many times it.
+# One pass gives a variance if the square of the mean is at most this many times it.
 _MOST_CANCELLED = 8
 
 
