@@ -222,7 +222,7 @@ def test_a_failed_input_fails_the_result_but_spares_a_target(embedded):
     kept += failed
     kept *= 2
     for _ in range(2):
-        with pytest.raises(opwire.IndexOutOfRangeError, match="failed = opwire.take"):
+        with pytest.raises(opwire.IndexOutOfRangeError, match=r"failed = opwire\.take"):
             result.numpy()
     assert kept[:2].tolist() == [6, 6]
 

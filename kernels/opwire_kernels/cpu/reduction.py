@@ -29,7 +29,7 @@ def plan_reduction(
     split: bool = True,
     terms: Formula = _PLAIN,
 ) -> Plan | None:
-    """`kernel` is "sum", "max" or "min". With `terms`, it reduces their values, which lie as `x`."""
+    """`kernel` is "sum", "max" or "min". With `terms`, it takes their values, which lie as `x`."""
     order = memory_order(x)
     partial_out = dense(dtypes.float32, out.shape)
     kept_axes = [axis for axis in order if axis not in axes]

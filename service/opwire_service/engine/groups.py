@@ -166,7 +166,7 @@ class _Assembly:
                 Term(call.primitive, numbers, call.outputs[0].dtype, (*call.attrs.items(),))
             )
         root = self._members[-1]
-        head = self._head and _stage(self._head)
+        head = _stage(self._head) if self._head else None
         tail = _stage(root) if root.role is Role.TAIL else None
         return Fusion(tuple(self._layouts), tuple(terms), self._frame, head, tail)
 

@@ -10,6 +10,9 @@ from opwire_service.engine.groups import fuse
 from opwire_service.engine.plans import Plans, Role
 from opwire_service.engine.steps import Compute, ComputeInto, ComputeOver, Fused, Step, Write
 
+# A batch is planned on the thread that serves all clients, so it may not hold that for long.
+_MOST_NEW_FUSIONS = 128
+
 
 def improved(
     steps: list[Step], dead: Collection[Buffer], plans: Plans, *, eager: bool
@@ -46,7 +49,10 @@ def _needed(steps: list[Step], dead: Collection[Buffer]) -> list[Step]:
 def _fused(steps: list[Step], dead: Collection[Buffer], plans: Plans, eager: bool) -> list[Step]:
     flow = Dataflow(steps, dead)
     slots: list[Step | None] = list(steps)
+    limit = plans.fusions_planned + _MOST_NEW_FUSIONS
     for root in reversed(flow.nodes):
+        if eager and plans.fusions_planned >= limit:
+            break
         step = slots[root.position]
         if step is None or root.role is None or root.role is Role.HEAD or (eager and step.small):
             continue
@@ -61,16 +67,17 @@ def _reuse_blocks(steps: list[Step], dead: Collection[Buffer]) -> list[Step]:
     """Let each elementwise result take the block of an input that nothing needs after it."""
     # Other streams may still be reading a buffer that an earlier batch made.
     spare = {x for step in steps if isinstance(step, Compute) for x in step.outputs if x in dead}
+    is_written = False
     for position in reversed(range(len(steps))):
         step = steps[position]
         if not step.small and isinstance(step, Fused):
             step.whole = _over_an_input(step.whole, spare)
-        elif not step.small and type(step) is Compute:
-            # A result that is about to be written elsewhere may need no block at all.
-            if not any(later.targets for later in steps[position + 1 : position + 2]):
-                steps[position] = _over_an_input(step, spare)
+        # A result that is about to be written elsewhere may need no block at all.
+        elif not step.small and type(step) is Compute and not is_written:
+            steps[position] = _over_an_input(step, spare)
+        is_written = type(step) is Write
         for source in step.inputs:
-            spare.discard(source.buffer)  # type: ignore[arg-type]
+            spare.discard(source.buffer)
     return steps
 
 

@@ -4,7 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -86,12 +86,13 @@ class Planned(NamedTuple):
     role: Role | None
 
 
-class Plans(dict[bytes | Fusion, Planned]):
-    """One tenant's planned calls, by encoded signature. Looking up a new one plans it."""
+class Plans(dict[Any, Planned]):
+    """One tenant's planned calls, by signature or fusion. Looking up a new signature plans it."""
 
     def __init__(self, device: Device, account: Account, work_limit: float) -> None:
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self.device = device
+        self.fusions_planned = 0
         self._account = account
         self._work_limit = work_limit
         self._lock = threading.Lock()
@@ -148,6 +149,7 @@ class Plans(dict[bytes | Fusion, Planned]):
         return Pace(self.usage[name], _QUICK_SECONDS if work <= _QUICK_WORK else 0)
 
     def _plan_fusion(self, fusion: Fusion, parts: Sequence[Planned]) -> Planned:
+        self.fusions_planned += 1
         plan = self.device.plan_fusion(fusion)
         stages = [stage for stage in (fusion.head, fusion.tail) if stage]
         names = [term.primitive.name for term in fusion.terms]
@@ -159,7 +161,7 @@ class Plans(dict[bytes | Fusion, Planned]):
             names.append(fusion.tail.primitive.name)
         # The metrics count it under its head or its tail, or else its first term.
         work = sum(part.work for part in parts)
-        pace = self._pace((*stages, *fusion.terms)[0].primitive.name, work)
+        pace = self._pace((stages or fusion.terms)[0].primitive.name, work)
         small = all(part.small for part in parts) and work <= _SMALL_WORK
         size = _PLAN_BYTES * (1 + len(parts) // 8) + (plan.tables if plan else 0)
         role = None if stages else Role.TERM

@@ -198,14 +198,14 @@ class Fused(Compute):
             return
         while self._parts:
             part = self._parts.popleft()
-            (written,) = (*part.outputs, *part.targets)
+            written = (part.outputs or part.targets)[0]
             assert written.buffer is not None
             try:
                 if any(isinstance(source.trouble, Failure) for source in part.inputs):
                     _mark(part, incident)
                 else:
                     part.run(written.buffer.account)
-            except MemoryError:
+            except Exception:  # the stream reports only its first failure
                 _mark(part, incident)
 
 
