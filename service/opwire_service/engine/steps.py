@@ -7,10 +7,10 @@ from typing import Protocol
 
 from opwire.wire.messages import Failure
 from opwire.wire.pieces import pieces_of
-from opwire_kernels.arrays import Array, array_over
+from opwire_kernels.arrays import Array
 from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import block_size
-from opwire_service.engine.buffers import Buffer, Incident, Snapshot, Source
+from opwire_service.engine.buffers import Buffer, Incident, Snapshot, Source, View
 from opwire_service.engine.overflow import overflowed
 from opwire_service.engine.packing import packed_form
 from opwire_service.engine.plans import SMALL_BYTES, Pace, Planned, Usage
@@ -150,8 +150,7 @@ class ComputeOver(Compute):
 
     def run(self, account: Account) -> None:
         arrays, donor, (result,) = list(map(_array_of, self.inputs)), self._donor, self.outputs
-        assert donor.block is not None
-        result.array = array_over(donor.block, result.layout)
+        result.array = View(donor, result.layout, 0).array
         result.block, donor.block = donor.block, None
         self._run_kernel(account, arrays, result.array)
 
