@@ -47,8 +47,8 @@ def check_convolution(rng, dtype, batch, groups, channels, filters, geometry):
     operands = (y, weight, bias) if rng.random() < 0.5 else (abs(y), abs(weight))
     attrs = {"groups": groups, **attrs}
     assert_agrees_with_reference(prims.conv_transpose, *operands, extents=extents, **attrs)
-    x += 1
-    y += 1
+    np.abs(x, out=x)
+    np.abs(y, out=y)
     assert_agrees_with_reference(prims.conv_weight_gradient, x, y, window=window, **attrs)
 
 

@@ -137,7 +137,7 @@ KERNEL(deform_conv, deform_plan) {
                                     .row_pitch = depth * taps, .vectors = staged, .terms = channels * taps,
                                     .columns = count, .addend = out, .addend_pitch = positions, .out = out,
                                     .out_pitch = positions},
-                          p->filters);
+                          p->filters, 0);
     }
     finish_stores();
 }

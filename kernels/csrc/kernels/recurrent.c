@@ -5,8 +5,8 @@
  * units only as an earlier phase left them. A plain GRU needs two phases to a step.
  *
  * `weight` may have any strides, and the rest are contiguous. Backward, the planner swaps its two
- * steps, so that each block is packed transposed. `scratch` has `panel_room` floats for the packed
- * weights, then one state's worth. */
+ * steps, so that each block is packed transposed. `panels` takes the packed weights, or with
+ * `is_packed` has them from `pack_recurrent`. `scratch` has room for one state. */
 #include "pool.h"
 #include "tile.h"
 #include "vector_math.h"
@@ -16,9 +16,9 @@ enum { TANH, LOGISTIC, RELU, LSTM, GRU, LBR_GRU };
 /* Forward, `sequence` is the projected input and the results are the history and the gates.
  * Backward, it is the cotangent, and they are those of the drive and of the initial state. */
 PLAN(recur_plan, const float *sequence, *weight, *initial, *bias, *mask;
-     float *history, *gates, *drive, *carried, *scratch;
+     float *history, *gates, *drive, *carried, *scratch, *panels;
      int64_t cell, products, blocks, states, update, reset, reverse, has_mask;
-     int64_t steps, batch, hidden, row_step, column_step, block_step, panel_room, shares;
+     int64_t steps, batch, hidden, row_step, column_step, block_step, is_packed, shares;
      double slope;);
 
 typedef struct phase phase;
@@ -51,7 +51,7 @@ static void run_phase(const recur_plan *p, panel_function run, int64_t step) {
 }
 
 INLINE float *panel_of(const recur_plan *p, int64_t unit, int64_t block) {
-    return p->scratch + (unit * p->products + block * PANEL) * p->hidden;
+    return p->panels + (unit * p->products + block * PANEL) * p->hidden;
 }
 
 static void pack(const recur_plan *p, const phase *s, int64_t unit, int64_t count) {
@@ -59,6 +59,8 @@ static void pack(const recur_plan *p, const phase *s, int64_t unit, int64_t coun
         pack_panel(panel_of(p, unit, g), p->weight + g * p->block_step + unit * p->column_step,
                    p->hidden, count, p->row_step, p->column_step);
 }
+
+KERNEL(pack_recurrent, recur_plan) { run_phase(p, pack, -1); }
 
 /* The block of the gates that takes the product with a block of the weights. */
 INLINE int64_t fed_by(const recur_plan *p, int64_t block) {
@@ -110,7 +112,7 @@ static void add_panel_product(const recur_plan *p, float *out, int64_t out_pitch
     multiply_by_panel((product){.scalars = x, .row_pitch = x_pitch, .vectors = panel, .terms = p->hidden,
                                 .columns = columns, .addend = out, .addend_pitch = out_pitch, .out = out,
                                 .out_pitch = out_pitch},
-                      p->batch);
+                      p->batch, 1);
 }
 
 static void add_to_gate(const recur_plan *p, const phase *s, const float *x, int64_t block,
@@ -121,7 +123,7 @@ static void add_to_gate(const recur_plan *p, const phase *s, const float *x, int
 }
 
 static void finish_gru(const recur_plan *p, const phase *s, int64_t unit, int64_t count) {
-    if (p->cell == GRU) add_to_gate(p, s, p->scratch + p->panel_room, 2, unit, count);
+    if (p->cell == GRU) add_to_gate(p, s, p->scratch, 2, unit, count);
     FOR_UNITS({
         floats h = GET(p->history + s->before + at), u = activated(GATE(p->update), sigmoid, n);
         floats o = activated(GATE(2), hyperbolic_tangent, n);
@@ -148,7 +150,7 @@ static void advance(const recur_plan *p, const phase *s, int64_t unit, int64_t c
             PUT(after + MEMORY + at, LIVE(c, old));
         });
     } else if (p->cell == GRU) {
-        FOR_UNITS(PUT(p->scratch + p->panel_room + at,
+        FOR_UNITS(PUT(p->scratch + at,
                       activated(GATE(p->reset), sigmoid, n) * GET(before + at)));
     } else if (p->cell == LBR_GRU) {
         FOR_UNITS(PUT(GATE(2), GET(GATE(2)) + activated(GATE(p->reset), sigmoid, n) * GET(GATE(3))));
@@ -165,7 +167,7 @@ KERNEL(recur, recur_plan) {
     int64_t state = p->batch * p->hidden;
     for (int64_t k = 0; k < p->states; k++)
         copy_every(p->history + k * MEMORY + p->reverse * p->steps * state, p->initial + k * state, 1, state);
-    run_phase(p, pack, -1);
+    if (!p->is_packed) run_phase(p, pack, -1);
     for (int64_t step = 0; step < p->steps; step++) {
         run_phase(p, advance, step);
         if (p->cell == GRU) run_phase(p, finish_gru, step);
@@ -225,7 +227,7 @@ static void retreat(const recur_plan *p, const phase *s, int64_t unit, int64_t c
 }
 
 static void retreat_through_reset(const recur_plan *p, const phase *s, int64_t unit, int64_t count) {
-    float *scaled = p->scratch + p->panel_room;
+    float *scaled = p->scratch;
     FOR_UNITS(PUT(scaled + at, splat(0)));
     add_from_drive(p, scaled, s->t, 2, unit, count);
     FOR_UNITS({
@@ -237,7 +239,7 @@ static void retreat_through_reset(const recur_plan *p, const phase *s, int64_t u
 
 KERNEL(recur_cotangent, recur_plan) {
     fill_floats(p->carried, 0, p->states * p->batch * p->hidden);
-    run_phase(p, pack, p->steps);
+    if (!p->is_packed) run_phase(p, pack, p->steps);
     for (int64_t step = p->steps - 1; step >= 0; step--) {
         run_phase(p, retreat, step);
         if (p->cell == GRU) run_phase(p, retreat_through_reset, step);

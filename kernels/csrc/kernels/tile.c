@@ -23,7 +23,15 @@ INLINE floats add_product(floats scalar, floats vector, floats sum, const int ar
     if (arithmetic == PAIRS) return add_pair_products(scalar, vector, sum);
     if (arithmetic == QUADS) return add_quad_products(vector, scalar, sum);
 #endif
-    if (arithmetic == LONGS) return (floats)((longs)scalar * (longs)vector + (longs)sum);
+    if (arithmetic == LONGS) {
+        floats term = (floats)((longs)scalar * (longs)vector);
+#if defined(__AVX512F__)
+        /* Else the compiler makes all the products first, and runs out of registers. */
+        __asm__ volatile("vpaddq %1, %0, %0" : "+v"(sum) : "v"(term));
+        return sum;
+#endif
+        return (floats)((longs)term + (longs)sum);
+    }
     return multiply_add(scalar, vector, sum);
 }
 
@@ -50,6 +58,8 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
         const int64_t at = place->scalar;
         __builtin_prefetch(ahead, 0, 2);
         ahead += t->ahead_step;
+        /* For the tiles that follow, where rows are neighbouring pixels. Narrow tiles have no load to spare. */
+        if (rows > 3 && vectors == 4 && arithmetic != LANEWISE) __builtin_prefetch(lines[rows - 1] + at + 32, 0, 2);
         UNROLL for (int v = 0; v < vectors; v++) factors[v] = load(term + v * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             floats scalar = spread(lines[r] + at, arithmetic);
@@ -101,11 +111,12 @@ void multiply_tile(product *t, int64_t rows) {
     t->ahead += t->terms * t->ahead_step;
 }
 
-void multiply_by_panel(product t, int64_t rows) {
+void multiply_by_panel(product t, int64_t rows, int followed) {
     for (int64_t left = t.terms; left > 0; left -= MOST_TERMS) {
         product part = t;
         part.places = terms_in_order, part.terms = least(left, MOST_TERMS);
-        fetch_next_panel(&part, PANEL, rows);
+        part.ahead = (const char *)part.vectors;
+        if (followed) fetch_next_panel(&part, PANEL, rows);
         FOR_TILES(height, rows) multiply_tile(&part, height);
         t.scalars += MOST_TERMS, t.vectors += MOST_TERMS * PANEL;
         t.addend = t.out, t.addend_pitch = t.out_pitch;

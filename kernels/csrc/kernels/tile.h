@@ -56,14 +56,16 @@ void multiply_tile(product *t, int64_t rows);
     for (uint32_t left_ = (rows), tiles_ = ceil_div(left_, TILE_ROWS), height;      \
          tiles_ && (height = left_ / tiles_); left_ -= height, tiles_--)
 
-/* Has the tiles of `rows` rows fetch the panel that follows theirs, `width` floats to a term. */
+/* Has the tiles of `rows` rows fetch the panel that follows theirs, `width` floats to a term.
+ * Fewer than four wait on memory whatever is fetched. */
 INLINE void fetch_next_panel(product *t, int64_t width, int64_t rows) {
     t->ahead = (const char *)(t->vectors + t->terms * width);
-    t->ahead_step = least(64, ceil_div(4 * width, ceil_div(rows, TILE_ROWS)));
+    t->ahead_step = rows < 4 ? 0 : least(64, ceil_div(4 * width, ceil_div(rows, TILE_ROWS)));
 }
 
-/* Any number of rows and terms, by a panel of full width. `t` needs no `places` or `ahead`. */
-void multiply_by_panel(product t, int64_t rows);
+/* Any number of rows and terms, by a panel of full width. `t` needs no `places` or `ahead`.
+ * `followed` says that the panel which lies next is wanted next. */
+void multiply_by_panel(product t, int64_t rows, int followed);
 
 /* An operand to be packed. A word of it is one element, or with PAIRS or QUADS elements `gap` apart. */
 typedef struct {

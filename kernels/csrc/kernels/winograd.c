@@ -256,7 +256,8 @@ KERNEL(winograd_weight_gradient, winograd_plan) {
                          .vectors = gradients + point * p->sum_pitch, .places = p->places, .terms = count,
                          .columns = ceil_div(filters, LANES) * LANES, .addend = first > begin ? out : zero_row,
                          .addend_pitch = first > begin ? PANEL : 0, .out = out, .out_pitch = PANEL};
-            fetch_next_panel(&t, PANEL, channels);
+            t.ahead = (const char *)(out + total_pitch);
+            t.ahead_step = sizeof(float) * TILE_ROWS * PANEL / count;
             FOR_TILES(height, channels) multiply_tile(&t, height);
         }
     }

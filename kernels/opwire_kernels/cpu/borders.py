@@ -51,7 +51,7 @@ def has_channels_last(x: Layout) -> bool:
 def bordered(
     x: Layout, before: Sequence[int], extents: Shape, *, channels_last: bool, always: bool = False
 ) -> Bordered:
-    """`x` from `before` ahead of its start, over `extents`. Only `always` makes sure of the order."""
+    """`x` from `before` ahead of its start, over `extents`. Only `always` ensures the order."""
     fits = not any(before) and all(n <= most for n, most in zip(extents, x.shape[2:], strict=True))
     if fits and x.dtype is dtypes.float32 and not always:
         return Bordered(x)

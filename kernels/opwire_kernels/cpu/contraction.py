@@ -33,13 +33,14 @@ _NO_BIAS, _BY_COLUMN, _BY_ROW, _BY_PANEL = range(4)
 
 # Multiply-adds that cost as much as moving one element.
 TERMS_PER_ELEMENT = 16
-# The most terms in a run, up to MOST_TERMS. Its panel should stay well inside the second-level cache.
+# The most terms in a run, up to MOST_TERMS. Its panel should fit the second-level cache well.
 _RUN_TERMS = 384
-_TASKS_PER_THREAD = 8
+# A task starts with nothing fetched, so only long ones are more than the fewest to a thread.
+_FEWEST_TASKS, _MOST_TASKS, _LONG_TASK = 2, 16, 2**19
 # A task's rows should stay in the second-level cache while packed panels stream past them.
 _HELD_FLOATS = 128 * 1024
 # The fewest rows that are worth streaming a packed panel from memory for, and packing one for.
-_STREAMING_ROWS, _PACKING_ROWS = 192, 256
+_STREAMING_ROWS, _PACKING_ROWS = 192, 512
 # Up to this many rows, panels are read where they lie rather than copied.
 _IN_PLACE_ROWS = 96
 # Terms that are a multiple of this many floats apart share few sets of the cache.
@@ -132,7 +133,8 @@ class _Planner:
         self.packed_floats = self.items * self.panels * self.depth * self.width
         results = self.items * self.rows * self.panels * self.width
         self.cost = results * self.depth // TERMS_PER_ELEMENT + results + self.packed_floats
-        self.wanted = max(1, min(_TASKS_PER_THREAD * THREADS, self.cost // (2 * GRAIN)))
+        each = min(max(self.cost // (_LONG_TASK * THREADS), _FEWEST_TASKS), _MOST_TASKS)
+        self.wanted = max(1, min(each * THREADS, self.cost // (2 * GRAIN)))
         # Terms are not merged, so that a run ends at the same one whatever the strides.
         self.outer = [Loop(1), *(loop for loop in problem.terms if loop.extent > 1)]
         self.inner: list[Loop] = []
@@ -164,7 +166,7 @@ class _Planner:
         return _IN_PLACE if whole and self.rows <= _IN_PLACE_ROWS and not aliases else _LOOSE
 
     def _split(self, reading: int) -> _Split:
-        longest, shortest = _MOST_ROWS, _PACKING_ROWS if reading == _LOOSE else _STRIP
+        longest, shortest = _MOST_ROWS, _PACKING_ROWS if reading == _LOOSE else _STREAMING_ROWS // 2
         if self.panels > 1 and reading != _LOOSE:
             longest = max(_STREAMING_ROWS, _HELD_FLOATS // self.depth)
         if self.panels > 1:
@@ -184,7 +186,7 @@ class _Planner:
             down = ceil_div(ceil_div(down * across, needed) * needed, across)
         row_block = min(ceil_div(self.rows, down * TILE_ROWS) * TILE_ROWS, _MOST_ROWS)
         tasks = across * ceil_div(self.rows, row_block) * self.parts
-        batch_block = max(1, self.items * tasks // self.wanted)
+        batch_block = min(max(1, self.items * tasks // self.wanted), self.items)
         return _Split(
             batch_block, row_block, panel_block, tasks * ceil_div(self.items, batch_block)
         )

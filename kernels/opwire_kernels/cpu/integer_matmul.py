@@ -18,7 +18,7 @@ _ZEROS = np.zeros(4, np.int8)
 
 
 def _by_quads(x1: Layout, b: Layout, out: Layout) -> Plan | None:
-    """`x1` is contiguous. The panels are raised by 128, which a bias for each row takes off again."""
+    """`x1` is contiguous. The panels are raised by 128, which a bias for each row undoes."""
     a = dense(dtypes.float32, (*x1.shape[:-1], x1.shape[-1] // 4))
     excess, zeros = (
         dense(dtypes.int32, (*a.shape[:-1], 1)),
@@ -43,7 +43,7 @@ def _by_quads(x1: Layout, b: Layout, out: Layout) -> Plan | None:
 
 @tuned(prims.int8_matmul)
 def _plan_bytes(x1: Layout, x2: Layout, *, out: Layout) -> Plan | None:
-    # Unsigned bytes come here only for results that are bytes too, and those do not depend on signs.
+    # Unsigned bytes come here only for results that are bytes too, which signs do not affect.
     b = strided(dtypes.int8, x2.shape, x2.strides)
     sums = out if out.dtype is dtypes.int32 else dense(dtypes.int32, out.shape)
     if MULTIPLIES_QUADS and x1.shape[-1] % 4 == 0:

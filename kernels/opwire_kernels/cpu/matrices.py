@@ -15,7 +15,7 @@ def leading_axes(matrices: Layout) -> Layout:
 def plan_matrices(
     a: Layout, b: Layout, out: Layout, *, packs: bool = True, **settings: Any
 ) -> Plan | None:
-    """`a` is of words, each of which may hold several terms. A bias has a word for each of its rows."""
+    """`a` is of words, which may each hold several terms. A bias has a word for each row."""
     leading = out.shape[:-2]
     biases = dense(out.dtype, a.shape[:-1]).broadcast(out.shape[:-1])
     strides = [leading_axes(x).broadcast(leading).strides for x in (a, b, out)]

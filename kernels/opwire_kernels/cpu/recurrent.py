@@ -9,13 +9,13 @@ from opwire.prims.recurrent import CELLS
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.contraction import PANEL
 from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, ceil_div, launch
-from opwire_kernels.cpu.staging import plain, staged
-from opwire_kernels.table import Plan, tuned
+from opwire_kernels.cpu.staging import aligned, plain, staged
+from opwire_kernels.table import Packing, Plan, tuned
 
 # The plan's arrays, in its order.
 _ARRAYS = (
     *("sequence", "weight", "initial", "bias", "mask"),
-    *("history", "gates", "drive", "carried", "scratch"),
+    *("history", "gates", "drive", "carried", "scratch", "panels"),
 )
 
 
@@ -40,10 +40,7 @@ def _plan(
     panels = ceil_div(hidden, PANEL)
     panel_room = panels * PANEL * weight.shape[1]
     step_cost = batch * (weight.size // LANES + 4 * weight.shape[1])
-    call = launch(
-        kernel,
-        1,
-        steps * step_cost + weight.size,
+    fields = dict(
         cell=list(CELLS).index(cell),
         **CELLS[cell]._asdict(),
         update=reset_first,
@@ -56,20 +53,34 @@ def _plan(
         row_step=row_step,
         column_step=column_step,
         block_step=hidden * weight.strides[1],
-        panel_room=panel_room,
         # One share to a thread, so that it finds its weights in its own cache at the next step.
         shares=max(1, min(THREADS, panels, step_cost // GRAIN)),
         slope=slope,
     )
-    order = (*given, *out)
+    cost = steps * step_cost + weight.size
+    usual, packed = (launch(kernel, 1, cost, is_packed=flag, **fields) for flag in (False, True))
+    fill = launch("pack_recurrent", 1, weight.size, is_packed=False, **fields)
+    order, state_bytes = (*given, *out), aligned(4 * batch * hidden)
+
+    def arranged(arrays: dict[str, Array], other: Array) -> list[Array]:
+        return [arrays.get(name, other) for name in _ARRAYS]
 
     def run(*operands: Array, out: tuple[Array, Array], scratch: Array) -> None:
         arrays = dict(zip(order, (*operands, *out), strict=True))
-        call(*[arrays.get(name, scratch) for name in _ARRAYS])
+        usual(*arranged(arrays | {"panels": scratch[state_bytes:]}, scratch))
 
+    def run_packed(*operands: Array, out: tuple[Array, Array], scratch: Array) -> None:
+        arrays = dict(zip(order, (*operands, *out), strict=True))
+        packed(*arranged(arrays | {"panels": arrays["weight"]}, scratch))
+
+    def pack(weight: Array, *, out: Array) -> None:
+        fill(*arranged({"weight": weight}, out))
+
+    packing = Packing(names.index("weight"), kernel, 4 * panel_room, pack, run_packed)
+    plan = Plan(run, state_bytes + packing.nbytes, packing=packing)
     planned = [x if name == "weight" else plain(x) for name, x in given.items()]
     # The outputs need no staging, which the same layout on both sides says.
-    return staged(Plan(run, 4 * (panel_room + batch * hidden)), (*inputs, gates), (*planned, gates))
+    return staged(plan, (*inputs, gates), (*planned, gates))
 
 
 @tuned(prims.recur)

@@ -11,7 +11,13 @@ from opwire.prims.layout import Layout, Shape
 from opwire.prims.window import Padding
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.borders import bordered, has_channels_last
-from opwire_kernels.cpu.contraction import Arithmetic, Contraction, Loop, plan_contraction
+from opwire_kernels.cpu.contraction import (
+    TILE_ROWS,
+    Arithmetic,
+    Contraction,
+    Loop,
+    plan_contraction,
+)
 from opwire_kernels.cpu.native import LANES, Formula
 from opwire_kernels.cpu.pairs import can_pair, paired
 from opwire_kernels.cpu.staging import plain, staged
@@ -83,7 +89,8 @@ def _choose_lanes(x: Layout, weight: Layout, out: Layout, phase: Phase) -> Lanes
     if filters == channels == 1:
         if has_channels_last(x):
             return Lanes.OWN_CHANNELS
-        return Lanes.OWN_PIXELS if phase[-1].step == 1 else Lanes.PIXELS
+        rows = math.prod(len(sweep.outputs) for sweep in phase[:-1])
+        return Lanes.OWN_PIXELS if phase[-1].step == 1 and rows >= TILE_ROWS else Lanes.PIXELS
     if filters <= LANES // 2:
         return Lanes.PIXELS if len(phase[-1].outputs) > filters else Lanes.FILTERS
     planar = x.contiguous and out.contiguous and x.dtype is dtypes.float32
@@ -188,7 +195,9 @@ def plan_phases(
         source, loader = paired(x, 1)
         loaders.append(loader)
     last = lanes in (Lanes.FILTERS, Lanes.OWN_CHANNELS) and has_channels_last(source)
+    # A copy can be read in whole vectors. These must be, and pixels gain if several taps read them.
     always = lanes in (Lanes.OWN_CHANNELS, Lanes.OWN_PIXELS)
+    always |= lanes is Lanes.PIXELS and math.prod(weight.shape[3:]) > 1
     image = bordered(source, *border, channels_last=last, always=always)
     plans = []
     for phase in phases:

@@ -27,7 +27,7 @@ _TRANSFORM_TIME, _STREAM_TIME, _EXPOSED = 10, 16, 0.25
 _WORTHWHILE = 0.85
 # A block's points should stay in the second-level cache, with enough tiles to share its weights.
 _BLOCK_FLOATS, _LEAST_TILES, _MOST_TILES = 128 * 1024, 30, 96
-# Channels are summed from zero in runs, for accuracy: at least two, and of at most this many, by side.
+# Channels are summed from zero in runs, for accuracy: at least two, and at most this long, by side.
 _RUN = {2: 128, 4: 64}
 # Of the weights' gradient: the channels and tiles in a block, and the fewest blocks in a part.
 _GRADIENT_CHANNELS, _GRADIENT_TILES, _PART_BLOCKS = 64, 32, 4
@@ -141,7 +141,7 @@ def plan_winograd(
     channels, panels, points = x.shape[1], ceil_div(out.shape[1], PANEL), (side + 2) ** 2
     tiles, room = _tiles(out, side), _BLOCK_FLOATS // (points * (channels + PANEL))
     blocks = ceil_div(tiles, min(max(room, _LEAST_TILES), _MOST_TILES))
-    # Each cut of the filters transforms the inputs again, so there are no more than the threads need.
+    # Each cut of the filters transforms the inputs again, so there are only as many as the threads.
     panel_block = ceil_div(panels, ceil_div(THREADS, blocks))
     cuts = ceil_div(panels, panel_block)
     even = ceil_div(ceil_div(blocks * cuts, THREADS) * THREADS, cuts)
