@@ -71,7 +71,8 @@ static void store_transposed(const contraction_plan *p, const float *sums, int64
         const int64_t n = least(LANES, columns - c), pitch = plain ? column_step : 2 * STRIP;
         float *to = plain ? (float *)p->out + at + c * column_step : turned[0];
         FOR_VECTORS(r, height, rows, {
-            if (n == LANES) transpose_block(to + r, pitch, height, sums + r * PANEL + c, PANEL, height, LANES);
+            if (n == LANES)
+                transpose_block(to + r, pitch, height, sums + r * PANEL + c, PANEL, height, LANES);
             else transpose_block(to + r, pitch, height, sums + r * PANEL + c, PANEL, height, n);
         });
         if (!plain)
@@ -99,7 +100,8 @@ static void store_strip(const contraction_plan *p, const float *sums, block to) 
 static void multiply_into_rows(product *t, block to) {
     FOR_TILES(height, to.rows) {
         for (int64_t r = 0; r < height; r++)
-            for (int64_t c = 0; c < to.columns; c += 16) __builtin_prefetch(t->out + r * t->out_pitch + c, 1);
+            for (int64_t c = 0; c < to.columns; c += 16)
+                __builtin_prefetch(t->out + r * t->out_pitch + c, 1);
         multiply_tile(t, height);
     }
 }
@@ -107,7 +109,8 @@ static void multiply_into_rows(product *t, block to) {
 /* Likewise, for one that will be stored a column at a time. */
 static void multiply_for_columns(const contraction_plan *p, product *t, block to) {
     const int64_t bytes = p->columns->types[OUT] == FLOAT32 ? 4 : 2;
-    const char *line = (const char *)p->out + (to.at + first_span(p->out_rows, to.row, 1, 1).at[OUT]) * bytes;
+    const char *line =
+        (const char *)p->out + (to.at + first_span(p->out_rows, to.row, 1, 1).at[OUT]) * bytes;
     const int64_t share = ceil_div(to.columns, ceil_div(to.rows, TILE_ROWS));
     FOR_TILES(height, to.rows) {
         for (int64_t c = 0; c < share; c++, line += p->columns->strides[0][OUT] * bytes)
@@ -122,7 +125,8 @@ static void apply_epilogue(const contraction_plan *p, block to) {
     FOR_SPANS(s, p->out_rows, to.row, to.rows, to.rows) {
         const int64_t at = to.at + s.at[OUT];
         float *out = (float *)p->out + at;
-        if (row_step == 1) apply_formula(&p->epilogue, out, column_step, at, to.columns, column_step, s.length);
+        if (row_step == 1)
+            apply_formula(&p->epilogue, out, column_step, at, to.columns, column_step, s.length);
         else apply_formula(&p->epilogue, out, row_step, at, s.length, row_step, to.columns);
     }
 }
@@ -172,6 +176,10 @@ KERNEL(contract, contraction_plan) {
     const int64_t part = task / across / down % parts, rows = least(p->row_block, p->rows->size - row);
     const int64_t column = first_column(p, first_panel);
     const int64_t columns = first_column(p, least(first_panel + p->panel_block, panels)) - column;
+    /* Whether each panel is packed from one stretch of memory, as those of a layer's weights are. */
+    const int64_t depth = p->terms->size * p->inner;
+    const int is_stretch = p->reading == LOOSE && p->columns->types[B] == FLOAT32 &&
+                           p->columns->strides[0][B] == depth && panels > 1 && parts == 1;
     const span first_run = first_span(p->terms, part * p->part, p->part, p->piece);
     float *totals = p->scratch + thread * p->thread_scratch, *loose = totals + p->row_block * PANEL;
     _Alignas(64) float shared_bias[PANEL];
@@ -187,14 +195,18 @@ KERNEL(contract, contraction_plan) {
             product t = {.places = p->places, .columns = panel.length, .arithmetic = p->arithmetic};
             start_from_bias(p, &t, totals, shared_bias, item.at[BIAS] + panel.at[BIAS], to);
             const float *packed = (const float *)p->b + packed_at(p, panel_number++, part * p->part);
+            const float *next_stretch = (const float *)p->b + item.at[B] + panel.at[B] + PANEL * depth;
             for (span run = first_run; run.length; next_span(p->terms, &run, p->piece)) {
                 const int64_t b_at = item.at[B] + panel.at[B] + run.at[B];
                 t.scalars = p->a + item.at[A] + panel.at[A] + run.at[A];
                 t.row_at = row_at, t.terms = run.length * p->inner;
-                t.vectors = p->reading == PACKED ? packed : p->reading == LOOSE ? loose : (const float *)p->b + b_at;
-                t.ahead = (const char *)t.vectors;
+                t.vectors = p->reading == PACKED ? packed : loose;
+                if (p->reading == IN_PLACE) t.vectors = (const float *)p->b + b_at;
                 if (p->reading == LOOSE) pack_run(p, loose, b_at, run.length, panel.length);
-                if (p->reading == PACKED) fetch_next_panel(&t, p->width, rows), packed += t.terms * p->width;
+                t.ahead = (const char *)t.vectors;
+                if (p->reading == PACKED || is_stretch) fetch_next_panel(&t, p->width, rows);
+                if (is_stretch) t.ahead = (const char *)next_stretch;
+                packed += t.terms * p->width, next_stretch += t.terms * p->width;
                 if (run.length == run.left) {
                     finish(p, &t, to);
                     break;

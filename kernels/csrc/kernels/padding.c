@@ -7,6 +7,16 @@
 
 PLAN(padding_plan, const void *x; float *out; const window_axis *axes; int64_t rank, type, chunk, lines;);
 
+INLINE void copy_widened(float *to, const padding_plan *p, int64_t at, int64_t step, int64_t count) {
+    if (p->type == FLOAT32) return copy_every(to, (const float *)p->x + at, step, count);
+    /* `gather_floats` may fill out its last vector, which belongs to another line. */
+    _Alignas(64) float last[LANES];
+    const int64_t whole = count / LANES * LANES;
+    gather_floats(to, p->x, p->type, at, step, whole);
+    gather_floats(last, p->x, p->type, at + whole * step, step, count - whole);
+    copy_every(to + whole, last, 1, count - whole);
+}
+
 KERNEL(pad_with_zeros, padding_plan) {
     const window_axis w = p->axes[p->rank - 1];
     const int64_t begin = least(most(w.pad, 0), w.outputs), end = least(w.inputs + w.pad, w.outputs);
@@ -23,15 +33,10 @@ KERNEL(pad_with_zeros, padding_plan) {
         float *to = p->out + line * w.outputs;
         fill_floats(to, 0, within ? begin : w.outputs);
         if (within) {
-            FOR_VECTORS(i, n, end - begin, {
-                _Alignas(64) float converted[LANES];
-                const int64_t from = at + i * w.input_stride;
-                if (p->type != FLOAT32) gather_floats(converted, p->x, p->type, from, w.input_stride, n);
-                floats v = p->type == FLOAT32 ? load_every((const float *)p->x + from, w.input_stride, n) : load(converted);
-                store_first(to + begin + i, v, n);
-            });
+            copy_widened(to + begin, p, at, w.input_stride, end - begin);
             fill_floats(to + end, 0, w.outputs - end);
         }
-        for (int64_t axis = p->rank - 2; axis >= 0 && ++index[axis] == p->axes[axis].outputs; axis--) index[axis] = 0;
+        for (int64_t axis = p->rank - 2; axis >= 0 && ++index[axis] == p->axes[axis].outputs; axis--)
+            index[axis] = 0;
     }
 }

@@ -10,10 +10,12 @@ INLINE words narrow_elements(const void *base, const int size, int64_t at, int64
     const uint8_t *restrict bytes = (const uint8_t *)base + at;
     const uint16_t *restrict shorts = (const uint16_t *)base + at;
 #if defined(__AVX512F__)
-    if (step == 1 && size == 1) return (words)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1u << count) - 1, bytes));
+    if (step == 1 && size == 1)
+        return (words)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1u << count) - 1, bytes));
     if (step == 1) return (words)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1u << count) - 1, shorts));
 #endif
-    if (step == 1 && count == LANES) for (int i = 0; i < LANES; i++) elements[i] = size == 1 ? bytes[i] : shorts[i];
+    if (step == 1 && count == LANES)
+        for (int i = 0; i < LANES; i++) elements[i] = size == 1 ? bytes[i] : shorts[i];
     else for (int i = 0; i < count; i++) elements[i] = size == 1 ? bytes[i * step] : shorts[i * step];
     return (words)load((const float *)elements);
 }
@@ -27,10 +29,12 @@ INLINE int64_t item_bytes(const unpacked *x) { return x->type == FLOAT32 ? 4 : x
 INLINE floats load_words(const unpacked *x, int64_t at, int64_t step, int64_t count, const int making) {
     if (making == COPIED) return load_every((const float *)x->base + at, step, count);
     if (making == WIDENED && x->type == INT8)
-        return __builtin_convertvector((ints)(narrow_elements(x->base, 1, at, step, count) << 24) >> 24, floats);
+        return __builtin_convertvector((ints)(narrow_elements(x->base, 1, at, step, count) << 24) >> 24,
+                                       floats);
     if (making == WIDENED) {
         words bits = narrow_elements(x->base, 2, at, step, count);
-        return x->type == BFLOAT16 ? (floats)(bits << 16) : from_float16(__builtin_convertvector(bits, halves));
+        if (x->type == BFLOAT16) return (floats)(bits << 16);
+        return from_float16(__builtin_convertvector(bits, halves));
     }
     const uint32_t raised = x->arithmetic == QUADS ? 0x80808080 : 0;
     if (x->gap == 1 && step * item_bytes(x) == 4) {
@@ -44,7 +48,8 @@ INLINE floats load_words(const unpacked *x, int64_t at, int64_t step, int64_t co
         return (floats)(narrow_elements(x->base, 2, at, step, count) |
                         narrow_elements(x->base, 2, at + x->gap, step, count) << 16);
     words quads = {0};
-    UNROLL for (int i = 0; i < 4; i++) quads |= narrow_elements(x->base, 1, at + i * x->gap, step, count) << 8 * i;
+    UNROLL for (int i = 0; i < 4; i++)
+        quads |= narrow_elements(x->base, 1, at + i * x->gap, step, count) << 8 * i;
     return (floats)(quads ^ raised);
 }
 
@@ -64,10 +69,12 @@ INLINE void pack(float *panel, int64_t width, const unpacked x, int64_t first, c
     const int64_t bytes = item_bytes(&x);
     if (x.column_step == 1) {
         for (int64_t k = 0; k < terms; k++, panel += width) {
-            const char *later = (const char *)x.base + (first + term_at[least(k + TERMS_AHEAD, terms - 1)]) * bytes;
+            const char *later =
+                (const char *)x.base + (first + term_at[least(k + TERMS_AHEAD, terms - 1)]) * bytes;
             for (int64_t c = 0; c < columns; c += LANES) {
                 __builtin_prefetch(later + c * bytes);
-                store(panel + c, load_words(&x, first + term_at[k] + c, 1, least(LANES, columns - c), making));
+                store(panel + c,
+                      load_words(&x, first + term_at[k] + c, 1, least(LANES, columns - c), making));
             }
         }
         return;
@@ -102,5 +109,6 @@ void pack_panel(float *panel, const float *matrix, int64_t terms, int64_t column
     int64_t term_at[MOST_TERMS];
     for (int64_t k = 0; k < least(terms, MOST_TERMS); k++) term_at[k] = k * term_step;
     for (int64_t k = 0; k < terms; k += MOST_TERMS)
-        pack_terms(panel + k * PANEL, PANEL, &from, k * term_step, term_at, least(terms - k, MOST_TERMS), columns);
+        pack_terms(panel + k * PANEL, PANEL, &from, k * term_step, term_at, least(terms - k, MOST_TERMS),
+                   columns);
 }

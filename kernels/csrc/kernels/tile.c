@@ -58,8 +58,9 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
         const int64_t at = place->scalar;
         __builtin_prefetch(ahead, 0, 2);
         ahead += t->ahead_step;
-        /* For the tiles that follow, where rows are neighbouring pixels. Narrow tiles have no load to spare. */
-        if (rows > 3 && vectors == 4 && arithmetic != LANEWISE) __builtin_prefetch(lines[rows - 1] + at + 32, 0, 2);
+        /* For later tiles, where rows are neighbouring pixels. Narrow tiles have no load to spare. */
+        if (rows > 3 && vectors == 4 && arithmetic != LANEWISE)
+            __builtin_prefetch(lines[rows - 1] + at + 32, 0, 2);
         UNROLL for (int v = 0; v < vectors; v++) factors[v] = load(term + v * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             floats scalar = spread(lines[r] + at, arithmetic);
@@ -76,7 +77,8 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
     UNROLL for (int r = 0; r < rows; r++, addend += addend_pitch, out += out_pitch)
         UNROLL for (int v = 0; v < vectors; v++) {
             int64_t n = v + 1 < vectors ? LANES : last;
-            store_first(out + v * LANES, add_sums(sums[r][v], load_first(addend + v * LANES, n), arithmetic), n);
+            store_first(out + v * LANES,
+                        add_sums(sums[r][v], load_first(addend + v * LANES, n), arithmetic), n);
         }
 }
 
@@ -89,7 +91,8 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
 #define EACH_SHAPE(X, kind) \
     EACH_WIDTH(X, 1, kind) EACH_WIDTH(X, 2, kind) EACH_WIDTH(X, 3, kind) \
     EACH_WIDTH(X, 4, kind) EACH_WIDTH(X, 5, kind) EACH_WIDTH(X, 6, kind)
-#define EACH_PORTABLE(X) EACH_SHAPE(X, FLOATS) EACH_SHAPE(X, LANEWISE) EACH_SHAPE(X, BYTES) EACH_SHAPE(X, LONGS)
+#define EACH_PORTABLE(X) \
+    EACH_SHAPE(X, FLOATS) EACH_SHAPE(X, LANEWISE) EACH_SHAPE(X, BYTES) EACH_SHAPE(X, LONGS)
 #if defined(__AVX512F__)
 #define EACH_TILE(X) EACH_PORTABLE(X) EACH_SHAPE(X, PAIRS) EACH_SHAPE(X, QUADS)
 #else

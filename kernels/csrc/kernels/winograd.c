@@ -32,28 +32,34 @@ typedef struct {
 /* The segment that follows the `done` of `count` tiles from `first` on. */
 INLINE segment segment_at(const winograd_plan *p, int64_t first, int64_t count, int64_t done) {
     const int64_t tile = first + done;
-    const int64_t across = ceil_div(p->outputs->width, p->side), down = ceil_div(p->outputs->height, p->side);
+    const int64_t across = ceil_div(p->outputs->width, p->side);
+    const int64_t down = ceil_div(p->outputs->height, p->side);
     return (segment){done, tile / across / down, tile / across % down * p->side, tile % across * p->side,
                      least(least(count - done, across - tile % across), SEGMENT_COLUMNS / p->side)};
 }
 
-#define FOR_SEGMENTS(s, first, count) \
-    for (segment s = segment_at(p, first, count, 0); s.tiles; s = segment_at(p, first, count, s.done + s.tiles))
+#define FOR_SEGMENTS(s, first, count)                         \
+    for (segment s = segment_at(p, first, count, 0); s.tiles; \
+         s = segment_at(p, first, count, s.done + s.tiles))
 
 /* `count` pixels of one row, with `lanes` channels each. */
-INLINE void load_pixels(floats *to, const void *base, const image *x, int64_t at, int64_t lanes, int64_t count) {
+INLINE void load_pixels(floats *to, const void *base, const image *x, int64_t at, int64_t lanes,
+                        int64_t count) {
     const float *from = (const float *)base + at;
     int64_t channel_step = x->channel_step;
     _Alignas(64) float widened[LANES][PATCH_PITCH + LANES];
     if (x->column_step != 1) {
         for (int64_t i = 0; i < count; i++) {
             if (x->type == FLOAT32) to[i] = load_every(from + i * x->column_step, channel_step, lanes);
-            else gather_floats((float *)(to + i), base, x->type, at + i * x->column_step, channel_step, lanes);
+            else
+                gather_floats((float *)(to + i), base, x->type, at + i * x->column_step, channel_step,
+                              lanes);
         }
         return;
     }
     if (x->type != FLOAT32) {
-        for (int64_t c = 0; c < lanes; c++) gather_floats(widened[c], base, x->type, at + c * channel_step, 1, count);
+        for (int64_t c = 0; c < lanes; c++)
+            gather_floats(widened[c], base, x->type, at + c * channel_step, 1, count);
         from = widened[0], channel_step = PATCH_PITCH + LANES;
     }
     if (lanes == LANES) planes_to_pixels((float *)to, from, channel_step, LANES, count);
@@ -61,8 +67,8 @@ INLINE void load_pixels(floats *to, const void *base, const image *x, int64_t at
 }
 
 /* The pixels under a segment's tiles, each `size` a side, with zeros for those outside the image. */
-static void load_patch(floats *patch, const void *base, const image *x, segment s, int64_t side, int64_t size,
-                       int64_t channel, int64_t lanes) {
+static void load_patch(floats *patch, const void *base, const image *x, segment s, int64_t side,
+                       int64_t size, int64_t channel, int64_t lanes) {
     const int64_t left = s.column - x->left, width = (s.tiles - 1) * side + size;
     const int64_t begin = least(most(-left, 0), width), end = most(least(x->width - left, width), begin);
     for (int64_t i = 0; i < size; i++, patch += PATCH_PITCH) {
@@ -90,9 +96,11 @@ INLINE void tiles_to_points(const winograd_plan *p, float *points, int64_t first
             floats *to = (floats *)(points + c) + s.done * tile_pitch, *from = patch;
             for (int64_t t = 0; t < s.tiles; t++, to += tile_pitch, from += side) {
                 if (gradients)
-                    ON_SQUARE(outputs_to_points, side, to, (side + 2) * pitch, pitch, side + 2, from, PATCH_PITCH, 1, side);
+                    ON_SQUARE(outputs_to_points, side, to, (side + 2) * pitch, pitch, side + 2, from,
+                              PATCH_PITCH, 1, side);
                 else
-                    ON_SQUARE(inputs_to_points, side, to, (side + 2) * pitch, pitch, side + 2, from, PATCH_PITCH, 1, side + 2);
+                    ON_SQUARE(inputs_to_points, side, to, (side + 2) * pitch, pitch, side + 2, from,
+                              PATCH_PITCH, 1, side + 2);
             }
         }
 }
@@ -108,28 +116,34 @@ static void flag_unless_finite(const winograd_plan *p, floats traces) {
     if (fold_lanes(traces, plus) != 0) __atomic_store_n((int32_t *)p->scratch, 1, __ATOMIC_RELAXED);
 }
 
-static void store_pixels(const winograd_plan *p, const floats *pixels, int64_t at, int64_t lanes, int64_t count) {
+static void store_pixels(const winograd_plan *p, const floats *pixels, int64_t at, int64_t lanes,
+                         int64_t count) {
     const image *y = p->outputs;
     float *to = (float *)p->out + at;
     _Alignas(64) float planes[LANES][SEGMENT_COLUMNS];
     if (y->channel_step == 1) {
         for (int64_t i = 0; i < count; i++) {
             if (y->type == FLOAT32) store_first(to + i * y->column_step, pixels[i], lanes);
-            else scatter_floats((const float *)(pixels + i), p->out, y->type, at + i * y->column_step, 1, lanes);
+            else
+                scatter_floats((const float *)(pixels + i), p->out, y->type, at + i * y->column_step, 1,
+                               lanes);
         }
     } else if (y->type == FLOAT32 && lanes == LANES) {
         pixels_to_planes(to, (const float *)pixels, y->channel_step, LANES, count);
     } else {
         pixels_to_planes(planes[0], (const float *)pixels, SEGMENT_COLUMNS, LANES, count);
-        for (int64_t c = 0; c < lanes; c++) scatter_floats(planes[c], p->out, y->type, at + c * y->channel_step, 1, count);
+        for (int64_t c = 0; c < lanes; c++)
+            scatter_floats(planes[c], p->out, y->type, at + c * y->channel_step, 1, count);
     }
 }
 
-static void apply_epilogue(const winograd_plan *p, int64_t at, int64_t filters, int64_t rows, int64_t columns) {
+static void apply_epilogue(const winograd_plan *p, int64_t at, int64_t filters, int64_t rows,
+                           int64_t columns) {
     const image *y = p->outputs;
     if (y->row_step == columns * y->column_step) columns *= rows, rows = 1;
     for (float *out = p->out; rows--; at += y->row_step) {
-        if (y->channel_step == 1) apply_formula(&p->epilogue, out + at, y->column_step, at, columns, y->column_step, filters);
+        if (y->channel_step == 1)
+            apply_formula(&p->epilogue, out + at, y->column_step, at, columns, y->column_step, filters);
         else apply_formula(&p->epilogue, out + at, y->channel_step, at, filters, y->channel_step, columns);
     }
 }
@@ -140,7 +154,8 @@ INLINE void store_tiles(const winograd_plan *p, const float *sums, int64_t first
     const int64_t pitch = p->sum_pitch / LANES;
     floats patch[4 * SEGMENT_COLUMNS], traces[4] = {0};
     FOR_SEGMENTS(s, first, count) {
-        const int64_t rows = least(side, y->height - s.row), columns = least(s.tiles * side, y->width - s.column);
+        const int64_t rows = least(side, y->height - s.row);
+        const int64_t columns = least(s.tiles * side, y->width - s.column);
         const int64_t at = s.sample * y->sample_step + filter * y->channel_step + s.row * y->row_step +
                            s.column * y->column_step;
         for (int64_t f = 0; f < filters; f += LANES) {
@@ -149,7 +164,8 @@ INLINE void store_tiles(const winograd_plan *p, const float *sums, int64_t first
             for (int64_t t = 0; t < s.tiles; t++) {
                 const floats *from = (const floats *)(sums + (s.done + t) * PANEL + f);
                 floats results[4][4];
-                ON_SQUARE(points_to_outputs, side, results[0], 4, 1, side, from, (side + 2) * pitch, pitch, side + 2);
+                ON_SQUARE(points_to_outputs, side, results[0], 4, 1, side, from, (side + 2) * pitch,
+                          pitch, side + 2);
                 UNROLL for (int i = 0; i < side; i++)
                     UNROLL for (int j = 0; j < side; j++) {
                         traces[j] = multiply_add(results[i][j], splat(0), traces[j]);
@@ -157,7 +173,8 @@ INLINE void store_tiles(const winograd_plan *p, const float *sums, int64_t first
                     }
             }
             for (int64_t i = 0; i < rows; i++)
-                store_pixels(p, patch + i * SEGMENT_COLUMNS, at + f * y->channel_step + i * y->row_step, lanes, columns);
+                store_pixels(p, patch + i * SEGMENT_COLUMNS, at + f * y->channel_step + i * y->row_step,
+                             lanes, columns);
         }
         apply_epilogue(p, at, filters, rows, columns);
     }
@@ -165,24 +182,29 @@ INLINE void store_tiles(const winograd_plan *p, const float *sums, int64_t first
 }
 
 /* The flag has a cache line to itself. */
-INLINE float *own_scratch(const winograd_plan *p, int thread) { return p->scratch + 16 + thread * p->thread_scratch; }
+INLINE float *own_scratch(const winograd_plan *p, int thread) {
+    return p->scratch + 16 + thread * p->thread_scratch;
+}
 
 /* `weights` are from `winograd_weights`. A task is one block of tiles and `panel_block` panels of
  * filters. Each `run` of channels is summed from zero, which keeps the rounding errors small. */
 KERNEL(winograd, winograd_plan) {
-    const int64_t points = (p->side + 2) * (p->side + 2), cuts = ceil_div(p->filters, p->panel_block * PANEL);
+    const int64_t points = (p->side + 2) * (p->side + 2);
+    const int64_t cuts = ceil_div(p->filters, p->panel_block * PANEL);
     const int64_t first = task / cuts * p->tile_block, count = least(p->tile_block, p->tiles - first);
     const int64_t begin = task % cuts * p->panel_block * PANEL;
     float *inputs = own_scratch(p, thread), *sums = inputs + points * p->input_pitch;
     transform_inputs(p, inputs, first, count, 0, p->channels);
     const float *weights = (const float *)p->weights + begin * points * p->channels;
-    for (int64_t filter = begin; filter < least(begin + p->panel_block * PANEL, p->filters); filter += PANEL) {
+    const int64_t end = least(begin + p->panel_block * PANEL, p->filters);
+    for (int64_t filter = begin; filter < end; filter += PANEL) {
         const int64_t filters = least(PANEL, p->filters - filter);
         for (int64_t point = 0; point < points; point++)
             for (int64_t c = 0; c < p->channels; c += p->run) {
                 float *out = sums + point * p->sum_pitch;
                 product t = {.scalars = inputs + point * p->input_pitch + c, .row_pitch = p->tile_pitch,
-                             .vectors = weights, .places = terms_in_order, .terms = least(p->run, p->channels - c),
+                             .vectors = weights, .places = terms_in_order,
+                             .terms = least(p->run, p->channels - c),
                              .columns = ceil_div(filters, LANES) * LANES, .addend = c ? out : zero_row,
                              .addend_pitch = c ? PANEL : 0, .out = out, .out_pitch = PANEL};
                 fetch_next_panel(&t, PANEL, count);
@@ -205,7 +227,8 @@ PLAN(winograd_weights_plan, const void *weight; float *out; const int64_t *term_
 KERNEL(winograd_weights, winograd_weights_plan) {
     const int64_t cuts = ceil_div(p->channels, WEIGHT_CHANNELS), size = p->side + 2;
     const int64_t channel = task % cuts * WEIGHT_CHANNELS, filter = task / cuts * PANEL;
-    const int64_t channels = least(WEIGHT_CHANNELS, p->channels - channel), filters = least(PANEL, p->filters - filter);
+    const int64_t channels = least(WEIGHT_CHANNELS, p->channels - channel);
+    const int64_t filters = least(PANEL, p->filters - filter);
     const int64_t pitch = p->channels * PANEL_VECTORS, step = p->flipped ? -PANEL_VECTORS : PANEL_VECTORS;
     floats taps[WEIGHT_CHANNELS][9][PANEL_VECTORS];
     pack_terms((float *)taps, PANEL, &(unpacked){p->weight, p->type, FLOATS, 0, p->filter_step},
@@ -213,8 +236,10 @@ KERNEL(winograd_weights, winograd_weights_plan) {
     for (int64_t c = 0; c < channels; c++)
         for (int64_t v = 0; v * LANES < filters; v++) {
             const floats *from = (const floats *)taps + (9 * c + 8 * p->flipped) * PANEL_VECTORS + v;
-            floats *to = (floats *)(p->out + filter * size * size * p->channels + (channel + c) * PANEL) + v;
-            if (p->side == 2) ON_SQUARE(weights_to_points, 2, to, 4 * pitch, pitch, 4, from, 3 * step, step, 3);
+            floats *to =
+                (floats *)(p->out + filter * size * size * p->channels + (channel + c) * PANEL) + v;
+            if (p->side == 2)
+                ON_SQUARE(weights_to_points, 2, to, 4 * pitch, pitch, 4, from, 3 * step, step, 3);
             else ON_SQUARE(weights_to_points, 4, to, 6 * pitch, pitch, 6, from, 3 * step, step, 3);
         }
 }
@@ -240,12 +265,14 @@ INLINE void store_weights(const winograd_plan *p, const float *totals, int64_t p
 KERNEL(winograd_weight_gradient, winograd_plan) {
     const int64_t points = (p->side + 2) * (p->side + 2), cuts = ceil_div(p->channels, p->channel_block);
     const int64_t panels = ceil_div(p->filters, PANEL), part = task / cuts / panels, begin = part * p->part;
-    const int64_t channel = task % cuts * p->channel_block, channels = least(p->channel_block, p->channels - channel);
+    const int64_t channel = task % cuts * p->channel_block;
+    const int64_t channels = least(p->channel_block, p->channels - channel);
     const int64_t filter = task / cuts % panels * PANEL, filters = least(PANEL, p->filters - filter);
     const int64_t total_pitch = p->channel_block * PANEL + 16;
     float *inputs = own_scratch(p, thread), *gradients = inputs + points * p->input_pitch;
     float *totals = gradients + points * p->sum_pitch;
-    for (int64_t first = begin, end = least(begin + p->part, p->tiles); first < end; first += p->tile_block) {
+    const int64_t end = least(begin + p->part, p->tiles);
+    for (int64_t first = begin; first < end; first += p->tile_block) {
         const int64_t count = least(p->tile_block, end - first);
         transform_inputs(p, inputs, first, count, channel, channels);
         if (p->side == 2) tiles_to_points(p, gradients, first, count, filter, filters, 1, 2);
@@ -254,7 +281,8 @@ KERNEL(winograd_weight_gradient, winograd_plan) {
             float *out = totals + point * total_pitch;
             product t = {.scalars = inputs + point * p->input_pitch, .row_pitch = 1,
                          .vectors = gradients + point * p->sum_pitch, .places = p->places, .terms = count,
-                         .columns = ceil_div(filters, LANES) * LANES, .addend = first > begin ? out : zero_row,
+                         .columns = ceil_div(filters, LANES) * LANES,
+                         .addend = first > begin ? out : zero_row,
                          .addend_pitch = first > begin ? PANEL : 0, .out = out, .out_pitch = PANEL};
             t.ahead = (const char *)(out + total_pitch);
             t.ahead_step = sizeof(float) * TILE_ROWS * PANEL / count;

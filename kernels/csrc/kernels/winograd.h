@@ -18,7 +18,8 @@
 
 #define X(i) x[(i) * step]
 #define Y(i) y[(i) * pitch]
-#define TRANSFORM(name) INLINE void name(floats *y, int64_t pitch, const floats *x, int64_t step, const int side)
+#define TRANSFORM(name) \
+    INLINE void name(floats *y, int64_t pitch, const floats *x, int64_t step, const int side)
 
 INLINE floats add_scaled(floats sum, float scale, floats x) { return multiply_add(splat(scale), x, sum); }
 

@@ -127,8 +127,10 @@ def _contraction(
             start.out + sweep.outputs.start * to,
         )
     if lanes is Lanes.PIXELS:
-        loops = map(_exchanged, ([samples, groups], [filters], pixels, terms))
-        return Contraction(*loops, image.dtype, out, start=_exchanged([start])[0])
+        batch, rows, columns, terms, (start,) = map(
+            _exchanged, ([samples, groups], [filters], pixels, terms, [start])
+        )
+        return Contraction(batch, rows, columns, terms, image.dtype, out, start=start)
     if lanes is Lanes.FILTERS:
         arithmetic = Arithmetic.FLOATS if words == depth else Arithmetic.PAIRS
         batch, rows, columns = [groups], [samples, *pixels], [filters]
