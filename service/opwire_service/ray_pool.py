@@ -1,5 +1,6 @@
 """Nodes as Ray actors. Ray places and restarts them, and clients talk to them directly."""
 
+import logging
 import os
 import signal
 import sys
@@ -33,7 +34,8 @@ class Node:
     """An actor that lives exactly as long as its server, which needs a process to itself."""
 
     def __init__(self, port: int, environment: dict[str, str]) -> None:
-        flags = (f"--host={ray.util.get_node_ip_address()}", f"--port={port}")
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        flags = (f"--host={host}", f"--port={port}")
         self._running = ExitStack()
         self._server = self._running.enter_context(local_server(*flags, env=environment))
         threading.Thread(target=self._die_with_server, daemon=True).start()
@@ -51,7 +53,7 @@ def run(address: str, count: int, share: Share, settings: ServerSettings) -> Non
     if settings.port + count > 2**16:
         raise ValueError(f"{count} ports from {settings.port} go past 65535; choose a lower --port")
     environment = _environment(share, settings)
-    ray.init(address=address, logging_level="warning")
+    ray.init(address=address, logging_level=logging.WARNING)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     group = _reserve(count, share)
     actor: Any = ray.remote(Node)

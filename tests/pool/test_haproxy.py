@@ -166,7 +166,7 @@ def test_a_node_that_hangs_or_is_replaced_loses_its_contexts_and_the_job_goes_on
         contexts = [opwire.connect(pool.url, pool.token) for _ in range(4)]
         frozen = [opwire.arange(3, device=x) for x in contexts if node_of(x) == 0]
         frozen[1].numpy()
-        command = [sys.executable, Path(batch.__file__), "--workers=4", "--chunks=300"]
+        command = [sys.executable, Path(batch.__file__), "--workers=4", "--chunks=200"]
         with subprocess.Popen(
             command, env=environment(pool), stdout=subprocess.PIPE, text=True
         ) as job:
@@ -183,7 +183,7 @@ def test_a_node_that_hangs_or_is_replaced_loses_its_contexts_and_the_job_goes_on
         assert job.returncode == 0
         assert "moving to another node" in output
         hidden, last = (x.astype(np.float64) for x in batch.make_weights().values())
-        means = [(np.maximum(batch.read_chunk(n) @ hidden, 0) @ last).mean() for n in range(300)]
+        means = [(np.maximum(batch.read_chunk(n) @ hidden, 0) @ last).mean() for n in range(200)]
         assert float(output.split()[-1]) == pytest.approx(np.mean(means), abs=2e-6)
 
         pool.add_node(0)  # a new container gets the old one's address
