@@ -148,6 +148,7 @@ def test_layers(name, order, dtype):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_geometry_for_any_number_of_cores(seed, monkeypatch):
     monkeypatch.setattr(contraction, "GRAIN", 64)
+    monkeypatch.setattr(contraction, "THREADS", contraction.THREADS + seed)
     rng = np.random.default_rng(seed)
     extents, _, window, attrs = sliding(rng)
     channels, filters, groups = [(9, 12, 1), (1, 1, 11), (3, 17, 2), (16, 2, 1)][seed % 4]
@@ -164,10 +165,12 @@ def test_random_geometry_for_any_number_of_cores(seed, monkeypatch):
     check_all_directions(x, weight, y, attrs, order, looseness=0)
 
 
-@pytest.fixture(params=[2, 4])
+@pytest.fixture(params=[(2, 0), (4, 0), (4, 61)], ids=["side 2", "side 4", "many cores"])
 def by_winograd(request, monkeypatch):
     """Sizes that are quick to test would not choose it."""
-    monkeypatch.setattr(winograd, "_choose_side", lambda *_, **__: request.param)
+    side, more_threads = request.param
+    monkeypatch.setattr(winograd, "_choose_side", lambda *_, **__: side)
+    monkeypatch.setattr(winograd, "THREADS", winograd.THREADS + more_threads)
 
 
 @pytest.mark.usefixtures("by_winograd")
