@@ -8,12 +8,10 @@ from opwire.prims.core import (
     require_rank,
     require_same_dtype,
 )
-from opwire.prims.layout import Spec
+from opwire.prims.layout import Shape, Spec
 
 
-@primitive
-def matmul(x1: Spec, x2: Spec) -> Spec:
-    """(..., M, K) times (..., K, N), with the leading axes broadcast."""
+def _product_shape(x1: Spec, x2: Spec) -> Shape:
     require_same_dtype(x1=x1, x2=x2)
     require_rank("x1", x1, 2)
     require_rank("x2", x2, 2)
@@ -23,11 +21,17 @@ def matmul(x1: Spec, x2: Spec) -> Spec:
             f"expected x2 to have {x1.shape[-1]} rows, one for each column of x1"
         )
     batch = broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
-    return Spec(x1.dtype, (*batch, x1.shape[-2], x2.shape[-1]))
+    return (*batch, x1.shape[-2], x2.shape[-1])
+
+
+@primitive
+def matmul(x1: Spec, x2: Spec) -> Spec:
+    """(..., M, K) times (..., K, N), with the leading axes broadcast."""
+    return Spec(x1.dtype, _product_shape(x1, x2))
 
 
 @primitive
 def int8_matmul(x1: Spec, x2: Spec) -> Spec:
     """`matmul` of int8 operands, summed in int32."""
     require_dtype("x1", x1, frozenset({dtypes.int8}))
-    return Spec(dtypes.int32, matmul.rule(x1, x2).shape)
+    return Spec(dtypes.int32, _product_shape(x1, x2))
