@@ -32,11 +32,13 @@ def _gated(x: Array, gate: Array) -> Array:
 
 # NumPy's `exp` and `log1p` run in vectors, which `expit` and `logaddexp` do not.
 def _sigmoid(x: Array) -> Array:
-    return np.reciprocal(1 + np.exp(-x))
+    gate: Array = 1 / (1 + np.exp(-x))
+    return gate
 
 
 def _softplus(x: Array) -> Array:
-    return np.add(np.maximum(x, 0), np.log1p(np.exp(-np.abs(x))))
+    result: Array = np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+    return result
 
 
 def _gelu_tanh(x: Array) -> Array:
