@@ -12,6 +12,7 @@ from opwire.array_api.arguments import context_for
 from opwire.array_api.catalog import api
 from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.dispatch import bind
+from opwire.array_api.ordering import following
 from opwire.array_api.tensor import Scalar, Tensor
 from opwire.array_api.traced_numbers import TracedNumber
 from opwire.prims import dtypes
@@ -50,7 +51,7 @@ def asarray(
         if wanted is None or wanted is obj.dtype:
             return bind(prims.copy, obj) if copy else obj
         if copy is not False:
-            return bind(prims.cast, obj, dtype=wanted)
+            return bind(prims.cast, obj, dtype=wanted, **following(obj))
     if copy is False:
         raise ValueError("copy is False, but a new tensor is needed; pass None to allow one")
     if isinstance(obj, DetachedFloat):

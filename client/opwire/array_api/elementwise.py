@@ -8,11 +8,12 @@ from opwire import prims
 from opwire.array_api.arguments import integer
 from opwire.array_api.catalog import api
 from opwire.array_api.detached import DetachedFloat
-from opwire.array_api.dispatch import bind, bind_all
+from opwire.array_api.dispatch import bind_all
+from opwire.array_api.ordering import ROW_MAJOR, following
 from opwire.array_api.promotion import cast, floating, number_or_tensor, promoted, scalar, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims import dtypes
-from opwire.prims.core import Attrs, Primitive
+from opwire.prims.core import Primitive
 
 __all__ = [
     "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and",
@@ -26,8 +27,6 @@ __all__ = [
     "tanh", "trunc", "where",
 ]  # fmt: skip
 
-_NO_ATTRS: Attrs = {}
-
 
 class Unary(Protocol):
     def __call__(self, x: TensorLike, /) -> Tensor: ...
@@ -35,6 +34,11 @@ class Unary(Protocol):
 
 class Binary(Protocol):
     def __call__(self, x1: TensorLike, x2: TensorLike, /) -> Tensor: ...
+
+
+def mapped(primitive: Primitive, *operands: Tensor) -> Tensor:
+    """`bind`, for a result that lies in memory as the operands do."""
+    return bind_all(primitive, operands, following(*operands))[0]
 
 
 def _published(function: Any, name: str, summary: str, namespace: str = "") -> Any:
@@ -51,7 +55,7 @@ def unary(primitive: Primitive, summary: str, namespace: str = "") -> Unary:
     def function(x: TensorLike, /) -> Tensor:
         if type(x) is not Tensor or x.layout.dtype not in accepted:
             x = convert(x)
-        return bind_all(primitive, (x,), _NO_ATTRS)[0]
+        return bind_all(primitive, (x,), ROW_MAJOR if x.layout.contiguous else following(x))[0]
 
     return _published(function, primitive.name, summary, namespace)  # type: ignore[no-any-return]
 
@@ -63,12 +67,16 @@ def binary(primitive: Primitive, summary: str, *, compares: bool = False) -> Bin
     def function(x1: TensorLike, x2: TensorLike, /) -> Tensor:
         if type(x1) is Tensor and (dtype := x1.layout.dtype) in accepted:
             if type(x2) is Tensor and x2.layout.dtype is dtype:
-                return bind_all(primitive, (x1, x2), _NO_ATTRS)[0]
+                is_plain = x1.layout.contiguous and x2.layout.contiguous
+                return bind_all(primitive, (x1, x2), ROW_MAJOR if is_plain else following(x1, x2))[
+                    0
+                ]
             if (type(x2) is float or type(x2) is int) and dtype in dtypes.INEXACT:
-                return bind_all(primitive, (x1, scalar(x2, dtype)), _NO_ATTRS)[0]
+                attrs = ROW_MAJOR if x1.layout.contiguous else following(x1)
+                return bind_all(primitive, (x1, scalar(x2, dtype)), attrs)[0]
         if compares:
             x1, x2 = _exactly_comparable(x1, x2)
-        return bind_all(primitive, promoted(x1, x2, to_inexact=to_inexact), _NO_ATTRS)[0]
+        return mapped(primitive, *promoted(x1, x2, to_inexact=to_inexact))
 
     return _published(function, primitive.name, summary)  # type: ignore[no-any-return]
 
@@ -112,7 +120,7 @@ def _exactly_comparable(x1: TensorLike, x2: TensorLike) -> tuple[TensorLike, Ten
 
 def _logical(primitive: Primitive, name: str, summary: str) -> Binary:
     def function(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-        return bind(primitive, _truth(x1, x2), _truth(x2, x1))
+        return mapped(primitive, _truth(x1, x2), _truth(x2, x1))
 
     return _published(function, name, summary)  # type: ignore[no-any-return]
 
@@ -194,20 +202,20 @@ logical_xor = _logical(prims.bitwise_xor, "logical_xor", "Whether exactly one is
 def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """x1 to the power x2."""
     if type(x2) is int and x2 == 2 and isinstance(x1, Tensor) and x1.dtype in dtypes.REAL:
-        return bind(prims.square, x1)  # the same values, several times sooner
+        return mapped(prims.square, x1)  # the same values, several times sooner
     return _pow(x1, x2)
 
 
 @api()
 def logical_not(x: TensorLike, /) -> Tensor:
     """Whether x is false."""
-    return bind(prims.bitwise_invert, _truth(x))
+    return mapped(prims.bitwise_invert, _truth(x))
 
 
 @api()
 def positive(x: TensorLike, /) -> Tensor:
     """A copy of x."""
-    return bind(prims.copy, tensor(x))
+    return mapped(prims.copy, tensor(x))
 
 
 @api()
@@ -215,15 +223,17 @@ def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
     """The nearest number with that many decimal places, with ties to even."""
     x, decimals = tensor(x), integer("decimals", decimals)
     if decimals == 0 or (decimals > 0 and x.dtype in dtypes.INTEGRAL):
-        return bind(prims.round, x)
+        return mapped(prims.round, x)
     if not -308 <= decimals <= 308:
         raise ValueError(f"decimals is {decimals}; expected -308 to 308")
     wide = cast(x, dtypes.promote_types(x.dtype, dtypes.float64))
     if decimals < 0:
-        return cast(bind(prims.round, wide / 10.0**-decimals) * 10.0**-decimals, x.dtype)
+        return cast(mapped(prims.round, wide / 10.0**-decimals) * 10.0**-decimals, x.dtype)
     scaled = wide * 10.0**decimals
     # A number that scaling overflows has no digits that far down.
-    return cast(where(isfinite(scaled), bind(prims.round, scaled) / 10.0**decimals, wide), x.dtype)
+    return cast(
+        where(isfinite(scaled), mapped(prims.round, scaled) / 10.0**decimals, wide), x.dtype
+    )
 
 
 @overload
@@ -241,7 +251,7 @@ def where(
     if x1 is None or x2 is None:
         raise TypeError("got only one of x1 and x2; expected both or neither")
     choices = promoted(number_or_tensor(x1, mask), number_or_tensor(x2, mask))
-    return bind(prims.where, mask, *choices)
+    return mapped(prims.where, mask, *choices)
 
 
 @api()

@@ -10,6 +10,7 @@ from opwire import prims
 from opwire.array_api import conversion
 from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.dispatch import bind
+from opwire.array_api.ordering import following
 from opwire.array_api.tensor import Scalar, Tensor, TensorLike
 from opwire.array_api.traced_numbers import TracedFloat, TracedInt, TracedNumber
 from opwire.prims import dtypes
@@ -62,7 +63,7 @@ def number_or_tensor(value: TensorLike, *beside: object) -> Any:
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     """`x` itself if it has `dtype`, else a converted copy."""
-    return x if x.layout.dtype is dtype else bind(prims.cast, x, dtype=dtype)
+    return x if x.layout.dtype is dtype else bind(prims.cast, x, dtype=dtype, **following(x))
 
 
 def inexact(dtype: DType) -> DType:

@@ -8,7 +8,7 @@ from opwire.array_api.arguments import wrap_axis
 from opwire.array_api.catalog import api
 from opwire.array_api.conversion import asarray
 from opwire.array_api.dispatch import bind
-from opwire.array_api.elementwise import unary
+from opwire.array_api.elementwise import mapped, unary
 from opwire.array_api.promotion import cast, floating, promoted, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.nn.precision import widened
@@ -36,7 +36,7 @@ def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """x · Φ(x), with the normal distribution's Φ exact or in its "tanh" approximation."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate is {approximate!r}; expected 'none' or 'tanh'")
-    return bind(prims.gelu_tanh if approximate == "tanh" else prims.gelu, floating(x))
+    return mapped(prims.gelu_tanh if approximate == "tanh" else prims.gelu, floating(x))
 
 
 @api("nn")
@@ -45,16 +45,18 @@ def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     x = floating(x)
     # Past 20, float32 cannot tell the two apart.
     if beta == 1 and threshold >= 20 and x.dtype is not dtypes.float64:
-        return bind(prims.softplus, x)
+        return mapped(prims.softplus, x)
     dtype, (x,) = widened(x)
     scaled = x * float(beta)
-    return cast(xp.where(scaled > threshold, x, bind(prims.softplus, scaled) / float(beta)), dtype)
+    return cast(
+        xp.where(scaled > threshold, x, mapped(prims.softplus, scaled) / float(beta)), dtype
+    )
 
 
 @api("nn")
 def logsigmoid(x: Tensor) -> Tensor:
     """The logarithm of `sigmoid`, finite even where that underflows."""
-    return -bind(prims.softplus, -floating(x))
+    return -mapped(prims.softplus, -floating(x))
 
 
 log_sigmoid = logsigmoid
@@ -69,7 +71,7 @@ def softsign(x: Tensor) -> Tensor:
 
 def _with_alpha(primitive: Primitive, x: Tensor, alpha: float) -> Tensor:
     x = floating(x)
-    return bind(primitive, x, scalar(float(alpha), dtypes.accumulator(x.dtype)))
+    return mapped(primitive, x, scalar(float(alpha), dtypes.accumulator(x.dtype)))
 
 
 @api("nn")
@@ -86,7 +88,7 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
     if weight.ndim > 1 or weight.size not in (1, channels):
         raise ValueError(f"weight has shape {weight.shape}; expected (1,) or ({channels},)")
     slopes = xp.reshape(weight, (-1, *[1] * (x.ndim - 2)) if x.ndim else ())
-    return bind(prims.leaky_relu, x, cast(slopes, dtypes.accumulator(x.dtype)))
+    return mapped(prims.leaky_relu, x, cast(slopes, dtypes.accumulator(x.dtype)))
 
 
 @api("nn")

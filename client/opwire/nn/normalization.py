@@ -7,6 +7,7 @@ from opwire import prims
 from opwire.array_api.arguments import integer, integers, wrap_axis
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind, bind_all, copy_into
+from opwire.array_api.ordering import following, following_channels
 from opwire.array_api.promotion import cast, floating, scalar, tensor
 from opwire.array_api.tensor import Tensor
 from opwire.linalg.norms import vector_norm
@@ -94,8 +95,9 @@ def group_norm(
     affine = _affine(
         x, weight, bias, (channels,), (groups, channels // groups, *[1] * len(spatial))
     )
-    axes = tuple(range(2, grouped.ndim))
-    return bind(prims.normalize, grouped, *affine, axes=axes, eps=eps, center=True).reshape(x.shape)
+    order = following(grouped) if following_channels(x) else {}
+    attrs = {"axes": tuple(range(2, grouped.ndim)), "eps": eps, "center": True, **order}
+    return bind(prims.normalize, grouped, *affine, **attrs).reshape(x.shape)
 
 
 def _by_channel(
@@ -119,12 +121,12 @@ def _by_channel(
             "running_mean or running_var is None; expected both, or neither in training"
         )
     if axes is None:
-        return bind(prims.standardize, x, *statistics, *affine, eps=eps)
+        return bind(prims.standardize, x, *statistics, *affine, eps=eps, **following(x))
 
     count = math.prod(x.shape[axis] for axis in axes)
     if count < 2:
         raise ValueError(f"x has shape {x.shape}; expected more than one value for each channel")
-    attrs = {"axes": axes, "eps": eps, "center": True}
+    attrs = {"axes": axes, "eps": eps, "center": True, **following(x)}
     result, mean, variance = bind_all(prims.normalize, [x, *affine], attrs)
     if targets := list(running.values()):
         if not all(isinstance(target, Tensor) for target in targets):

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind
+from opwire.array_api.ordering import following_channels
 from opwire.array_api.promotion import floating, tensor
 from opwire.array_api.tensor import Tensor
 from opwire.nn.geometry import (
@@ -67,7 +68,7 @@ def _max_pool(
 
     def pool(x: Tensor) -> Tensor:
         attrs = pooling_attrs(x, kernel_size, stride, padding, dilation, ceil_mode)
-        return bind(prims.max_pool, x, **attrs)
+        return bind(prims.max_pool, x, **attrs, **following_channels(x))
 
     return over_batch(tensor(x), rank, pool)
 
@@ -86,7 +87,7 @@ def _avg_pool(
     def pool(x: Tensor) -> Tensor:
         attrs = pooling_attrs(x, kernel_size, stride, padding, 1, ceil_mode)
         counted = padding_pairs(padding if count_include_pad else 0, rank)
-        return bind(prims.avg_pool, x, counted=counted, **attrs)
+        return bind(prims.avg_pool, x, counted=counted, **attrs, **following_channels(x))
 
     return over_batch(floating(x), rank, pool)
 

@@ -140,6 +140,18 @@ def dense(dtype: DType, shape: Shape, order: Shape | None = None) -> Layout:
     return strided(dtype, shape, tuple(strides))
 
 
+@lru_cache(maxsize=4096)
+def memory_order(layout: Layout) -> Shape | None:
+    """The axes from outermost in memory to innermost, or None for row-major."""
+    # Axes that are broadcast or hold one element have no say, and keep their places.
+    moving = [a for a, n in enumerate(layout.shape) if n > 1 and layout.strides[a]]
+    order = list(range(layout.ndim))
+    ranked = sorted(moving, key=lambda a: -abs(layout.strides[a]))
+    for place, axis in zip(moving, ranked, strict=True):
+        order[place] = axis
+    return None if order == sorted(order) else tuple(order)
+
+
 def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, Shape]]:
     """The fewest (extent, each operand's stride) loops that visit `shape` in row-major order."""
     loops: list[tuple[int, Shape]] = []

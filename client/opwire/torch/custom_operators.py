@@ -9,6 +9,7 @@ import torch
 
 from opwire import torch_npu
 from opwire.array_api.catalog import ADAPTERS, FUNCTIONS
+from opwire.array_api.ordering import in_row_major
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.runtime.context import Context
@@ -153,7 +154,7 @@ class _Call:
             if isinstance(theirs, torch.Tensor) and isinstance(ours, Tensor)
         ]
         args, kwargs = self.rebuild(lowered)
-        results, rebuild = flatten(self.function(*args, **kwargs))
+        results, rebuild = flatten(in_row_major(self.function, *args, **kwargs))
         for theirs, ours, version in given:
             if ours.buffer.version != version and ours.buffer.traced is None:
                 torch.autograd.graph.increment_version(theirs)

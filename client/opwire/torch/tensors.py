@@ -18,7 +18,7 @@ from opwire.array_api.dispatch import bind, copy_into
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Layout, Shape, dense, strided
+from opwire.prims.layout import Layout, Shape, dense, memory_order, strided
 from opwire.runtime.buffers import Buffer
 from opwire.torch.device import NAME
 from opwire.wire.pieces import Array
@@ -136,17 +136,6 @@ def is_whole(x: Tensor) -> bool:
     return x.buffer.writable and (
         layout is made or (layout.contiguous and layout.nbytes == made.nbytes)
     )
-
-
-@lru_cache(maxsize=4096)
-def memory_order(layout: Layout) -> Shape | None:
-    """The axes from outermost in memory to innermost, or None for row-major."""
-    # Axes that are broadcast or hold one element have no say, and keep their places.
-    moving = [a for a, n in enumerate(layout.shape) if n > 1 and layout.strides[a]]
-    order = list(range(layout.ndim))
-    for place, axis in zip(moving, sorted(moving, key=lambda a: -layout.strides[a]), strict=True):
-        order[place] = axis
-    return None if order == sorted(order) else tuple(order)
 
 
 def host_array(x: torch.Tensor) -> Array:

@@ -14,7 +14,7 @@ from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Layout, Shape, dense
+from opwire.prims.layout import Layout, Shape, dense, memory_order
 from opwire.torch.aten.operands import Operand
 from opwire.torch.aten.table import BORROWED, KERNELS, composite, kernel, lowering, operators
 from opwire.torch.device import NAME, require_index
@@ -26,7 +26,6 @@ from opwire.torch.tensors import (
     host_array,
     host_tensor,
     layout_of,
-    memory_order,
     new_storage,
     tensor_over,
     to_opwire,

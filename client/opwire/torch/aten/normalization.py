@@ -11,11 +11,11 @@ from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_shape
-from opwire.prims.layout import Shape
+from opwire.prims.layout import Shape, memory_order
 from opwire.torch.aten.gradients import shortcut
 from opwire.torch.aten.operands import lanes, number, reshaped, widened
 from opwire.torch.aten.table import lowering
-from opwire.torch.tensors import dtype_of, memory_order
+from opwire.torch.tensors import dtype_of
 
 
 def _softmax(x: Tensor, dim: int, half_to_float: bool = False, *, log: bool) -> Tensor:
@@ -89,16 +89,19 @@ def _gradients(
     """Those of the input, the weight and the bias. With no `axes` the statistics were given."""
     mean, scale = widened(mean), _parameter(weight, x, placed, 1)
     variance = xp.reciprocal(xp.square(widened(rstd)))  # with epsilon already in it
-    of_x = of_weight = of_bias = None
+    padded = (1,) * (x.ndim - len(placed)) + placed
+    shared = tuple(axis for axis, n in enumerate(padded) if n == 1)
+    operands, attrs = [grad, x, mean, variance], {"axes": axes, "eps": 0.0, "center": True}
+    of_x = of_weight = of_bias = sums = None
     if wanted[0] and axes is None:
         of_x = cast(grad * (scale * rstd), x.dtype)
+    elif wanted[0] and (wanted[1] or wanted[2]):
+        attrs["shared"] = shared
+        of_x, *sums = bind_all(prims.normalize_backward, [*operands, scale], attrs)
     elif wanted[0]:
-        attrs = {"axes": axes, "eps": 0.0, "center": True, "transposed": True}
-        of_x = bind(prims.normalize_jacobian, grad, x, mean, variance, scale, **attrs)
+        of_x = bind(prims.normalize_jacobian, *operands, scale, transposed=True, **attrs)
     if wanted[1] or wanted[2]:
-        padded = (1,) * (x.ndim - len(placed)) + placed
-        attrs = {"axes": tuple(axis for axis, n in enumerate(padded) if n == 1), "eps": 0.0}
-        sums = bind_all(prims.standardize_transpose, [grad, x, mean, variance], attrs)
+        sums = sums or bind_all(prims.standardize_transpose, operands, {"axes": shared, "eps": 0.0})
         shape = (math.prod(placed),) if weight is None else weight.shape
         of_weight, of_bias = (
             reshaped(total, shape) if is_wanted else None

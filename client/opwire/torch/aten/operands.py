@@ -13,8 +13,8 @@ from opwire.array_api.tensor import Scalar, Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive, broadcast_shapes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Layout, Shape, dense
-from opwire.torch.tensors import TORCH_DTYPES, dtype_of, memory_order
+from opwire.prims.layout import Layout, Shape, dense, memory_order
+from opwire.torch.tensors import TORCH_DTYPES, dtype_of
 
 Operand: TypeAlias = Tensor | Scalar
 Dims: TypeAlias = int | Sequence[int] | None

@@ -11,6 +11,7 @@ import torch
 
 from opwire import prims
 from opwire.array_api.dispatch import bind
+from opwire.array_api.ordering import in_row_major
 from opwire.array_api.tensor import Tensor
 from opwire.runtime.buffers import Buffer
 from opwire.torch.tensors import from_opwire, is_whole, to_opwire
@@ -74,7 +75,8 @@ def call_lowering(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if kwargs:
         kwargs = {name: _lowered(value, taken) for name, value in kwargs.items()}
     args = [value if type(value) in _PLAIN else _lowered(value, taken) for value in args]
-    return _owned(function(*args, **kwargs), taken)
+    # Programs call `view` on the results that PyTorch makes contiguous.
+    return _owned(in_row_major(function, *args, **kwargs), taken)
 
 
 def raised(result: Any) -> Any:

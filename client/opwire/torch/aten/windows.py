@@ -15,11 +15,10 @@ from opwire.nn.geometry import over_batch, padding_pairs, per_axis
 from opwire.nn.pooling import pooling_attrs
 from opwire.prims import dtypes
 from opwire.prims.core import require_dtype, require_rank, require_same_dtype
-from opwire.prims.layout import Shape
+from opwire.prims.layout import Shape, memory_order
 from opwire.torch.aten.gradients import differentiated, is_transformed, pulled_back
 from opwire.torch.aten.indexing import checked
 from opwire.torch.aten.table import Function, aten, composite, lowering
-from opwire.torch.tensors import memory_order
 from opwire.transforms import jvp
 
 
