@@ -1,6 +1,5 @@
 """Attention, forward and backward."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,8 @@ import torch
 
 import opwire.array_api as xp
 from opwire import nn, prims
-from opwire.array_api.dispatch import bind
+from opwire.array_api.dispatch import bind_all
+from opwire.array_api.promotion import scalar
 from opwire.array_api.tensor import Tensor
 from opwire.nn.attending import attend
 from opwire.prims import dtypes
@@ -27,19 +27,15 @@ def _attention_gradients(
     is_causal: bool,
     scale: float | None = None,
     **_: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For regular operands, in far fewer steps than the primitive's general rule takes."""
+) -> tuple[Tensor, ...]:
+    """For regular operands, without the cost of recording a derivative."""
     scale = key.shape[-1] ** -0.5 if scale is None else scale
-    scores = (scaled := query * scale) @ key.mT
+    end = scalar(key.shape[2], dtypes.int64)
     if is_causal:
-        mask = xp.tril(xp.ones(scores.shape[-2:], dtype=dtypes.bool_, device=scores.device))
-    if mask is not None:
-        # Finite scores in the rows that see nothing keep NaN out.
-        sees = xp.any(mask, -1, keepdims=True)
-        scores, grad = xp.where(mask | ~sees, scores, -math.inf), xp.where(sees, grad, 0)
-    weights = nn.softmax(scores)
-    of_scores = bind(prims.softmax_jacobian, grad @ value.mT, weights, axis=3, form="plain")
-    return of_scores @ key * scale, of_scores.mT @ scaled, weights.mT @ grad
+        end = xp.arange(1, query.shape[2] + 1, device=query.device)
+    inputs = [query, key, value, scalar(0, dtypes.int64), end, *([] if mask is None else [mask])]
+    results = bind_all(prims.attention, inputs, {"scale": scale})
+    return tuple(bind_all(prims.attention_backward, [grad, *results, *inputs], {"scale": scale}))
 
 
 def _is_regular(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> bool:
