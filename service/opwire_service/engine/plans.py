@@ -30,7 +30,7 @@ _MOST_CACHED_BYTES = 64 * 2**20
 _PLAN_BYTES, _BYTES_PER_SIGNATURE_BYTE = 4096, 8
 # A longer fusion is named by each of its operators once.
 _MOST_NAMES = 8
-_HEADS = frozenset({prims.conv, prims.matmul})
+_HEADS = frozenset({prims.conv, prims.conv_transpose, prims.matmul})
 _TAILS = frozenset({prims.reduce_sum, prims.reduce_mean, prims.reduce_max, prims.reduce_min})
 
 _decode_json = msgspec.json.Decoder(Signature).decode
