@@ -1,16 +1,16 @@
-"""Runs the chosen rows against one server, and prints them worst first as a Markdown table."""
+"""Runs the chosen rows against one server, and prints them worst first as Markdown tables."""
 
 import importlib
 import pkgutil
-import statistics
 import sys
-from collections import defaultdict
+from pathlib import Path
 
 import click
 
 import opwire
 from benchmarks import rows
-from benchmarks.harness import FLOOR, OPWIRE, Result, Row, measure
+from benchmarks.harness import Row, measure
+from benchmarks.report import draw_chart, tables
 from opwire_service.process import local_server
 
 
@@ -19,24 +19,11 @@ def all_rows() -> list[Row]:
     return [row for module in modules for row in importlib.import_module(module).rows()]
 
 
-def milliseconds(seconds: float) -> str:
-    return f"{float(f'{1000 * seconds:.3g}'):g}"
-
-
-def line(result: Result) -> str:
-    peer, floor = result.best_peer, result.seconds.get(FLOOR)
-    note = f" ({FLOOR} {milliseconds(floor)} ms)" if floor else ""
-    return (
-        f"| {result.row.family} | {result.row.problem}{note} "
-        f"| {milliseconds(result.seconds[OPWIRE])} "
-        f"| {peer} | {milliseconds(result.seconds[peer])} | {result.speedup:.2f} |"
-    )
-
-
 @click.command()
 @click.argument("texts", nargs=-1)
-@click.option("--rounds", default=7, show_default=True, help="Turns for each contender.")
-def main(texts: tuple[str, ...], rounds: int) -> None:
+@click.option("--rounds", default=5, show_default=True, help="Turns for each contender.")
+@click.option("--chart", type=click.Path(path_type=Path), help="Also draw them, as SVG or PNG.")
+def main(texts: tuple[str, ...], rounds: int, chart: Path | None) -> None:
     """Time the rows whose family or problem holds one of TEXTS, or all rows."""
     chosen = [
         row
@@ -55,15 +42,9 @@ def main(texts: tuple[str, ...], rounds: int) -> None:
                 except AssertionError as error:
                     disagreements.append(str(error))
     click.echo(f"{status['instruction_set']}, {status['threads']} threads\n")
-    click.echo("| Family | Problem | opwire, ms | Best peer | Peer, ms | Speed-up |")
-    click.echo("|---|---|--:|---|--:|--:|")
-    by_family = defaultdict(list)
-    for result in sorted(results, key=lambda result: result.speedup):
-        click.echo(line(result))
-        by_family[result.row.family].append(result.speedup)
-    click.echo("\n| Family | Geometric mean |\n|---|--:|")
-    for family, speedups in by_family.items():
-        click.echo(f"| {family} | {statistics.geometric_mean(speedups):.2f} |")
+    click.echo("\n".join(tables(results)))
+    if chart:
+        draw_chart(results, chart)
     if disagreements:
         raise click.ClickException("\n".join(disagreements))
 

@@ -4,17 +4,23 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import opwire
+from benchmarks.floor import kernel_seconds, moving
 
 OPWIRE = "opwire"
 # Not a contender, but the float64 result, for rows on which a peer itself is too far off.
 EXACT = "exact"
 # Timed, but no peer: something that only moves the bytes that the work has to move.
 FLOOR = "memory floor"
+# The part of our time that the server spends in kernels.
+KERNELS = "kernels"
+# A row that the peer finishes sooner is mostly the round trip.
+COUNTED_SECONDS = 0.0002
 TURN_SECONDS = 0.08
 # Long enough for the last contender's threads to stop spinning.
 REST_SECONDS = 0.04
@@ -56,7 +62,7 @@ class Result:
     @property
     def best_peer(self) -> str:
         return min(
-            (name for name in self.seconds if name not in (OPWIRE, FLOOR)),
+            (name for name in self.seconds if name not in (OPWIRE, FLOOR, KERNELS)),
             key=self.seconds.__getitem__,
         )
 
@@ -69,28 +75,46 @@ def normal(*shape: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
-def finished(function: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:
+class Finished:
     """opwire's contender: `function` on resident operands, and the wait for it."""
-    operands = [opwire.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays]
 
-    def run() -> Any:
-        result = function(*operands)
+    def __init__(self, function: Callable[..., Any], *arrays: Any) -> None:
+        self.function = function
+        self.operands = [opwire.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays]
+
+    def __call__(self) -> Any:
+        result = self.function(*self.operands)
         opwire.synchronize()
         return result
-
-    return run
 
 
 def measure(row: Row, rounds: int) -> Result:
     contenders = row.prepare()
     _require_agreement(row, contenders)
     contenders.pop(EXACT, None)
-    turns: dict[str, list[float]] = {name: [] for name in contenders}
+    ours, floor = contenders[OPWIRE], contenders.pop(FLOOR, None)
+    timers = {name: partial(_turn, run) for name, run in contenders.items()}
+    result = Result(row, _in_turns(timers, rounds))
+    is_counted = result.seconds[result.best_peer] >= COUNTED_SECONDS
+    if isinstance(ours, Finished) and is_counted and result.speedup < 1:
+        floor = floor or moving(_bytes_in(ours.operands), _bytes_in(ours()))
+        timers = {KERNELS: partial(kernel_seconds, ours), FLOOR: partial(_turn, floor)}
+        result.seconds.update(_in_turns(timers, rounds))
+    return result
+
+
+def _bytes_in(tensors: Any) -> int:
+    parts = tensors if isinstance(tensors, tuple | list) else [tensors]
+    return sum(x.nbytes for x in parts if isinstance(x, opwire.Tensor))
+
+
+def _in_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    turns: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
-        for name, run in contenders.items():
+        for name, timer in timers.items():
             time.sleep(REST_SECONDS)
-            turns[name].append(_turn(run))
-    return Result(row, {name: statistics.median(times) for name, times in turns.items()})
+            turns[name].append(timer())
+    return {name: statistics.median(times) for name, times in turns.items()}
 
 
 def _turn(run: Callable[[], Any]) -> float:

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from benchmarks.harness import OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import OPWIRE, Contenders, Finished, Row, Rows, normal
 from benchmarks.peers.local import PYTORCH, eager
 from benchmarks.rows.kernels import Shape, size
 from opwire import aclnn
@@ -14,14 +14,14 @@ from opwire import aclnn
 def im2col(shape: Shape, k: int, s: int, p: int) -> Contenders:
     x, geometry = normal(*shape), {"kernel_size": (k, k), "stride": (s, s), "padding": (p, p)}
     return {
-        OPWIRE: finished(partial(aclnn.im2col, **geometry), x),
+        OPWIRE: Finished(partial(aclnn.im2col, **geometry), x),
         PYTORCH: eager(partial(F.unfold, **geometry), x),
     }
 
 
 def addr(n: int, m: int) -> Contenders:
     arrays = normal(n, m), normal(n), normal(m, seed=1)
-    return {OPWIRE: finished(aclnn.addr, *arrays), PYTORCH: eager(torch.addr, *arrays)}
+    return {OPWIRE: Finished(aclnn.addr, *arrays), PYTORCH: eager(torch.addr, *arrays)}
 
 
 def rows() -> Rows:

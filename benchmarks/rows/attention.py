@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import torch.nn.functional as F
 
-from benchmarks.harness import OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import OPWIRE, Contenders, Finished, Row, Rows, normal
 from benchmarks.peers.local import PYTORCH, eager
 from benchmarks.rows.kernels import Shape, size
 from opwire import nn
@@ -26,7 +26,7 @@ def attention(query: Shape, key: Shape, causal: bool, dtype: str) -> Contenders:
     arrays = [normal(*shape, seed=seed).astype(np.dtype(dtype)) for seed, shape in shapes]
     options = {"is_causal": causal, "enable_gqa": query[1] != key[1]}
     return {
-        OPWIRE: finished(partial(nn.scaled_dot_product_attention, **options), *arrays),
+        OPWIRE: Finished(partial(nn.scaled_dot_product_attention, **options), *arrays),
         PYTORCH: eager(partial(F.scaled_dot_product_attention, **options), *arrays),
     }
 

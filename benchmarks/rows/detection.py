@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import OPWIRE, Contenders, Finished, Row, Rows, normal
 from benchmarks.peers.local import ONNX_RUNTIME, eager, onnx_node
 from benchmarks.rows.kernels import Shape, size
 from opwire import torch_npu
@@ -42,7 +42,7 @@ def roi_align(shape: Shape, count: int, side: int, reduction: int, image: Shape)
     rois = np.pad(boxes, [(0, 0), (1, 0)])
     attrs = {"output_height": side, "output_width": side, "spatial_scale": scale}
     found = {
-        OPWIRE: finished(torch_npu.npu_roi_align, x, rois, scale, side, side, 2, 2),
+        OPWIRE: Finished(torch_npu.npu_roi_align, x, rois, scale, side, side, 2, 2),
         ONNX_RUNTIME: onnx_node(
             "RoiAlign", x, boxes, np.zeros(count, np.int64), sampling_ratio=2, **attrs
         ),
@@ -63,7 +63,7 @@ def nms(count: int, threshold: float) -> Contenders:
         indices, kept = torch_npu.npu_nms_v4(boxes, scores, count, threshold, 0)
         return indices[: int(kept)]
 
-    found = {OPWIRE: finished(ours, boxes, scores), ONNX_RUNTIME: lambda: onnx()[0][:, 2]}
+    found = {OPWIRE: Finished(ours, boxes, scores), ONNX_RUNTIME: lambda: onnx()[0][:, 2]}
     if vision:
         found[TORCHVISION] = eager(vision.nms, boxes, scores, threshold)
     if cv2:
@@ -97,7 +97,7 @@ def opencv_iou(first: np.ndarray, second: np.ndarray) -> Callable[[], Any]:
 
 def rotated_iou(rows: int, columns: int) -> Contenders:
     first, second = rotated(rows, 0), rotated(columns, 1)
-    found = {OPWIRE: finished(torch_npu.npu_rotated_iou, first[None], second[None])}
+    found = {OPWIRE: Finished(torch_npu.npu_rotated_iou, first[None], second[None])}
     if vision:
         # Its angles turn the other way.
         mirrored = (x * np.float32([1, 1, 1, 1, -1]) for x in (first, second))
@@ -120,7 +120,7 @@ def deformable_conv(shape: Shape, masked: bool) -> Contenders:
         )[0]
 
     found = {
-        OPWIRE: finished(ours, x, weight, np.hstack([across, down, *masks]), bias),
+        OPWIRE: Finished(ours, x, weight, np.hstack([across, down, *masks]), bias),
         ONNX_RUNTIME: onnx_node("DeformConv", x, weight, interleaved, bias, *masks, pads=[1] * 4),
     }
     if vision:

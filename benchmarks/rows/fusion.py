@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import opwire
-from benchmarks.harness import EXACT, OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import EXACT, OPWIRE, Contenders, Finished, Row, Rows, normal
 from benchmarks.peers.local import PYTORCH, eager
 
 SIZE = 2**24
@@ -35,7 +35,7 @@ def contenders(function: Callable[..., Any], size: int, *, compiled: bool = Fals
         torch.compiler.reset()
     peer = eager(torch.compile(theirs) if compiled else theirs, *arrays)
     return {
-        OPWIRE: finished(partial(function, opwire), *arrays),
+        OPWIRE: Finished(partial(function, opwire), *arrays),
         "torch.compile" if compiled else PYTORCH: peer,
         EXACT: eager(theirs, *(x.astype("float64") for x in arrays)),
     }

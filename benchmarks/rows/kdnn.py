@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from benchmarks.harness import EXACT, OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import EXACT, OPWIRE, Contenders, Finished, Row, Rows, normal
 from benchmarks.peers.local import PYTORCH, eager
 from benchmarks.rows.kernels import CONVOLUTIONS, NORMS, POOLS, SOFTMAXES, Shape, size
 from opwire import kdnn
@@ -37,7 +37,7 @@ def operands(form: str, *arrays: np.ndarray) -> tuple[list[Any], list[Any]]:
 
 def forward(ours: Function, theirs: Function, *arrays: np.ndarray, form: str = "") -> Contenders:
     mine, peers = operands(form, *arrays)
-    return {OPWIRE: finished(ours, *mine), PYTORCH: eager(theirs, *peers)}
+    return {OPWIRE: Finished(ours, *mine), PYTORCH: eager(theirs, *peers)}
 
 
 def backward(
@@ -49,7 +49,7 @@ def backward(
     result = theirs(*peers)
     (diff_dst,), (cotangent,) = operands(form, normal(*result.shape, seed=9))
     gradients = partial(torch.autograd.grad, result, inputs, cotangent, retain_graph=True)
-    contenders = {OPWIRE: finished(ours, diff_dst, *mine), PYTORCH: gradients}
+    contenders = {OPWIRE: Finished(ours, diff_dst, *mine), PYTORCH: gradients}
     if form == "bfloat16":  # PyTorch sums some of these gradients in 16 bits
         wide = [x.detach().double().requires_grad_() for x in peers]
         contenders[EXACT] = lambda: torch.autograd.grad(
@@ -148,7 +148,7 @@ def reorder(shape: Shape, source: str, source_tag: str, target: str, tag: str) -
         return torch.empty_permuted(shape, after, dtype=getattr(torch, target)).copy_(x)
 
     ours = partial(kdnn.reorder, tag=tag, dst_dtype=target)
-    return {OPWIRE: finished(ours, x), PYTORCH: eager(theirs, peer)}
+    return {OPWIRE: Finished(ours, x), PYTORCH: eager(theirs, peer)}
 
 
 def sparse_gemm(rows: int, depth: int, entries: int, columns: int) -> Contenders:
@@ -161,7 +161,7 @@ def sparse_gemm(rows: int, depth: int, entries: int, columns: int) -> Contenders
     peer = torch.sparse_csr_tensor(
         *map(torch.tensor, matrix[::-1]), (rows, depth), check_invariants=True
     )
-    return {OPWIRE: finished(kdnn.sparse_gemm, *matrix, b), PYTORCH: eager(torch.mm, peer, b)}
+    return {OPWIRE: Finished(kdnn.sparse_gemm, *matrix, b), PYTORCH: eager(torch.mm, peer, b)}
 
 
 def random_choice(count: int) -> Contenders:

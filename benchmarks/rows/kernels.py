@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import opwire
-from benchmarks.harness import EXACT, OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import EXACT, OPWIRE, Contenders, Finished, Row, Rows, normal
 from benchmarks.peers.local import ONNX_RUNTIME, PYTORCH, eager, onnx_node
 from opwire import nn
 
@@ -28,7 +28,7 @@ def contenders(
     **attrs: Any,
 ) -> Contenders:
     return {
-        OPWIRE: finished(ours, *arrays),
+        OPWIRE: Finished(ours, *arrays),
         PYTORCH: eager(theirs, *arrays),
         ONNX_RUNTIME: onnx_node(op, *arrays, **attrs),
     }
@@ -83,7 +83,7 @@ def reduction(shape: Shape, name: str, axes: Shape) -> Contenders:
     theirs = partial(getattr(torch, name.replace("max", "amax")), dim=axes, keepdim=True)
     x = abs(normal(*shape))  # so that a total is not small beside its rounding errors
     peer = onnx_node(f"Reduce{name.title()}", x, np.array(axes))
-    timed = {OPWIRE: finished(ours, x), PYTORCH: eager(theirs, x), ONNX_RUNTIME: peer}
+    timed = {OPWIRE: Finished(ours, x), PYTORCH: eager(theirs, x), ONNX_RUNTIME: peer}
     return {**timed, EXACT: eager(theirs, x.astype(np.float64))}  # ONNX Runtime's long sums drift
 
 

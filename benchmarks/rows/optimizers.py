@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import FLOOR, OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import FLOOR, OPWIRE, Contenders, Finished, Row, Rows, normal
 from benchmarks.peers.local import PYTORCH, eager
 from benchmarks.rows.kernels import Shape, size
 from opwire import torch_npu
@@ -33,7 +33,7 @@ def adam(shape: Shape) -> Contenders:
         return var.add_(grad), m.neg_(), v.neg_()
 
     floor = eager(four_reads_and_three_writes, *arrays)
-    return {OPWIRE: finished(ours, *arrays), PYTORCH: eager(theirs, *arrays), FLOOR: floor}
+    return {OPWIRE: Finished(ours, *arrays), PYTORCH: eager(theirs, *arrays), FLOOR: floor}
 
 
 def rows() -> Rows:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import opwire
-from benchmarks.harness import OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import OPWIRE, Contenders, Finished, Row, Rows, normal
 from benchmarks.peers.local import ONNX_RUNTIME, PYTORCH, eager, onnx_node
 from benchmarks.rows.kdnn import operands
 from benchmarks.rows.kernels import Shape, size
@@ -18,15 +18,15 @@ MLP, QKV, TOKEN = ((128, 768), (768, 3072)), ((1024, 768), (768, 2304)), ((1, 76
 
 def halves(left: Shape, right: Shape, dtype: str) -> Contenders:
     ours, theirs = operands(dtype, normal(*left), normal(*right, seed=1))
-    return {OPWIRE: finished(opwire.matmul, *ours), PYTORCH: eager(torch.matmul, *theirs)}
+    return {OPWIRE: Finished(opwire.matmul, *ours), PYTORCH: eager(torch.matmul, *theirs)}
 
 
 def integers(left: Shape, right: Shape, dtype: str) -> Contenders:
     a, b = ((20 * normal(*shape)).astype(dtype) for shape in (left, right))
     if dtype != "int8":
-        return {OPWIRE: finished(opwire.matmul, a, b), PYTORCH: eager(torch.matmul, a, b)}
+        return {OPWIRE: Finished(opwire.matmul, a, b), PYTORCH: eager(torch.matmul, a, b)}
     return {
-        OPWIRE: finished(partial(bind, prims.int8_matmul), a, b),
+        OPWIRE: Finished(partial(bind, prims.int8_matmul), a, b),
         PYTORCH: eager(torch._int_mm, a, b),
         ONNX_RUNTIME: onnx_node("MatMulInteger", a, b),
     }
@@ -35,7 +35,7 @@ def integers(left: Shape, right: Shape, dtype: str) -> Contenders:
 def by_transposed(left: Shape, right: Shape) -> Contenders:
     arrays = normal(*left), normal(*right[::-1], seed=1)
     product = lambda a, b: a @ b.T  # noqa: E731
-    return {OPWIRE: finished(product, *arrays), PYTORCH: eager(product, *arrays)}
+    return {OPWIRE: Finished(product, *arrays), PYTORCH: eager(product, *arrays)}
 
 
 def backward(left: Shape, right: Shape) -> Contenders:
@@ -46,7 +46,7 @@ def backward(left: Shape, right: Shape) -> Contenders:
         return t @ b.T, a.T @ t
 
     arrays = normal(*left), normal(*right, seed=1), normal(left[0], right[1], seed=2)
-    return {OPWIRE: finished(gradients, *arrays), PYTORCH: eager(gradients, *arrays)}
+    return {OPWIRE: Finished(gradients, *arrays), PYTORCH: eager(gradients, *arrays)}
 
 
 def rows() -> Rows:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.harness import OPWIRE, Contenders, Row, Rows, finished, normal
+from benchmarks.harness import OPWIRE, Contenders, Finished, Row, Rows, normal
 from benchmarks.peers.local import PYTORCH, eager
 from opwire import kdnn
 
@@ -57,10 +57,10 @@ def network(
         return function(*tensors, cell_kind=cell, direction=direction)[0]
 
     if not backward:
-        return {OPWIRE: finished(ours, *arrays), PYTORCH: eager(lambda x: module(x)[0], x)}
+        return {OPWIRE: Finished(ours, *arrays), PYTORCH: eager(lambda x: module(x)[0], x)}
     inputs, seed = [torch.tensor(x, requires_grad=True), *module.parameters()], torch.tensor(diff)
     return {
-        OPWIRE: finished(ours, *arrays, None, None, diff),
+        OPWIRE: Finished(ours, *arrays, None, None, diff),
         PYTORCH: lambda: torch.autograd.grad(module(inputs[0])[0], inputs, seed)[0],
     }
 

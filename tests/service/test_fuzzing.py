@@ -79,6 +79,9 @@ def test_requests_made_from_the_openapi_document(http, context_id):
         # Closing the context would leave the other routes nothing to work on.
         if "{context}" in operation.path and operation.method.lower() != "delete":
             case.path_parameters = {**case.path_parameters, "context": context_id}
+        # No read will come for a made-up download, so its whole timeout would pass.
+        if isinstance(case.query, dict) and "downloads" in operation.path:
+            case.query.pop("timeout", None)
         response = case.call(base_url=str(http.base_url), headers=dict(http.headers))
         case.validate_response(response, checks=[not_a_server_error])
 

@@ -1,0 +1,38 @@
+"""How close a row's kernels come to the time that it takes merely to move their bytes."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import opwire
+
+
+def moving(read: int, written: int) -> Callable[[], Any]:
+    """PyTorch's plainest loops over as many bytes, into memory that is already mapped."""
+    source, target = torch.ones(read // 4), torch.ones(written // 4)
+    both = min(len(source), len(target))
+    twice = 2 * both <= len(source)
+    first, second, out = source[:both], source[both : 2 * both], target[:both]
+    rest_read, rest_written = source[both * (1 + twice) :], target[both:]
+
+    def run() -> None:
+        if twice:
+            torch.add(first, second, out=out)
+        else:
+            torch.neg(first, out=out)
+        rest_read.sum()
+        rest_written.fill_(1)
+
+    return run
+
+
+def kernel_seconds(run: Callable[[], Any], runs: int = 15) -> float:
+    """By the server's profile, and so without the round trip."""
+    with opwire.profile() as profile:
+        for _ in range(runs):
+            run()
+    seconds = [step.seconds for _, step in profile.steps]
+    each = len(seconds) // runs
+    return statistics.median(sum(seconds[at * each : (at + 1) * each]) for at in range(runs))
