@@ -27,7 +27,7 @@ ALLOWED_RATIO = 2
 # A call that takes this long is grown no further, and one that takes the second is given up.
 SLOW_SECONDS, HUNG_SECONDS = 0.05, 5.0
 # An oracle that needs longer is a loop in Python, and no peer.
-PEER_SECONDS = 0.25
+PEER_SECONDS = 0.1
 TURN_SECONDS = 0.004
 
 
@@ -81,7 +81,8 @@ def _once(run: Run, limit: float) -> tuple[Any, float]:
 
 def best_seconds(run: Run, limit: float = HUNG_SECONDS, turn: float = TURN_SECONDS) -> float:
     times: list[float] = []
-    while sum(times) < turn or (len(times) < 3 and sum(times) < SLOW_SECONDS):
+    end = time.perf_counter() + turn
+    while time.perf_counter() < end or (len(times) < 3 and sum(times) < SLOW_SECONDS):
         times.append(_once(run, limit)[1])
     return min(times)
 

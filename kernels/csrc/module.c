@@ -2,6 +2,8 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <Python.h>
 #include <numpy/arrayobject.h>
+#define NO_IMPORT_UFUNC
+#include <numpy/ufuncobject.h>
 
 #include "kernel.h"
 #include "pool.h"
@@ -107,6 +109,14 @@ static PyObject *set_threads(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *ufunc_loop(PyObject *module, PyObject *args) {
+    PyUFuncObject *ufunc;
+    int number;
+    if (!PyArg_ParseTuple(args, "Oi", &ufunc, &number)) return NULL;
+    void *data = ufunc->data ? ufunc->data[number] : NULL;
+    return Py_BuildValue("nn", (Py_ssize_t)ufunc->functions[number], (Py_ssize_t)data);
+}
+
 static PyObject *plan_fields(PyObject *module, PyObject *unused) {
     PyObject *table = PyDict_New();
     for (const kernel *k = all_kernels; k && table; k = k->next) {
@@ -135,6 +145,7 @@ PyMODINIT_FUNC JOIN(PyInit__, INSTRUCTION_SET)(void) {
         {"set_threads", set_threads, METH_VARARGS, "Size the pool, before the first launch."},
         {"plan_fields", plan_fields, METH_NOARGS, "The C text of each kernel's plan, by kernel."},
         {"term_addresses", term_addresses, METH_NOARGS, "The function of each term, by name."},
+        {"ufunc_loop", ufunc_loop, METH_VARARGS, "The function and data of a ufunc's nth loop."},
         {NULL},
     };
     static PyModuleDef definition = {

@@ -1,7 +1,7 @@
 """The kernel tables, and the `Plan` that a kernel makes for one call."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -95,6 +95,16 @@ def tuned(primitive: Primitive) -> Callable[[Planner], Planner]:
         return planner
 
     return register
+
+
+def offer_the_rest(planners: Mapping[Primitive, Planner]) -> None:
+    """Give these planners the calls that those registered so far decline."""
+
+    def in_turn(first: Planner, second: Planner) -> Planner:
+        return lambda *inputs, **named: first(*inputs, **named) or second(*inputs, **named)
+
+    for primitive, planner in planners.items():
+        TUNED[primitive] = in_turn(TUNED[primitive], planner) if primitive in TUNED else planner
 
 
 def plan_call(

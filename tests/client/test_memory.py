@@ -86,7 +86,7 @@ def test_an_upload_that_does_not_fit_raises_at_the_call(limited):
 def test_temporaries_count_against_the_limit(limited):
     x = opwire.ones(3 * MIB, opwire.float64)
     with pytest.raises(opwire.OutOfMemoryError):
-        opwire.nn.gelu(x).numpy()
+        opwire.sort(x).numpy()
     assert limited.status()["allocated_bytes"] == 24 * MIB
 
 

@@ -88,4 +88,6 @@ def test_a_copy_that_repeats_each_element(dtype, times):
 )
 def test_ranges(start, step, dtype):
     attrs = {"length": 70_001, "dtype": np.dtype(dtype), "looseness": 0}
-    assert_agrees_with_reference(prims.arange, np.array(start), np.array(step), **attrs)
+    # Whole numbers come as uint64, which wraps.
+    numbers = [np.array(x).astype("u8" if "i" in dtype else type(x)) for x in (start, step)]
+    assert_agrees_with_reference(prims.arange, *numbers, **attrs)

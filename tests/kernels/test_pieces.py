@@ -22,7 +22,7 @@ def test_elementwise_calls_broadcast(shape):
     assert_agrees_with_reference(prims.cast, 100 * x, dtype=int32)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((601, 1523), 0), ((601, 523), 1), ((9, 70, 701), 1)])
+@pytest.mark.parametrize(("shape", "axis"), [((601, 1523), 0), ((601, 1523), 1), ((9, 90, 701), 1)])
 def test_calls_along_an_axis(shape, axis):
     x = random_array(np.random.default_rng(axis), shape, float64)
     assert_agrees_with_reference(prims.reduce_sum, (9 * x).astype(int64), axes=(axis,))

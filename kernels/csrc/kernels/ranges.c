@@ -17,7 +17,7 @@ PLAN(arange_plan, const void *start, *step; void *out; int64_t length, chunk;);
 
 ARANGE(float64_to_float64, double, double, double)
 ARANGE(float64_to_float32, double, double, float)
-ARANGE(int64_to_int64, uint64_t, int64_t, int64_t)
-ARANGE(int64_to_int32, uint64_t, int64_t, int32_t)
+ARANGE(uint64_to_int64, uint64_t, int64_t, int64_t)
+ARANGE(uint64_to_int32, uint64_t, int64_t, int32_t)
 ARANGE(int64_to_float64, uint64_t, int64_t, double)
 ARANGE(int64_to_float32, uint64_t, int64_t, float)

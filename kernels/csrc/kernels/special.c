@@ -3,6 +3,8 @@
 #include "vector_math.h"
 
 TERM(erf, error_function(a))
+TERM(erfc, 2 * normal_cdf(a * (float)-M_SQRT2))
+TERM(copysign, with_sign_of(b, magnitude(a)))
 TERM(sin, sine(a))
 TERM(cos, cosine(a))
 

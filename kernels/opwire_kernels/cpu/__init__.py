@@ -3,9 +3,11 @@
 import importlib
 import pkgutil
 
-from opwire_kernels.cpu import pieces
+from opwire_kernels.cpu import borrowed, pieces
+from opwire_kernels.table import offer_the_rest
 
 for _module in pkgutil.iter_modules(__path__):
     if not _module.name.startswith("_"):  # the compiled ones, of which `native` loads one
         importlib.import_module(f"{__name__}.{_module.name}")
-pieces.take_the_rest()
+offer_the_rest(borrowed.PLANNERS)
+offer_the_rest(pieces.PLANNERS)

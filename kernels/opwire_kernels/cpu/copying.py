@@ -8,13 +8,11 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import GRAIN, LANES, ceil_div, launch, share
-from opwire_kernels.cpu.nests import ELEMENT_TYPES, NEST_DTYPES, Nest, memory_order, nest
+from opwire_kernels.cpu.nests import ELEMENT_TYPES, NEST_DTYPES, SHORT, Nest, long_runs, memory_order, nest
 from opwire_kernels.table import Plan, plan_call, tuned
 
 # As in the C kernel.
 _TILE = 64
-# A loop shorter than this costs more to start than to run.
-_SHORT = 8
 # For each element size, a type whose every bit pattern comes through a nest unchanged.
 _CARRIERS = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.float32}
 
@@ -22,7 +20,7 @@ _CARRIERS = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.float32}
 def _transposition(loops: Nest, x: Layout, out: Layout) -> Plan | None:
     (rows, (x_pitch, out_step)), *others = loops.loops
     line = next((loop for loop in others if loop[1][0] == 1), None)
-    if line is None or out_step != 1 or x_pitch in (0, 1) or min(rows, line[0]) < _SHORT:
+    if line is None or out_step != 1 or x_pitch in (0, 1) or min(rows, line[0]) < SHORT:
         return None
     columns, (_, out_pitch) = line
     outer = nest_of([loop for loop in others if loop is not line], x, out)
@@ -49,10 +47,14 @@ def _conversion(x: Layout, out: Layout) -> Plan | None:
         return None
     if plan := _transposition(loops, x, out):
         return plan
-    if long := next((loop for loop in loops.loops if loop[0] >= _SHORT), None):
-        loops = nest_of([long, *(loop for loop in loops.loops if loop is not long)], x, out)
-    chunk, tasks = share(out.size, multiple=64)
-    return Plan(launch("convert", tasks, out.size, chunk=chunk, loops=loops.packed))
+    return _one_by_one("convert", x, out)
+
+
+def _one_by_one(kernel: str, x: Layout, out: Layout) -> Plan | None:
+    if (loops := long_runs(out, (x, out))) is None:
+        return None
+    chunk, tasks = share(out.size, ceil_div(out.dtype.itemsize, 4), multiple=64)
+    return Plan(launch(kernel, tasks, out.size, chunk=chunk, loops=loops.packed))
 
 
 @tuned(prims.copy)
@@ -65,7 +67,7 @@ def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
         chunk, tasks = share(runs.size, LANES)
         fields = {"chunk": chunk, "run": run, "loops": runs.packed}
         return Plan(launch("copy_short_runs", tasks, LANES * runs.size, **fields))
-    if loops and run >= _SHORT:
+    if loops and run >= SHORT:
         chunk, tasks = share(out.size, ceil_div(itemsize, 4), multiple=64)
         fields = {"chunk": chunk, "itemsize": itemsize, "loops": loops.packed}
         return Plan(launch("copy_runs", tasks, out.size, **fields))
@@ -74,8 +76,8 @@ def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
         chunk, tasks = share(sources.size, times)
         fields = {"chunk": chunk, "times": times, "loops": sources.packed}
         return Plan(launch(f"copy_repeating_{itemsize}", tasks, out.size, **fields))
-    if itemsize not in _CARRIERS:
-        return None
+    if itemsize not in _CARRIERS or (loops and loops.loops[0][1] == (0, 1)):
+        return _one_by_one(f"move_{itemsize}", x, out)
     return _conversion(*(strided(_CARRIERS[itemsize], y.shape, y.strides) for y in (x, out)))
 
 

@@ -58,7 +58,9 @@ def _matmul(x1: Layout, x2: Layout, *, out: Layout, epilogue: Formula = NO_FORMU
     rows, columns, stacked = out.shape[-2], out.shape[-1], math.prod(x2.shape[:-2]) > 1
     # These read a matrix once, with nothing to gain from packing it.
     by_vector = columns == 1 or (rows == 1 and (stacked or columns < LANES))
-    if out.dtype is dtypes.float64 or (out.dtype is dtypes.float32 and by_vector):
+    # Widening 16-bit operands first is a pass more, but a tile would leave most of its lanes empty.
+    by_vector &= out.dtype is dtypes.float32 or rows * columns < LANES
+    if out.dtype is dtypes.float64 or by_vector:
         return plan_blas(x1, x2, out) if epilogue is NO_FORMULA else None
     if columns > _FEW_COLUMNS or rows < 4 * columns:
         return _plan_floats(x1, x2, out, epilogue, packs=True)

@@ -26,6 +26,7 @@ THREADS = usable_cpus()
 
 _module = importlib.import_module(f"opwire_kernels.cpu._{INSTRUCTION_SET}")
 _module.set_threads(THREADS)
+ufunc_loop = _module.ufunc_loop
 LANES: int = _module.lanes
 KERNELS: dict[str, str] = _module.plan_fields()
 TERMS: dict[str, int] = _module.term_addresses()

@@ -19,6 +19,8 @@ ELEMENT_TYPES = {
     )
 }
 ELEMENT_TYPES[dtypes.bool_] = ELEMENT_TYPES[dtypes.uint8]
+# A loop shorter than this costs more to start than to run.
+SHORT = 8
 
 
 class Nest(NamedTuple):
@@ -50,6 +52,15 @@ def nest_of_loops(loops: list[tuple[int, Shape]], operands: Sequence[DType]) -> 
     packed += zero_padded(steps, NEST_RANK * NEST_OPERANDS)
     types = [ELEMENT_TYPES.get(dtype, 0) for dtype in operands]
     return Nest(loops, size, packed + zero_padded(types, NEST_OPERANDS))
+
+
+def long_runs(out: Layout, operands: Sequence[Layout]) -> Nest | None:
+    """Loops in the memory order of `out`, but for an innermost one too short to be worth starting."""
+    if (loops := nest(out.shape, operands, memory_order(out))) is None:
+        return None
+    first = next((at for at, (extent, _) in enumerate(loops.loops) if extent >= SHORT), 0)
+    reordered = [loops.loops[first], *loops.loops[:first], *loops.loops[first + 1 :]]
+    return nest_of_loops(reordered, [x.dtype for x in operands])
 
 
 def memory_order(layout: Layout) -> list[int]:

@@ -18,7 +18,7 @@ from opwire.prims.layout import Layout, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import THREADS
 from opwire_kernels.cpu.nests import memory_order
-from opwire_kernels.table import REFERENCE, TUNED, Plan, Planner
+from opwire_kernels.table import REFERENCE, Plan, Planner
 
 # Elements in a piece: enough to hide the hand-overs of the GIL.
 PIECE = 2**16
@@ -40,6 +40,11 @@ _BY_LANE = (
     prims.cumulative_prod, prims.running_extreme, prims.sort, prims.argsort, prims.softmax,
     prims.softmax_jacobian, prims.normalize, prims.normalize_jacobian, prims.standardize_transpose,
 )  # fmt: skip
+
+# These keep up with memory, so they have to be larger to gain.
+_QUICK = frozenset(
+    {prims.reduce_max, prims.reduce_min, prims.reduce_all, prims.reduce_any, prims.argmax, prims.argmin}
+)
 
 _helpers = ThreadPoolExecutor(max(WORKERS - 1, 1), "opwire-pieces")
 
@@ -85,7 +90,8 @@ def _plan_pieces(
     outputs = out if isinstance(out, tuple) else (out,)
     uncut = (attrs["axis"],) if "axis" in attrs else attrs.get("axes")
     whole = outputs[0] if uncut is None else inputs[0]
-    if whole.size < LEAST_CUT or not (steps := _steps(whole, uncut or ())):
+    least = LEAST_CUT * (8 // min(whole.dtype.itemsize, 8) * 2 if primitive in _QUICK else 1)
+    if whole.size < least or not (steps := _steps(whole, uncut or ())):
         return None
 
     def sliced(x: Layout, starts: tuple[int, ...]) -> tuple[Any, ...]:
@@ -119,12 +125,6 @@ def _plan_pieces(
     return Plan(run, temporaries=WORKERS * plan.temporaries)
 
 
-def _first_of(first: Planner, second: Planner) -> Planner:
-    return lambda *inputs, **named: first(*inputs, **named) or second(*inputs, **named)
-
-
-def take_the_rest() -> None:
-    """Offer each call that the other planners decline. Called once they are all registered."""
-    for primitive in (*_BY_ELEMENT, *_BY_LANE):
-        planner = partial(_plan_pieces, primitive)
-        TUNED[primitive] = _first_of(TUNED[primitive], planner) if primitive in TUNED else planner
+PLANNERS: dict[Primitive, Planner] = {
+    primitive: partial(_plan_pieces, primitive) for primitive in (*_BY_ELEMENT, *_BY_LANE)
+}

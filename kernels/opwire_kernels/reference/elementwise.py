@@ -20,6 +20,19 @@ _UFUNCS: dict[Primitive, np.ufunc] = {
 for _primitive, _ufunc in _UFUNCS.items():
     kernel(_primitive)(_ufunc)
 
+# The kernels that are one ufunc and no more, with the dtypes for which they are. Other modules add
+# theirs. An integer power may raise, and the next float32 is not the next 16-bit float.
+PLAIN_UFUNCS: dict[Primitive, tuple[np.ufunc, frozenset[dtypes.DType]]] = {
+    **{primitive: (ufunc, dtypes.ALL) for primitive, ufunc in _UFUNCS.items()},
+    **{x: (_UFUNCS[x], dtypes.FLOATING) for x in (prims.expm1, prims.log1p, prims.tanh)},
+    prims.pow: (np.pow, dtypes.INEXACT),
+    prims.nextafter: (np.nextafter, dtypes.FLOATING - dtypes.HALF),
+    prims.floor_divide: (np.floor_divide, dtypes.INTEGRAL),
+    prims.round: (np.rint, dtypes.INEXACT),
+    prims.erf: (special.erf, dtypes.FLOATING),
+    prims.erfc: (special.erfc, dtypes.FLOATING),
+}
+
 
 def _formula(primitive: Primitive, formula: Callable[[Array], Array]) -> None:
     """A kernel that works `formula` out in float32 or wider and rounds once."""

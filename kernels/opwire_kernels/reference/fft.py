@@ -3,13 +3,21 @@ from types import ModuleType
 from opwire import prims
 from opwire.prims.layout import Layout, Shape
 from opwire_kernels.arrays import Array
+from opwire_kernels.host import usable_cpus
 from opwire_kernels.table import kernel
+
+_CPUS, _LEAST_SHARE = usable_cpus(), 2**15
 
 
 def _scipy_fft() -> ModuleType:
     import scipy.fft  # noqa: PLC0415 (slow to load, and most servers never need it)
 
     return scipy.fft
+
+
+def _workers(x: Array) -> int:
+    """They share out the lines, so they change no result."""
+    return max(1, min(_CPUS, x.size // _LEAST_SHARE))
 
 
 def _work_bytes(x: Layout, *, out: Layout, axes: Shape, **_: object) -> int:
@@ -21,14 +29,15 @@ def _work_bytes(x: Layout, *, out: Layout, axes: Shape, **_: object) -> int:
 @kernel(prims.fft, temporaries=_work_bytes)
 def fft(x: Array, *, out: Array, axes: Shape, inverse: bool, norm: str) -> None:
     transform = _scipy_fft().ifftn if inverse else _scipy_fft().fftn
-    out[...] = transform(x, axes=axes, norm=norm)
+    out[...] = transform(x, axes=axes, norm=norm, workers=_workers(x))
 
 
 @kernel(prims.rfft, temporaries=_work_bytes)
 def rfft(x: Array, *, out: Array, axes: Shape, norm: str) -> None:
-    out[...] = _scipy_fft().rfftn(x, axes=axes, norm=norm)
+    out[...] = _scipy_fft().rfftn(x, axes=axes, norm=norm, workers=_workers(x))
 
 
 @kernel(prims.irfft, temporaries=_work_bytes)
 def irfft(x: Array, *, out: Array, axes: Shape, length: int, norm: str) -> None:
-    out[...] = _scipy_fft().irfftn(x, [out.shape[axis] for axis in axes], axes, norm)
+    lengths = [out.shape[axis] for axis in axes]
+    out[...] = _scipy_fft().irfftn(x, lengths, axes, norm, workers=_workers(x))

@@ -4,7 +4,9 @@ import numpy as np
 from scipy import special
 
 from opwire import prims
+from opwire.prims import dtypes
 from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.reference.elementwise import PLAIN_UFUNCS
 from opwire_kernels.table import kernel, wide_copies
 
 
@@ -15,6 +17,7 @@ def _bessel(function: np.ufunc, x: Array, *, out: Array) -> None:
 for _primitive in prims.BESSEL:
     _function = getattr(special, _primitive.name.removeprefix("bessel_"))
     kernel(_primitive, temporaries=wide_copies(2))(partial(_bessel, _function))
+    PLAIN_UFUNCS[_primitive] = (_function, dtypes.FLOATING)
 
 
 @kernel(prims.running_extreme, temporaries=wide_copies(3))
