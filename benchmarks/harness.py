@@ -36,6 +36,8 @@ class SelfTimed:
     run: Callable[[], Any]
     # Does the work once, and returns how long that took.
     seconds: Callable[[], float]
+    # Whether `seconds` takes a whole turn instead, and returns its median.
+    whole_turn: bool = False
 
     def __call__(self) -> Any:
         return self.run()
@@ -93,12 +95,12 @@ def measure(row: Row, rounds: int) -> Result:
     _require_agreement(row, contenders)
     contenders.pop(EXACT, None)
     ours, floor = contenders[OPWIRE], contenders.pop(FLOOR, None)
-    timers = {name: partial(_turn, run) for name, run in contenders.items()}
+    timers = {name: partial(turn_seconds, run) for name, run in contenders.items()}
     result = Result(row, _in_turns(timers, rounds))
     is_counted = result.seconds[result.best_peer] >= COUNTED_SECONDS
     if isinstance(ours, Finished) and is_counted and result.speedup < 1:
         floor = floor or moving(_bytes_in(ours.operands), _bytes_in(ours()))
-        timers = {KERNELS: partial(kernel_seconds, ours), FLOOR: partial(_turn, floor)}
+        timers = {KERNELS: partial(kernel_seconds, ours), FLOOR: partial(turn_seconds, floor)}
         result.seconds.update(_in_turns(timers, rounds))
     return result
 
@@ -117,7 +119,9 @@ def _in_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, 
     return {name: statistics.median(times) for name, times in turns.items()}
 
 
-def _turn(run: Callable[[], Any]) -> float:
+def turn_seconds(run: Callable[[], Any]) -> float:
+    if isinstance(run, SelfTimed) and run.whole_turn:
+        return run.seconds()
     times: list[float] = []
     while len(times) < 3 or sum(times) < TURN_SECONDS:
         times.append(run.seconds() if isinstance(run, SelfTimed) else _seconds(run))
