@@ -51,12 +51,13 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
         UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
     }
     const char *ahead = t->ahead;
+    const int lines_ahead = rows < 4 ? vectors : 1;
     const term_place *place = t->places, *end = place + t->terms;
     do {
         floats factors[PANEL_VECTORS];
         const float *term = panel + place->vector;
         const int64_t at = place->scalar;
-        __builtin_prefetch(ahead, 0, 2);
+        UNROLL for (int v = 0; v < lines_ahead; v++) __builtin_prefetch(ahead + 64 * v, 0, 2);
         ahead += t->ahead_step;
         /* For later tiles, where rows are neighbouring pixels. Narrow tiles have no load to spare. */
         if (rows > 3 && vectors == 4 && arithmetic != LANEWISE)

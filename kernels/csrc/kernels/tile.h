@@ -57,10 +57,10 @@ void multiply_tile(product *t, int64_t rows);
          tiles_ && (height = left_ / tiles_); left_ -= height, tiles_--)
 
 /* Has the tiles of `rows` rows fetch the panel that follows theirs, `width` floats to a term.
- * Fewer than four wait on memory whatever is fetched. */
+ * Fewer than four wait on memory whatever is fetched, and only keep it busy a little way ahead. */
 INLINE void fetch_next_panel(product *t, int64_t width, int64_t rows) {
-    t->ahead = (const char *)(t->vectors + t->terms * width);
-    t->ahead_step = rows < 4 ? 0 : least(64, ceil_div(4 * width, ceil_div(rows, TILE_ROWS)));
+    t->ahead = (const char *)(t->vectors + (rows < 4 ? 2048 : t->terms * width));
+    t->ahead_step = rows < 4 ? 4 * width : least(64, ceil_div(4 * width, ceil_div(rows, TILE_ROWS)));
 }
 
 /* Any number of rows and terms, by a panel of full width. `t` needs no `places` or `ahead`.
