@@ -118,9 +118,7 @@ def _max_pool_scatter(
     depth, height, width = window_axes(plain(x), y, window, stride, padding, dilation)
     planes, cost = math.prod(x.shape[:2]), 2 * x.size + y.size * math.prod(window)
     chunk, tasks = share(planes, cost // planes)
-    # The kernel looks for the windows round each input as far as a vector past the last of them.
-    pitch = width.taps + max(width.outputs, line // width.step + LANES + 1)
-    sizes = {"planes": planes, "chunk": chunk, "pitch": pitch}
+    sizes = {"planes": planes, "chunk": chunk}
     run = launch("max_pool_scatter", tasks, cost, depth=depth, height=height, width=width, **sizes)
-    plan = Plan(run, 8 * depth.outputs * height.outputs * pitch * (THREADS if tasks > 1 else 1))
+    plan = Plan(run, 4 * math.prod(y.shape[2:]) * (THREADS if tasks > 1 else 1))
     return staged(plan, (x, y, out), (plain(x), plain(y), plain(out)))
