@@ -16,11 +16,12 @@ from opwire_kernels.reference.elementwise import PLAIN_UFUNCS
 from opwire_kernels.table import Plan, Planner
 
 # The rest cost several times as much for an element as moving it does.
-_CHEAP = frozenset(
-    "abs negative sign square conj ceil floor trunc round isfinite isinf isnan signbit add "
-    "subtract multiply maximum minimum copysign equal not_equal less less_equal greater "
-    "greater_equal relu".split()
-)
+_CHEAP = {
+    *("abs", "negative", "sign", "square", "conj", "ceil", "floor", "trunc", "round", "relu"),
+    *("isfinite", "isinf", "isnan", "signbit"),
+    *("add", "subtract", "multiply", "maximum", "minimum", "copysign"),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+}
 # As in the C.
 _CAST_TYPES = [dtypes.as_dtype(code) for code in "?bBhHiIlLfd"]
 

@@ -8,7 +8,15 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import GRAIN, LANES, ceil_div, launch, share
-from opwire_kernels.cpu.nests import ELEMENT_TYPES, NEST_DTYPES, SHORT, Nest, long_runs, memory_order, nest
+from opwire_kernels.cpu.nests import (
+    ELEMENT_TYPES,
+    NEST_DTYPES,
+    SHORT,
+    Nest,
+    long_runs,
+    memory_order,
+    nest,
+)
 from opwire_kernels.table import Plan, plan_call, tuned
 
 # As in the C kernel.

@@ -55,7 +55,7 @@ def nest_of_loops(loops: list[tuple[int, Shape]], operands: Sequence[DType]) -> 
 
 
 def long_runs(out: Layout, operands: Sequence[Layout]) -> Nest | None:
-    """Loops in the memory order of `out`, but for an innermost one too short to be worth starting."""
+    """Loops in the memory order of `out`, but for an innermost one too short to start for."""
     if (loops := nest(out.shape, operands, memory_order(out))) is None:
         return None
     first = next((at for at, (extent, _) in enumerate(loops.loops) if extent >= SHORT), 0)

@@ -43,7 +43,14 @@ _BY_LANE = (
 
 # These keep up with memory, so they have to be larger to gain.
 _QUICK = frozenset(
-    {prims.reduce_max, prims.reduce_min, prims.reduce_all, prims.reduce_any, prims.argmax, prims.argmin}
+    {
+        prims.reduce_max,
+        prims.reduce_min,
+        prims.reduce_all,
+        prims.reduce_any,
+        prims.argmax,
+        prims.argmin,
+    }
 )
 
 _helpers = ThreadPoolExecutor(max(WORKERS - 1, 1), "opwire-pieces")

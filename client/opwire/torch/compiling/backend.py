@@ -63,7 +63,7 @@ def _has_control_flow(module: Any) -> bool:
     """Such as activation checkpointing, which keeps state of its own between the two passes."""
     return any(
         isinstance(node.target, torch._ops.HigherOrderOperator)
-        and node.target.name() != "autograd_function_apply"
+        and node.target.name() != "autograd_function_apply"  # type: ignore[no-untyped-call]
         for node in module.graph.nodes
     )
 
@@ -71,7 +71,7 @@ def _has_control_flow(module: Any) -> bool:
 def backend(module: Any, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
     """Inductor's modes and options are ignored."""
     if _uses_device(module):
-        return module.forward if _has_control_flow(module) else _Graph(module, examples)  # type: ignore[no-any-return]
+        return module.forward if _has_control_flow(module) else _Graph(module, examples)
     if any(isinstance(x, torch.nn.Parameter) for x in examples):
         warnings.warn(
             f"torch.compile: the model is not on {NAME}, so it runs in this process, uncompiled; "
