@@ -18,6 +18,8 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import dense
 from opwire.runtime.context import Context
 
+_UNHASHABLE = "a number that opwire.compile traces cannot be hashed"
+
 
 class _Earlier(NamedTuple):
     position: int
@@ -46,6 +48,7 @@ class NumberTape:
         self.values = list(numbers)
         # The arguments whose very values were needed.
         self.needed: set[int] = set()
+        self.was_hashed = False
         self._sources = [frozenset([position]) for position in range(len(numbers))]
         self._steps: list[tuple[Callable[..., Any], list[Any], Any]] = []
         self._known: dict[Hashable, int] = {}
@@ -75,7 +78,12 @@ class NumberTape:
         noted = [_Earlier(x.position) if self.owns(x) else x for x in operands]
         key = (function, *[(type(x), exact(x)) for x in noted])
         if key not in self._known:
-            result = function(*[x.value if self.owns(x) else x for x in operands])
+            try:
+                result = function(*[x.value if self.owns(x) else x for x in operands])
+            except Exception:  # which the traced code may catch, and so go a way of its own
+                for x in filter(self.owns, operands):
+                    self.step(exact, x)
+                raise
             earlier = [self._sources[x.position] for x in noted if type(x) is _Earlier]
             self._known[key] = len(self.values)
             self._steps.append((function, noted, _outcome(result)))
@@ -98,7 +106,9 @@ class NumberTape:
         self._picks.append((base, base.buffer.version, picked))
 
     def finish(self, results: Iterable[Tensor]) -> None:
-        """Raise if a copy that stood for a view could be told from one."""
+        """Raise if the function may have seen that a number, or a view, had a stand-in."""
+        if self.was_hashed:
+            raise TypeError(_UNHASHABLE)
         returned = {x.buffer for x in results}
         for base, version, picked in self._picks:
             if base.buffer.version != version or picked.buffer.version or picked.buffer in returned:
@@ -113,7 +123,6 @@ class TracedNumber:
     """It passes `isinstance` for its value's type, but C code cannot read that value unseen."""
 
     __slots__ = ("position", "tape")
-    __hash__ = None  # type: ignore[assignment]  # so that no cache keeps one
     __array_ufunc__ = None
 
     def __init__(self, tape: NumberTape, position: int) -> None:
@@ -137,6 +146,11 @@ class TracedNumber:
         if self.is_live:
             self.tape.pin(self.position)
         return self.value
+
+    def __hash__(self) -> int:
+        """Refused, so that no cache keeps one."""
+        self.tape.was_hashed = True
+        raise TypeError(_UNHASHABLE)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.value, name):
@@ -191,13 +205,14 @@ def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *others: function(self.pinned(), *others)
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", *_BITWISE):
     _function = getattr(operator, f"__{_name}__")
     setattr(TracedNumber, f"__{_name}__", _noted(_function))
     setattr(TracedNumber, f"__r{_name}__", _noted(_function, reflected=True))
-for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs"):
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
     setattr(TracedNumber, f"__{_name}__", _noted(getattr(operator, _name)))
 for _function in (bool, round, math.floor, math.ceil, math.trunc):
     setattr(TracedNumber, f"__{_function.__name__}__", _noted(_function))
-for _function in (int, float, complex, repr, str, format):
+for _function in (int, float, complex, repr, str, format, divmod):
     setattr(TracedNumber, f"__{_function.__name__}__", _pinning(_function))

@@ -1,8 +1,11 @@
 """`compile`: a function that is traced once for each signature, and then replayed."""
 
+import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import update_wrapper
+from operator import attrgetter
 from types import MethodType
 from typing import Any, TypeVar, cast
 
@@ -30,8 +33,12 @@ class Compiled:
     def __get__(self, instance: object, _: type | None = None) -> Callable[..., Any]:
         return self if instance is None else MethodType(self._call_on, instance)
 
-    def __deepcopy__(self, _: object) -> "Compiled":
-        return self
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A copy has no programs, since those hold the tensors of the original."""
+        with suppress(KeyError, AttributeError):  # a decorated function goes by its name
+            if attrgetter(self._name)(sys.modules[self.__module__]) is self:
+                return self._name
+        return Compiled, (self._fun,)
 
     def _call_on(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
         known, key = self._of_objects, id(instance)

@@ -1,6 +1,7 @@
 """Takes a call's arguments apart into tensors, numbers, and a key for everything else."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -109,4 +110,11 @@ def _static(value: Any) -> tuple[type, object]:
             f"opwire.compile: an argument holds a {type(value).__name__}, which cannot be hashed; "
             "expected tensors and hashable values, in tuples, lists and dicts"
         ) from None
-    return type(value), value
+    return type(value), (value, *map(_static, _compared_parts(value)))
+
+
+def _compared_parts(value: Any) -> Iterable[Any]:
+    """What `==` looks at inside it, finding 1 equal to 1.0."""
+    if is_dataclass(value) and type(value).__eq__ is not object.__eq__:
+        return (getattr(value, x.name) for x in fields(value) if x.compare and x.hash is not False)
+    return value if isinstance(value, tuple) else ()

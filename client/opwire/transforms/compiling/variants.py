@@ -57,9 +57,13 @@ class _Variant:
             return tensors[0]
         supply = iter(tensors)
         return self._rebuild(
-            next(supply) if x is None else values[x.position] if self.tape.owns(x) else x
-            for x in self._leaves
+            next(supply) if x is None else self._value(x, values) for x in self._leaves
         )
+
+    def _value(self, leaf: Any, values: list[Any]) -> Any:
+        if self.tape.owns(leaf):
+            return values[leaf.position]
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 class Variants:
