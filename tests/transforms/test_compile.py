@@ -1,9 +1,12 @@
 """A compiled function does what the function does."""
 
+import copy
 import gc
 import math
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -151,6 +154,66 @@ def test_a_number_is_never_stale(embedded, function, kind):
     compiled, x = opwire.compile(function), opwire.asarray(numbers(4))
     for n in map(kind, (1, 2, 3, 1, 2)):
         assert_array_equal(compiled(x, n).numpy(), function(x, n).numpy(), strict=True)
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        lambda x, n: x * (1 / (n - 2)),
+        lambda x, n: x + ((n - 1) % 2 * 300 + 1),
+        lambda x, n: x * {1: 2, 2: 3, 3: 5}[n],
+        lambda x, n: x * (n << 1) + ~n % 3 + divmod(n, 2)[0],
+    ],
+)
+def test_an_error_that_the_function_catches_freezes_nothing(embedded, attempt):
+    def function(x, n):
+        try:
+            return attempt(x, n)
+        except Exception:
+            return x
+
+    compiled, x = opwire.compile(function), opwire.ones(2, "uint8")
+    for n in (1, 2, 3, 4, 2):
+        assert_array_equal(compiled(x, n).numpy(), function(x, n).numpy(), strict=True)
+
+
+def test_equal_settings_of_other_types_have_programs_of_their_own(embedded):
+    @dataclass(frozen=True)
+    class Settings:
+        scales: tuple
+
+    compiled = opwire.compile(lambda x, settings: x * settings.scales[0])
+    for scale in (1, 1.0, 0.0, -0.0):
+        got = compiled(opwire.ones(1, "int8"), Settings((scale,))).numpy()
+        assert repr(got.item()) == repr(scale)
+
+
+def test_a_returned_array_is_the_caller_s_own(embedded):
+    compiled = opwire.compile(lambda: np.zeros(1))
+    compiled()[0] = 1
+    assert compiled()[0] == 0
+
+
+class Counter:
+    def __init__(self):
+        self.count, self.step = opwire.zeros(()), opwire.compile(self.increase)
+
+    def increase(self):
+        self.count[...] += 1
+
+
+@opwire.compile
+def doubled(x):
+    return 2 * x
+
+
+def test_a_copy_of_an_object_works_on_its_own_tensors(embedded):
+    original = Counter()
+    original.step()
+    twin = copy.deepcopy(original)
+    twin.step()
+    assert (original.count.item(), twin.count.item()) == (1, 2)
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
 
 
 def test_a_position_may_be_a_python_integer(remote):
@@ -339,6 +402,15 @@ def test_an_error_names_its_line_and_marks_only_the_skipped_writes(context):
             failed.numpy()
     assert function(x, opwire.asarray(2))[1].item() == 2
     assert (before.item(), after.item()) == (2, 2)
+
+
+def test_a_failed_replay_keeps_no_memory(remote):
+    before = opwire.memory_stats()["allocated_bytes"]
+    pick = opwire.compile(lambda x, index: x[index])
+    with pytest.raises(IndexError):
+        pick(opwire.ones(1000), opwire.asarray([1000])).numpy()
+    gc.collect()
+    assert opwire.memory_stats()["allocated_bytes"] == before
 
 
 def test_running_out_of_memory_writes_nothing():

@@ -111,9 +111,7 @@ class Replay:
             self._runner.run(first, stop)
         except MoveError as error:
             self._blame(error.position)
-            if isinstance(error.__cause__, MemoryError):  # the job would try again, and write twice
-                raise LimitError("the server's host ran out of memory") from None
-            raise error.__cause__ or error from None
+            raise _cause_of(error) from None
         self._position, self._turn, self.inputs = stop, self._turn + 1, ()
         if self._flag is not None and first < stop:
             move = schedule.moves[first]
@@ -188,6 +186,14 @@ class Replay:
         if arena is not None:
             self._account.release(arena)
             self._account.unreserve(self.program.temporaries)
+
+
+def _cause_of(error: MoveError) -> BaseException:
+    """Taken out of `error`, since a cycle of the two would keep the replay's buffers alive."""
+    cause, error.__cause__, error.__context__ = error.__cause__, None, None
+    if isinstance(cause, MemoryError):  # the job would try again, and write twice
+        return LimitError("the server's host ran out of memory")
+    return cause or error
 
 
 def _require_separate(program: Program, buffers: list[Buffer], written: list[Any]) -> None:
