@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opwire
 from opwire import nn
+from opwire.runtime.batcher import Batcher
 from opwire.transforms.compiling import record
 from tests.helpers import slowly
 
@@ -479,6 +480,20 @@ def test_the_cache_is_bounded(remote):
     with pytest.warns(RuntimeWarning, match="has been traced over 64 times"):
         assert [compiled(x[:n]).item() for n in range(80)] == list(range(80))
     assert opwire.memory_stats()["buffers"] == 1 + 64
+
+
+def test_replays_between_other_calls_never_overfill_a_batch(remote, monkeypatch):
+    monkeypatch.setattr(Batcher, "flush", lambda self: None)
+    counts, x = [opwire.zeros(1) for _ in range(1000)], opwire.ones(1)
+
+    @opwire.compile
+    def step():
+        counts[0][...] += opwire.concat(counts[1:]).sum() + 1
+
+    for _ in range(80):
+        x = -x
+        step()
+    assert counts[0].item() == 80
 
 
 def test_a_long_program(remote):

@@ -181,10 +181,10 @@ class Batcher:
         queued = self._instructions
         if not queued:
             return False
-        if not instruction.outputs and queued[-1].outputs:  # it may become a direct write
-            return True
+        may_write_directly = not instruction.outputs and bool(queued[-1].outputs)
         has_large_work = self._weight > len(queued) * (INSTRUCTION_WEIGHT + _LARGE_WEIGHT)
-        return has_large_work and len(queued) < _LONGEST and is_link(instruction)
+        is_wanted = may_write_directly or (has_large_work and len(queued) < _LONGEST)
+        return is_wanted and is_link(instruction)
 
     def _start_batch(self, stream: int) -> None:
         self.require_usable()

@@ -14,8 +14,8 @@ _LINKS = frozenset(
         *(prims.reduce_sum, prims.reduce_mean, prims.reduce_max, prims.reduce_min),
     )
 )
-# A link carries so few bytes that a chain cannot make its batch too large to send.
-_MOST_BYTES = 4096
+# A link carries so little that a chain cannot make its batch too large to send.
+_MOST_BYTES, _MOST_OPERANDS = 4096, 32
 
 
 class _Named(msgspec.Struct):
@@ -26,6 +26,8 @@ _decode = msgspec.msgpack.Decoder(_Named | None).decode
 
 
 def is_link(instruction: Instruction) -> bool:
+    if len(instruction.inputs) > _MOST_OPERANDS:
+        return False
     held = (x[0] if isinstance(x, tuple) else x for x in instruction.inputs)
     if len(instruction.signature) + sum(len(x) for x in held if isinstance(x, bytes)) > _MOST_BYTES:
         return False
