@@ -11,7 +11,8 @@ from opwire_kernels.schedule import ARENA, Move, Place, Schedule
 from opwire_kernels.table import Plan
 from opwire_service.engine.account import Account
 from opwire_service.engine.arena import Arena
-from opwire_service.engine.buffers import Buffer, Source, View
+from opwire_service.engine.buffers import Buffer, Source
+from opwire_service.engine.dataflow import held, offset_of
 from opwire_service.engine.steps import Compute, Step, Write
 
 # A stretch ends at this much work, so that a replay can be cancelled and others get their turn.
@@ -52,7 +53,7 @@ class Lowering:
         written = {x.buffer for call in calls for x in call.outputs}
         moves, stops, stretch = [], [], 0
         for position, call in enumerate(calls):
-            operands = [_view(x) for x in (*call.inputs, *call.outputs)]
+            operands = [held(x) for x in (*call.inputs, *call.outputs)]
             packing = call.plan.packing
             packs = packing is not None and operands[packing.position].buffer not in written
             moves.append(self._move(call, call.plan if packs else call.plan._replace(packing=None)))
@@ -84,13 +85,13 @@ class Lowering:
         sources = list(write.sources)
         for position, source in enumerate(sources):
             if source.buffer in written:  # every source is read before any target is written
-                sources[position] = Buffer(self._account, dense(*_view(source).layout.spec))
+                sources[position] = Buffer(self._account, dense(*held(source).layout.spec))
                 yield self._copy(source, sources[position], write)
         for source, target in zip(sources, write.targets, strict=True):
             yield self._copy(source, target, write)
 
     def _copy(self, source: Source, target: Source, write: Write) -> _Call:
-        layouts = (_view(source).layout, _view(target).layout)
+        layouts = (held(source).layout, held(target).layout)
         if layouts not in self._copies:
             self._copies[layouts] = self._device.plan(prims.copy, layouts[:1], layouts[1:], {})
         return _Call(write.name, self._copies[layouts], [source], [target], write.site)
@@ -105,16 +106,11 @@ class Lowering:
         return Move(call.name, plan, inputs, outputs, scratch, call.site)
 
     def _place(self, source: Source) -> Place:
-        view = _view(source)
+        view = held(source)
         buffer, layout = view.buffer, view.layout
-        offset = view.offset * layout.dtype.itemsize if isinstance(view, View) else 0
+        offset = offset_of(view) * layout.dtype.itemsize
         if buffer in self._slots:
             return Place(self._slots[buffer], offset, layout)
         if buffer not in self._offsets:
             self._offsets[buffer] = self._arena.take(buffer.layout.nbytes)
         return Place(ARENA, self._offsets[buffer] + offset, layout)
-
-
-def _view(source: Source) -> Buffer | View:
-    assert isinstance(source, Buffer | View)  # a program's constants lie in a buffer too
-    return source

@@ -6,6 +6,7 @@ import numpy as np
 
 from opwire.prims import dtypes
 from opwire_kernels.arrays import Array
+from opwire_service.engine.buffers import Source
 
 
 def _all_finite(arrays: Iterable[Array]) -> bool:
@@ -18,5 +19,10 @@ def _all_finite(arrays: Iterable[Array]) -> bool:
     )
 
 
-def overflowed(inputs: Iterable[Array], outputs: Iterable[Array]) -> bool:
-    return not _all_finite(outputs) and _all_finite(inputs)
+def note_overflow(flag: Source, inputs: Iterable[Array], outputs: Iterable[Array]) -> None:
+    """Set `flag` to 1 if the call overflowed. A flag that has no memory is left alone."""
+    buffer = flag.buffer
+    if buffer is None or buffer.block is None or _all_finite(outputs) or not _all_finite(inputs):
+        return
+    buffer.prepare_for_write()
+    flag.array[...] = 1

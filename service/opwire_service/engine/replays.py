@@ -15,7 +15,7 @@ from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import block_size
 from opwire_service.engine.buffers import Buffer, Source
 from opwire_service.engine.instructions import READ_ONLY
-from opwire_service.engine.overflow import overflowed
+from opwire_service.engine.overflow import note_overflow
 from opwire_service.engine.packing import packed_form
 from opwire_service.engine.plans import Pace
 from opwire_service.engine.programs import Program, require_holds, view_at
@@ -115,19 +115,12 @@ class Replay:
         self._position, self._turn, self.inputs = stop, self._turn + 1, ()
         if self._flag is not None and first < stop:
             move = schedule.moves[first]
-            if overflowed(map(self._array, move.inputs), map(self._array, move.outputs)):
-                self._raise_flag(self._flag)
+            note_overflow(self._flag, map(self._array, move.inputs), map(self._array, move.outputs))
         if stop < len(schedule.moves):
             self.queue.appendleft(self)
         else:
             program.runners.append(self._runner)
             self._give_back()
-
-    @staticmethod
-    def _raise_flag(flag: Source) -> None:
-        if flag.buffer is not None and flag.buffer.block is not None:
-            flag.buffer.prepare_for_write()
-            flag.array[...] = 1
 
     def _begin(self) -> None:
         self._give_back()  # an earlier try may have run out of memory

@@ -11,7 +11,7 @@ from opwire_kernels.arrays import Array
 from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import block_size
 from opwire_service.engine.buffers import Buffer, Incident, Snapshot, Source, View
-from opwire_service.engine.overflow import overflowed
+from opwire_service.engine.overflow import note_overflow
 from opwire_service.engine.packing import packed_form
 from opwire_service.engine.plans import SMALL_BYTES, Pace, Planned, Usage
 from opwire_service.engine.registry import INCOMPLETE, Filling, Registry
@@ -217,11 +217,7 @@ class WatchedCompute(Compute):
 
     def run(self, account: Account) -> None:
         super().run(account)
-        buffer = self._flag.buffer
-        arrays = ([x.array for x in operands] for operands in (self.inputs, self.outputs))
-        if buffer is not None and buffer.block is not None and overflowed(*arrays):
-            buffer.prepare_for_write()
-            self._flag.array[...] = 1
+        note_overflow(self._flag, map(_array_of, self.inputs), map(_array_of, self.outputs))
 
 
 class Write(_Base):

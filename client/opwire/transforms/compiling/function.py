@@ -20,7 +20,7 @@ class Compiled:
     def __init__(self, fun: Callable[..., Any]) -> None:
         update_wrapper(self, fun, updated=())
         self._fun = fun
-        self._name = getattr(fun, "__qualname__", type(fun).__name__)
+        self._name: str = getattr(fun, "__qualname__", type(fun).__name__)
         self._variants = Variants(self._name)
         self._of_objects: dict[int, tuple[Variants, object]] = {}
 

@@ -19,9 +19,6 @@ from opwire.transforms.compiling.recorder import GraphRecorder
 from opwire.transforms.compiling.simplify import simplified
 from opwire.wire.messages import NULL_SIGNATURES, Instruction
 
-# Whether results that only pass between convolutions are laid out as those like them best.
-CHANNELS_LAST = True
-
 # A replay shares its batch with the few calls around it, but not with many other replays.
 _MOST_WEIGHT = 64 * INSTRUCTION_WEIGHT
 # Each tensor that goes in counts towards a batch's limit on operands.
@@ -62,8 +59,7 @@ class Program:
         windows = self._find_windows([Use.of(x) for x in arguments])
         uses = [recorder.use(x) for x in results]
         nodes, uses = simplified(recorder.nodes, uses, [*recorder.outside, *windows])
-        if CHANNELS_LAST:
-            nodes = with_channels_last(nodes, {x.handle for x in uses})
+        nodes = with_channels_last(nodes, {x.handle for x in uses})
         used = {x.handle for node in nodes for x in node.inputs}
         written = {x.handle for node in nodes for x in node.targets}
         captured = {
