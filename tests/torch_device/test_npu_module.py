@@ -83,7 +83,7 @@ def test_the_peak_counts_tensors_that_no_call_saw():
     before = torch.npu.memory_allocated()
     for size in (4 * MIB, MIB):
         torch.npu.reset_peak_memory_stats()
-        torch.ones(size, device="npu").neg()
+        torch.ones(size, device="npu").cumsum(0)  # which cannot take the block of its input
         assert torch.npu.max_memory_allocated() == before + 2 * 4 * size
 
 
