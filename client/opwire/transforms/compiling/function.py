@@ -20,7 +20,7 @@ class Compiled:
     def __init__(self, fun: Callable[..., Any]) -> None:
         update_wrapper(self, fun, updated=())
         self._fun = fun
-        self._name: str = getattr(fun, "__qualname__", type(fun).__name__)
+        self._name = getattr(fun, "__qualname__", type(fun).__name__)
         self._variants = Variants(self._name)
         self._of_objects: dict[int, tuple[Variants, object]] = {}
 
@@ -36,7 +36,8 @@ class Compiled:
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A copy has no programs, since those hold the tensors of the original."""
         with suppress(KeyError, AttributeError):  # a decorated function goes by its name
-            if attrgetter(self._name)(sys.modules[self.__module__]) is self:
+            named: object = attrgetter(self._name)(sys.modules[self.__module__])
+            if named is self:
                 return self._name
         return Compiled, (self._fun,)
 
