@@ -67,7 +67,7 @@ def main(texts: tuple[str, ...], routes: tuple[str, ...], every: bool) -> None:
     """Time the functions whose names hold one of TEXTS, or all, by each route.
 
     An offender takes over twice as long as NumPy or PyTorch, not counting the round trip, or its
-    time or memory grows over twice as fast as its work.
+    time or memory grows over twice as fast as its work. A peer counts as taking at least 0.2 ms.
     """
     warnings.simplefilter("ignore")
     np.seterr(all="ignore")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import opwire
+from benchmarks.harness import COUNTED_SECONDS
 from benchmarks.wide.routes import Route, Run, Shapes, Subject, elements, shapes_of
 from benchmarks.wide.scaling import (
     Arguments,
@@ -156,8 +157,7 @@ class Examination:
             return _Timing(seconds, None, peak)
         self._findings.has_peer = True
         peer = min(peers, key=peers.__getitem__)
-        # Differences of less than a round trip are lost in its own spread.
-        ratio = seconds / max(peers[peer], self._trip)
+        ratio = seconds / max(peers[peer], COUNTED_SECONDS)
         finding = f"{seconds * 1e3:.3g} ms, and {peer} {peers[peer] * 1e3:.3g} ms"
         self._note(ratio, arguments, finding)
         return _Timing(seconds, peers[peer], peak)

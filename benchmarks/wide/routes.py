@@ -85,10 +85,13 @@ class Client:
             by_name[names.get(case.function, case.function.__name__)].append(case)
         for name, cases in by_name.items():
             case = max(cases, key=lambda case: len(case.samples))
+            if not case.samples and not case.edges:
+                continue
             peers = _namesakes(name)
             if hasattr(case.reference, "torch_function"):
                 peers["its PyTorch oracle"] = partial(_on_torch, case.reference.torch_function)
-            else:
+            # MindSpore's others return recorded results, or write into their arguments.
+            elif not name.startswith("mindspore."):
                 peers["its oracle"] = partial(_on_numpy, case.reference)
 
             def samples(case: Any = case) -> list[Arguments]:
