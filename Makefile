@@ -23,6 +23,10 @@ lint: dev
 
 bench: dev
 	$(BIN)/python -m benchmarks $(ROWS)
+ifndef ROWS
+	$(BIN)/python -m benchmarks.delay
+	$(BIN)/python -m benchmarks.startup
+endif
 
 # The kernels' tests, on a copy of the package whose C is built with GCC's ASan and UBSan.
 SANITIZED := build/sanitized
