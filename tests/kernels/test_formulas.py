@@ -105,3 +105,21 @@ def test_a_reduction_of_a_chain_associates_as_it_does_alone():
             (expected,) = run_tuned(prims.reduce_sum, values, axes=axes)
             np.testing.assert_array_equal(run_fusion(plan, tail.out, arrays), expected)
     assert taken > 45
+
+
+@pytest.mark.parametrize(("name", "ulps"), [("remainder", 0), ("hypot", 4), ("floor_divide", 1)])
+def test_functions_of_two_at_special_and_plain_values(name, ulps):
+    some = np.concatenate([VALUES[:40], VALUES[40 :: len(VALUES) // 200], np.float32([0.1, 1, 6])])
+    a, b = some[:, None], some
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(a.astype(np.float64), b.astype(np.float64))
+        if name == "floor_divide":  # the Array API's values
+            exact = np.where(np.isinf(a) | np.isinf(b), a / b, exact)
+    (got,) = run_tuned(getattr(prims, name), a, b)
+    assert_close(got, exact, ulps)
+    if name == "floor_divide":
+        np.testing.assert_array_equal(got[abs(exact) < 2**24], exact[abs(exact) < 2**24])
+
+
+def test_logaddexp_at_special_and_plain_values():
+    assert_agrees_with_reference(prims.logaddexp, VALUES[:300, None], VALUES[:300])

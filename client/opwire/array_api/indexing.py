@@ -118,8 +118,9 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
     positions = bind(prims.flat_nonzero, mask, count=int(mask.sum()))
     coordinates = []
     for extent in mask.shape[:0:-1]:
-        coordinates.append(positions % max(extent, 1))
-        positions = positions // max(extent, 1)
+        outer = positions // max(extent, 1)
+        coordinates.append(positions - outer * extent)  # far quicker than a remainder
+        positions = outer
     return (positions, *reversed(coordinates))
 
 

@@ -32,6 +32,32 @@ INLINE floats whole_below(floats x) {
     return choose(whole > x, whole - 1, whole);
 }
 
+/* a - times·b, whose product is exact. */
+INLINE floats left_over(floats a, floats b, floats times) {
+    doubles product = __builtin_convertvector(times, doubles) * __builtin_convertvector(b, doubles);
+    return __builtin_convertvector(__builtin_convertvector(a, doubles) - product, floats);
+}
+
+/* The quotient may have been rounded up to a whole number, which the remainder's sign shows. */
+INLINE floats floored_quotient(floats a, floats b) {
+    floats whole = whole_below(a / b), rest = left_over(a, b, whole);
+    ints too_high = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0));
+    return choose(too_high & (magnitude(whole) < 0x1p24f), whole - 1, whole);
+}
+
+INLINE floats floored_remainder(floats a, floats b) {
+    floats whole = floored_quotient(a, b), rest = left_over(a, b, whole);
+    /* Quotients too large to be exact, and an infinite b, are left to the C library. */
+    floats rare = truth((magnitude(whole) >= 0x1p24f) | (magnitude(b) == INFINITY));
+    if (fold_lanes(rare, above))
+        for (int lane = 0; lane < LANES; lane++) {
+            if (!rare[lane]) continue;
+            const float cut = fmodf(a[lane], b[lane]);
+            rest[lane] = cut && (cut < 0) != (b[lane] < 0) ? cut + b[lane] : cut;
+        }
+    return with_sign_of(b, magnitude(rest));
+}
+
 INLINE floats sigmoid_slope_at(floats x) {
     floats small = exponential(-magnitude(x));
     return small / ((1 + small) * (1 + small));
@@ -83,6 +109,8 @@ TERM(add, a + b)
 TERM(subtract, a - b)
 TERM(multiply, a * b)
 TERM(divide, a / b)
+TERM(floor_divide, floored_quotient(a, b))
+TERM(remainder, floored_remainder(a, b))
 TERM(maximum, maximum(a, b))
 TERM(minimum, minimum(a, b))
 TERM(leaky_relu, choose(a > 0, a, a * b))

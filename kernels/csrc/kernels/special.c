@@ -21,3 +21,13 @@ INLINE floats logarithm_of_one_plus(floats x) {
 
 TERM(expm1, exponential_minus_one(a))
 TERM(log1p, logarithm_of_one_plus(a))
+
+INLINE floats hypotenuse(floats a, floats b) {
+    floats longer = maximum(a, b), ratio = minimum(a, b) / longer;
+    floats result = choose(longer == 0, longer, longer * square_root(multiply_add(ratio, ratio, splat(1))));
+    return choose((a == INFINITY) | (b == INFINITY), splat(INFINITY), result);
+}
+
+TERM(hypot, hypotenuse(magnitude(a), magnitude(b)))
+/* Equal infinities have no difference. */
+TERM(logaddexp, maximum(a, b) + softplus(choose(a == b, splat(0), -magnitude(a - b))))

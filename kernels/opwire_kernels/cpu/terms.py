@@ -19,7 +19,8 @@ CONVERSIONS = frozenset({prims.copy, prims.cast})
 # Functions whose cost for an element is several times that of moving it.
 _COSTLY = frozenset(
     {"exp", "log", "elu", "tanh", "sigmoid", "softplus", "silu", "mish", "gelu", "gelu_tanh"}
-    | {"erf", "erfc", "sin", "cos", "pow", "expm1", "log1p"}
+    | {"erf", "erfc", "sin", "cos", "pow", "expm1", "log1p", "hypot", "logaddexp"}
+    | {"floor_divide", "remainder"}
 )
 
 

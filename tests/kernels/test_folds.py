@@ -1,0 +1,49 @@
+"""Products, counts and the places of extremes."""
+
+import numpy as np
+import pytest
+
+import opwire
+from opwire import prims
+from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
+
+SHAPES = [(5,), (19, 1), (21, 700), (700, 21), (3, 40, 1100)]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.int32])
+def test_places_of_extremes_with_ties_and_nans(shape, dtype):
+    rng = np.random.default_rng(0)
+    for axis in range(len(shape)):
+        x = random_array(rng, shape, dtype)
+        x[...] = np.round(x)
+        if x.dtype.kind == "f":
+            x[rng.random(shape) < 0.02] = np.nan
+        for largest in (True, False):
+            assert_agrees_with_reference(prims.running_extreme, x, axis=axis, largest=largest)
+        if shape[axis] < 64 or x.strides[axis] != x.itemsize:
+            assert_agrees_with_reference(prims.argmax, x, axis=axis)
+            assert_agrees_with_reference(prims.argmin, x, axis=axis)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_products(shape, dtype):
+    rng = np.random.default_rng(1)
+    for axis in range(len(shape)):
+        x = random_array(rng, shape, dtype)
+        x[...] = 1 + x / 100
+        assert_agrees_with_reference(prims.reduce_prod, x, axes=(axis,))
+    assert_agrees_with_reference(prims.reduce_prod, x.copy(), axes=tuple(range(len(shape))))
+
+
+def test_a_product_whose_strands_overflow():
+    x = np.tile(np.array([2.0**100, 2.0**-100], np.float32), 1000)
+    assert run_tuned(prims.reduce_prod, x, axes=(0,))[0] == 1
+
+
+@pytest.mark.parametrize("size", [2**17 + 1, 2**24, 2**24 + 1])
+def test_counts_are_exact(size):
+    with opwire.connect("embedded"):
+        count = opwire.count_nonzero(opwire.ones(size, dtype=opwire.uint8))
+        assert (count.dtype, int(count)) == (np.int64, size)
