@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -57,8 +58,9 @@ def run(address: str, count: int, share: Share, settings: ServerSettings) -> Non
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     group = _reserve(count, share)
     actor: Any = ray.remote(Node)
-    nodes = [
-        actor.options(
+
+    def start(index: int) -> Any:
+        return actor.options(
             num_cpus=share.cpus,
             memory=share.memory,
             num_gpus=share.gpus,
@@ -66,14 +68,10 @@ def run(address: str, count: int, share: Share, settings: ServerSettings) -> Non
             max_task_retries=-1,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
         ).remote(settings.port and settings.port + index, environment)
-        for index in range(count)
-    ]
+
     token_source = "OPWIRE_TOKEN" if settings.token else settings.token_file
-    try:
-        with suppress(KeyboardInterrupt):
-            _follow(nodes, f"  clients need the token in {token_source}")
-    except RayActorError as error:
-        raise OSError(f"a node could not start: {error}") from None
+    with suppress(KeyboardInterrupt):
+        _follow(start, count, f"  clients need the token in {token_source}")
 
 
 def _environment(share: Share, settings: ServerSettings) -> dict[str, str]:
@@ -102,12 +100,22 @@ def _reserve(count: int, share: Share) -> Any:
     return group
 
 
-def _follow(nodes: list[Any], note: str) -> None:
+def _follow(start: Callable[[int], Any], count: int, note: str) -> None:
     """Print the nodes' addresses, and again whenever one has moved."""
+    nodes = [start(index) for index in range(count)]
     printed: list[str] = []
     while True:
+        urls = printed.copy() or [""] * count
         # Asking a node that is being restarted waits for its successor.
-        urls = ray.get([node.url.remote() for node in nodes])
+        for index, answer in enumerate([node.url.remote() for node in nodes]):
+            try:
+                urls[index] = ray.get(answer)
+            except RayActorError as error:
+                if not printed:
+                    raise OSError(f"a node could not start: {error}") from None
+                # Ray gives up on an actor whose constructor fails, as when its port is still taken.
+                print(f"{urls[index]} could not restart; trying again", file=sys.stderr)
+                nodes[index] = start(index)
         if urls != printed:
             print(f"opwire is serving at {','.join(urls)}\n{note}", flush=True)
             printed = urls

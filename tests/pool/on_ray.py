@@ -55,6 +55,23 @@ def use_pool(urls, token):
     assert servers(8470) != [victim]
 
 
+def obstruct_a_restart(pool, token):
+    with opwire.connect(URLS[1], token):
+        bystander = opwire.arange(3)
+        (victim,) = servers(8470)
+        os.kill(victim, signal.SIGKILL)
+        eventually(lambda: not Path(f"/proc/{victim}").exists())
+        with socket.create_server(("127.0.0.1", 8470)):
+            assert any("could not restart" in line for line in pool.stdout)
+
+        def is_back():
+            with opwire.connect(",".join(URLS), token) as context:
+                return context.transport.address == URLS[0]
+
+        eventually(is_back, seconds=90)
+        assert bystander.tolist() == [0, 1, 2]
+
+
 def main():
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
     assert os.getpid() == 1
@@ -65,14 +82,21 @@ def main():
     )
     address = cluster.address_info["gcs_address"]
     command = ["opwire", "pool", f"--ray={address}", "--nodes=2", f"--memory={MEMORY}"]
-    pool = subprocess.Popen([sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True)
+    pool = subprocess.Popen(
+        [sys.executable, "-m", *command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
     urls = next(line for line in pool.stdout if line.startswith("opwire is serving")).split()[-1]
     assert urls == ",".join(URLS)
     eventually(lambda: "CPU" not in ray.available_resources())
     free, total = ray.available_resources(), ray.cluster_resources()
     assert total["memory"] - free["memory"] == 2 * MEMORY
 
-    use_pool(urls, ServerSettings().resolve_token())
+    token = ServerSettings().resolve_token()
+    use_pool(urls, token)
+    obstruct_a_restart(pool, token)
 
     pool.terminate()
     assert pool.wait() == 0
