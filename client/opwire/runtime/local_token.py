@@ -5,6 +5,7 @@ the recorded token only to a locked record's address, so never to whoever has th
 """
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,7 +14,9 @@ from opwire.wire.state import default_state_dir
 
 
 def _record(ip: str, port: int) -> Path:
-    return default_state_dir() / "servers" / f"{ip.replace(':', '_')}-{port}"
+    # The machines of a cluster may share one home. A Mac's name changes with its network.
+    machine = f"{os.uname().nodename}-" if sys.platform == "linux" else ""
+    return default_state_dir() / "servers" / f"{machine}{ip.replace(':', '_')}-{port}"
 
 
 @contextmanager
