@@ -3,15 +3,18 @@
 import os
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import httpx
 import numpy as np
 import pytest
 
 import opwire
+from opwire.runtime import batcher
 from opwire.runtime.rest import Rest
 from opwire.wire import ring
 from opwire.wire.messages import encode
@@ -194,6 +197,39 @@ def test_a_failed_large_read_raises_and_leaves_the_context_usable(server):
     with opwire.connect(server.url, server.token, shared_memory=False):
         with pytest.raises(opwire.IndexOutOfRangeError):
             opwire.take(opwire.ones(2), opwire.full(500_000, 9)).numpy()
+        go_and_come_back()
+
+
+def test_ctrl_c_while_a_batch_is_encoded_loses_no_frees(server, monkeypatch):
+    def interrupt(batch):
+        if threading.current_thread() is not threading.main_thread():
+            return encode(batch)
+        raise KeyboardInterrupt
+
+    with opwire.connect(server.url, server.token, shared_memory=False) as context:
+        x = opwire.asarray(LARGE)
+        with monkeypatch.context() as patch:
+            patch.setattr(batcher, "encode", interrupt)
+            del x
+            with pytest.raises(KeyboardInterrupt):
+                opwire.asarray(LARGE[:500_000])
+        eventually(lambda: context.memory_stats()["allocated_bytes"] == 0)
+
+
+def test_connections_that_ctrl_c_caught_are_not_used_again(server, monkeypatch):
+    caught, handle_request = [], httpx.HTTPTransport.handle_request
+
+    def interrupt_once(connections, request):
+        if not caught and request.method == "PUT":
+            caught.append(connections)
+            raise KeyboardInterrupt
+        assert connections not in caught
+        return handle_request(connections, request)
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", interrupt_once)
+    with opwire.connect(server.url, server.token, shared_memory=False):
+        with pytest.raises(KeyboardInterrupt):
+            opwire.asarray(LARGE)
         go_and_come_back()
 
 

@@ -271,6 +271,7 @@ def test_routes_for_one_node_are_not_served(pool):
     with http_client(pool) as http:
         assert http.put("/v1/drain").json()["error"]["code"] == "not_found"
         assert http.get("/metrics").json()["error"]["code"] == "not_found"
+    assert "ask at its own address" in drain(pool).output
 
 
 def test_every_node_follows_the_tenants(pool):
@@ -329,6 +330,8 @@ def test_tls_and_a_pool_with_no_node(tmp_path):
         pool.await_ready("/health/live", verify=tls)
         with http_client(pool, verify=tls) as http:
             assert http.post("/v1/contexts").json()["error"]["code"] == "unreachable"
+        with pytest.raises(opwire.ServerUnreachableError, match="no node of the pool is ready"):
+            opwire.connect(pool.url, pool.token, ca=ca)
         pool.add_node(0)
         pool.await_ready(verify=tls)
         with opwire.connect(pool.url, pool.token, transport="websocket", ca=ca):

@@ -199,16 +199,23 @@ class Batcher:
             for oldest in list(ledger.unanswered.values())[:1]:
                 self.transport.receive(oldest, 0.05)
             self.require_usable()
-        batch = Batch(
-            self._next_number,
-            self._stream,
-            instructions=self._instructions,
-            free=_take(self.freed, MAX_TENSORS),
-            acknowledge=_take(ledger.to_acknowledge, MAX_TENSORS),
-            **self._options,
-            **{name: part for name, part in parts.items() if part},
-        )
-        ticket = Ticket(batch.number, batch.stream, encode(batch), urgent=urgent)
+        free = _take(self.freed, MAX_TENSORS)
+        acknowledge = _take(ledger.to_acknowledge, MAX_TENSORS)
+        try:
+            batch = Batch(
+                self._next_number,
+                self._stream,
+                instructions=self._instructions,
+                free=free,
+                acknowledge=acknowledge,
+                **self._options,
+                **{name: part for name, part in parts.items() if part},
+            )
+            ticket = Ticket(batch.number, batch.stream, encode(batch), urgent=urgent)
+        except BaseException:  # a large batch takes long enough for Ctrl-C to land here
+            self.freed.extend(free)
+            ledger.to_acknowledge.extend(acknowledge)
+            raise
         # No call among these four, so Ctrl-C cannot come between them.
         ledger.unanswered[batch.number] = ticket
         self._next_number += 1

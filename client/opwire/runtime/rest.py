@@ -6,6 +6,7 @@ import ssl
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -83,7 +84,8 @@ class Rest:
         if ca is not None and self.tls is None:
             raise ValueError(f"ca is given, but {self.address} does not start with https://")
         self._lock, self._users, self._closed = threading.RLock(), 0, False
-        self._client = httpx.Client(
+        self._new_client = partial(
+            httpx.Client,
             base_url=self.url,
             headers=headers,
             timeout=httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS),
@@ -92,6 +94,8 @@ class Rest:
             trust_env=not is_loopback(self.url.host),
             verify=self.tls or False,
         )
+        self._client = self._new_client()
+        self._interrupted: list[httpx.Client] = []
 
     def call(self, method: str, path: str, answer: type[Answer], **request: Any) -> Answer:
         with self.stream(method, path, **request) as response:
@@ -116,6 +120,9 @@ class Rest:
                 if not response.is_success:
                     raise self._refusal(response)
                 yield response
+        except KeyboardInterrupt:
+            self._replace_client()
+            raise
         except httpx.RequestError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise AuthenticationError(
@@ -146,10 +153,24 @@ class Rest:
                 self._users -= 1
                 if self._closed and not self._users:
                     self._client.close()
+                    while self._interrupted:  # on threads, since a held lock would stop them
+                        with suppress(RuntimeError):  # none starts once the program is exiting
+                            closer = self._interrupted.pop().close
+                            threading.Thread(target=closer, daemon=True).start()
+
+    def _replace_client(self) -> None:
+        """Ctrl-C can leave one of httpx's locks held, and every later request would wait for it."""
+        with self._lock:
+            if not self._closed:
+                self._interrupted.append(self._client)
+                self._client = self._new_client(cookies=self._client.cookies)
 
     def _refusal(self, response: httpx.Response) -> Exception:
+        # A pool's proxy writes its own refusals in JSON, whatever was asked for.
+        is_json = response.headers.get("content-type") == "application/json"
+        decode = msgspec.json.decode if is_json else msgspec.msgpack.decode
         try:
-            failure = msgspec.msgpack.decode(response.read(), type=ErrorBody).error
+            failure = decode(response.read(), type=ErrorBody).error
         except msgspec.DecodeError:
             return self._not_opwire(response)
         return error_from(failure.code, failure.message)
