@@ -64,6 +64,8 @@ _url_option = click.option(
 
 
 def _ask(url: str, path: str, answer: type[Answer], method: str = "GET") -> Answer:
+    if "," in url:
+        raise click.UsageError("this command asks one server, and got a list; name one with --url")
     try:
         with closing(Rest(url, None)) as rest:
             return rest.call(method, path, answer)

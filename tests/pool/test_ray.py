@@ -54,6 +54,12 @@ def test_the_command_starts_no_cluster_of_its_own(monkeypatch):
         assert "expected a running cluster" in result.output
 
 
+@pytest.mark.parametrize("command", ["status", "drain", "ops"])
+def test_commands_for_one_server_refuse_a_list(command):
+    result = CliRunner().invoke(main, [command], env={"OPWIRE_URL": "127.0.0.1:1,127.0.0.1:2"})
+    assert "name one with --url" in result.output
+
+
 def test_a_list_of_nodes_passes_over_the_drained_and_the_dead(monkeypatch):
     monkeypatch.setattr(retry, "_PATIENCE_SECONDS", 0.2)
     with (
