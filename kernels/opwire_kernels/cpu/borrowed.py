@@ -12,7 +12,7 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, dense
 from opwire_kernels.cpu.native import GRAIN, launch, share, ufunc_loop
 from opwire_kernels.cpu.nests import Nest, long_runs
-from opwire_kernels.reference.elementwise import PLAIN_UFUNCS
+from opwire_kernels.reference.elementwise import ADJACENT_ONLY, PLAIN_UFUNCS
 from opwire_kernels.table import Plan, Planner
 
 # The rest cost several times as much for an element as moving it does.
@@ -47,6 +47,8 @@ def _by_ufunc(primitive: Primitive, *inputs: Layout, out: Layout) -> Plan | None
     if x.dtype not in accepted or types not in ufunc.types or out.size < GRAIN // 16:
         return None
     if (loops := long_runs(out, (*inputs, out))) is None:
+        return None
+    if primitive in ADJACENT_ONLY and loops.loops[0][1][-1] != 1:
         return None
     loop, data = ufunc_loop(ufunc, ufunc.types.index(types))
     weight = 1 if primitive.name in _CHEAP or primitive.name.startswith("bitwise") else 8

@@ -1,5 +1,6 @@
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from scipy import special
@@ -32,6 +33,23 @@ PLAIN_UFUNCS: dict[Primitive, tuple[np.ufunc, frozenset[dtypes.DType]]] = {
     prims.erf: (special.erf, dtypes.FLOATING),
     prims.erfc: (special.erfc, dtypes.FLOATING),
 }
+
+
+# NumPy's vector loops for these give wrong results (2.4 does) unless the outputs are adjacent.
+ADJACENT_ONLY = (prims.negative, prims.isfinite, prims.isinf, prims.isnan, prims.signbit)
+
+
+def _through_adjacent(ufunc: np.ufunc, x: Array, *, out: Array) -> None:
+    if out.flags.c_contiguous:
+        ufunc(x, out=out)
+    else:
+        out[...] = ufunc(x)
+
+
+for _primitive in ADJACENT_ONLY:
+    kernel(_primitive, temporaries=lambda _, out: 0 if out.contiguous else out.nbytes)(
+        partial(_through_adjacent, _UFUNCS[_primitive])
+    )
 
 
 def _formula(primitive: Primitive, formula: Callable[[Array], Array]) -> None:
