@@ -5,10 +5,12 @@ import inspect
 import numpy as np
 import pytest
 
+import opwire
 from opwire import prims
 from opwire.prims import dtypes
 from opwire_kernels.reference.elementwise import PLAIN_UFUNCS
-from tests.kernels.guarded import assert_agrees_with_reference, random_array
+from opwire_kernels.table import REFERENCE
+from tests.kernels.guarded import assert_agrees_with_reference, layout_of, random_array, run_tuned
 
 SHAPES = [(37, 211), (3, 9001, 3)]
 
@@ -59,3 +61,29 @@ def test_scans(shape, dtype):
 def test_a_long_dot_product_of_16_bit_floats(dtype):
     x = np.random.default_rng(3).random(70_001).astype(dtype) / dtype.type(8)
     assert_agrees_with_reference(prims.matmul, x[None], x[:, None])
+
+
+@pytest.mark.parametrize("name", ["negative", "isnan", "isinf", "isfinite", "signbit"])
+@pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.float64, dtypes.float16])
+def test_short_rows_of_the_functions_that_numpy_mishandles_when_strided(context, name, dtype):
+    values = np.random.default_rng(4).choice([np.nan, -np.inf, -1, 2], (3001, 8)).astype(dtype)
+    got = getattr(opwire, name)(opwire.asarray(values)[:, :3])
+    np.testing.assert_array_equal(got.numpy(), getattr(np, name)(values[:, :3].copy()))
+
+
+@pytest.mark.parametrize("dtype", [dtypes.int32, dtypes.int64, dtypes.float64])
+def test_a_column_is_negated_into_a_column(embedded, dtype):
+    values = np.arange(40 * 64 // dtype.itemsize).reshape(40, -1).astype(dtype)
+    for columns in (values, values[:, :4].copy()):
+        x, out = opwire.asarray(columns), np.zeros((40, 2), dtype)
+        REFERENCE[prims.negative](layout_of(columns[:, 0]), out=layout_of(out[:, 0])).run(
+            columns[:, 0], out=out[:, 0]
+        )
+        x[:, 0] = -x[:, 0]
+        assert out[:, 0].tolist() == x[:, 0].tolist() == [-n for n in columns[:, 0].tolist()]
+
+
+def test_a_long_float32_dot_product_does_not_drift():
+    x = np.full(2**22, 0.1, np.float32)
+    (total,) = run_tuned(prims.matmul, x[None], np.ones((x.size, 1), np.float32))
+    np.testing.assert_allclose(total, 0.1 * x.size, rtol=1e-3)

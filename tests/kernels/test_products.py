@@ -266,3 +266,12 @@ def test_epilogues_of_matrices(rows, depth, columns):
     rng = np.random.default_rng(0)
     arrays = [random_array(rng, shape, float32) for shape in ((rows, depth), (depth, columns))]
     check_epilogue(prims.matmul, arrays, {}, None)
+
+
+def test_bfloat16_matrices_on_more_axes_than_a_nest_has():
+    rng = np.random.default_rng(0)
+    x1, x2 = (rng.standard_normal(shape).astype(bfloat16) for shape in ((2,) * 11, (2, 40)))
+    call = Call(prims.matmul, [layout_of(x1.T), layout_of(x2)], {}, None)
+    plan = open_device("cpu").plan(prims.matmul, call.inputs, call.outputs, call.attrs)
+    (got,) = run_both_ways(plan, call, [x1.T, x2])
+    assert_matches(got, (x1.T.astype(float) @ x2.astype(float)).astype(bfloat16))

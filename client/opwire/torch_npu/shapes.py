@@ -1,4 +1,4 @@
-"""Copying and reshaping. Every result is a new contiguous tensor, unless it is written in place."""
+"""Copying and reshaping. Every result is a new tensor, unless it is written in place."""
 
 from collections.abc import Sequence
 from typing import Any

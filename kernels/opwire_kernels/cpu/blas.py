@@ -60,6 +60,8 @@ def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
     a_form, b_form = _blas_form(a), _blas_form(b)
     if not (batch and a_form and b_form) or max(rows, columns, depth) >= _INT_LIMIT:
         return None
+    if rows == columns == 1 and b.strides[-2] == 1:
+        b_form = True, depth  # as a row, `b` is summed in vectors, and so drifts far less
     cost = rows * columns * depth // TERMS_PER_ELEMENT + (rows + columns) * depth + 64
     chunk, tasks = share(batch.size, cost)
     # Each tile packs the operand that is not cut, so there are no more than the threads need.

@@ -7,10 +7,7 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout
 from opwire_kernels.cpu.blas import plan_blas
-from opwire_kernels.cpu.contraction import (
-    PANEL,
-    Arithmetic,
-)
+from opwire_kernels.cpu.contraction import PANEL, Arithmetic
 from opwire_kernels.cpu.formulas import NO_FORMULA
 from opwire_kernels.cpu.fusions import with_epilogue
 from opwire_kernels.cpu.integer_matmul import plan_integers
@@ -34,7 +31,7 @@ def _plan_floats(
     x1: Layout, x2: Layout, out: Layout, epilogue: Formula, *, packs: bool
 ) -> Plan | None:
     loaders: list[Callable[..., object]] = []
-    if can_pair((x1, x1.ndim - 1)) and out.size * x1.shape[-1] >= _LEAST_PAIRED:
+    if can_pair(x1, x1.ndim - 1) and out.size * x1.shape[-1] >= _LEAST_PAIRED:
         a, loader = paired(x1, x1.ndim - 1)
         loaders.append(loader)
     else:

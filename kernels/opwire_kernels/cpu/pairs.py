@@ -9,15 +9,13 @@ from collections.abc import Callable, Sequence
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense, strided
 from opwire_kernels.cpu.copying import plan_copy
-from opwire_kernels.cpu.native import MULTIPLIES_PAIRS, launch, share
+from opwire_kernels.cpu.native import MULTIPLIES_PAIRS, NEST_RANK, launch, share
 from opwire_kernels.cpu.nests import nest
 
 
-def can_pair(*operands: tuple[Layout, int]) -> bool:
-    """Whether each of these can be paired along its axis."""
-    return MULTIPLIES_PAIRS and all(
-        x.dtype is dtypes.bfloat16 and x.shape[axis] % 2 == 0 for x, axis in operands
-    )
+def can_pair(x: Layout, axis: int) -> bool:
+    fits = x.ndim <= NEST_RANK and x.shape[axis] % 2 == 0
+    return MULTIPLIES_PAIRS and x.dtype is dtypes.bfloat16 and fits
 
 
 def paired(x: Layout, axis: int) -> tuple[Layout, Callable[..., object]]:

@@ -193,7 +193,7 @@ def plan_phases(
     planned = plain(given, keeps_strides=True) if lanes is Lanes.PIXELS else given
     weight = grouping(planned)
     loaders: list[Callable[..., object]] = []
-    if lanes is Lanes.FILTERS and weight.shape[2] >= _LEAST_PAIRED and can_pair((weight, 2)):
+    if lanes is Lanes.FILTERS and weight.shape[2] >= _LEAST_PAIRED and can_pair(weight, 2):
         source, loader = paired(x, 1)
         loaders.append(loader)
     last = lanes in (Lanes.FILTERS, Lanes.OWN_CHANNELS) and has_channels_last(source)

@@ -83,7 +83,7 @@ def _weight_gradient(
         return None
     lanes, source = _choose_lanes(x, out, phase, groups), x
     loaders: list[Callable[..., object]] = []
-    if lanes is Lanes.FILTERS and out.shape[0] // groups >= LANES // 2 and can_pair((x, 0)):
+    if lanes is Lanes.FILTERS and out.shape[0] // groups >= LANES // 2 and can_pair(x, 0):
         source, loader = paired(x, 0)
         loaders.append(loader)
     last = lanes is Lanes.OWN_CHANNELS or has_channels_last(source)
