@@ -10,7 +10,7 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, dense
-from opwire_kernels.cpu.native import GRAIN, launch, share, ufunc_loop
+from opwire_kernels.cpu.native import GRAIN, ceil_div, launch, share, ufunc_loop
 from opwire_kernels.cpu.nests import Nest, long_runs
 from opwire_kernels.reference.elementwise import ADJACENT_ONLY, PLAIN_UFUNCS
 from opwire_kernels.table import Plan, Planner
@@ -29,11 +29,10 @@ _CAST_TYPES = [dtypes.as_dtype(code) for code in "?bBhHiIlLfd"]
 def _launch(
     kernel: str, loops: Nest, x: Layout, out: Layout, weight: int, **fields: int
 ) -> Callable[..., None]:
-    cost = -(-out.size * weight * max(x.dtype.itemsize, out.dtype.itemsize) // 4)
-    _, tasks = share(cost)
-    chunk = -(-out.size // (64 * tasks)) * 64
+    cost = ceil_div(out.size * weight * max(x.dtype.itemsize, out.dtype.itemsize), 4)
+    chunk = ceil_div(out.size, 64 * share(cost)[1]) * 64
     sizes = {"x_size": x.dtype.itemsize, "out_size": out.dtype.itemsize, "chunk": chunk}
-    return launch(kernel, -(-out.size // chunk), cost, loops=loops.packed, **sizes, **fields)
+    return launch(kernel, ceil_div(out.size, chunk), cost, loops=loops.packed, **sizes, **fields)
 
 
 def _code(dtype: DType) -> str:
@@ -75,7 +74,7 @@ def _cast(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
 def _where(*inputs: Layout, out: Layout) -> Plan | None:
     if (loops := long_runs(out, (*inputs, out))) is None:
         return None
-    chunk, tasks = share(out.size, -(-out.dtype.itemsize // 4), 64)
+    chunk, tasks = share(out.size, ceil_div(out.dtype.itemsize, 4), 64)
     kernel = f"select_{out.dtype.itemsize}"
     return Plan(launch(kernel, tasks, out.size, chunk=chunk, loops=loops.packed))
 

@@ -16,6 +16,7 @@ from opwire_kernels.cpu.nests import (
     long_runs,
     memory_order,
     nest,
+    nest_of_loops,
 )
 from opwire_kernels.table import Plan, plan_call, tuned
 
@@ -31,23 +32,11 @@ def _transposition(loops: Nest, x: Layout, out: Layout) -> Plan | None:
     if line is None or out_step != 1 or x_pitch in (0, 1) or min(rows, line[0]) < SHORT:
         return None
     columns, (_, out_pitch) = line
-    outer = nest_of([loop for loop in others if loop is not line], x, out)
+    outer = nest_of_loops([loop for loop in others if loop is not line], (x.dtype, out.dtype))
     tiles = outer.size * ceil_div(rows, _TILE) * ceil_div(columns, _TILE)
     chunk, tasks = share(tiles, 2 * out.size // tiles)
     sizes = {"rows": rows, "columns": columns, "x_pitch": x_pitch, "out_pitch": out_pitch}
     return Plan(launch("transpose", tasks, 2 * out.size, chunk=chunk, outer=outer.packed, **sizes))
-
-
-def nest_of(loops: list[tuple[int, tuple[int, ...]]], *operands: Layout) -> Nest:
-    """A nest of some of another's loops, which are listed from the innermost."""
-    shape = tuple(extent for extent, _ in loops[::-1])
-    layouts = [
-        strided(x.dtype, shape, tuple(steps[number] for _, steps in loops[::-1]))
-        for number, x in enumerate(operands)
-    ]
-    result = nest(shape, layouts)
-    assert result is not None
-    return result
 
 
 def _conversion(x: Layout, out: Layout) -> Plan | None:
@@ -71,7 +60,7 @@ def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
     loops = nest(out.shape, (x, out), memory_order(out))
     run = loops.loops[0][0] if loops and loops.loops[0][1] == (1, 1) else 0
     if loops and itemsize == 4 and 1 < run <= LANES and len(loops.loops) > 1:
-        runs = nest_of(loops.loops[1:], x, out)
+        runs = nest_of_loops(loops.loops[1:], (x.dtype, out.dtype))
         chunk, tasks = share(runs.size, LANES)
         fields = {"chunk": chunk, "run": run, "loops": runs.packed}
         return Plan(launch("copy_short_runs", tasks, LANES * runs.size, **fields))
@@ -80,7 +69,8 @@ def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
         fields = {"chunk": chunk, "itemsize": itemsize, "loops": loops.packed}
         return Plan(launch("copy_runs", tasks, out.size, **fields))
     if loops and loops.loops[0][1] == (0, 1) and len(loops.loops) > 1 and itemsize <= 8:
-        times, sources = loops.loops[0][0], nest_of(loops.loops[1:], x, out)
+        times = loops.loops[0][0]
+        sources = nest_of_loops(loops.loops[1:], (x.dtype, out.dtype))
         chunk, tasks = share(sources.size, times)
         fields = {"chunk": chunk, "times": times, "loops": sources.packed}
         return Plan(launch(f"copy_repeating_{itemsize}", tasks, out.size, **fields))

@@ -11,9 +11,8 @@ from opwire.prims.core import broadcast_shapes
 from opwire.prims.indexing import ScatterMode
 from opwire.prims.layout import Layout, Shape, dense, strided
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.copying import nest_of
 from opwire_kernels.cpu.native import GRAIN, KERNELS, launch, share
-from opwire_kernels.cpu.nests import Nest, nest
+from opwire_kernels.cpu.nests import Nest, nest, nest_of_loops
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.reference import guards, indexing
 from opwire_kernels.table import Plan, tuned
@@ -39,7 +38,7 @@ def _mover(kernel: str, loops: Nest, itemsize: int) -> Launch:
         return launch(kernel, 1, loops.size, chunk=loops.size, loops=loops.packed)
     (run, steps), *outer = loops.loops
     if steps == (0, 1, 1) and outer and run <= GRAIN:
-        runs = nest_of(outer, *[dense(dtypes.int8, ())] * 3)
+        runs = nest_of_loops(outer, [dtypes.int8] * 3)
         chunk, tasks = share(runs.size, 2 * run)
         fields = {"chunk": chunk, "itemsize": itemsize, "bytes": run * itemsize}
         return launch("gather_runs", tasks, loops.size, loops=runs.packed, **fields)
