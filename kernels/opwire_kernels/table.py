@@ -51,6 +51,11 @@ def note_table(nbytes: int) -> None:
     _tables.nbytes += nbytes
 
 
+def noted_bytes() -> int:
+    """The total on this thread. What it grows by while a plan is made is that plan's."""
+    return _tables.nbytes
+
+
 # Called as `planner(*input_layouts, out=layout or layouts, **attrs)`. None declines the call.
 Planner: TypeAlias = Callable[..., Plan | None]
 # Called as a planner is, and returns bytes.
@@ -118,9 +123,9 @@ def plan_call(
     if not any(layout.size for layout in outputs):
         return Plan(lambda *_, out: None)
     out = outputs[0] if len(outputs) == 1 else outputs
-    plan, tables_before = None, _tables.nbytes
+    plan, tables_before = None, noted_bytes()
     if use_tuned and primitive in TUNED and all(layout.size for layout in (*inputs, *outputs)):
         plan = TUNED[primitive](*inputs, out=out, **attrs)
     plan = plan or REFERENCE[primitive](*inputs, out=out, **attrs)
     assert plan is not None
-    return plan._replace(tables=_tables.nbytes - tables_before)
+    return plan._replace(tables=noted_bytes() - tables_before)

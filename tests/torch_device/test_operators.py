@@ -102,6 +102,7 @@ def test_printing():
         (lambda x: x.expand(2, 3).add_(1), RuntimeError, "more than once"),
         (lambda x: x[None] @ x[None], RuntimeError, "aten.mm"),
         (lambda x: x[x.long() + 2].cpu(), IndexError, "3"),
+        (lambda x: F.embedding(x.long(), x[None]).cpu(), IndexError, "queued at.*test_operators"),
         (lambda x: torch.special.airy_ai(x), NotImplementedError, "aten.special_airy_ai"),
     ],
 )

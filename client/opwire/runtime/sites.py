@@ -6,7 +6,8 @@ import sys
 from itertools import count
 from types import CodeType, FrameType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep  # noqa: PTH120
+# Folders whose lines are not the user's.
+_libraries = [os.path.dirname(os.path.dirname(__file__)) + os.sep]  # noqa: PTH120
 
 _numbers: dict[tuple[int, int], int] = {}
 # Holding each code object keeps its id from being used again.
@@ -16,10 +17,16 @@ _next_number = count(1).__next__
 
 class _IsOurs(dict[str, bool]):
     def __missing__(self, filename: str) -> bool:
-        return self.setdefault(filename, filename.startswith(_PACKAGE))
+        return self.setdefault(filename, filename.startswith(tuple(_libraries)))
 
 
 _is_ours = _IsOurs()
+
+
+def pass_over(folder: str) -> None:
+    """Name the callers of this folder's code, as for opwire's own."""
+    _libraries.append(folder + os.sep)
+    _is_ours.clear()
 
 
 def calling_site(depth: int) -> int:

@@ -4,6 +4,7 @@ import torch
 
 from opwire import torch_npu
 from opwire.launch.aliases import alias
+from opwire.runtime.sites import pass_over
 from opwire.torch import adam, custom_operators, facilities, npu, optim, storages
 from opwire.torch.compiling import backend
 
@@ -12,6 +13,7 @@ _VERSION = torch.__version__.partition("+")[0]
 
 
 def register() -> None:
+    pass_over(torch.__path__[0])
     storages.register()
     facilities.register()
     adam.register()

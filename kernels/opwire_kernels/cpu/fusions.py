@@ -10,7 +10,7 @@ from opwire_kernels.cpu.nests import NEST_DTYPES
 from opwire_kernels.cpu.reduction import REDUCTIONS
 from opwire_kernels.cpu.terms import CONVERSIONS
 from opwire_kernels.fusion import Fusion, Stage
-from opwire_kernels.table import Plan, Planner, _tables
+from opwire_kernels.table import Plan, Planner, noted_bytes
 
 WITH_EPILOGUE: dict[Primitive, Planner] = {}
 
@@ -26,9 +26,9 @@ def with_epilogue(primitive: Primitive) -> Callable[[Planner], Planner]:
 
 
 def plan_fusion(fusion: Fusion) -> Plan | None:
-    before = _tables.nbytes
+    before = noted_bytes()
     plan = _plan(fusion)
-    return plan and plan._replace(tables=_tables.nbytes - before)
+    return plan and plan._replace(tables=noted_bytes() - before)
 
 
 def _plan(fusion: Fusion) -> Plan | None:

@@ -27,7 +27,7 @@ _QUICK_SECONDS, _QUICK_WORK = 0.002, 2**30
 _OVERRUN = 16
 _MOST_CACHED_BYTES = 64 * 2**20
 # About what a plan's objects take, besides its tables, and for each byte of its signature.
-_PLAN_BYTES, _BYTES_PER_SIGNATURE_BYTE = 4096, 8
+PLAN_BYTES, _BYTES_PER_SIGNATURE_BYTE = 4096, 8
 # A longer fusion is named by each of its operators once.
 _MOST_NAMES = 8
 _HEADS = frozenset({prims.conv, prims.conv_transpose, prims.matmul})
@@ -131,7 +131,7 @@ class Plans(dict[Any, Planned]):
             plan = self.device.plan(call.primitive, call.inputs, call.outputs, call.attrs)
         touched = sum(layout.nbytes for layout in (*call.inputs, *call.outputs))
         touched += plan.temporaries + plan.scratch if plan else 0
-        size = _PLAN_BYTES + _BYTES_PER_SIGNATURE_BYTE * len(encoded) + (plan.tables if plan else 0)
+        size = PLAN_BYTES + _BYTES_PER_SIGNATURE_BYTE * len(encoded) + (plan.tables if plan else 0)
         small = touched <= SMALL_BYTES and work <= _SMALL_WORK
         name, role = call.primitive.name, self._role(call) if work <= self._work_limit else None
         return Planned(call, plan, small, self._pace(name, work), size, name, work, role)
@@ -163,7 +163,7 @@ class Plans(dict[Any, Planned]):
         work = sum(part.work for part in parts)
         pace = self._pace((stages or fusion.terms)[0].primitive.name, work)
         small = all(part.small for part in parts) and work <= _SMALL_WORK
-        size = _PLAN_BYTES * (1 + len(parts) // 8) + (plan.tables if plan else 0)
+        size = PLAN_BYTES * (1 + len(parts) // 8) + (plan.tables if plan else 0)
         role = None if stages else Role.TERM
         call = max(parts, key=lambda part: part.work).call
         return Planned(call, plan, small, pace, size, "+".join(names), work, role)

@@ -22,14 +22,14 @@ from opwire_service.engine.buffers import Buffer, Constant, Source, View
 from opwire_service.engine.instructions import READ_ONLY, step_of
 from opwire_service.engine.lowering import Lowering
 from opwire_service.engine.planner import improved
-from opwire_service.engine.plans import Pace, Planned, Plans, Usage
+from opwire_service.engine.plans import PLAN_BYTES, Pace, Planned, Plans, Usage
 from opwire_service.engine.registry import Registry
 from opwire_service.engine.steps import Step
 
 _FIRST_CAPTURED = CONSTANTS + 1
 _WIDEST_ITEM = 16
-# About what the objects of a move take, and those of a plan besides its tables.
-_MOVE_BYTES, _PLAN_BYTES = 1024, 4096
+# About what the objects of a move take.
+_MOVE_BYTES = 1024
 _LEAST_ALLOWANCE = 64 * 2**20
 # From this size on, no tensor's block is an odd multiple of a device's alignment.
 _LEAST_ARENA = 16384
@@ -135,7 +135,7 @@ class Program(Buffer):
         self._bookkeeping = (
             BOOKKEEPING_BYTES * schedule.slots
             + sum(_MOVE_BYTES * (1 + len(move.inputs) // 8) for move in schedule.moves)
-            + sum(_PLAN_BYTES + plan.tables for plan in plans)
+            + sum(PLAN_BYTES + plan.tables for plan in plans)
         )
         # No tensor takes a block of this size, so the allocator hands the same one back each time.
         self.arena_bytes = block_size(max(schedule.arena_bytes, _LEAST_ARENA))
