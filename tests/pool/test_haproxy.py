@@ -160,6 +160,20 @@ def test_thirty_clients_through_a_kill_a_drain_a_new_node_and_a_restart(tmp_path
             task.result()
 
 
+def test_connecting_just_after_two_of_three_nodes_are_drained(tmp_path):
+    with started(tmp_path, 3) as pool:
+        pool.await_ready()
+        with ExitStack() as opened:
+            contexts = [
+                opened.enter_context(opwire.connect(pool.url, pool.token)) for _ in range(9)
+            ]
+            for context in contexts:  # so that the proxy prefers the other two
+                if node_of(context) != 2:
+                    context.close()
+            drain(pool.nodes[0]), drain(pool.nodes[1])
+            assert placements(pool, 3) == {2}
+
+
 def test_a_node_that_hangs_or_is_replaced_loses_its_contexts_and_the_job_goes_on(tmp_path):
     with started(tmp_path, 2) as pool:
         pool.await_ready()

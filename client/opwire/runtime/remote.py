@@ -27,7 +27,6 @@ from opwire.wire.errors import (
 )
 from opwire.wire.messages import (
     PROTOCOL_VERSION,
-    ContextInfo,
     Found,
     Lookup,
     MemoryStats,
@@ -86,7 +85,7 @@ class RemoteTransport:
         self._trusted_at = 0.0
         try:
             opening = encode(OpenContext(PROTOCOL_VERSION, None if lease is None else float(lease)))
-            self.info = self._rest.call("POST", "/v1/contexts", ContextInfo, content=opening)
+            self.info = self._rest.open_context(opening)
         except BaseException:
             self._rest.close()
             raise

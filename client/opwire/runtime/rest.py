@@ -4,6 +4,7 @@ import ipaddress
 import os
 import ssl
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -22,7 +23,7 @@ from opwire.wire.errors import (
     ServerUnreachableError,
     error_from,
 )
-from opwire.wire.messages import DEFAULT_PORT, MSGPACK, ErrorBody
+from opwire.wire.messages import DEFAULT_PORT, MSGPACK, ContextInfo, ErrorBody
 
 Answer = TypeVar("Answer")
 
@@ -31,6 +32,8 @@ CONNECT_SECONDS = 5.0
 SILENCE_SECONDS = 20.0
 # Well under the server's, or the two could close and reuse a connection at once.
 KEEPALIVE_SECONDS = 20.0
+# A pool's proxy has noticed by then that a node has died or is drained.
+_SETTLING_SECONDS = 3.0
 
 
 def parse_address(address: str) -> httpx.URL:
@@ -113,6 +116,16 @@ class Rest:
             except (ServerUnreachableError, BusyError) as error:
                 patience.pause_or_raise(error)
 
+    def open_context(self, opening: bytes) -> ContextInfo:
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while True:
+            try:
+                return self.call("POST", "/v1/contexts", ContextInfo, content=opening)
+            except ServerUnreachableError as error:
+                if not error.may_pass or time.monotonic() > deadline:
+                    raise
+            time.sleep(_SETTLING_SECONDS / 10)
+
     @contextmanager
     def stream(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
         try:
@@ -173,7 +186,10 @@ class Rest:
             failure = decode(response.read(), type=ErrorBody).error
         except msgspec.DecodeError:
             return self._not_opwire(response)
-        return error_from(failure.code, failure.message)
+        error = error_from(failure.code, failure.message)
+        if isinstance(error, ServerUnreachableError):
+            error.may_pass = "retry-after" in response.headers
+        return error
 
     def _not_opwire(self, response: httpx.Response) -> Exception:
         return ServerUnreachableError(

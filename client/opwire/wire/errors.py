@@ -71,6 +71,9 @@ class LinAlgError(OpwireError, np.linalg.LinAlgError, code="linalg", status=422)
 class ServerUnreachableError(OpwireError, ConnectionError, code="unreachable", status=503):
     """No opwire server answers at the address."""
 
+    # Whether the answer said to try again soon.
+    may_pass = False
+
 
 def error_from(code: str, message: str) -> OpwireError:
     return _BY_CODE.get(code, OpwireError)(message)
