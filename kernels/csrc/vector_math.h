@@ -33,15 +33,20 @@ INLINE floats reduced_expm1(floats x, ints *n) {
     return multiply_add(series, r * r, r);
 }
 
-INLINE floats exponential(floats x) {
-    ints n;
-    floats fraction = reduced_expm1(below(splat(89), above(splat(-105), x)), &n) + 1;
+/* For n from -252 to 254. */
+INLINE floats times_power_of_two(floats fraction, ints n) {
 #if defined(__AVX512F__)
     return _mm512_scalef_ps(fraction, __builtin_convertvector(n, floats));
 #else
     /* In two steps, since neither end of the range has a power of two of its own. */
     return fraction * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 #endif
+}
+
+INLINE floats exponential(floats x) {
+    ints n;
+    floats fraction = reduced_expm1(below(splat(89), above(splat(-105), x)), &n) + 1;
+    return times_power_of_two(fraction, n);
 }
 
 /* exp(x) - 1, for x up to 88. */
@@ -86,14 +91,24 @@ INLINE floats softplus(floats x) {
     return multiply_add(s, series, above(splat(0), x));
 }
 
-/* The normal distribution's Φ. In the far negative tail its relative error grows to 1e-5. */
-INLINE floats normal_cdf(floats x) {
-    floats size = magnitude(x), t = 4 / (4 + size);
-    /* A least-squares fit to Φ(-|x|)·exp(x²/2) / t, for |x| up to 14.5. */
+/* Past this the normal distribution's tail is 0 in float32. */
+INLINE floats tail_distance(floats x) { return below(splat(15), magnitude(x)); }
+
+/* factor·Φ(-size), for a `tail_distance`. Far out its relative error grows to 1e-5. */
+INLINE floats normal_tail(floats size, floats factor) {
+    /* Least-squares fits: to Φ(-size)·exp(size²/2) / t, and to 2^r for |r| <= ½. */
+    floats t = 4 / (4 + size);
     floats fit = POLYNOMIAL(t, 0.0256156046f, -0.152171224f, 0.294550449f, -0.203674018f,
                             0.200069547f, 0.0337534286f, 0.103506297f, 0.0985549316f,
                             0.099794969f);
-    floats tail = exponential(-0.5f * size * size) * t * fit;
+    const floats rounder = splat(0x1.8p23f), square = size * size, rate = splat((float)(-M_LOG2E / 2));
+    floats shifted = multiply_add(square, rate, rounder), r = multiply_add(square, rate, rounder - shifted);
+    floats power = POLYNOMIAL(r, 0.00132669706f, 0.00967545994f, 0.0555074252f, 0.240221217f, 0.693146944f, 1.00000012f);
+    return times_power_of_two(power * (factor * t) * fit, (ints)((words)shifted - (words)rounder));
+}
+
+INLINE floats normal_cdf(floats x) {
+    floats tail = normal_tail(tail_distance(x), splat(1));
     return choose(x < 0, tail, 1 - tail);
 }
 

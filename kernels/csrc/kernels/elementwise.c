@@ -102,7 +102,7 @@ TERM(sigmoid, sigmoid(a))
 TERM(softplus, softplus(a))
 TERM(silu, gated(a, sigmoid(a)))
 TERM(mish, gated(a, tanh_of_softplus(a)))
-TERM(gelu, gated(a, normal_cdf(a)))
+TERM(gelu, above(splat(0), a) - normal_tail(tail_distance(a), tail_distance(a)))
 TERM(gelu_tanh, gated(a, sigmoid(twice_gelu_angle(a))))
 
 TERM(add, a + b)
