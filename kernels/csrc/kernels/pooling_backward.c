@@ -7,6 +7,7 @@
 PLAN(max_pool_scatter_plan, const float *x, *y; float *out, *scratch;
      int64_t planes, chunk; window_axis depth, height, width;);
 
+#define CACHED_PLANE 65536
 #define NO_PLACE ((ints){0} - 1)
 
 /* The places in the plane at `start` of the winners of `n` windows along a row.
@@ -74,16 +75,23 @@ static void note_plane(const max_pool_scatter_plan *p, int64_t plane, float *pla
 KERNEL(max_pool_scatter, max_pool_scatter_plan) {
     const int64_t inputs = p->depth.inputs * p->height.inputs * p->width.inputs;
     const int64_t windows = p->depth.outputs * p->height.outputs * p->width.outputs;
+    const int64_t lines = inputs <= CACHED_PLANE ? ceil_div(inputs, windows) : 0;
     float *places = p->scratch + thread * windows;
     FOR_SHARE(plane, p->chunk, p->planes) {
         float *out = p->out + plane * inputs;
         const float *y = p->y + plane * windows;
         note_plane(p, plane, places);
         fill_floats(out, 0, inputs);
-        for (int64_t window = 0; window < windows; window++) {
-            int32_t place;
-            memcpy(&place, places + window, sizeof place);
-            if (place >= 0) out[place] += y[window];
+        for (int64_t first = 0, ahead = inputs; first < windows; first += 16) {
+            /* The additions leave the memory idle, so the next plane is fetched meanwhile. */
+            for (int64_t line = 0; line < lines; line++, ahead += 16)
+                prefetch(p->x + plane * inputs, 4 * ahead), prefetch(out, 4 * ahead);
+            prefetch(y, 4 * (windows + first));
+            for (int64_t window = first, end = least(first + 16, windows); window < end; window++) {
+                int32_t place;
+                memcpy(&place, places + window, sizeof place);
+                if (place >= 0) out[place] += y[window];
+            }
         }
     }
 }
