@@ -11,7 +11,7 @@ SHAPES = [(5,), (19, 1), (21, 700), (700, 21), (3, 40, 1100)]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.int32])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int64, np.int32])
 def test_places_of_extremes_with_ties_and_nans(shape, dtype):
     rng = np.random.default_rng(0)
     for axis in range(len(shape)):
@@ -27,7 +27,7 @@ def test_places_of_extremes_with_ties_and_nans(shape, dtype):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_products(shape, dtype):
     rng = np.random.default_rng(1)
     for axis in range(len(shape)):

@@ -227,3 +227,18 @@ def test_random_operators_follow_the_seed_and_their_distributions(draw, mean, de
     assert not torch.equal(first, second)
     values = first.cpu().double()
     assert [values.mean(), values.std()] == pytest.approx([mean, deviation], abs=0.03 * deviation)
+
+
+@pytest.mark.parametrize("distances", [lambda x: torch.cdist(x, x, 1), torch.pdist])
+def test_distances_hold_few_differences_at_once(distances):
+    x = torch.randn(500, 400, generator=torch.Generator().manual_seed(0))
+    torch.npu.reset_peak_memory_stats()
+    before = torch.npu.memory_allocated()
+    torch.testing.assert_close(distances(x.to("npu")).cpu(), distances(x), rtol=1e-5, atol=0)
+    assert torch.npu.max_memory_allocated() - before < 100 * 2**20
+
+
+def test_counting_many_booleans():
+    x = torch.randn(300, 701, generator=torch.Generator().manual_seed(0)).relu()
+    for count in (torch.count_nonzero, lambda x: (x > 1).sum(0), lambda x: x.bool().prod(1)):
+        torch.testing.assert_close(count(x.to("npu")).cpu(), count(x))

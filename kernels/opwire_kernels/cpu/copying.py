@@ -2,10 +2,12 @@
 
 from itertools import accumulate
 
+import numpy as np
+
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Layout, strided
+from opwire.prims.layout import Layout, dense, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import GRAIN, LANES, ceil_div, launch, share
 from opwire_kernels.cpu.nests import (
@@ -83,6 +85,10 @@ def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
 def _cast(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
     if x.dtype is dtype:
         return plan_copy(x, out=out)
+    if dtype is dtypes.bool_ and x.dtype in NEST_DTYPES:
+        zero = np.zeros((), x.dtype)
+        plan = plan_call(prims.not_equal, [x, dense(x.dtype, ())], (out,), {})
+        return plan._replace(run=lambda x, *, out: plan.run(x, zero, out=out))
     return _conversion(x, out) if x.dtype in ELEMENT_TYPES and dtype in NEST_DTYPES else None
 
 

@@ -3,9 +3,11 @@
 from functools import partial
 
 from opwire import prims
+from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape
 from opwire_kernels.cpu.native import KERNELS, launch, share
 from opwire_kernels.cpu.nests import memory_order, nest
+from opwire_kernels.cpu.staging import staged, wide_in_order
 from opwire_kernels.table import Plan, tuned
 
 # NumPy searches a row in vectors, which pays from this length on.
@@ -15,6 +17,10 @@ _LONG_ROW = 64
 def _along(name: str, x: Layout, *, out: Layout, axes: Shape) -> Plan | None:
     """For a kernel that runs along `axes`, which must merge into one."""
     order = memory_order(x)
+    if x.dtype in dtypes.HALF:
+        wide = wide_in_order(x, order), wide_in_order(out, memory_order(out))
+        plan = _along(name, wide[0], out=wide[1], axes=axes)
+        return plan and staged(plan, (x, out), wide)
     lanes = nest(x.shape, (x, out), (axis for axis in order if axis not in axes))
     along = nest(x.shape, (x, out), (axis for axis in order if axis in axes))
     kernel = f"{name}_{x.dtype.name}"

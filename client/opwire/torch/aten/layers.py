@@ -1,7 +1,9 @@
 """Layers written in PyTorch's own operators, so that autograd differentiates them step by step."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch._decomp import decomposition_table
 
@@ -64,15 +66,24 @@ def _rrelu_in_place(x: torch.Tensor, *args: Any) -> Any:
     return x.copy_(_rrelu(x, *args))
 
 
+def _at_once(differences: int) -> int:
+    """How many items of this size to take together: all pairs' differences would outgrow memory."""
+    return max(2**22 // max(differences, 1), 1)
+
+
 @composite("_cdist_forward")
 def _cdist(x1: torch.Tensor, x2: torch.Tensor, p: float, _: Any) -> Any:
-    return torch.linalg.vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+    stacks = math.prod(np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]))
+    parts = torch.split(x1, _at_once(stacks * x2.shape[-2:].numel()), -2)
+    gaps = (part[..., :, None, :] - x2[..., None, :, :] for part in parts)
+    return torch.cat([torch.linalg.vector_norm(gap, p, -1) for gap in gaps], -2)
 
 
 @composite("_pdist_forward")
 def _pdist(x: torch.Tensor, p: float = 2) -> Any:
-    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+    pairs = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    parts = torch.split(pairs, _at_once(x.shape[1]), 1)
+    return torch.cat([torch.linalg.vector_norm(x[a] - x[b], p, -1) for a, b in parts])
 
 
 @composite("_embedding_bag _embedding_bag_forward_only")

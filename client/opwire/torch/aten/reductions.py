@@ -8,6 +8,7 @@ import opwire.array_api as xp
 from opwire import linalg, prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
+from opwire.array_api.reductions import COUNTED_IN_FLOATS
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive, require_dtype
@@ -36,6 +37,8 @@ def _summand(x: Tensor, dtype: Any) -> Tensor:
 
 
 def _total(primitive: Primitive, x: Tensor, *where: Any, dtype: Any = None) -> Tensor:
+    if x.dtype is dtypes.bool_ and dtype is None and x.size in COUNTED_IN_FLOATS:
+        return cast(_reduce(primitive, cast(x, dtypes.float32), *where), dtypes.int64)
     x = _summand(x, dtype)
     if x.dtype is dtypes.bool_:
         primitive = prims.reduce_any if primitive is prims.reduce_sum else prims.reduce_all
@@ -196,21 +199,26 @@ def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     return _picked(x, xp.views.sliced(order, axis, k - 1, k), axis, keepdim)
 
 
+def _median_rank(x: Tensor, axis: int, skip_nan: bool) -> Tensor:
+    numbers = x.shape[axis] - xp.sum(xp.isnan(x), axis, keepdims=True)
+    rank = xp.maximum(numbers - 1, 0) // 2
+    # NaNs sort last, and the first of them wins.
+    return rank if skip_nan else xp.where(numbers < x.shape[axis], numbers, rank)
+
+
 def _median(x: Tensor, dim: int, keepdim: bool = False, *, skip_nan: bool) -> Any:
     values, axis = lanes(x, dim)
-    if not (length := values.shape[axis]):
+    if not values.shape[axis]:
         raise IndexError(f"Expected reduction dim {dim} to have non-zero size.")
-    numbers = length - xp.sum(xp.isnan(values), axis, keepdims=True)
-    rank = xp.maximum(numbers - 1, 0) // 2
-    if not skip_nan:  # NaNs sort last, and the first of them wins
-        rank = xp.where(numbers < length, numbers, rank)
+    rank = _median_rank(values, axis, skip_nan)
     return _picked(x, xp.take_along_axis(xp.argsort(values, axis), rank, axis), axis, keepdim)
 
 
 def _median_of_all(x: Tensor, *, skip_nan: bool) -> Any:
     if not x.size:
         return xp.full((), math.nan, dtype=x.dtype, device=x.device)
-    return _median(x.reshape(-1), 0, skip_nan=skip_nan)[0]
+    flat = x.reshape(-1)
+    return xp.take(xp.sort(flat), _median_rank(flat, 0, skip_nan).reshape(()))
 
 
 for _name, _skip in (("median", False), ("nanmedian", True)):
