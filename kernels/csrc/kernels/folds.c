@@ -79,9 +79,11 @@ EXTREMES(int64, int64_t, int64_t)
         for (int k = 0; k < STRANDS; k++) result *= held[k];                            \
         for (; i < length; i++) result *= x[i];                                         \
         /* Strands may overflow or vanish where the product in order does not. */       \
-        if (!isnormal((double)result))                                                  \
-            for (result = 1, i = 0; i < length && result == result; i++) result *= x[i]; \
-        return result;                                                                  \
+        if (isnormal(result)) return result;                                            \
+        total in_order = 1;                                                             \
+        for (i = 0; i < length && in_order == in_order; i++)                            \
+            if (in_order *= x[i], in_order == 0 && result == 0) return result;          \
+        return in_order;                                                                \
     }                                                                                   \
     FOLD(prod_##dtype, type, type,                                                      \
         total held[WIDE];                                                               \
