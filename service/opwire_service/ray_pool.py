@@ -81,8 +81,7 @@ def _environment(share: Share, settings: ServerSettings) -> dict[str, str]:
         "state_dir": settings.state_dir.absolute(),
         "threads": share.cpus,
         "memory_limit": share.memory * 3 // 4,
-        # Ray hides every GPU from an actor but its own.
-        "device": "cuda:0" if share.gpus else settings.device,
+        "device": settings.device,
     }
     return {f"OPWIRE_{name.upper()}": str(value) for name, value in values.items()}
 
