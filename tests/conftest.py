@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import opwire
+from opwire_kernels.devices import open_device
 from opwire_service.process import local_server
 
 settings.register_profile(
@@ -13,7 +14,11 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-TARGETS = ("embedded", "reference", "websocket", "rest")
+TARGETS = ("embedded", "reference", "websocket", "rest", "cuda")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="For the embedded engine and the server.")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,8 +33,9 @@ def private_environment():
 
 
 @pytest.fixture(scope="session")
-def server(private_environment):
-    with local_server("--memory-limit=4GiB") as running:
+def server(private_environment, pytestconfig):
+    device = pytestconfig.getoption("device")
+    with local_server("--memory-limit=4GiB", f"--device={device}") as running:
         yield running
 
 
@@ -40,9 +46,21 @@ def http(server):
         yield client
 
 
+@pytest.fixture(scope="session")
+def gpu():
+    """The name of a GPU, if there is one."""
+    try:
+        return open_device("cuda:0").name
+    except ValueError as error:
+        pytest.skip(str(error))
+
+
 def open_target(request, target):
+    if target == "cuda":
+        return opwire.connect("embedded", device=request.getfixturevalue("gpu"))
     if target in ("embedded", "reference"):
-        return opwire.connect("embedded", device="cpu" if target == "embedded" else "reference")
+        device = request.config.getoption("device") if target == "embedded" else target
+        return opwire.connect("embedded", device=device)
     server = request.getfixturevalue("server")
     return opwire.connect(server.url, server.token, transport=target)
 

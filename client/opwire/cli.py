@@ -111,6 +111,8 @@ def ops(text: str, url: str | None) -> None:
     for function in listed.ops:
         if text.lower() in function.name.lower():
             click.echo(f"{function.name}{function.signature}\n    {function.summary}")
+    if on_cpu := [name for name in listed.on_cpu if text.lower() in name]:
+        click.echo(f"\nThese primitives run on the server's CPU: {', '.join(on_cpu)}")
 
 
 @main.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})

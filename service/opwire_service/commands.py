@@ -162,10 +162,7 @@ def list_tenants(state_dir: str | None) -> None:
     help="Each node's memory, of which tensors get 3/4.  [default 2GiB]",
 )
 @click.option(
-    "--gpus",
-    type=click.FloatRange(0, 1),
-    default=0,
-    help="The GPU to reserve for each: 1, or a share.",
+    "--gpus", type=click.FloatRange(0, 1), default=0, help="Each node's GPU: 1, or a share of one."
 )
 @_flags("port", "state_dir", "lease", "max_lease", "disk_quota", "work_limit", "log_level")
 def pool(address: str, nodes: int, cpus: int, memory: int, gpus: float, **flags: Any) -> None:

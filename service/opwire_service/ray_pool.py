@@ -80,8 +80,10 @@ def _environment(share: Share, settings: ServerSettings) -> dict[str, str]:
         "token": settings.resolve_token(),
         "state_dir": settings.state_dir.absolute(),
         "threads": share.cpus,
-        "memory_limit": share.memory * 3 // 4,
-        "device": settings.device,
+        # A GPU's memory sets its own limit.
+        "memory_limit": "" if share.gpus else share.memory * 3 // 4,
+        # Ray hides every GPU from an actor but its own.
+        "device": "cuda:0" if share.gpus else settings.device,
     }
     return {f"OPWIRE_{name.upper()}": str(value) for name, value in values.items()}
 

@@ -112,7 +112,7 @@ def serve(settings: ServerSettings) -> None:
         print(
             f"opwire is serving at {scheme}://{host}:{port}\n"
             f"  device {engine.device.name} ({engine.device.instruction_set}), "
-            f"{engine.device.threads} threads, {format_bytes(settings.memory_limit)} of memory\n"
+            f"{engine.device.threads} threads, {format_bytes(engine.allocator.limit)} of memory\n"
             f"  clients need the token in {token_source}",
             flush=True,
         )

@@ -41,7 +41,7 @@ def ready(size):
 
 def test_a_run_that_failed_does_not_make_a_call_quick(ran_here, monkeypatch):
     monkeypatch.setattr(scheduler, "_ALONE_SECONDS", -1)
-    monkeypatch.setattr(scheduler, "_SLICE_SECONDS", 1000)
+    monkeypatch.setattr(scheduler, "SLICE_SECONDS", 1000)
     x = ready(50_000)
     with pytest.raises(IndexError):
         gather(x, 10**6)

@@ -110,6 +110,10 @@ class Context:
         self.overflow_flag = handle
         self.batcher.set_options(overflow_flag=handle)
 
+    def allow_tf32(self, allowed: bool = True) -> None:
+        """Let a GPU round the operands of float32 products and convolutions to 11 bits."""
+        self.batcher.set_options(tf32=bool(allowed))
+
     def close(self) -> None:
         """Free every tensor of this context, and drop its queued work."""
         if not self.closed:

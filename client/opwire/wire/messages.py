@@ -124,6 +124,8 @@ class Batch(Message):
     profile: bool = False
     # A buffer whose first float32 is set to 1 if an operator makes inf or NaN from finite inputs.
     overflow_flag: int | None = None
+    # Whether a GPU may round the operands of float32 products to TensorFloat-32.
+    tf32: bool = False
     programs: Annotated[list[Definition], Meta(max_length=MAX_PROGRAMS)] = []
 
 
@@ -274,6 +276,8 @@ class FunctionList(Struct):
     """The functions that `POST /v1/ops/{name}` calls."""
 
     ops: list[FunctionInfo]
+    # The primitives that a server with a GPU runs on its CPU.
+    on_cpu: list[str] = []
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -1,3 +1,4 @@
+from contextlib import AbstractContextManager
 from types import ModuleType
 
 from opwire import prims
@@ -15,9 +16,10 @@ def _scipy_fft() -> ModuleType:
     return scipy.fft
 
 
-def _workers(x: Array) -> int:
+def _workers(x: Array) -> AbstractContextManager[None]:
     """They share out the lines, so they change no result."""
-    return max(1, min(_CPUS, x.size // _LEAST_SHARE))
+    count = max(1, min(_CPUS, x.size // _LEAST_SHARE))
+    return _scipy_fft().set_workers(count)  # type: ignore[no-any-return]
 
 
 def _work_bytes(x: Layout, *, out: Layout, axes: Shape, **_: object) -> int:
@@ -29,15 +31,18 @@ def _work_bytes(x: Layout, *, out: Layout, axes: Shape, **_: object) -> int:
 @kernel(prims.fft, temporaries=_work_bytes)
 def fft(x: Array, *, out: Array, axes: Shape, inverse: bool, norm: str) -> None:
     transform = _scipy_fft().ifftn if inverse else _scipy_fft().fftn
-    out[...] = transform(x, axes=axes, norm=norm, workers=_workers(x))
+    with _workers(x):
+        out[...] = transform(x, axes=axes, norm=norm)
 
 
 @kernel(prims.rfft, temporaries=_work_bytes)
 def rfft(x: Array, *, out: Array, axes: Shape, norm: str) -> None:
-    out[...] = _scipy_fft().rfftn(x, axes=axes, norm=norm, workers=_workers(x))
+    with _workers(x):
+        out[...] = _scipy_fft().rfftn(x, axes=axes, norm=norm)
 
 
 @kernel(prims.irfft, temporaries=_work_bytes)
 def irfft(x: Array, *, out: Array, axes: Shape, length: int, norm: str) -> None:
     lengths = [out.shape[axis] for axis in axes]
-    out[...] = _scipy_fft().irfftn(x, lengths, axes, norm, workers=_workers(x))
+    with _workers(x):
+        out[...] = _scipy_fft().irfftn(x, lengths, axes, norm)

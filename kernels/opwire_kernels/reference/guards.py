@@ -1,5 +1,6 @@
 from opwire import prims
 from opwire_kernels.arrays import Array, store
+from opwire_kernels.errors import id_error
 from opwire_kernels.table import kernel
 
 
@@ -7,7 +8,7 @@ from opwire_kernels.table import kernel
 def checked_ids(ids: Array, *, out: Array, count: int) -> None:
     for value in (int(ids.min()), int(ids.max())):
         if not 0 <= value < count:
-            raise IndexError(f"id {value} is out of range; expected at least 0 and below {count}")
+            raise id_error(value, count)
     store(out, ids)
 
 

@@ -5,6 +5,7 @@ from opwire.prims import dtypes
 from opwire.prims.indexing import ScatterMode
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.errors import index_error
 from opwire_kernels.table import kernel
 
 _COMBINE = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -16,10 +17,7 @@ def checked_key(x: Array, indices: tuple[Array, ...], axis: int) -> tuple[slice 
         # NumPy would wrap a huge unsigned index round to a negative one.
         for value in (int(index.min()), int(index.max())) if index.size else ():
             if not -extent <= value < extent:
-                expected = f"expected {-extent} to {extent - 1}" if extent else "it is empty"
-                raise IndexError(
-                    f"index {value} is out of range for an axis of size {extent}; {expected}"
-                )
+                raise index_error(value, extent)
     return (*[slice(None)] * axis, *indices)
 
 

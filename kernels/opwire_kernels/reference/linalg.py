@@ -115,6 +115,6 @@ def qr(x: Array, *, out: tuple[Array, ...], mode: prims.QrMode) -> None:
 @kernel(prims.svd, temporaries=_double_copies(11))
 def svd(x: Array, *, out: Any, mode: prims.SvdMode) -> None:
     if mode == "values":
-        store(out, np.linalg.svdvals(_finite(x)))
+        store(out, np.linalg.svd(_finite(x), compute_uv=False))
     else:
         _store_each(out, np.linalg.svd(_finite(x), full_matrices=mode == "full"))

@@ -11,6 +11,7 @@ from opwire import prims
 from opwire.prims.layout import Layout, Shape
 from opwire.prims.sampling import RegionMethod
 from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.errors import image_error
 from opwire_kernels.table import kernel
 
 _LEAST_CHUNK_ELEMENTS = 2**18
@@ -35,11 +36,7 @@ def checked_regions(
             reads &= (first < end).any(1)
         outside &= reads
     if outside.any():
-        expected = f"expected 0 to {shape[0] - 1}" if shape[0] else "it is empty"
-        raise IndexError(
-            f"image {regions[outside.argmax(), 0]:g} is out of range for a batch of {shape[0]}; "
-            f"{expected}"
-        )
+        raise image_error(regions[outside.argmax(), 0], shape[0])
     return np.where(reads, regions[:, 0], -1).astype(np.int64), regions
 
 

@@ -24,10 +24,12 @@ def _keys(x: Array) -> Array:
     """New row-major signed integers that are ordered, and equal, as the elements of `x` are."""
     if x.dtype in (dtypes.uint32, dtypes.uint64):
         signed = np.dtype(f"i{x.itemsize}")
-        return np.asarray(x.view(signed) ^ np.iinfo(signed).min, order="C")
+        flipped: Array = x.astype(signed, order="C") ^ np.iinfo(signed).min
+        return flipped
     if x.dtype not in dtypes.FLOATING:
         return x.astype(np.promote_types(x.dtype, np.int32), order="C")
-    values = np.add(widened(x), 0, order="C")  # which turns -0.0 into 0.0
+    values = x.astype(dtypes.accumulator(x.dtype), order="C")
+    values += 0  # which turns -0.0 into 0.0
     is_nan, bits = np.isnan(values), values.view(f"i{values.itemsize}")
     highest = np.iinfo(bits.dtype).max
     bits ^= (bits >> (8 * bits.itemsize - 1)) & highest
@@ -38,7 +40,7 @@ def _keys(x: Array) -> Array:
 def _stable_order(keys: Array) -> Array:
     """As NumPy's stable argsort of each row, from its far faster unstable sorts."""
     if keys.shape[-1] >= 2 ** (_POSITION_BITS - 1):
-        return np.argsort(keys, stable=True)
+        return np.argsort(keys, kind="stable")
     order = np.argsort(keys)
     ordered = np.sort(keys)
     rises = ordered[:, 1:] != ordered[:, :-1]
@@ -58,10 +60,10 @@ def _smallest_first(keys: Array, count: int) -> Array:
     if keys.dtype == np.int32 and length <= 2**_POSITION_BITS:
         # With its position in the low bits no two keys tie, so the fast unstable sort will do.
         packed: Array = np.left_shift(keys, _POSITION_BITS, dtype=np.int64)
-        packed |= np.arange(length)
+        packed |= np.arange(length, like=keys)
         if is_few:
             packed.partition(count - 1)
-            packed = packed[:, :count]
+            packed = packed[:, :count].copy()  # CuPy sorts only contiguous rows
         packed.sort()
         packed &= 2**_POSITION_BITS - 1
         return packed[:, :count]
@@ -71,7 +73,7 @@ def _smallest_first(keys: Array, count: int) -> Array:
     chosen, tied = keys < limit, keys == limit
     chosen |= tied & (tied.cumsum(-1) <= count - chosen.sum(-1, keepdims=True))
     positions = np.flatnonzero(chosen).reshape(-1, count) % length
-    order = np.argsort(np.take_along_axis(keys, positions, -1), stable=True)
+    order = np.argsort(np.take_along_axis(keys, positions, -1), kind="stable")
     return np.take_along_axis(positions, order, -1)
 
 

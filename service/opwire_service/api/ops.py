@@ -36,7 +36,8 @@ class Outputs(msgspec.Struct):
 @router.get("", **described(answer=FunctionList))
 async def list_ops(request: Request) -> Response:
     """The functions that can be called."""
-    return respond(request.headers, function_list())
+    on_cpu = list(engine_of(request).device.on_cpu)
+    return respond(request.headers, FunctionList(function_list().ops, on_cpu))
 
 
 @router.post("/{name}", **described(FunctionCall, Outputs))

@@ -30,6 +30,7 @@ class Account:
 
     def __init__(self, pool: Allocator) -> None:
         self.pool = pool
+        self.memory = pool.memory
         self.quota = _NO_QUOTA
         self.allocated = 0
         self.peak = 0

@@ -4,13 +4,11 @@ import threading
 import weakref
 from collections.abc import Hashable
 
-import numpy as np
-
 from opwire.wire.errors import OutOfMemoryError
 from opwire.wire.units import format_bytes
 from opwire_kernels.arrays import Array
+from opwire_kernels.memory import ALIGNMENT, Memory
 
-ALIGNMENT = 64
 _COARSEST_STEP = 2**20
 _LEAST_CACHE = 256 * 2**20
 
@@ -19,12 +17,6 @@ def block_size(nbytes: int) -> int:
     """Round up by at most a sixteenth, so that results of nearly one size share blocks."""
     step = ALIGNMENT if nbytes <= 1024 else min(1 << (nbytes.bit_length() - 5), _COARSEST_STEP)
     return (nbytes + step - 1) & -step
-
-
-def _aligned(size: int) -> Array:
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.__array_interface__["data"][0] % ALIGNMENT
-    return memory[start : start + size]
 
 
 class Forms:
@@ -42,7 +34,8 @@ class Allocator:
     Callers hold `lock`. It is reentrant, because a finalizer may release a block at any point.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, memory: Memory, limit: int) -> None:
+        self.memory = memory
         self.limit = limit
         self.allocated = 0
         self.peak = 0
@@ -57,18 +50,19 @@ class Allocator:
     def allocate(self, size: int) -> Array:
         """A block with arbitrary contents. `size` comes from `block_size`."""
         self.allocations += 1
-        if blocks := self._free.get(size):
+        if (blocks := self._free.get(size)) and (block := self.memory.reuse(blocks)) is not None:
             self.cached -= size
             self.allocated += size
             if self.allocated > self.peak:
                 self.peak = self.allocated
-            return blocks.pop()
+            return block
         self.reserve(size)
         try:
-            return _aligned(size)
+            return self.memory.block(size)
         except MemoryError:
             self.unreserve(size)
-            raise OutOfMemoryError(f"the server's host refused {format_bytes(size)}") from None
+            self.trim()  # for the step's second try
+            raise OutOfMemoryError(f"the server's device refused {format_bytes(size)}") from None
 
     def derive(self, size: int, forms: Forms) -> Array | None:
         """A block for one of `forms`, if that leaves as much room again as was ever in use."""
@@ -76,7 +70,7 @@ class Allocator:
             return None
         self.trim(self.limit - self.allocated - self.derived - size)
         try:
-            block = _aligned(size)
+            block = self.memory.block(size)
         except MemoryError:
             return None
         self.derived += size

@@ -14,8 +14,8 @@ from opwire.prims.dtypes import as_dtype
 from opwire.prims.layout import Layout, dense
 from opwire.wire.errors import InvalidRequestError
 from opwire.wire.messages import Failure
-from opwire.wire.pieces import pieces_of
-from opwire_kernels.arrays import Array, array_over
+from opwire_kernels.arrays import Array
+from opwire_kernels.memory import Memory
 from opwire_service.engine.account import Account, Tally
 from opwire_service.engine.allocator import Forms, block_size
 
@@ -83,10 +83,10 @@ class Buffer:
     def allocate(self) -> Array:
         layout = self.layout
         block = self.block = self.account.allocate(block_size(layout.nbytes), self.tally)
-        if layout.contiguous:
+        if layout.contiguous and type(block) is np.ndarray:
             self.array = np.ndarray(layout.shape, layout.dtype, block)
         else:
-            self.array = array_over(block, layout)
+            self.array = self.account.memory.array_over(block, layout, 0)
         return self.array
 
     def release(self) -> None:
@@ -99,7 +99,7 @@ class Buffer:
         self.packed = None
         if self.snapshots:
             spare = Buffer(self.account, self.layout)
-            spare.allocate()[...] = self.array
+            self.account.memory.assign([spare.allocate()], [self.array])
             self.block, spare.block = spare.block, self.block
             self.array, spare.array = spare.array, self.array
             for snapshot in self.snapshots:
@@ -118,7 +118,7 @@ class ReadOnlyBuffer(Buffer):
         self.account, self._reserved = account, 0
         account.reserve(nbytes)
         self._reserved = nbytes
-        array = read()
+        array = account.memory.from_host(read())
         super().__init__(account, dense(as_dtype(array.dtype), array.shape))
         self.array, self.block = array, array.reshape(-1).view(np.uint8)
 
@@ -140,7 +140,7 @@ class View:
     @property
     def array(self) -> Array:
         assert self.buffer.block is not None
-        return array_over(self.buffer.block, self.layout, self.offset)
+        return self.buffer.account.memory.array_over(self.buffer.block, self.layout, self.offset)
 
     @property
     def trouble(self) -> Failure | Incident | None:
@@ -150,15 +150,21 @@ class View:
 class Constant:
     """Bytes that came inside a batch."""
 
-    __slots__ = ("array", "data")
+    __slots__ = ("_memory", "data", "layout", "offset")
 
     buffer = None
     trouble = None
 
-    def __init__(self, data: bytes, layout: Layout, offset: int) -> None:
+    def __init__(self, data: bytes, layout: Layout, offset: int, memory: Memory) -> None:
         _require_inside(layout, offset, len(data))
         self.data = data
-        self.array = array_over(data, layout, offset)
+        self.layout = layout
+        self.offset = offset
+        self._memory = memory
+
+    @property
+    def array(self) -> Array:
+        return self._memory.constant(self.data, self.layout, self.offset)
 
 
 class Snapshot:
@@ -167,7 +173,12 @@ class Snapshot:
     def __init__(self, source: Source, account: Account) -> None:
         self.array = source.array
         self.keeper = source.buffer
-        if isinstance(source, Constant):  # its bytes outlive their batch, so they must count
+        self._memory = account.memory
+        if not self._memory.can_stream(self.array):
+            self.keeper = Buffer(account, dense(as_dtype(self.array.dtype), self.array.shape))
+            self._memory.assign([self.keeper.allocate()], [self.array])
+            self.array = self.keeper.array
+        elif isinstance(source, Constant):  # its bytes outlive their batch, so they must count
             data = np.frombuffer(source.data, np.uint8)
             self.keeper = ReadOnlyBuffer(account, len(data), lambda: data)
         elif self.keeper is not None and self.keeper.writable:
@@ -178,7 +189,7 @@ class Snapshot:
 
     def pieces(self, start: int) -> Iterator[memoryview]:
         """Its bytes from `start` on, in host memory. Each is valid until the next is asked for."""
-        yield from pieces_of(self.array, start)
+        yield from self._memory.pieces(self.array, start)
 
 
 def _require_inside(layout: Layout, offset: int, nbytes: int) -> None:

@@ -23,7 +23,8 @@ class Engine:
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.device = open_device(settings.device)
-        self.allocator = Allocator(int(settings.memory_limit))
+        memory = self.device.memory
+        self.allocator = Allocator(memory, int(settings.memory_limit or memory.default_limit()))
         self.tenancies: dict[str, Tenancy] = {}
         self._traffic = Traffic()
         self._lock = threading.Lock()

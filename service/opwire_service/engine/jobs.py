@@ -1,6 +1,7 @@
 """A job is one admitted batch; a stream is a queue of jobs."""
 
 import logging
+import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import numpy as np
 
 from opwire.wire import errors
 from opwire.wire.messages import NULL_SIGNATURES, Batch, Failure, Operand, Timing
+from opwire_kernels.lanes import Lane, Mark, Postponed
 from opwire_service.engine.account import Account
 from opwire_service.engine.buffers import Incident
 from opwire_service.engine.replays import Replay
@@ -43,12 +45,25 @@ class Scope(Enum):
     ALL = auto()
 
 
+class Flight:
+    """A stream's jobs that the device has been given, and has not been seen to finish."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        # One for each such job, from the head of the stream. None if it was waited for.
+        self.marks: deque[Mark | None] = deque()
+        self.watched = False
+        self.landing = threading.Lock()
+
+
 class Stream:
     def __init__(self) -> None:
         self.jobs: deque[Job] = deque()
         # Whether a thread is running it, or it is in the workers' queue.
         self.active = False
         self._incident: Incident | None = None
+        # On a device that has lanes, while it has work.
+        self.flight: Flight | None = None
 
     @property
     def incident(self) -> Incident | None:
@@ -71,6 +86,8 @@ class Job:
         self.on_finish = on_finish
         self.cancelled = False
         self.timings: list[Timing] = []
+        # By the device's own clock, if it has one.
+        self.finished_at: float | None = None
         # How many jobs on other streams must finish first, and the jobs that wait for this one.
         self.blockers = 0
         self.dependents: list[Job] = []
@@ -96,6 +113,10 @@ class Job:
         changed = _handles(targets).union(written)
         return _handles(used) | changed, changed
 
+    @property
+    def was_starved(self) -> bool:
+        return self._starved is not None
+
     def conflicts_with(self, other: "Job") -> bool:
         (touched, changed), (other_touched, other_changed) = self.footprint, other.footprint
         return not (touched.isdisjoint(other_changed) and changed.isdisjoint(other_touched))
@@ -114,13 +135,13 @@ class Job:
                 else:
                     step.run(account)
                     completed = True
+            except Postponed:
+                return _put_off(step, Progress.PAUSED)
             except Exception as error:
                 if isinstance(error, MemoryError) and self._starved is not step:
                     self._starved = step
-                    for output in step.outputs:
-                        output.release()
-                    return Progress.STARVED
-                self._fail(step, _failure(step, error))
+                    return _put_off(step, Progress.STARVED)
+                self._fail(step, _failure(step.name, step.site, error))
             began, now, pace = now, perf_counter(), step.pace
             # A step that fails early says nothing of how long it would take.
             if not step.small and (completed or pace.quick):
@@ -128,12 +149,28 @@ class Job:
             pace.usage.calls += 1
             pace.usage.seconds += now - began
             if profiled:
-                self.timings.append(Timing(step.name, began, now - began, step.site))
+                now = self._note_timing(step, began, now)
             # Dropping the step is what frees the buffers it was the last to use.
             steps.popleft()
             self._starved = None
         steps.clear()
         return Progress.FINISHED
+
+    def abort(self, error: Exception) -> None:
+        """The device itself has failed."""
+        failure = _failure("the device", 0, error)
+        self.stream.report(Incident(failure))
+        while self.steps:
+            self._fail(self.steps.popleft(), failure)
+
+    def _note_timing(self, step: Step, began: float, now: float) -> float:
+        name = step.name
+        if flight := self.stream.flight:
+            flight.lane.drain()
+            name += " (on the CPU)" * flight.lane.used_host
+            flight.lane.used_host, now = False, perf_counter()
+        self.timings.append(Timing(name, began, now - began, step.site))
+        return now
 
     def _inherits_failure(self, step: Step) -> bool:
         for source in step.inputs:
@@ -155,15 +192,21 @@ class Job:
         abandon(step, incident)
 
 
+def _put_off(step: Step, progress: Progress) -> Progress:
+    for output in step.outputs:
+        output.release()
+    return progress
+
+
 def _handles(operands: list[Operand]) -> set[int]:
     held = (operand[0] if isinstance(operand, tuple) else operand for operand in operands)
     return {handle for handle in held if isinstance(handle, int)}
 
 
-def _failure(step: Step, error: Exception) -> Failure:
+def _failure(name: str, site: int, error: Exception) -> Failure:
     for raised, reported in _ERROR_OF_KERNEL.items():
         if isinstance(error, raised):
-            return Failure(reported.code, f"{step.name}: {error}", step.site)
+            return Failure(reported.code, f"{name}: {error}", site)
     # As text, since a log handler may keep a record, and the error's frames hold buffers.
     log.error("kernel failed: %s", "".join(traceback.format_exception(error)))
-    return Failure(errors.OpwireError.code, f"{step.name}: the kernel failed: {error!r}", step.site)
+    return Failure(errors.OpwireError.code, f"{name}: the kernel failed: {error!r}", site)

@@ -22,7 +22,9 @@ def _all_finite(arrays: Iterable[Array]) -> bool:
 def note_overflow(flag: Source, inputs: Iterable[Array], outputs: Iterable[Array]) -> None:
     """Set `flag` to 1 if the call overflowed. A flag that has no memory is left alone."""
     buffer = flag.buffer
-    if buffer is None or buffer.block is None or _all_finite(outputs) or not _all_finite(inputs):
+    if buffer is None or buffer.block is None:
         return
-    buffer.prepare_for_write()
-    flag.array[...] = 1
+    memory = buffer.account.memory
+    if not _all_finite(map(memory.to_host, outputs)) and _all_finite(map(memory.to_host, inputs)):
+        buffer.prepare_for_write()
+        memory.assign([flag.array], [memory.from_host(np.ones((), np.float32))])

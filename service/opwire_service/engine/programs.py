@@ -174,7 +174,7 @@ class Program(Buffer):
         registry.programs.add(self)
 
     def take_memory(self) -> None:
-        self.allocate()[...] = np.frombuffer(self._data, np.uint8)
+        self.account.memory.write(self.allocate(), np.frombuffer(self._data, np.uint8))
         self.account.reserve(self._bookkeeping)
         self._reserved, self._data = self._bookkeeping, bytearray()
 

@@ -28,7 +28,7 @@ def publish(tenancy: Tenancy, context: Context, request: Publish) -> Published:
         snapshots = [registry.download(handle) for handle in handles]
         copied = sum(x.array.nbytes for x in snapshots if not x.array.flags.c_contiguous)
         cleanup.enter_context(account.reserving())(copied)
-        arrays = [np.asarray(snapshot.array, order="C") for snapshot in snapshots]
+        arrays = [np.asarray(account.memory.to_host(x.array), order="C") for x in snapshots]
         return tenancy.weights.publish(
             request.name, dict(zip(request.tensors, arrays, strict=True))
         )

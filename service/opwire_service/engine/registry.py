@@ -42,7 +42,7 @@ class Filling:
         # A resend may repeat bytes, and by then the finished buffer may be in use.
         if end > state.received:
             fresh = np.frombuffer(piece, np.uint8)[state.received - offset :]
-            self.buffer.array[state.received : end] = fresh
+            self.buffer.account.memory.write(self.buffer.array[state.received : end], fresh)
             state.received = end
             if end == state.size:
                 self.buffer.trouble = None
@@ -92,7 +92,7 @@ class Registry:
     def resolve(self, operand: Operand, layout: Layout) -> Source:
         held, offset = operand if isinstance(operand, tuple) else (operand, 0)
         if isinstance(held, bytes):
-            return Constant(held, layout, offset)
+            return Constant(held, layout, offset, self.account.memory)
         buffer = self.buffer(held)
         return buffer if buffer.layout is layout and not offset else View(buffer, layout, offset)
 

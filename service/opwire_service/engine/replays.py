@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
-
+from opwire.prims import dtypes
+from opwire.prims.layout import dense
 from opwire.wire.errors import InvalidRequestError, LimitError
 from opwire.wire.messages import Instruction, Operand
 from opwire_kernels.arrays import Array
+from opwire_kernels.lanes import Postponed
 from opwire_kernels.schedule import CONSTANTS, MoveError, Place, Runner
 from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import block_size
@@ -69,7 +70,7 @@ class Replay:
         for slot, operand in enumerate(operands, program.first_argument):
             held, start = operand if isinstance(operand, tuple) else (operand, 0)
             if isinstance(held, bytes):
-                self._arguments.append(np.frombuffer(held, np.uint8))
+                self._arguments.append(held)
                 nbytes = len(held)
             else:
                 self._arguments.append(buffer := registry.buffer(held))
@@ -141,7 +142,7 @@ class Replay:
             arena,
             program.block,
             *map(_block_of, program.captured),
-            *[x.block if isinstance(x, Buffer) else x for x in self._arguments],
+            *[self._block(x) for x in self._arguments],
             *map(_block_of, self.outputs),
         ]
         self._packed = [
@@ -154,7 +155,16 @@ class Replay:
             self._runner: Runner = program.runners.pop()
         except IndexError:
             self._runner = program.device.runner(program.schedule)
-        self._runner.bind(self._blocks, self._starts, self._packed)
+        try:
+            self._runner.bind(self._blocks, self._starts, self._packed)
+        except Postponed:
+            program.runners.append(self._runner)
+            raise
+
+    def _block(self, argument: Buffer | bytes) -> Array | None:
+        if isinstance(argument, Buffer):
+            return argument.block
+        return self._account.memory.constant(argument, dense(dtypes.uint8, (len(argument),)), 0)
 
     def _operand(self, place: Place) -> Source | None:
         position = place.slot - self.program.first_argument
@@ -162,7 +172,8 @@ class Replay:
         return view_at(held, self._starts[place.slot], place) if isinstance(held, Buffer) else None
 
     def _array(self, place: Place) -> Array:
-        return place.array(self._blocks[place.slot], self._starts[place.slot])
+        start = (self._starts[place.slot] + place.offset) // place.layout.dtype.itemsize
+        return self._account.memory.array_over(self._blocks[place.slot], place.layout, start)
 
     def _blame(self, position: int) -> None:
         """Stand for the move that failed, with only the writes that it kept from happening."""

@@ -17,7 +17,7 @@ from opwire_kernels.host import usable_cpus
 from opwire_service.engine.account import Account
 from opwire_service.engine.jobs import Job, Progress, Scope, Stream
 
-_SLICE_SECONDS = 0.001
+SLICE_SECONDS = 0.001
 _MOST_WORKERS = 16
 _ALONE_SECONDS = 0.1
 
@@ -108,7 +108,7 @@ class Scheduler:
     @np.errstate(all="ignore")
     def _run_slice(self, stream: Stream, scope: Scope) -> bool:
         """Whether the stream has more that it could run now."""
-        deadline = perf_counter() + _SLICE_SECONDS
+        deadline = perf_counter() + SLICE_SECONDS
         while True:
             job = stream.jobs[0]
             progress = job.advance(self._account, deadline, scope)

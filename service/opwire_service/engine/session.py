@@ -118,7 +118,8 @@ class Session:
                 error = Failure(ContextLostError.code, LOST)
             failed = job.stream.incident is not None
             data = [] if error else data
-            reply = Reply(number, time.perf_counter(), data, error, failed, timings=job.timings)
+            finished_at = job.finished_at or time.perf_counter()
+            reply = Reply(number, finished_at, data, error, failed, timings=job.timings)
             self._replies[number] = reply
             self.context.kept_bytes += _size(reply)
             del self._unfinished[number]

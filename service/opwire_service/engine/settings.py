@@ -1,13 +1,12 @@
 """The settings of an engine, whether it is served or embedded."""
 
 from pathlib import Path
-from typing import Literal
 
 from pydantic import ByteSize, Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from opwire.wire.state import default_state_dir
-from opwire_kernels.host import usable_memory
+from opwire_kernels.device_names import DEVICE_NAME
 
 
 class EngineSettings(BaseSettings):
@@ -15,13 +14,16 @@ class EngineSettings(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix="OPWIRE_", env_ignore_empty=True)
 
-    device: Literal["cpu", "reference"] = Field(
-        "cpu", description="The kernels to run: the tuned ones, or the plain NumPy ones alone."
+    device: str = Field(
+        "cpu",
+        pattern=DEVICE_NAME,
+        description="cpu, cuda:N for a GPU, or reference for the plain NumPy kernels alone.",
     )
-    memory_limit: ByteSize = Field(
-        default_factory=lambda: ByteSize(usable_memory() * 3 // 4),
+    memory_limit: ByteSize | None = Field(
+        None,
         gt=0,
-        description="The most memory for tensors, as in 8GiB. By default 3/4 of what is there.",
+        description="The most memory for tensors, as in 8GiB. By default 3/4 of what is there, "
+        "or 9/10 of what is free on a GPU.",
     )
     state_dir: Path = Field(
         default_factory=default_state_dir,

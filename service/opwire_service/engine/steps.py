@@ -151,8 +151,8 @@ class ComputeOver(Compute):
     def run(self, account: Account) -> None:
         arrays, donor, (result,) = list(map(_array_of, self.inputs)), self._donor, self.outputs
         result.array = View(donor, result.layout, 0).array
-        result.block, donor.block = donor.block, None
         self._run_kernel(account, arrays, result.array)
+        result.block, donor.block = donor.block, None
 
 
 class Fused(Compute):
@@ -239,13 +239,12 @@ class Write(_Base):
         for buffer in written:
             assert buffer is not None
             buffer.prepare_for_write()
-        sources = self.sources
+        sources, memory = self.sources, account.memory
         overlap = sum(source.array.nbytes for source in sources if source.buffer in written)
         account.reserve(overlap)
         try:
-            values = [x.array.copy() if x.buffer in written else x.array for x in sources]
-            for target, value in zip(self.targets, values, strict=True):
-                target.array[...] = value
+            values = [memory.copy(x.array) if x.buffer in written else x.array for x in sources]
+            memory.assign([target.array for target in self.targets], values)
         finally:
             account.unreserve(overlap)
 
@@ -264,6 +263,7 @@ class Reserve(_Base):
     def run(self, account: Account) -> None:
         (buffer,) = self.outputs
         buffer.allocate()
+        account.memory.settle()
         buffer.trouble = INCOMPLETE if buffer.layout.nbytes else None
         self._registry.uploads[self._handle] = Filling(buffer)
         if self._registry.buffers.get(self._handle) is not buffer:  # freed while it was queued
@@ -281,7 +281,7 @@ class ReadInline(_Base):
         self._data = data
 
     def run(self, account: Account) -> None:
-        self._data.append(b"".join(pieces_of(self.inputs[0].array)))
+        self._data.append(b"".join(pieces_of(account.memory.to_host(self.inputs[0].array))))
 
 
 class HoldForDownload(_Base):
@@ -297,5 +297,6 @@ class HoldForDownload(_Base):
 
     def run(self, account: Account) -> None:
         snapshot = Snapshot(self.inputs[0], account)
+        account.memory.settle()
         if self._handle in self._downloads:  # else it was freed while it was queued
             self._downloads[self._handle] = snapshot

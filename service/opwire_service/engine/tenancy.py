@@ -9,6 +9,7 @@ from opwire_kernels.devices import Device
 from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import Allocator
 from opwire_service.engine.context import LOST, Context
+from opwire_service.engine.lane_scheduler import LaneScheduler
 from opwire_service.engine.plans import Plans
 from opwire_service.engine.scheduler import Scheduler, Traffic
 from opwire_service.engine.session import Session
@@ -41,7 +42,11 @@ class Tenancy:
         self.name = name
         self.account = Account(pool)
         self.plans = Plans(device, self.account, settings.work_limit)
-        self.scheduler = Scheduler(self.account, traffic)
+        self.scheduler = (
+            LaneScheduler(self.account, traffic, device)
+            if device.has_lanes
+            else Scheduler(self.account, traffic)
+        )
         self.weights = Weights(settings.state_dir / "published" / name, self.account)
         self.sessions: dict[str, Session] = {}
         # Requests that are being served on threads: calls by name, publishing and planning.

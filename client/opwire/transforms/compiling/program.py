@@ -59,7 +59,9 @@ class Program:
         windows = self._find_windows([Use.of(x) for x in arguments])
         uses = [recorder.use(x) for x in results]
         nodes, uses = simplified(recorder.nodes, uses, [*recorder.outside, *windows])
-        nodes = with_channels_last(nodes, {x.handle for x in uses})
+        # cuDNN's float32 kernels want the channels first.
+        if not self.context.transport.info.device.startswith("cuda"):
+            nodes = with_channels_last(nodes, {x.handle for x in uses})
         used = {x.handle for node in nodes for x in node.inputs}
         written = {x.handle for node in nodes for x in node.targets}
         captured = {

@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs, on CuPy. Only `open_device` imports these modules."""

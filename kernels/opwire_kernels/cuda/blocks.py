@@ -1,0 +1,80 @@
+"""Blocks of a card's memory, which know the lanes that may still be using them."""
+
+import sys
+from collections.abc import Callable, Iterable
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from opwire.prims.layout import Layout
+from opwire_kernels.arrays import Array
+from opwire_kernels.cuda.lanes import CudaLane
+
+_OUT_OF_MEMORY = 2
+
+
+# The serial of each lane's latest use.
+_Uses = dict[CudaLane, int]
+
+
+def _busy_lanes(uses: _Uses) -> list[CudaLane]:
+    return [lane for lane, serial in list(uses.items()) if lane.landed < serial]
+
+
+class _Claim:
+    """Frees the memory when it goes, after the work that was launched on it."""
+
+    def __init__(self, address: int, uses: _Uses) -> None:
+        self._address, self._uses = address, uses
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():
+            last, *others = _busy_lanes(self._uses) or list(self._uses)[:1]
+            runtime.setDevice(last.lanes.index)
+            for lane in others:
+                last.stream.wait_event(lane.stream.record())
+            runtime.freeAsync(self._address, last.stream.ptr)
+
+
+class Allocation(cupy.cuda.UnownedMemory):  # type: ignore[misc]
+    """Memory from the driver's pool. Taking it and freeing it never wait for the card."""
+
+    def __init__(self, size: int, lane: CudaLane) -> None:
+        try:
+            address = runtime.mallocAsync(max(size, 1), lane.stream.ptr)
+        except runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            raise MemoryError from None
+        self.uses = {lane: lane.serial}
+        # A buffer that dies in a cycle hands its block back to the allocator, alive. The collector
+        # would still finalize the claim, if it could see into the array that holds it.
+        owner = np.array(_Claim(address, self.uses), object)
+        super().__init__(address, size, owner, lane.lanes.index)
+
+    def busy_lanes(self) -> list[CudaLane]:
+        return _busy_lanes(self.uses)
+
+
+def new_block(size: int, lane: CudaLane) -> Array:
+    block: Array = cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(Allocation(size, lane), 0))
+    return block
+
+
+def addresses(arrays: Iterable[cupy.ndarray], lane: CudaLane) -> list[int]:
+    """Where the arrays start, for work that is about to be launched on the lane."""
+    found = []
+    for array in arrays:
+        pointer = array.data
+        pointer.mem.uses[lane] = lane.serial
+        found.append(pointer.ptr)
+    return found
+
+
+def array_over(block: cupy.ndarray, layout: Layout, offset: int = 0) -> Array:
+    itemsize = layout.dtype.itemsize
+    strides = None if layout.contiguous else [stride * itemsize for stride in layout.strides]
+    start = block.data + offset * itemsize if offset and layout.size else block.data
+    array: Array = cupy.ndarray(layout.shape, layout.dtype, start, strides)
+    return array

@@ -1,0 +1,86 @@
+"""The device `cuda:N`: our kernels and NVIDIA's libraries, then CuPy, then the server's CPU."""
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from cupy.cuda import runtime
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.core import PRIMITIVES, Attrs, Primitive
+from opwire.prims.layout import Layout, dense
+from opwire_kernels.cuda.elementwise import fuse
+from opwire_kernels.cuda.graphs import GraphRunner
+from opwire_kernels.cuda.lanes import CudaLane, Lanes
+from opwire_kernels.cuda.memory import CudaMemory
+from opwire_kernels.cuda.on_host import on_host
+from opwire_kernels.cuda.portable import PORTABLE, is_portable, on_cupy
+from opwire_kernels.cuda.recipes import ALIGNMENT, PLANNERS, Declined, Recipe
+from opwire_kernels.cuda.terms import is_term
+from opwire_kernels.devices import Device, open_device
+from opwire_kernels.fusion import Fusion
+from opwire_kernels.schedule import Runner, Schedule
+from opwire_kernels.table import Plan
+
+for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):  # they fill the table
+    importlib.import_module(f"{__package__}.{_module.name}")
+
+
+class Cuda(Device):
+    alignment = ALIGNMENT
+    has_lanes = True
+
+    def __init__(self, index: int) -> None:
+        if index >= (cards := runtime.getDeviceCount()):
+            raise ValueError(f"there is no cuda:{index}; this machine has cuda:0 to {cards - 1}")
+        runtime.setDevice(index)
+        self._cpu, self._lanes = open_device("cpu"), Lanes(index)
+        self.name, self.threads = f"cuda:{index}", self._cpu.threads
+        self.instruction_set = runtime.getDeviceProperties(index)["name"].decode()
+        self.memory = CudaMemory(self._lanes)
+        known = {prims.copy_into, *PLANNERS, *map(PRIMITIVES.__getitem__, PORTABLE)}
+        self.on_cpu = sorted(name for name, x in PRIMITIVES.items() if x not in known)
+        # cuDNN loads most of itself at its first plan, which must not be made while clients wait.
+        image = dense(dtypes.float32, (2, 1, 1))
+        sliding = {"stride": (1,), "padding": ((0, 0),), "dilation": (1,), "groups": 1}
+        self.plan(prims.conv, (image, dense(dtypes.float32, (1, 1, 1))), (image,), sliding)
+
+    def lane(self) -> CudaLane:
+        return self._lanes.acquire()
+
+    def plan(
+        self,
+        primitive: Primitive,
+        inputs: Sequence[Layout],
+        outputs: tuple[Layout, ...],
+        attrs: Attrs,
+    ) -> Plan:
+        recipe, operands = Recipe(self._lanes, inputs, outputs), (*inputs, *outputs)
+        if not any(x.size for x in outputs):
+            return recipe.plan()
+        if primitive in PLANNERS and (primitive is prims.concat or all(x.size for x in operands)):
+            out = recipe.outputs if len(outputs) > 1 else recipe.outputs[0]
+            # A ValueError is a view that has too many axes, or reaches too far, to be described.
+            with suppress(Declined, ValueError):
+                PLANNERS[primitive](recipe, *recipe.inputs, out=out, **attrs)
+                return recipe.plan()
+        if is_portable(primitive, operands):
+            return on_cupy(super().plan(primitive, inputs, outputs, attrs))
+        return on_host(self._cpu, self.memory, primitive, inputs, outputs, attrs)
+
+    def is_term(self, primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
+        return out.size > 0 and is_term(primitive, inputs, out)
+
+    def plan_fusion(self, fusion: Fusion) -> Plan | None:
+        out = fusion.tail.out if fusion.tail else fusion.result
+        recipe = Recipe(self._lanes, fusion.inputs, (out,))
+        with suppress(Declined):
+            fuse(recipe, fusion)
+            return recipe.plan()
+        return None
+
+    def runner(self, schedule: Schedule) -> Runner:
+        return GraphRunner(schedule)

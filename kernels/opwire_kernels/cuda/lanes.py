@@ -1,0 +1,179 @@
+"""CUDA streams and events, and the record in which a kernel reports a bad index."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+import cupy
+import cupyx
+import numpy as np
+from cupy.cuda import runtime
+
+from opwire_kernels.errors import id_error, image_error, index_error
+from opwire_kernels.lanes import Postponed
+
+# By `FaultKind` in include/base.cuh. Each takes the value, and the bound that it broke.
+_ERRORS = {1: index_error, 2: id_error, 3: image_error}
+_MOST_HELD = 16
+
+
+class _Thread(threading.local):
+    lane: "CudaLane | None" = None
+
+
+_thread = _Thread()
+
+
+def current_lane() -> "CudaLane":
+    lane = _thread.lane
+    assert lane is not None
+    return lane
+
+
+def lane_if_any() -> "CudaLane | None":
+    return _thread.lane
+
+
+class Fault:
+    """`struct Fault` of include/base.cuh. Once it is set, our kernels write nothing more."""
+
+    def __init__(self, stream: cupy.cuda.Stream) -> None:
+        self._report = cupyx.zeros_pinned(4, np.int64)
+        with stream:
+            self._memory = cupy.cuda.malloc_async(16)
+        fields = np.array([0, self._report.ctypes.data], np.uint64)
+        self._memory.copy_from_host_async(fields.ctypes.data, fields.nbytes, stream)
+        self.address: int = self._memory.ptr
+
+    def take(self, stream: cupy.cuda.Stream) -> tuple[int, Exception] | None:
+        """The number and the error of the move that set it, once the stream has drained."""
+        kind, value, bound, move = self._report.tolist()
+        if not kind:
+            return None
+        self._report[0] = 0
+        self._memory.memset_async(0, 8, stream)
+        return move, _ERRORS[kind](value, bound)
+
+
+class CudaMark:
+    def __init__(self, lane: "CudaLane") -> None:
+        self._lane, self._serial, self._origin = lane, lane.serial, lane.origin
+        self._event = lane.stream.record(cupy.cuda.Event(block=True))
+
+    @property
+    def reached(self) -> bool:
+        if self._lane.landed < self._serial and self._event.done:
+            self._lane.landed = self._serial
+        return self._lane.landed >= self._serial
+
+    @property
+    def time(self) -> float:
+        self._event.synchronize()
+        event, began = self._origin
+        return began + float(cupy.cuda.get_elapsed_time(event, self._event)) / 1000
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+
+class CudaLane:
+    def __init__(self, lanes: "Lanes") -> None:
+        self.lanes = lanes
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self.fault = Fault(self.stream)
+        # The number under which kernels report to `fault`.
+        self.move = 0
+        self.tf32 = self.used_host = False
+        # Work belongs to the serial under which it was launched. That of `landed` is all done.
+        self.serial, self.landed = 1, 0
+        # An event at a known time.
+        self.origin = (cupy.cuda.Event(), 0.0)
+        self.constants: dict[bytes, cupy.ndarray] = {}
+        self._held: deque[tuple[int, object]] = deque()
+        self._deadline: float | None = None
+
+    @contextmanager
+    def running(self, deadline: float | None) -> Iterator["CudaLane"]:
+        runtime.setDevice(self.lanes.index)
+        outer, _thread.lane, self._deadline = _thread.lane, self, deadline
+        try:
+            yield self
+        finally:
+            _thread.lane = outer
+
+    def hold(self, source: object) -> None:
+        """Keep the host's memory for a copy that has been launched."""
+        while self._held and self._held[0][0] <= self.landed:
+            self._held.popleft()
+        self._held.append((self.serial, source))
+        if len(self._held) > _MOST_HELD:
+            self.wait()
+
+    def require_time(self) -> None:
+        """Called before work that may keep the thread for long."""
+        if self._deadline is not None:
+            raise Postponed
+
+    def catch_up(self) -> None:
+        """Called before brief work that will be waited for."""
+        while self._deadline is not None and not self.stream.done:
+            if perf_counter() > self._deadline:
+                raise Postponed
+
+    def drain(self) -> None:
+        self.catch_up()
+        self.wait()
+
+    def wait(self) -> None:
+        """As `drain`, but never postponed."""
+        self.stream.synchronize()
+        self.landed = self.serial
+        self.serial += 1
+
+    def mark(self) -> CudaMark:
+        mark = CudaMark(self)
+        self.serial += 1
+        return mark
+
+    def release(self) -> None:
+        self._held.clear()
+        self.lanes.idle.append(self)
+
+
+class Lanes:
+    """The lanes of one card. None is ever destroyed, so a block can be freed on any."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.idle: list[CudaLane] = []
+
+    def acquire(self) -> CudaLane:
+        runtime.setDevice(self.index)
+        try:
+            lane = self.idle.pop()
+        except IndexError:
+            lane = CudaLane(self)
+        lane.origin = (lane.stream.record(lane.origin[0]), perf_counter())
+        return lane
+
+    @contextmanager
+    def borrowed(self) -> Iterator[CudaLane]:
+        """This thread's lane, or outside a stream, an idle one. What it is given is waited for."""
+        if (lane := _thread.lane) is not None:
+            lane.catch_up()
+            yield lane
+            lane.wait()
+        else:
+            with self.idle_lane() as lane:
+                yield lane
+
+    @contextmanager
+    def idle_lane(self) -> Iterator[CudaLane]:
+        with self.acquire().running(None) as lane:
+            try:
+                yield lane
+            finally:
+                lane.wait()
+                lane.release()
