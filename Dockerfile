@@ -14,10 +14,13 @@ RUN apt-get update \
 COPY . /src
 RUN /opt/opwire/bin/pip install --no-cache-dir /src
 
-FROM python
+FROM build AS build-gpu
+# The CUDA libraries come as wheels. The driver is the host's.
+RUN /opt/opwire/bin/pip install --no-cache-dir '/src[cuda]'
+
+FROM python AS server
 RUN useradd --uid 10001 --create-home opwire \
     && install --directory --owner opwire --group opwire --mode 700 /var/lib/opwire
-COPY --from=build /opt/opwire /opt/opwire
 # Every address of the container; who can reach it is decided where the port is published.
 ENV PATH=/opt/opwire/bin:$PATH OPWIRE_HOST=0.0.0.0 OPWIRE_PORT=8470 OPWIRE_STATE_DIR=/var/lib/opwire
 USER 10001
@@ -28,3 +31,11 @@ HEALTHCHECK --interval=15s --timeout=5s --start-period=20s \
     "import urllib.request; urllib.request.urlopen('http://127.0.0.1:$OPWIRE_PORT/health/ready')"
 ENTRYPOINT ["opwire"]
 CMD ["serve"]
+
+FROM server AS gpu
+COPY --from=build-gpu /opt/opwire /opt/opwire
+ENV OPWIRE_DEVICE=cuda:0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+# The last stage is the default target.
+FROM server AS cpu
+COPY --from=build /opt/opwire /opt/opwire

@@ -1,5 +1,5 @@
-# `docker compose up` runs one server, and `--profile pool` several behind HAProxy.
-# Both use the same port and the same state.
+# `docker compose up` runs one server, `--profile gpu` one on a GPU, and `--profile pool` several
+# behind HAProxy. All three use the same port and the same state.
 
 x-confined: &confined
   restart: unless-stopped
@@ -30,6 +30,19 @@ services:
     # Runs when no profile is named, and leaves the port to the others when one is.
     profiles: [""]
     ports: *ports
+
+  gpu:
+    <<: *server
+    profiles: [gpu]
+    build: {context: ., target: gpu}
+    ports: *ports
+    environment:
+      <<: *environment
+      OPWIRE_DEVICE: cuda:0
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
 
   node:
     <<: *server

@@ -22,7 +22,7 @@ def output_of(program, *arguments):
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
-    [((), {"opwire"}), (("--profile=pool",), {"node", "proxy"})],
+    [((), {"opwire"}), (("--profile=gpu",), {"gpu"}), (("--profile=pool",), {"node", "proxy"})],
 )
 def test_each_compose_profile_publishes_the_port_once(flags, expected):
     services = json.loads(output_of("docker-compose", *flags, "config", "--format=json"))[
@@ -46,5 +46,7 @@ def test_manifests_fit_the_kubernetes_schema(overlay):
     node, proxy = (x["spec"]["template"]["spec"] for x in objects if x["kind"] == "Deployment")
     assert proxy["volumes"][0]["configMap"]["name"] == configuration["metadata"]["name"]
     (container,) = node["containers"]
-    assert ("nvidia.com/gpu" in container["resources"]["limits"]) == (overlay == "gpu")
+    on_gpu = overlay == "gpu"
+    assert container["image"].endswith(":gpu") == on_gpu
+    assert ("nvidia.com/gpu" in container["resources"]["limits"]) == on_gpu
     assert "OPWIRE_TOKEN" in {variable["name"] for variable in container["env"]}

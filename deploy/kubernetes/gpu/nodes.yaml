@@ -12,6 +12,9 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: node
+          image: opwire-gpu
+          env:
+            - {name: OPWIRE_DEVICE, value: "cuda:0"}
           resources:
             requests: {memory: 32Gi}
             limits: {memory: 32Gi, nvidia.com/gpu: "1"}
