@@ -14,7 +14,9 @@ from benchmarks.report import draw_chart, tables
 from opwire_service.process import local_server
 
 
-def all_rows() -> list[Row]:
+def all_rows(device: str) -> list[Row]:
+    if device.startswith("cuda"):
+        return list(importlib.import_module("benchmarks.gpu_rows").rows(device))
     modules = (f"{rows.__name__}.{module.name}" for module in pkgutil.iter_modules(rows.__path__))
     return [row for module in modules for row in importlib.import_module(module).rows()]
 
@@ -23,17 +25,21 @@ def all_rows() -> list[Row]:
 @click.argument("texts", nargs=-1)
 @click.option("--rounds", default=5, show_default=True, help="Turns for each contender.")
 @click.option("--chart", type=click.Path(path_type=Path), help="Also draw them, as SVG or PNG.")
-def main(texts: tuple[str, ...], rounds: int, chart: Path | None) -> None:
+@click.option("--device", default="cpu", show_default=True, help="cuda:N has rows of its own.")
+def main(texts: tuple[str, ...], rounds: int, chart: Path | None, device: str) -> None:
     """Time the rows whose family or problem holds one of TEXTS, or all rows."""
     chosen = [
         row
-        for row in all_rows()
+        for row in all_rows(device)
         if not texts or any(text in f"{row.family} {row.problem}" for text in texts)
     ]
     if not chosen:
         raise click.ClickException("no row matches")
     results, disagreements = [], []
-    with local_server() as server, opwire.connect(server.url, server.token) as context:
+    with (
+        local_server(f"--device={device}") as server,
+        opwire.connect(server.url, server.token) as context,
+    ):
         status = context.status()
         with click.progressbar(chosen, file=sys.stderr) as bar:
             for row in bar:

@@ -137,7 +137,7 @@ def _seconds(run: Callable[[], Any]) -> float:
 def _as_arrays(result: Any) -> list[np.ndarray]:
     parts = result if isinstance(result, tuple | list) else [result]
     # PyTorch cannot hand NumPy a bfloat16 tensor.
-    return [np.asarray(x.double() if hasattr(x, "double") else x, np.float64) for x in parts]
+    return [np.asarray(x.double().cpu() if hasattr(x, "double") else x, np.float64) for x in parts]
 
 
 def _require_agreement(row: Row, contenders: Contenders) -> None:
@@ -146,4 +146,6 @@ def _require_agreement(row: Row, contenders: Contenders) -> None:
         for got, expected in zip(ours, _as_arrays(contenders[name]()), strict=True):
             allowed = row.tolerance * np.abs(expected).max(initial=0)
             note = f"{row.family} {row.problem}: opwire and {name} disagree"
-            np.testing.assert_allclose(got, expected, 0, allowed, err_msg=note, strict=True)
+            # NumPy's own check takes seconds on the largest results, so it only explains.
+            if got.shape != expected.shape or not np.abs(got - expected).max(initial=0) <= allowed:
+                np.testing.assert_allclose(got, expected, 0, allowed, err_msg=note, strict=True)
