@@ -7,14 +7,13 @@ from pathlib import Path
 
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense, strided
+from opwire_kernels.blas_layouts import INT_LIMIT, blas_form
 from opwire_kernels.cpu.contraction import TERMS_PER_ELEMENT
 from opwire_kernels.cpu.matrices import leading_axes
 from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch, share
 from opwire_kernels.cpu.nests import nest
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan
-
-_INT_LIMIT = 2**31
 
 
 def _load_openblas() -> ctypes.CDLL:
@@ -36,29 +35,16 @@ def _address(function: str) -> int | None:
     return ctypes.cast(_openblas[f"scipy_cblas_{function}"], ctypes.c_void_p).value
 
 
-def _blas_form(matrix: Layout) -> tuple[bool, int] | None:
-    """Whether BLAS reads the last two axes transposed, and their leading dimension."""
-    (rows, columns), (row_step, column_step) = matrix.shape[-2:], matrix.strides[-2:]
-    for transposed, lines, length, between, within in (
-        (False, rows, columns, row_step, column_step),
-        (True, columns, rows, column_step, row_step),
-    ):
-        leading = between if lines > 1 else length
-        if (within == 1 or length == 1) and length <= leading < _INT_LIMIT:
-            return transposed, leading
-    return None
-
-
 def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
     if math.prod(b.shape[:-2]) == 1:  # one tall product is faster than many short ones
         tall = a.reshaped((a.size // a.shape[-1], a.shape[-1]))
-        if tall and _blas_form(tall):
+        if tall and blas_form(tall):
             a, b = tall, strided(b.dtype, b.shape[-2:], b.strides[-2:])
             out = dense(out.dtype, (a.shape[0], b.shape[1]))
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     batch = nest(out.shape[:-2], [leading_axes(x) for x in (a, b, out)])
-    a_form, b_form = _blas_form(a), _blas_form(b)
-    if not (batch and a_form and b_form) or max(rows, columns, depth) >= _INT_LIMIT:
+    a_form, b_form = blas_form(a), blas_form(b)
+    if not (batch and a_form and b_form) or max(rows, columns, depth) >= INT_LIMIT:
         return None
     if rows == columns == 1 and b.strides[-2] == 1:
         b_form = True, depth  # as a row, `b` is summed in vectors, and so drifts far less
@@ -92,6 +78,6 @@ def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
 
 
 def plan_blas(x1: Layout, x2: Layout, out: Layout) -> Plan | None:
-    a, b = (plain(x, keeps_strides=_blas_form(x) is not None) for x in (x1, x2))
+    a, b = (plain(x, keeps_strides=blas_form(x) is not None) for x in (x1, x2))
     plan = _plan(a, b, plain(out))
     return plan and staged(plan, (x1, x2, out), (a, b, plain(out)))

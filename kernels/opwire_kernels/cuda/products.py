@@ -5,6 +5,7 @@ import math
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import merge_axes
+from opwire_kernels.blas_layouts import INT_LIMIT, blas_form
 from opwire_kernels.cuda.copying import copy, densely
 from opwire_kernels.cuda.lanes import CudaLane
 from opwire_kernels.cuda.libraries import cublas, one_and_zero
@@ -25,20 +26,6 @@ _ANY_ALGORITHM = -1
 # The parts of a sum that is split over blocks stay in float32.
 _NO_NARROW_SUMS = 16
 _LEAST_WORKSPACE, _MOST_WORKSPACE = 2**16, 2**25
-_INT_LIMIT = 2**31
-
-
-def _form(matrices: View) -> tuple[bool, int] | None:
-    """Whether the last two axes lie transposed, and their leading dimension."""
-    (rows, columns), (row_step, column_step) = matrices.shape[-2:], matrices.strides[-2:]
-    for transposed, lines, length, between, within in (
-        (False, rows, columns, row_step, column_step),
-        (True, columns, rows, column_step, row_step),
-    ):
-        leading = between if lines > 1 else length
-        if (within == 1 or length == 1) and length <= leading < _INT_LIMIT:
-            return transposed, leading
-    return None
 
 
 def _batch_step(matrices: View) -> int | None:
@@ -48,7 +35,7 @@ def _batch_step(matrices: View) -> int | None:
 
 
 def _fits(matrices: View) -> bool:
-    return _form(matrices) is not None and _batch_step(matrices) is not None
+    return blas_form(matrices.layout) is not None and _batch_step(matrices) is not None
 
 
 def transposed_matrices(matrices: View) -> View:
@@ -70,7 +57,7 @@ def product(recipe: Recipe, a: View, b: View, *, out: View) -> None:
     with recipe.scope():
         a, b = (x if _fits(x) else densely(recipe, x) for x in (a, b))
         result = out if _fits(out) else recipe.temporary(out.dtype, out.shape)
-        if _form(result)[0]:  # type: ignore[index]
+        if blas_form(result.layout)[0]:  # type: ignore[index]
             _gemm(recipe, *map(transposed_matrices, (b, a, result)))
         else:
             _gemm(recipe, a, b, result)
@@ -82,8 +69,8 @@ def product(recipe: Recipe, a: View, b: View, *, out: View) -> None:
 def _gemm(recipe: Recipe, a: View, b: View, out: View) -> None:
     """cuBLAS is column-major, so it is asked for the transpose: bᵀ times aᵀ."""
     sizes, count = (*out.shape[:-3:-1], a.shape[-1]), math.prod(out.shape[:-2])
-    forms = [_form(x) for x in (b, a, out)]
-    if max(*sizes, count) >= _INT_LIMIT or None in forms:
+    forms = [blas_form(x.layout) for x in (b, a, out)]
+    if max(*sizes, count) >= INT_LIMIT or None in forms:
         raise Declined
     flags = [int(form[0]) for form in forms[:2] if form]
     first, second, third = (
