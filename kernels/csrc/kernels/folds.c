@@ -1,13 +1,6 @@
-/* Products, and the places of extremes, along an axis of `length` elements `x_step` apart.
- *
- * `lanes` steps through the input and the output on all the other axes, and a task is `chunk` of its
- * positions. */
-#include "nest.h"
+/* Products, and the places of extremes. */
+#include "along.h"
 
-PLAN(fold_plan, const void *x; void *out; int64_t chunk, length, x_step, out_step; nest lanes;);
-
-/* Where lanes are adjacent, this many of them fill whole cache lines. */
-#define WIDE 512
 /* Products that grow side by side along one lane, so that none waits for another. */
 #define STRANDS 32
 
@@ -20,10 +13,10 @@ PLAN(fold_plan, const void *x; void *out; int64_t chunk, length, x_step, out_ste
         }
 
 #define FOLD(name, type, out_type, ...)                                                   \
-    KERNEL(name, fold_plan) {                                                             \
+    KERNEL(name, along_plan) {                                                            \
         const int64_t x_lane = p->lanes.strides[0][0], out_lane = p->lanes.strides[0][1]; \
         const int64_t length = p->length, x_step = p->x_step;                             \
-        FOR_SPANS(s, &p->lanes, task * p->chunk, p->chunk, x_lane == 1 ? WIDE : 8) {      \
+        FOR_SPANS(s, &p->lanes, task * p->chunk, p->chunk, x_lane == 1 ? WIDE : ABREAST) {\
             const type *restrict x = (const type *)p->x + s.at[0];                        \
             out_type *restrict out = (out_type *)p->out + s.at[1];                        \
             const int64_t count = s.length;                                               \

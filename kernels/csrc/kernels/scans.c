@@ -1,15 +1,6 @@
-/* Running sums and products along one axis, of `length` elements `x_step` apart.
- *
- * `lanes` steps through the input and the output on all the other axes, and a task is `chunk` of its
- * positions. Terms are taken in order. Floats are combined in double, as the reference does. */
-#include "nest.h"
-
-PLAN(scan_plan, const void *x; void *out; int64_t chunk, length, x_step, out_step; nest lanes;);
-
-/* Several lanes at once hide the latency of each one's chain. */
-#define ABREAST 8
-/* Where lanes are adjacent, this many of them fill whole cache lines. */
-#define WIDE 512
+/* Running sums and products. Terms are taken in order, and floats are combined in double, as the
+ * reference does. */
+#include "along.h"
 
 #define SCAN_LANES(total, next, count, x_lane, out_lane)                   \
     {                                                                              \
@@ -23,7 +14,7 @@ PLAN(scan_plan, const void *x; void *out; int64_t chunk, length, x_step, out_ste
     }
 
 #define SCAN(name, type, total, next)                                      \
-    KERNEL(name, scan_plan) {                                                      \
+    KERNEL(name, along_plan) {                                                     \
         const int64_t x_lane = p->lanes.strides[0][0], out_lane = p->lanes.strides[0][1]; \
         const int64_t length = p->length, x_step = p->x_step, out_step = p->out_step; \
         const int adjacent = x_lane == 1 && out_lane == 1;                         \
