@@ -14,6 +14,7 @@ from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
 from opwire.wire.errors import OpwireError
 from opwire.wire.units import format_bytes
+from opwire_service.engine.heap import use_one_heap
 from opwire_service.settings import ServerSettings
 from opwire_service.tenants import TenantsFile
 
@@ -66,6 +67,7 @@ def serve(until_stdin_closes: bool, **flags: Any) -> None:
 
     Its token is OPWIRE_TOKEN, or else one that it keeps in the state directory.
     """
+    use_one_heap()  # before any thread, such as those that libraries start as they load
     from opwire_service import server  # noqa: PLC0415  (FastAPI loads slowly)
 
     if until_stdin_closes:

@@ -21,7 +21,6 @@ from opwire_service.api.app import create_app
 from opwire_service.api.connections import MAX_CONNECTIONS, BoundedHttp
 from opwire_service.directory import Directory
 from opwire_service.engine.engine import Engine
-from opwire_service.engine.heap import use_one_heap
 from opwire_service.logs import configure_logs
 from opwire_service.settings import ServerSettings
 
@@ -67,7 +66,6 @@ class _Server(uvicorn.Server):
 
 def serve(settings: ServerSettings) -> None:
     """Run until SIGINT or SIGTERM. The first line printed ends with the server's URL."""
-    use_one_heap()
     token = settings.resolve_token()
     configure_logs(settings.log_level)
     _allow_open_files(2 * MAX_CONNECTIONS)

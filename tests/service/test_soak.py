@@ -8,9 +8,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, product
+from socket import SHUT_RDWR
 
 import numpy as np
 import pytest
+from websockets.sync.client import connect
 
 import opwire
 from opwire.prims.layout import strided
@@ -54,6 +56,27 @@ def test_64_clients_at_once_get_right_answers(server):
 
     with ThreadPoolExecutor(64) as pool:
         list(pool.map(work, range(64)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_dropped_socket_leaves_no_message_behind():
+    message = bytes(4 * 2**20)
+
+    def send_and_drop(server, context):
+        url = f"ws{server.url.removeprefix('http')}/v1/contexts/{context}/socket"
+        headers = {"authorization": f"Bearer {server.token}"}
+        with connect(url, additional_headers=headers, proxy=None) as socket:
+            socket.send(message)
+            socket.recv()  # its refusal
+            socket.socket.shutdown(SHUT_RDWR)
+
+    with local_server() as server, http_client(server) as http:
+        context = http.post("/v1/contexts", json={}).json()["id"]
+        send_and_drop(server, context)
+        before = memory_of(server.process)
+        for _ in range(40):
+            send_and_drop(server, context)
+        assert memory_of(server.process) - before < 10 * len(message)
 
 
 def churn(server, seeds, until):

@@ -34,6 +34,11 @@ class BoundedHttp(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._head_arrived()
         super().connection_lost(exc)
+        self._forget_requests()
+
+    def handle_websocket_upgrade(self) -> None:
+        super().handle_websocket_upgrade()
+        self._forget_requests()
 
     def data_received(self, data: bytes) -> None:
         in_head = self._head_bytes is not None
@@ -76,6 +81,11 @@ class BoundedHttp(HttpToolsProtocol):
                 cycle.expected_content_length -= sent
                 return sent
         return 0
+
+    def _forget_requests(self) -> None:
+        """Each of these refers back to the connection, and would keep it until a collection."""
+        self.pipeline.clear()
+        self.parser = self.cycle = self.scope = None  # type: ignore[assignment]
 
     def _expect_head(self) -> None:
         self._head_bytes = self._head_bytes or 0

@@ -5,7 +5,6 @@ from typing import Any
 
 from starlette.requests import HTTPConnection
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-from websockets.http11 import Request
 from websockets.protocol import State
 
 from opwire.wire.frames import Bypass, frame_of
@@ -46,14 +45,20 @@ class ShortcutSocket(WebSocketsSansIOProtocol):
         self._bypass.note_parsed(self.conn.events)
         super().handle_events()
 
-    def handle_connect(self, event: Request) -> None:
-        super().handle_connect(event)
-        if not self.close_sent:
-            self.scope["extensions"][_EXTENSION] = {"socket": self}
+    async def run_asgi(self) -> None:
+        extensions = self.scope["extensions"]
+        extensions[_EXTENSION] = {"socket": self}
+        try:
+            await super().run_asgi()
+        finally:
+            # A cycle would keep the closed socket's buffers until a collection.
+            del extensions[_EXTENSION]
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.take = None
         super().connection_lost(exc)
+        # The suspended parser is in a cycle too, and holds the last frame.
+        self.conn.parser.close()
 
     async def receive(self) -> Any:
         self._application_waits = True
