@@ -6,6 +6,10 @@ find_package(Threads REQUIRED)
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 file(GLOB KERNELS CONFIGURE_DEPENDS kernels/*.c)
+# These are compiled a second time, with `real` as double.
+set(IN_BOTH_PRECISIONS formula.c nest.c kernels/columns.c kernels/elementwise.c
+    kernels/normalization.c kernels/normalization_backward.c kernels/power.c kernels/reduction.c
+    kernels/softmax.c kernels/special.c)
 
 Python_add_library(_detect MODULE WITH_SOABI detect.c)
 install(TARGETS _detect DESTINATION opwire_kernels/cpu)
@@ -14,10 +18,15 @@ install(TARGETS _detect DESTINATION opwire_kernels/cpu)
 function(add_instruction_set name)
   Python_add_library(_${name} MODULE WITH_SOABI module.c formula.c nest.c pool.c ${KERNELS})
   target_compile_definitions(_${name} PRIVATE INSTRUCTION_SET=${name})
-  # Kernels ask for each fused multiply-add, so that their rounding is not up to the optimiser.
-  target_compile_options(_${name} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno -Wall)
-  target_include_directories(_${name} PRIVATE .)
-  target_link_libraries(_${name} PRIVATE Python::NumPy Threads::Threads m)
+  add_library(${name}_float64 OBJECT ${IN_BOTH_PRECISIONS})
+  target_compile_definitions(${name}_float64 PRIVATE DOUBLE_PRECISION)
+  set_target_properties(${name}_float64 PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  foreach(target _${name} ${name}_float64)
+    # Kernels ask for each fused multiply-add, so that their rounding is not up to the optimiser.
+    target_compile_options(${target} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno -Wall)
+    target_include_directories(${target} PRIVATE .)
+  endforeach()
+  target_link_libraries(_${name} PRIVATE ${name}_float64 Python::NumPy Threads::Threads m)
   install(TARGETS _${name} DESTINATION opwire_kernels/cpu)
 endfunction()
 

@@ -4,7 +4,7 @@
 
 /* cpu/formulas.py has the same three. */
 #define MOST_REGISTERS 64
-#define REGISTER_FLOATS 12288
+#define REGISTER_BYTES 49152
 #define TILE (-1)
 
 typedef struct {
@@ -16,13 +16,14 @@ typedef struct {
     term_function function;
     int64_t target, count, sources[TERM_OPERANDS];
     double parameter;
+    borrowed_loop borrowed;
 } formula_step;
 
 /* Rows along the innermost loop, each `leap` turns of loop `down` after the last. */
 typedef struct {
     int64_t index[NEST_RANK], down, leap, rows, length;
     /* Where the values go, or NULL for the formula's last array. */
-    float *tile;
+    real *tile;
     int64_t tile_pitch;
     int past_cache;
 } rectangle;
@@ -40,7 +41,7 @@ INLINE position position_in(const formula_table *t, int64_t operand, const recta
 
 INLINE int64_t whole_vectors(int64_t length) { return (length + LANES - 1) & -LANES; }
 
-static void gather_transposed(float *to, const float *from, int64_t stride, const rectangle *r) {
+static void gather_transposed(real *to, const real *from, int64_t stride, const rectangle *r) {
     int64_t pitch = whole_vectors(r->length);
     for (int64_t i = 0; i < r->length; i += LANES)
         for (int64_t row = 0; row < r->rows; row += LANES)
@@ -48,21 +49,22 @@ static void gather_transposed(float *to, const float *from, int64_t stride, cons
                             least(LANES, r->length - i), least(LANES, r->rows - row));
 }
 
-/* An operand's block: where it lies if its rows are floats side by side, else in `buffer`. */
-INLINE value loaded(const formula *f, int64_t operand, const rectangle *r, float *buffer) {
+/* An operand's block: where it lies if its rows are reals side by side, else in `buffer`. */
+INLINE value loaded(const formula *f, int64_t operand, const rectangle *r, real *buffer) {
     position x = position_in(f->table, operand, r);
-    const float *base = f->arrays[operand];
+    const real *base = f->arrays[operand];
     int64_t rows = x.pitch ? r->rows : 1, ahead = f->table->prefetch;
-    if (x.type == FLOAT32 && x.stride == 1) {
+    if (x.type == REAL && x.stride == 1) {
         if (ahead && r->rows == 1)
-            for (int64_t i = 0; i < r->length; i += 16) __builtin_prefetch(base + x.at + ahead + i);
+            for (int64_t i = 0; i < r->length; i += 64 / sizeof(real))
+                __builtin_prefetch(base + x.at + ahead + i);
         return (value){base + x.at, x.pitch, -1};
     }
     int64_t length = x.stride ? r->length : LANES, pitch = whole_vectors(length);
-    if (x.type == FLOAT32 && !x.stride)
+    if (x.type == REAL && !x.stride)
         for (int64_t row = 0; row < rows; row++)
             store(buffer + row * LANES, splat(base[x.at + row * x.pitch]));
-    else if (x.type == FLOAT32 && x.pitch == 1 && rows >= LANES / 4)
+    else if (x.type == REAL && x.pitch == 1 && rows >= LANES / 4)
         gather_transposed(buffer, base + x.at, x.stride, r);
     else
         for (int64_t row = 0; row < rows; row++)
@@ -79,8 +81,8 @@ INLINE void finish(const formula *f, const rectangle *r, const formula_step *ste
         return step->function(call);
     }
     position out = position_in(f->table, last, r);
-    if (out.type == FLOAT32 && out.stride == 1) {
-        call->to = (float *)f->arrays[last] + out.at, call->pitch = out.pitch;
+    if (out.type == REAL && out.stride == 1) {
+        call->to = (real *)f->arrays[last] + out.at, call->pitch = out.pitch;
         call->past_cache = r->past_cache;
         return step->function(call);
     }
@@ -92,7 +94,7 @@ INLINE void finish(const formula *f, const rectangle *r, const formula_step *ste
 }
 
 static void run_block(const formula *f, const rectangle *r) {
-    _Alignas(64) float memory[REGISTER_FLOATS];
+    _Alignas(64) real memory[REGISTER_BYTES / sizeof(real)];
     value registers[MOST_REGISTERS];
     const formula_table *t = f->table;
     const formula_step *step = (const void *)((const formula_operand *)t->operands_then_steps +
@@ -115,7 +117,7 @@ static void run_block(const formula *f, const rectangle *r) {
             down |= call.operands[k].pitch = x->pitch;
             along |= call.operands[k].mask = x->mask;
         }
-        call.parameter = (float)step->parameter;
+        call.parameter = (real)step->parameter, call.borrowed = &step->borrowed;
         if (step == last) return finish(f, r, step, &call);
         /* A term of broadcast operands is worked out only where they differ. */
         call.length = along ? r->length : LANES;
@@ -130,7 +132,7 @@ static void run_block(const formula *f, const rectangle *r) {
 static void run_rectangle(const formula *f, rectangle *r) {
     const int64_t rows = r->rows, length = r->length, width = least(length, f->table->width);
     const int64_t height = rows == 1 ? 1 : f->table->block / whole_vectors(width);
-    float *const tile = r->tile;
+    real *const tile = r->tile;
     for (int64_t row = 0; row < rows; row += height) {
         r->rows = least(height, rows - row);
         for (int64_t i = 0; i < length; i += width) {
@@ -150,7 +152,7 @@ INLINE void locate(const formula_table *t, int64_t at, rectangle *r) {
     r->index[loop] = at;
 }
 
-static void run_range(const formula *f, float *tile, int64_t first, int64_t count, int past_cache) {
+static void run_range(const formula *f, real *tile, int64_t first, int64_t count, int past_cache) {
     const formula_table *t = f->table;
     const int64_t extent = t->extents[0];
     for (int64_t done = 0; done < count;) {
@@ -166,7 +168,7 @@ static void run_range(const formula *f, float *tile, int64_t first, int64_t coun
     }
 }
 
-void apply_formula(const formula *f, float *tile, int64_t tile_pitch, int64_t first, int64_t rows,
+void apply_formula(const formula *f, real *tile, int64_t tile_pitch, int64_t first, int64_t rows,
                    int64_t row_pitch, int64_t length) {
     const formula_table *t = f->table;
     if (!has_terms(f) || rows < 1 || length < 1) return;

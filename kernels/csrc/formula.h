@@ -1,5 +1,6 @@
 /* A formula: a chain of elementwise terms, worked out a cache-sized block at a time.
  * cpu/formulas.py compiles one. An unfused elementwise call is a formula of one term.
+ * All its terms have one precision, which is that of the kernel that runs it.
  *
  * To give a product an epilogue:
  *   - put `formula epilogue;` in its plan, anywhere after the leading pointers;
@@ -19,9 +20,9 @@
 /* Loops over the result in its memory order, the innermost first. */
 typedef struct {
     int64_t rank, size, extents[NEST_RANK];
-    /* A block has up to `block` floats, in rows of up to `width`. */
+    /* A block has up to `block` reals, in rows of up to `width`. */
     int64_t block, width;
-    /* How many floats ahead to prefetch operands, and whether the result bypasses the cache. */
+    /* How many reals ahead to prefetch operands, and whether the result bypasses the cache. */
     int64_t prefetch, past_cache;
     int64_t operand_count, step_count, operands_then_steps[];
 } formula_table;
@@ -33,14 +34,17 @@ typedef struct {
 
 INLINE int has_terms(const formula *f) { return f->table->step_count != 0; }
 
-/* Replaces `rows` runs of `length` floats, the product's sums, by the formula's values.
+#define apply_formula BY_PRECISION(apply_formula, apply_double_formula)
+#define store_formula BY_PRECISION(store_formula, store_double_formula)
+
+/* Replaces `rows` runs of `length` reals, the product's sums, by the formula's values.
  *
  * Run r lies at tile + r·tile_pitch, in the result or in scratch, and stands for the result's
  * elements from first + r·row_pitch on, counted in its memory order. For a 16-bit product, pass the
  * float32 sums: they are rounded to its type first, and so are the values. Any shape of tile is
  * right; one of a thousand floats or more hides the cost of the call. It takes 50 KiB of stack.
  * A formula that has no product only writes the runs. */
-void apply_formula(const formula *f, float *tile, int64_t tile_pitch, int64_t first, int64_t rows,
+void apply_formula(const formula *f, real *tile, int64_t tile_pitch, int64_t first, int64_t rows,
                    int64_t row_pitch, int64_t length);
 
 /* Writes `count` values, from `first` on, to the formula's last array. */

@@ -13,6 +13,21 @@
 
 #define MAX_PLAN_BYTES 2048
 
+/* A file that CMakeLists.txt lists IN_BOTH_PRECISIONS is written over `real`, and compiled twice.
+ * The second time, the names of its kernels and terms end in "_float64". */
+#if defined(DOUBLE_PRECISION)
+#define BY_PRECISION(for_float, for_double) for_double
+#else
+#define BY_PRECISION(for_float, for_double) for_float
+#endif
+typedef BY_PRECISION(float, double) real;
+#define REGISTERED(name) #name BY_PRECISION("", "_float64")
+/* The C library's function for reals. */
+#define LIBRARY(name) BY_PRECISION(name##f, name)
+
+/* The inner loop of one of NumPy's or SciPy's ufuncs. */
+typedef void (*inner_loop)(char **operands, const intptr_t *count, const intptr_t *steps, void *data);
+
 typedef void (*task_function)(const void *plan, int64_t task, int thread);
 
 typedef struct kernel {
@@ -36,7 +51,7 @@ extern kernel *all_kernels;
         name##_body(p, task, thread);                                                   \
     }                                                                                   \
     __attribute__((constructor)) static void name##_register(void) {                    \
-        static kernel entry = {#name, type##_fields, sizeof(type), name##_task, NULL};  \
+        static kernel entry = {REGISTERED(name), type##_fields, sizeof(type), name##_task}; \
         entry.next = all_kernels;                                                       \
         all_kernels = &entry;                                                           \
     }                                                                                   \

@@ -1,4 +1,4 @@
-/* Conversions between floats and the other element types, compiled once for all kernels. */
+/* Conversions between reals and the other element types, compiled once for all kernels. */
 #include "nest.h"
 
 /* Known strides let the compiler use vectors; 3 is that of a colour image's channels. */
@@ -11,57 +11,69 @@
     CASE(INT32, int32_t, -0x1p31f, 0x1p31f - 128) CASE(INT8, int8_t, -128, 127)       \
     CASE(UINT8, uint8_t, 0, 255) CASE(UINT16, uint16_t, 0, 65535)
 
-static void gather_integers(
-    float *restrict to, const void *base, int64_t type, int64_t start, int64_t stride, int64_t count) {
-#define GATHER(name, integer, low, high) \
-    if (type == name) { FOR_STRIDED(i, at, count, stride, to[i] = ((const integer *)base)[start + at]); }
+static void gather_converted(
+    real *restrict to, const void *base, int64_t type, int64_t start, int64_t stride, int64_t count) {
+#define GATHER(name, element, ...) \
+    if (type == name) { FOR_STRIDED(i, at, count, stride, to[i] = ((const element *)base)[start + at]); }
     INTEGER_TYPES(GATHER)
+    BY_PRECISION(, GATHER(FLOAT32, float))
 #undef GATHER
 }
 
 /* Saturates, and rounds to even. NaN gives 0. `count` is at most BLOCK. */
 static void scatter_integers(
-    const float *from, void *base, int64_t type, int64_t start, int64_t stride, int64_t count) {
+    const real *from, void *base, int64_t type, int64_t start, int64_t stride, int64_t count) {
+    typedef int32_t wholes __attribute__((vector_size(4 * LANES)));
     _Alignas(64) int32_t whole[BLOCK];
 #define SCATTER(name, integer, low, high)                                                \
     if (type == name) {                                                                  \
         FOR_VECTORS(i, n, count, {                                                       \
             floats v = load_first(from + i, n);                                          \
             v = below(splat(high), above(splat(low), choose(v == v, v, splat(0))));      \
-            ints rounded = __builtin_convertvector(nearest_whole(v), ints);              \
+            wholes rounded = __builtin_convertvector(nearest_whole(v), wholes);          \
             memcpy(whole + i, &rounded, sizeof rounded);                                 \
         });                                                                              \
         FOR_STRIDED(i, at, count, stride, ((integer *)base)[start + at] = whole[i]);     \
     }
-    INTEGER_TYPES(SCATTER)
+    BY_PRECISION(INTEGER_TYPES(SCATTER), SCATTER(UINT8, uint8_t, 0, 1))
 #undef SCATTER
 }
 
-void gather_floats(float *to, const void *base, int64_t type, int64_t at, int64_t stride,
+void gather_floats(real *to, const void *base, int64_t type, int64_t at, int64_t stride,
                    int64_t count) {
-    if (type == FLOAT32) return copy_every(to, (const float *)base + at, stride, count);
-    if (type >= INT32) return gather_integers(to, base, type, at, stride, count);
-    const uint16_t *from = (const uint16_t *)base + at;
-    FOR_VECTORS(i, n, count, {
-        halves h = {0};
-        if (stride == 1) h = load_halves(from + i, n);
-        else for (int lane = 0; lane < n; lane++) h[lane] = from[(i + lane) * stride];
-        store(to + i, type == FLOAT16 ? from_float16(h) : from_bfloat16(h));
-    });
-}
-
-void scatter_floats(const float *from, void *base, int64_t type, int64_t at, int64_t stride,
-                    int64_t count) {
-    if (type == FLOAT32) {
-        for (int64_t i = 0; i < count; i++) ((float *)base)[at + i * stride] = from[i];
+    if (type == REAL) return copy_every(to, (const real *)base + at, stride, count);
+#if !defined(DOUBLE_PRECISION)
+    if (type < INT32) {
+        const uint16_t *from = (const uint16_t *)base + at;
+        FOR_VECTORS(i, n, count, {
+            halves h = {0};
+            if (stride == 1) h = load_halves(from + i, n);
+            else for (int lane = 0; lane < n; lane++) h[lane] = from[(i + lane) * stride];
+            store(to + i, type == FLOAT16 ? from_float16(h) : from_bfloat16(h));
+        });
         return;
     }
-    if (type >= INT32) return scatter_integers(from, base, type, at, stride, count);
-    uint16_t *to = (uint16_t *)base + at;
-    FOR_VECTORS(i, n, count, {
-        floats v = load_first(from + i, n);
-        halves h = type == FLOAT16 ? to_float16(v) : to_bfloat16(v);
-        if (stride == 1) store_halves(to + i, h, n);
-        else for (int lane = 0; lane < n; lane++) to[(i + lane) * stride] = h[lane];
-    });
+#endif
+    gather_converted(to, base, type, at, stride, count);
+}
+
+void scatter_floats(const real *from, void *base, int64_t type, int64_t at, int64_t stride,
+                    int64_t count) {
+    if (type == REAL) {
+        for (int64_t i = 0; i < count; i++) ((real *)base)[at + i * stride] = from[i];
+        return;
+    }
+#if !defined(DOUBLE_PRECISION)
+    if (type < INT32) {
+        uint16_t *to = (uint16_t *)base + at;
+        FOR_VECTORS(i, n, count, {
+            floats v = load_first(from + i, n);
+            halves h = type == FLOAT16 ? to_float16(v) : to_bfloat16(v);
+            if (stride == 1) store_halves(to + i, h, n);
+            else for (int lane = 0; lane < n; lane++) to[(i + lane) * stride] = h[lane];
+        });
+        return;
+    }
+#endif
+    scatter_integers(from, base, type, at, stride, count);
 }

@@ -1,11 +1,13 @@
-/* Loops over strided operands of any `element_type`, a block of floats at a time. */
+/* Loops over strided operands of any `element_type`, a block of reals at a time.
+ * In single precision no operand is FLOAT64, and in double precision none is a 16-bit float. */
 #pragma once
 #include "vector.h"
 
 /* cpu/nests.py has the same three. */
 #define NEST_RANK 8
 #define NEST_OPERANDS 6
-enum element_type { FLOAT32, FLOAT16, BFLOAT16, INT32, INT8, UINT8, UINT16 };
+enum element_type { FLOAT32, FLOAT16, BFLOAT16, INT32, INT8, UINT8, UINT16, FLOAT64 };
+#define REAL BY_PRECISION(FLOAT32, FLOAT64)
 
 /* Nested loops, the innermost first, with each operand's stride in each. */
 typedef struct {
@@ -14,7 +16,7 @@ typedef struct {
 
 /* The longest span: short enough for its buffers to stay in the first-level cache. */
 #define BLOCK 1024
-#define BUFFER(name) _Alignas(64) float name[BLOCK]
+#define BUFFER(name) _Alignas(64) real name[BLOCK]
 
 /* A run of a nest's innermost loop, and where it starts in each operand. */
 typedef struct {
@@ -51,20 +53,24 @@ INLINE void next_span(const nest *loops, span *s, int64_t longest) {
 #define FOR_SPANS(s, loops, begin, count, longest)               \
     for (span s = first_span(loops, begin, count, longest); s.length; next_span(loops, &s, longest))
 
-/* Reads `count` elements, `stride` apart from `at` on, as floats. It may fill out the last vector. */
-void gather_floats(float *to, const void *base, int64_t type, int64_t at, int64_t stride, int64_t count);
-/* The reverse, for up to BLOCK floats. Integers saturate and round to even, and NaN gives 0. */
-void scatter_floats(const float *from, void *base, int64_t type, int64_t at, int64_t stride,
+#define gather_floats BY_PRECISION(gather_floats, gather_doubles)
+#define scatter_floats BY_PRECISION(scatter_floats, scatter_doubles)
+
+/* Reads `count` elements, `stride` apart from `at` on, as reals. It may fill out the last vector. */
+void gather_floats(real *to, const void *base, int64_t type, int64_t at, int64_t stride, int64_t count);
+/* The reverse, for up to BLOCK reals. Integers saturate and round to even, and NaN gives 0.
+ * Doubles go only to FLOAT64, or to UINT8 as booleans. */
+void scatter_floats(const real *from, void *base, int64_t type, int64_t at, int64_t stride,
                     int64_t count);
 
 INLINE int is_plain(const nest *loops, int operand) {
-    return loops->types[operand] == FLOAT32 && loops->strides[0][operand] == 1;
+    return loops->types[operand] == REAL && loops->strides[0][operand] == 1;
 }
 
 /* An operand's floats in a span: in place if they lie side by side, else in `buffer`. */
-INLINE const float *fetch(const nest *loops, const span *s, int operand, const void *base,
-                          float *buffer) {
-    if (is_plain(loops, operand)) return (const float *)base + s->at[operand];
+INLINE const real *fetch(const nest *loops, const span *s, int operand, const void *base,
+                          real *buffer) {
+    if (is_plain(loops, operand)) return (const real *)base + s->at[operand];
     gather_floats(buffer, base, loops->types[operand], s->at[operand], loops->strides[0][operand],
                   s->length);
     return buffer;
@@ -72,14 +78,14 @@ INLINE const float *fetch(const nest *loops, const span *s, int operand, const v
 
 /* As `fetch`, but a broadcast operand is one vector. Its vector i is `load(floats + (i & mask))`. */
 typedef struct {
-    const float *floats;
+    const real *floats;
     int64_t mask;
 } operand;
 
 INLINE operand fetch_operand(const nest *loops, const span *s, int k, const void *base,
-                             float *buffer) {
+                             real *buffer) {
     if (loops->strides[0][k]) return (operand){fetch(loops, s, k, base, buffer), -1};
-    if (loops->types[k] == FLOAT32) store(buffer, splat(((const float *)base)[s->at[k]]));
+    if (loops->types[k] == REAL) store(buffer, splat(((const real *)base)[s->at[k]]));
     else gather_floats(buffer, base, loops->types[k], s->at[k], 0, LANES);
     return (operand){buffer, 0};
 }
@@ -89,11 +95,11 @@ INLINE floats load_operand(operand x, int64_t i, int64_t n) {
 }
 
 /* Where to write an output's floats. Follow with `put`, which moves them if need be. */
-INLINE float *place(const nest *loops, const span *s, int operand, void *base, float *buffer) {
-    return is_plain(loops, operand) ? (float *)base + s->at[operand] : buffer;
+INLINE real *place(const nest *loops, const span *s, int operand, void *base, real *buffer) {
+    return is_plain(loops, operand) ? (real *)base + s->at[operand] : buffer;
 }
 
-INLINE void put(const nest *loops, const span *s, int operand, void *base, const float *buffer) {
+INLINE void put(const nest *loops, const span *s, int operand, void *base, const real *buffer) {
     if (!is_plain(loops, operand))
         scatter_floats(buffer, base, loops->types[operand], s->at[operand],
                        loops->strides[0][operand], s->length);
@@ -101,5 +107,5 @@ INLINE void put(const nest *loops, const span *s, int operand, void *base, const
 
 /* A floating-point operand's base, moved to where a span of an outer nest starts. */
 INLINE void *moved(const nest *outer, const span *s, int operand, const void *base) {
-    return (char *)base + s->at[operand] * (outer->types[operand] == FLOAT32 ? 4 : 2);
+    return (char *)base + s->at[operand] * (outer->types[operand] == REAL ? (int)sizeof(real) : 2);
 }

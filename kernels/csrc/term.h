@@ -4,18 +4,25 @@
 
 #define TERM_OPERANDS 4
 
-/* A block of floats. Vector i of row r is at floats + r·pitch + (i & mask), so a value that is the
+/* A block of reals. Vector i of row r is at floats + r·pitch + (i & mask), so a value that is the
  * same along its rows takes one vector a row, and one that is the same down them takes one row. */
 typedef struct {
-    const float *floats;
+    const real *floats;
     int64_t pitch, mask;
 } value;
 
 typedef struct {
+    inner_loop loop;
+    void *data;
+} borrowed_loop;
+
+typedef struct {
     value operands[TERM_OPERANDS];
-    float *to;
+    real *to;
     int64_t pitch, rows, length;
-    float parameter;
+    real parameter;
+    /* For the values of which a term has no accurate form of its own. */
+    const borrowed_loop *borrowed;
     int past_cache;
 } term_call;
 
@@ -33,7 +40,7 @@ extern term *all_terms;
 #define TERM_FUNCTION(name)                                               \
     static void name##_term(const term_call *call);                       \
     __attribute__((constructor)) static void name##_term_register(void) { \
-        static term entry = {#name, name##_term, NULL};                   \
+        static term entry = {REGISTERED(name), name##_term, NULL};        \
         entry.next = all_terms;                                           \
         all_terms = &entry;                                               \
     }                                                                     \
@@ -48,7 +55,7 @@ extern term *all_terms;
     do {                                                                                      \
         const term_call t = *call; /* a copy, which the stores cannot be taken to change */   \
         for (int64_t row = 0; row < t.rows; row++) {                                          \
-            float *to = t.to + row * t.pitch;                                                 \
+            real *to = t.to + row * t.pitch;                                                  \
             FOR_VECTORS(i, n, t.length, {                                                     \
                 TERM_OPERAND(a, 0);                                                           \
                 TERM_OPERAND(b, 1);                                                           \

@@ -15,7 +15,7 @@ from tests.helpers import slowly
 MIB = 2**20
 # Each is too large to be a small step.
 SHAPES = [(6, 64, 7, 7), (3, 5, 1300), (301, 64), (2, 3, 4, 800)]
-FLOATS = [opwire.float32] * 4 + [opwire.float16, opwire.bfloat16]
+FLOATS = [opwire.float32] * 3 + [opwire.float64] * 2 + [opwire.float16, opwire.bfloat16]
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +66,7 @@ class Program:
         return choices[self.rng.integers(len(choices))]
 
     def normal(self, shape):
-        return opwire.asarray(self.rng.standard_normal(shape, np.float32)).astype(self.dtype)
+        return opwire.asarray(self.rng.standard_normal(shape)).astype(self.dtype)
 
     def __call__(self, *inputs):
         self.rng = np.random.default_rng(self.seed)
@@ -88,7 +88,8 @@ class Program:
 
     def unary(self, x):
         functions = [opwire.tanh, opwire.abs, nn.gelu, nn.relu, nn.elu, opwire.floor, opwire.sin]
-        return self.pick([*functions, lambda x: x**3, lambda x: x.copy(), opwire.expm1])(x)
+        powers = [lambda x: x**3, lambda x: abs(x) ** 0.7]
+        return self.pick([*functions, *powers, lambda x: x.copy(), opwire.expm1])(x)
 
     def binary(self, x):
         functions = [opwire.add, opwire.subtract, opwire.multiply, opwire.maximum]
@@ -98,7 +99,7 @@ class Program:
         return opwire.where(x > self.operand(x), x * 2, self.operand(x))
 
     def cast(self, x):
-        return x.astype(self.pick([*FLOATS, opwire.float64])).astype(self.dtype)
+        return self.pick([self.binary, lambda x: x])(x.astype(self.pick(FLOATS))).astype(self.dtype)
 
     def reshape(self, x):
         shape = self.pick([(-1,), (1, *self.shape), (-1, self.shape[-1])])
@@ -188,8 +189,9 @@ def into_a_slice(x):
         (lambda x: nn.relu((x + x[0]).reshape(1, *x.shape)), "add+relu"),
     ],
 )
-def test_a_chain_is_one_step_however_large(remote, function, expected):
-    x = opwire.ones((4096, 4097), opwire.float32)  # each result would fill a batch
+@pytest.mark.parametrize("dtype", [opwire.float32, opwire.float64], ids=str)
+def test_a_chain_is_one_step_however_large(remote, function, expected, dtype):
+    x = opwire.ones((16384 // dtype.itemsize, 4097), dtype)  # each result would fill a batch
     assert names(function, x)[1] == [expected]
 
 

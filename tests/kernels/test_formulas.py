@@ -73,7 +73,7 @@ def chain(arrays, result, tail=None):
 def random_case(seed):
     rng = np.random.default_rng(seed)
     shape = [(3, 70, 7, 7), (130, 90), (5000,), (2, 3, 2100), (900, 3)][seed % 5]
-    dtype = [dtypes.float32, dtypes.float16, dtypes.bfloat16][seed % 3]
+    dtype = [dtypes.float32, dtypes.float16, dtypes.bfloat16, dtypes.float64][seed % 4]
     shapes = [shape, *([int(rng.choice([1, n])) for n in shape] for _ in range(2))]
     order = tuple(map(int, rng.permutation(len(shape))))
     arrays = [random_array(rng, shapes[k], dtype) for k in rng.permutation(3)]

@@ -5,7 +5,8 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from opwire import bfloat16, float16, float32, prims
+from opwire import bfloat16, float16, float32, float64, prims
+from opwire.prims.dtypes import accumulator
 from opwire.prims.normalization import SoftmaxForm
 from opwire.prims.reduction import reduced_shape
 from opwire.prims.resampling import ResamplingMode
@@ -13,10 +14,10 @@ from opwire.prims.window import window_positions
 from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
 
 
-def draws(count):
+def draws(count, second=float32):
     """Seeded generators, each with a dtype that is mostly float32."""
     for seed in range(count):
-        yield np.random.default_rng(seed), (float32, float32, float16, float32, bfloat16)[seed % 5]
+        yield np.random.default_rng(seed), (float32, second, float16, float32, bfloat16)[seed % 5]
 
 
 def numbers(rng, low, high, count):
@@ -117,7 +118,7 @@ def uneven_shape(rng):
 
 @pytest.mark.parametrize("form", get_args(SoftmaxForm))
 def test_softmax(form):
-    for rng, dtype in draws(30):
+    for rng, dtype in draws(30, float64):
         shape = uneven_shape(rng)
         axis = int(rng.integers(len(shape)))
         t, y = (random_array(rng, shape, dtype) for _ in range(2))
@@ -127,12 +128,12 @@ def test_softmax(form):
 
 
 def test_normalization():
-    for rng, dtype in draws(80):
+    for rng, dtype in draws(80, float64):
         shape = uneven_shape(rng)
         axes, shared = (tuple(np.flatnonzero(rng.random(len(shape)) < 0.6).tolist()) for _ in "ab")
         t, x = (random_array(rng, shape, dtype) for _ in range(2))
         mean, variance, weight = (
-            rng.uniform(0.5, 2, reduced_shape(shape, each)).astype(float32)
+            rng.uniform(0.5, 2, reduced_shape(shape, each)).astype(accumulator(dtype))
             for each in (axes, axes, shared)
         )
         flags = {name: bool(rng.integers(2)) for name in ("center", "transposed")}

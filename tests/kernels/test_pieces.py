@@ -18,7 +18,7 @@ def test_elementwise_calls_broadcast(shape):
     column = random_array(rng, (*shape[:-1], 1), float64)
     assert_agrees_with_reference(prims.multiply, row, column, looseness=0)
     assert_agrees_with_reference(prims.where, x > 0, np.array(2.0), x, looseness=0)
-    assert_agrees_with_reference(prims.gelu, x, order=tuple(range(x.ndim))[::-1], looseness=0)
+    assert_agrees_with_reference(prims.rsqrt, x + 1j, order=tuple(range(x.ndim))[::-1], looseness=0)
     assert_agrees_with_reference(prims.cast, 100 * x, dtype=int32)
 
 
@@ -29,9 +29,6 @@ def test_calls_along_an_axis(shape, axis):
     assert_agrees_with_reference(prims.argmax, x, axis=axis)
     assert_agrees_with_reference(prims.cumulative_sum, x, axis=axis, looseness=0)
     assert_agrees_with_reference(prims.argsort, x, axis=axis, descending=True, count=5)
-    assert_agrees_with_reference(prims.softmax, x, axis=axis, log=False)
-    affine = np.linspace(1, 2, shape[-1]), np.array(0.5)
-    assert_agrees_with_reference(prims.normalize, x, *affine, axes=(axis,), eps=0.1, center=True)
 
 
 @pytest.mark.parametrize("place", [0, -1])

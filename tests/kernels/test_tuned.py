@@ -11,15 +11,16 @@ import pytest
 from scipy import special
 
 from opwire import bfloat16, float16, float32, float64, prims
+from opwire.prims.dtypes import accumulator
 from opwire_kernels.cpu import native
-from opwire_kernels.cpu.terms import MAPPED
-from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
+from opwire_kernels.cpu.terms import is_mapped
+from tests.kernels.guarded import assert_agrees_with_reference, layout_of, random_array, run_tuned
 
 seeds = pytest.mark.parametrize("seed", range(40))
 
 
-def setting(seed):
-    return np.random.default_rng(seed), (float32, float32, float16, bfloat16)[seed % 4]
+def setting(seed, second=float32):
+    return np.random.default_rng(seed), (float32, second, float16, bfloat16)[seed % 4]
 
 
 def some_shape(rng, most=150_000):
@@ -57,16 +58,15 @@ def geometry(rng, longest):
 
 @seeds
 def test_elementwise(seed):
-    rng, dtype = setting(seed)
+    rng, dtype = setting(seed, float64)
     shape = some_shape(rng, 40_000)
     x, y = random_array(rng, shape, dtype), random_array(rng, broadcastable(rng, shape), dtype)
     for primitive in prims.ELEMENTWISE:
-        if primitive in MAPPED and dtype in prims.ELEMENTWISE[primitive]:
-            inputs = (
-                (x,) if primitive.rule.__code__.co_argcount == 1 else (x, y) if seed % 3 else (y, x)
-            )
-            if primitive is prims.pow:  # its kernel takes one exponent
-                inputs = (x, np.array(seed % 4 + 0.5 * (seed % 3), dtype))
+        count = primitive.rule.__code__.co_argcount
+        inputs = (x,) if count == 1 else (x, y) if seed % 3 else (y, x)
+        if primitive is prims.pow:  # its kernel takes one exponent
+            inputs = (x, np.array(seed % 4 + 0.5 * (seed % 3), dtype))
+        if is_mapped(primitive, list(map(layout_of, inputs))):
             assert_agrees_with_reference(primitive, *inputs, order=some_order(rng, len(shape)))
 
 
@@ -108,7 +108,7 @@ def test_casts_round_every_value_as_numpy_does(dtype):
 
 @seeds
 def test_reductions(seed):
-    rng, dtype = setting(seed)
+    rng, dtype = setting(seed, float64)
     shape = some_shape(rng, 600_000)
     x, axes = random_array(rng, shape, dtype), some_axes(rng, shape)
     x[...] = abs(x) / 8  # a total that cancels has no relative accuracy to check
@@ -126,7 +126,7 @@ def test_long_sums_do_not_drift(shape):
 
 @seeds
 def test_softmax(seed):
-    rng, dtype = setting(seed)
+    rng, dtype = setting(seed, float64)
     x = random_array(rng, some_shape(rng), dtype)
     attrs = {"axis": rng.integers(x.ndim), "log": seed % 3 == 0, "order": some_order(rng, x.ndim)}
     if dtype is float16 and x.shape[attrs["axis"]] > 1000:
@@ -136,11 +136,11 @@ def test_softmax(seed):
 
 @seeds
 def test_normalization(seed):
-    rng, dtype = setting(seed)
+    rng, dtype = setting(seed, float64)
     shape = some_shape(rng)
     x, order = random_array(rng, shape, dtype), some_order(rng, len(shape))
     mean, variance, weight, bias = (
-        random_array(rng, broadcastable(rng, shape), float32) for _ in range(4)
+        random_array(rng, broadcastable(rng, shape), accumulator(dtype)) for _ in range(4)
     )
     attrs = {"axes": some_axes(rng, shape), "center": seed % 3 > 0, "eps": 0.01, "order": order}
     assert_agrees_with_reference(prims.normalize, x, weight, bias, **attrs)

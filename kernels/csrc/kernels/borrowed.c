@@ -2,8 +2,6 @@
  * The nest's operands are the inputs, then the output. */
 #include "nest.h"
 
-typedef void (*ufunc_loop)(char **operands, const intptr_t *count, const intptr_t *steps, void *data);
-
 /* `loop` and `data` are a ufunc's. 16-bit floats pass through its loop for float32. */
 PLAN(ufunc_plan, char *x1, *x2, *out; int64_t loop, data, inputs, x_size, out_size, chunk; nest loops;);
 
@@ -26,7 +24,7 @@ KERNEL(ufunc, ufunc_plan) {
             if (k < last) fetch(loops, &s, k, bases[k], wide[k]);
             operands[k] = (char *)wide[k], steps[k] = sizeof(float);
         }
-        ((ufunc_loop)p->loop)(operands, &count, steps, (void *)p->data);
+        ((inner_loop)p->loop)(operands, &count, steps, (void *)p->data);
         if (is_narrow(loops, last)) put(loops, &s, last, p->out, wide[last]);
     }
 }

@@ -1,4 +1,4 @@
-/* Normalisation of contiguous float32 (samples, rows, width) arrays, whose statistics run down the
+/* Normalisation of contiguous (samples, rows, width) arrays, whose statistics run down the
  * columns, as they do with the channels last. Each table has a value for each sample and column.
  * A task is one of a sample's `parts`, of `part` rows each. */
 #include "vector.h"
@@ -17,16 +17,16 @@
     } while (0)
 
 /* With d = x - shift, and u = `t`, or d if `squares`: sums[task] is the sums of u, then of u·d. */
-PLAN(column_sums_plan, const float *t, *x, *shift; double *sums;
+PLAN(column_sums_plan, const real *t, *x, *shift; double *sums;
      int64_t rows, width, part, parts, squares;);
 
-INLINE void add_rows(const float *t, const float *x, const float *shift, floats *plain, floats *products,
+INLINE void add_rows(const real *t, const real *x, const real *shift, floats *plain, floats *products,
                      int64_t count, int64_t width, int rows, int squares) {
     FOR_VECTORS(i, n, count, {
         floats centre = load_first(shift + i, n), sum = plain[i / LANES], product = products[i / LANES];
         UNROLL for (int r = 0; r < rows; r++) {
-            prefetch(x, 4 * ((r + GANG) * width + i));
-            if (!squares) prefetch(t, 4 * ((r + GANG) * width + i));
+            prefetch(x, sizeof(real) * ((r + GANG) * width + i));
+            if (!squares) prefetch(t, sizeof(real) * ((r + GANG) * width + i));
             floats d = load_first(x + r * width + i, n) - centre;
             floats u = squares ? d : load_first(t + r * width + i, n);
             sum += u;
@@ -44,33 +44,33 @@ KERNEL(column_sums, column_sums_plan) {
     for (int64_t top = first; top < end; top += ROWS)
         for (int64_t left = 0; left < width; left += STRIP * LANES) {
             const int64_t count = least(STRIP * LANES, width - left);
-            const float *shift = p->shift + sample * width + left;
+            const real *shift = p->shift + sample * width + left;
             floats plain[STRIP], products[STRIP];
-            fill_floats((float *)plain, 0, count), fill_floats((float *)products, 0, count);
+            fill_floats((real *)plain, 0, count), fill_floats((real *)products, 0, count);
             FOR_GANGS(row, rows, top, least(top + ROWS, end), {
                 const int64_t at = (sample * p->rows + row) * width + left;
                 add_rows(p->t + at, p->x + at, shift, plain, products, count, width, rows, squares);
             });
             for (int64_t i = 0; i < count; i++) {
-                sums[left + i] += ((float *)plain)[i];
-                sums[width + left + i] += ((float *)products)[i];
+                sums[left + i] += ((real *)plain)[i];
+                sums[width + left + i] += ((real *)products)[i];
             }
         }
 }
 
 /* out = (x - shift)·slope + offset, plus t·gain if `adds`. `tables` has those four, in that order. */
-PLAN(column_affine_plan, const float *t, *x, *tables; float *out;
+PLAN(column_affine_plan, const real *t, *x, *tables; real *out;
      int64_t samples, rows, width, part, parts, adds;);
 
 KERNEL(column_affine, column_affine_plan) {
     const int64_t width = p->width, sample = task / p->parts, table = p->samples * width;
     const int64_t first = task % p->parts * p->part, end = least(first + p->part, p->rows), adds = p->adds;
-    const float *shift = p->tables + sample * width, *slope = shift + table;
-    const float *offset = slope + table, *gain = offset + table;
+    const real *shift = p->tables + sample * width, *slope = shift + table;
+    const real *offset = slope + table, *gain = offset + table;
     for (int64_t row = first; row < end; row++) {
         const int64_t at = (sample * p->rows + row) * width;
-        const float *x = p->x + at, *t = p->t + at;
-        float *out = p->out + at;
+        const real *x = p->x + at, *t = p->t + at;
+        real *out = p->out + at;
         FOR_VECTORS(i, n, width, {
             floats d = load_first(x + i, n) - load_first(shift + i, n);
             floats v = multiply_add(d, load_first(slope + i, n), load_first(offset + i, n));

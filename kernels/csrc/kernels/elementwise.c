@@ -1,4 +1,4 @@
-/* Elementwise arithmetic and activations in float32, as terms of formulas. */
+/* Elementwise arithmetic and activations, as terms of formulas. */
 #include "formula.h"
 #include "term.h"
 #include "vector_math.h"
@@ -11,6 +11,7 @@ KERNEL(map, map_plan) {
     store_formula(&p->terms, first, least(p->chunk, p->terms.table->size - first));
 }
 
+#if !defined(DOUBLE_PRECISION)
 /* From any element type to any other, in the nest's order. */
 PLAN(convert_plan, const void *x; void *out; int64_t chunk; nest loops;);
 
@@ -23,6 +24,10 @@ KERNEL(convert, convert_plan) {
     }
 }
 
+TERM(as_float16, from_float16(to_float16(a)))
+TERM(as_bfloat16, from_bfloat16(to_bfloat16(a)))
+#endif
+
 INLINE floats truth(ints mask) { return (floats)(mask & (ints)splat(1)); }
 
 INLINE floats sign_of(floats x) { return choose(x != x, x, truth(x > 0) - truth(x < 0)); }
@@ -34,25 +39,30 @@ INLINE floats whole_below(floats x) {
 
 /* a - times·b, whose product is exact. */
 INLINE floats left_over(floats a, floats b, floats times) {
+#if defined(DOUBLE_PRECISION)
+    for (int lane = 0; lane < LANES; lane++) a[lane] = fma(-times[lane], b[lane], a[lane]);
+    return a;
+#else
     doubles product = __builtin_convertvector(times, doubles) * __builtin_convertvector(b, doubles);
     return __builtin_convertvector(__builtin_convertvector(a, doubles) - product, floats);
+#endif
 }
 
 /* The quotient may have been rounded up to a whole number, which the remainder's sign shows. */
 INLINE floats floored_quotient(floats a, floats b) {
     floats whole = whole_below(a / b), rest = left_over(a, b, whole);
     ints too_high = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0));
-    return choose(too_high & (magnitude(whole) < 0x1p24f), whole - 1, whole);
+    return choose(too_high & (magnitude(whole) < 2 * ALL_WHOLE), whole - 1, whole);
 }
 
 INLINE floats floored_remainder(floats a, floats b) {
     floats whole = floored_quotient(a, b), rest = left_over(a, b, whole);
     /* Quotients too large to be exact, and an infinite b, are left to the C library. */
-    floats rare = truth((magnitude(whole) >= 0x1p24f) | (magnitude(b) == INFINITY));
+    floats rare = truth((magnitude(whole) >= 2 * ALL_WHOLE) | (magnitude(b) == INFINITY));
     if (fold_lanes(rare, above))
         for (int lane = 0; lane < LANES; lane++) {
             if (!rare[lane]) continue;
-            const float cut = fmodf(a[lane], b[lane]);
+            const real cut = LIBRARY(fmod)(a[lane], b[lane]);
             rest[lane] = cut && (cut < 0) != (b[lane] < 0) ? cut + b[lane] : cut;
         }
     return with_sign_of(b, magnitude(rest));
@@ -72,14 +82,11 @@ INLINE floats tanh_of_softplus(floats x) {
 }
 
 INLINE floats twice_gelu_angle(floats x) {
-    const float scale = (float)(M_2_SQRTPI * M_SQRT2); /* 2·sqrt(2/π) */
-    return x * multiply_add(x * x, splat(0.044715f * scale), splat(scale));
+    const real scale = M_2_SQRTPI * M_SQRT2; /* 2·sqrt(2/π) */
+    return x * multiply_add(x * x, splat(0.044715 * scale), splat(scale));
 }
 
 TERM(copy, a)
-TERM(as_float16, from_float16(to_float16(a)))
-TERM(as_bfloat16, from_bfloat16(to_bfloat16(a)))
-
 TERM(round, nearest_whole(a))
 TERM(floor, whole_below(a))
 TERM(ceil, -whole_below(-a))
@@ -102,7 +109,7 @@ TERM(sigmoid, sigmoid(a))
 TERM(softplus, softplus(a))
 TERM(silu, gated(a, sigmoid(a)))
 TERM(mish, gated(a, tanh_of_softplus(a)))
-TERM(gelu, above(splat(0), a) - normal_tail(tail_distance(a), tail_distance(a)))
+TERM(gelu, above(splat(0), a) - normal_tail(tail_distance(a, 1), 1, tail_distance(a, 1)))
 TERM(gelu_tanh, gated(a, sigmoid(twice_gelu_angle(a))))
 
 TERM(add, a + b)

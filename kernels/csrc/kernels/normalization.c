@@ -2,7 +2,7 @@
 #include "normalization.h"
 
 /* Rescales one span, and prefetches `ahead` of it. `scale` is 1 / sqrt(variance + eps). */
-INLINE void rescale(int type, const nest *loops, const span *s, const void *x, float mean, float scale,
+INLINE void rescale(int type, const nest *loops, const span *s, const void *x, real mean, real scale,
                     const void *weight, const void *bias, void *out, int64_t ahead) {
     BUFFER(input);
     BUFFER(weights);
@@ -25,7 +25,7 @@ typedef struct {
 } moments;
 
 /* The means of x - shift and of its square. Spans add up in double, so long rows do not drift. */
-INLINE moments moments_about(int type, const nest *loops, const void *x, float shift) {
+INLINE moments moments_about(int type, const nest *loops, const void *x, real shift) {
     BUFFER(input);
     moments total = {0};
     FOR_SPANS(s, loops, 0, loops->size, BLOCK) {
@@ -45,7 +45,7 @@ INLINE moments moments_about(int type, const nest *loops, const void *x, float s
 }
 
 /* Takes each statistic over `reduced`, for every position of `kept`. A task is `chunk` of those. */
-PLAN(normalize_plan, const void *x, *weight, *bias; void *out; float *mean, *variance;
+PLAN(normalize_plan, const void *x, *weight, *bias; void *out; real *mean, *variance;
      int64_t chunk, center; double eps; nest kept, reduced;);
 
 INLINE void normalize_sets(int type, const normalize_plan *p, int64_t task) {
@@ -60,7 +60,7 @@ INLINE void normalize_sets(int type, const normalize_plan *p, int64_t task) {
             variance = moments_about(type, loops, x, mean).second;
         p->mean[row.at[MEAN]] = mean;
         p->variance[row.at[VARIANCE]] = variance;
-        const float scale = 1 / sqrtf((float)variance + (float)p->eps);
+        const real scale = 1 / LIBRARY(sqrt)((real)variance + (real)p->eps);
         FOR_SPANS(s, loops, 0, loops->size, BLOCK)
             rescale(type, loops, &s, x, mean, scale,
                     moved(kept, &row, WEIGHT, p->weight), moved(kept, &row, BIAS, p->bias),

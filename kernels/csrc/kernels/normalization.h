@@ -1,4 +1,4 @@
-/* What the normalisation kernels share. The data has any float type, and the rest is float32. */
+/* What the normalisation kernels share. The data has any float type, and the rest is real. */
 #pragma once
 #include "nest.h"
 
@@ -6,11 +6,15 @@
 enum { X, OUT, WEIGHT, BIAS, MEAN, VARIANCE, TANGENT = BIAS };
 
 /* Runs the statement with the constant `type` that the data is read and written as: its own if
- * `adjacent`, and else FLOAT32, through buffers. */
+ * `adjacent`, and else REAL, through buffers. */
+#if defined(DOUBLE_PRECISION)
+#define WITH_DATA_TYPE(type, loops, adjacent, ...) { const int type = REAL; (void)(adjacent); __VA_ARGS__; }
+#else
 #define WITH_DATA_TYPE(type, loops, adjacent, ...)                                               \
     if ((adjacent) && (loops)->types[X] == BFLOAT16) { const int type = BFLOAT16; __VA_ARGS__; } \
     else if ((adjacent) && (loops)->types[X] == FLOAT16) { const int type = FLOAT16; __VA_ARGS__; } \
-    else { const int type = FLOAT32; __VA_ARGS__; }
+    else { const int type = REAL; __VA_ARGS__; }
+#endif
 
 /* Whether operand `k` lies side by side, and has the type of the input. */
 INLINE int is_adjacent(const nest *loops, int k) {
@@ -19,27 +23,34 @@ INLINE int is_adjacent(const nest *loops, int k) {
 
 /* `fetch`, `place` and `put` for data that is taken as `type`. */
 INLINE const void *fetch_data(int type, const nest *loops, const span *s, int k, const void *base,
-                              float *buffer) {
-    return type == FLOAT32 ? fetch(loops, s, k, base, buffer) : moved(loops, s, k, base);
+                              real *buffer) {
+    return type == REAL ? fetch(loops, s, k, base, buffer) : moved(loops, s, k, base);
 }
 
-INLINE void *place_data(int type, const nest *loops, const span *s, void *base, float *buffer) {
-    return type == FLOAT32 ? place(loops, s, OUT, base, buffer) : moved(loops, s, OUT, base);
+INLINE void *place_data(int type, const nest *loops, const span *s, void *base, real *buffer) {
+    return type == REAL ? place(loops, s, OUT, base, buffer) : moved(loops, s, OUT, base);
 }
 
-INLINE void put_data(int type, const nest *loops, const span *s, void *base, const float *buffer) {
-    if (type == FLOAT32) put(loops, s, OUT, base, buffer);
+INLINE void put_data(int type, const nest *loops, const span *s, void *base, const real *buffer) {
+    if (type == REAL) put(loops, s, OUT, base, buffer);
 }
 
 INLINE floats load_data(int type, const void *from, int64_t i, int64_t n) {
-    if (type == FLOAT32) return load_first((const float *)from + i, n);
-    halves h = load_halves((const uint16_t *)from + i, n);
-    return type == FLOAT16 ? from_float16(h) : from_bfloat16(h);
+#if !defined(DOUBLE_PRECISION)
+    if (type != REAL) {
+        halves h = load_halves((const uint16_t *)from + i, n);
+        return type == FLOAT16 ? from_float16(h) : from_bfloat16(h);
+    }
+#endif
+    return load_first((const real *)from + i, n);
 }
 
 INLINE void store_data(int type, void *to, int64_t i, floats v, int64_t n) {
-    if (type == FLOAT32) return store_first((float *)to + i, v, n);
-    store_halves((uint16_t *)to + i, type == FLOAT16 ? to_float16(v) : to_bfloat16(v), n);
+#if !defined(DOUBLE_PRECISION)
+    if (type != REAL)
+        return store_halves((uint16_t *)to + i, type == FLOAT16 ? to_float16(v) : to_bfloat16(v), n);
+#endif
+    store_first((real *)to + i, v, n);
 }
 
 /* A set that fits the second-level cache is read from memory while the one before it is written. */
@@ -51,5 +62,5 @@ INLINE int64_t next_set(const nest *kept, const nest *reduced, int k) {
 }
 
 INLINE void prefetch_data(int type, const void *from, int64_t i) {
-    prefetch(from, i * (type == FLOAT32 ? 4 : 2));
+    prefetch(from, i * (type == REAL ? (int)sizeof(real) : 2));
 }

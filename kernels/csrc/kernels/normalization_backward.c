@@ -7,8 +7,8 @@
  * With `parameters`, which is how many a weight has, each task has two such runs of `sums` for its
  * part of those gradients. Along the innermost loop they lie side by side, or else they and the
  * weight stay put. */
-PLAN(normalize_jacobian_plan, const void *t, *x; const float *mean, *variance, *weight; void *out;
-     float *sums; int64_t chunk, center, transposed, parameters; double eps; nest kept, reduced;);
+PLAN(normalize_jacobian_plan, const void *t, *x; const real *mean, *variance, *weight; void *out;
+     real *sums; int64_t chunk, center, transposed, parameters; double eps; nest kept, reduced;);
 
 enum { SUMS = VARIANCE };
 
@@ -16,7 +16,7 @@ enum { SUMS = VARIANCE };
 typedef struct {
     const void *x, *t, *weight;
     void *out;
-    float *sums, mean, scale;
+    real *sums, mean, scale;
 } set;
 
 /* Σ g and Σ g·z, with z the standardized input. */
@@ -34,11 +34,11 @@ INLINE void total_span(int type, const normalize_jacobian_plan *p, const set *at
     const void *xs = fetch_data(type, loops, s, X, at->x, input);
     const void *ts = fetch_data(type, loops, s, TANGENT, at->t, tangents);
     const operand w = fetch_operand(loops, s, WEIGHT, at->weight, weights);
-    const float mean = at->mean, scale = at->scale;
+    const real mean = at->mean, scale = at->scale;
     const int spread = p->parameters && loops->strides[0][SUMS];
     floats sum = {0}, products = {0};
     if (spread || (p->transposed && w.mask)) {
-        float *restrict of_weight = at->sums + s->at[SUMS], *restrict of_bias = of_weight + p->parameters;
+        real *restrict of_weight = at->sums + s->at[SUMS], *restrict of_bias = of_weight + p->parameters;
         FOR_VECTORS(i, n, s->length, {
             floats t = load_data(type, ts, i, n), factor = load_operand(w, i, n);
             floats product = t * ((load_data(type, xs, i, n) - mean) * scale);
@@ -85,8 +85,8 @@ INLINE void project_set(int type, const normalize_jacobian_plan *p, const set *a
     const nest *loops = &p->reduced;
     const int transposed = p->transposed;
     const int64_t next_x = next_set(&p->kept, loops, X), next_t = next_set(&p->kept, loops, TANGENT);
-    const float mean = at->mean, scale = at->scale;
-    const float shift = p->center ? found.plain / loops->size : 0, slope = found.weighted / loops->size;
+    const real mean = at->mean, scale = at->scale;
+    const real shift = p->center ? found.plain / loops->size : 0, slope = found.weighted / loops->size;
     FOR_SPANS(s, loops, 0, loops->size, BLOCK) {
         const void *xs = fetch_data(type, loops, &s, X, at->x, input);
         const void *ts = fetch_data(type, loops, &s, TANGENT, at->t, tangents);
@@ -107,19 +107,19 @@ INLINE void project_set(int type, const normalize_jacobian_plan *p, const set *a
 KERNEL(normalize_jacobian, normalize_jacobian_plan) {
     const nest *kept = &p->kept, *loops = &p->reduced;
     const int adjacent = is_adjacent(loops, X) && is_adjacent(loops, TANGENT) && is_adjacent(loops, OUT);
-    float *sums = p->sums + 2 * task * p->parameters;
+    real *sums = p->sums + 2 * task * p->parameters;
     fill_floats(sums, 0, 2 * p->parameters);
     FOR_SPANS(row, kept, task * p->chunk, p->chunk, 1) {
         const set at = {
             moved(kept, &row, X, p->x), moved(kept, &row, TANGENT, p->t),
             moved(kept, &row, WEIGHT, p->weight), moved(kept, &row, OUT, p->out), sums + row.at[SUMS],
-            p->mean[row.at[MEAN]], 1 / sqrtf(p->variance[row.at[MEAN]] + (float)p->eps)};
+            p->mean[row.at[MEAN]], 1 / LIBRARY(sqrt)(p->variance[row.at[MEAN]] + (real)p->eps)};
         WITH_DATA_TYPE(type, loops, adjacent, project_set(type, p, &at, total_set(type, p, &at)))
     }
 }
 
 /* Adds up the `parts` pairs of runs that `normalize_jacobian` left. A task is BLOCK parameters. */
-PLAN(parts_plan, const float *sums; float *of_weight, *of_bias; int64_t parts, parameters;);
+PLAN(parts_plan, const real *sums; real *of_weight, *of_bias; int64_t parts, parameters;);
 
 KERNEL(add_parts, parts_plan) {
     const int64_t first = task * BLOCK, count = least(BLOCK, p->parameters - first);
@@ -129,22 +129,22 @@ KERNEL(add_parts, parts_plan) {
         for (int64_t part = 0; part < p->parts; part++)
             for (int64_t i = 0; i < count; i++)
                 total[i] += p->sums[(2 * part + half) * p->parameters + first + i];
-        float *out = half ? p->of_bias : p->of_weight;
+        real *out = half ? p->of_bias : p->of_weight;
         for (int64_t i = 0; i < count; i++) out[first + i] = total[i];
     }
 }
 
 /* Sums over `reduced` for every position of `kept`, into two results that are laid out as OUT.
  * Vectors run along `kept` with `columns`, else along `reduced`. A task is `chunk` positions. */
-PLAN(standardize_transpose_plan, const void *t, *x; const float *mean, *variance;
-     float *weighted, *plain; int64_t chunk, columns; double eps; nest kept, reduced;);
+PLAN(standardize_transpose_plan, const void *t, *x; const real *mean, *variance;
+     real *weighted, *plain; int64_t chunk, columns; double eps; nest kept, reduced;);
 
-/* How many spans a float32 partial sum takes before it moves to a double. */
+/* How many spans a partial sum takes before it moves to a double. */
 #define PARTIAL_SPANS 64
 
 /* 1 / sqrt(variance + eps) over one span. */
-INLINE operand fetch_scale(const nest *loops, const span *s, const void *base, float eps,
-                           float *buffer) {
+INLINE operand fetch_scale(const nest *loops, const span *s, const void *base, real eps,
+                           real *buffer) {
     operand variance = fetch_operand(loops, s, VARIANCE, base, buffer);
     FOR_VECTORS(i, n, variance.mask ? s->length : LANES,
                 store(buffer + i, 1 / square_root(load_operand(variance, i, n) + eps)));
@@ -153,14 +153,14 @@ INLINE operand fetch_scale(const nest *loops, const span *s, const void *base, f
 
 /* Adds the terms of span `s` of `loops`, moved by span `by` of `outer`. Vector i goes to i & mask. */
 INLINE void add_terms(const standardize_transpose_plan *p, const nest *loops, const span *s,
-                      const nest *outer, const span *by, float *restrict weighted,
-                      float *restrict plain, const int64_t mask) {
+                      const nest *outer, const span *by, real *restrict weighted,
+                      real *restrict plain, const int64_t mask) {
     BUFFER(input);
     BUFFER(tangents);
     BUFFER(means);
     BUFFER(scales);
-    const float *xs = fetch(loops, s, X, moved(outer, by, X, p->x), input);
-    const float *ts = fetch(loops, s, TANGENT, moved(outer, by, TANGENT, p->t), tangents);
+    const real *xs = fetch(loops, s, X, moved(outer, by, X, p->x), input);
+    const real *ts = fetch(loops, s, TANGENT, moved(outer, by, TANGENT, p->t), tangents);
     operand mean = fetch_operand(loops, s, MEAN, moved(outer, by, MEAN, p->mean), means);
     operand scale = fetch_scale(loops, s, moved(outer, by, VARIANCE, p->variance), p->eps, scales);
     FOR_VECTORS(i, n, s->length, {
@@ -190,7 +190,7 @@ static void sum_columns(const standardize_transpose_plan *p, const span *s) {
 static void sum_row(const standardize_transpose_plan *p, const span *row) {
     double totals[2] = {0};
     FOR_SPANS(s, &p->reduced, 0, p->reduced.size, BLOCK) {
-        float weighted[LANES] = {0}, plain[LANES] = {0};
+        real weighted[LANES] = {0}, plain[LANES] = {0};
         add_terms(p, &p->reduced, &s, &p->kept, row, weighted, plain, 0);
         totals[0] += fold_lanes(load(weighted), plus), totals[1] += fold_lanes(load(plain), plus);
     }

@@ -1,8 +1,22 @@
-/* Powers of float32 with one exponent for all elements, worked out in double where that matters.
- * Special values follow C's `powf`. */
+/* Powers with one exponent for all elements. Special values follow C's `pow`. */
 #include "term.h"
 #include "vector_math.h"
 
+#if defined(DOUBLE_PRECISION)
+INLINE floats cube(floats x) { return x * x * x; }
+
+/* No wider type is at hand, so these are NumPy's. */
+static void other_powers(const term_call *call, double exponent) {
+    const value x = call->operands[0];
+    const intptr_t count = call->length, steps[] = {x.mask & sizeof(double), 0, sizeof(double)};
+    for (int64_t row = 0; row < call->rows; row++) {
+        char *operands[] = {(char *)(x.floats + row * x.pitch), (char *)&exponent,
+                            (char *)(call->to + row * call->pitch)};
+        call->borrowed->loop(operands, &count, steps, call->borrowed->data);
+    }
+}
+#else
+/* Floats' powers are worked out in double where that matters. */
 #define WIDE(x) __builtin_convertvector(x, doubles)
 #define NARROW(x) __builtin_convertvector(x, floats)
 
@@ -43,14 +57,19 @@ INLINE floats library_power(floats x, float exponent) {
     return x;
 }
 
-TERM_FUNCTION(pow) {
-    const float exponent = call->operands[1].floats[0];
+static void other_powers(const term_call *call, float exponent) {
     const int is_whole = exponent == rintf(exponent), is_odd = exponent / 2 != rintf(exponent / 2);
+    if (is_whole && fabsf(exponent) <= 64) EVALUATE(whole_power(a, (int)exponent));
+    else if (isfinite(exponent)) EVALUATE(any_power(a, exponent, is_whole, is_odd));
+    else EVALUATE(library_power(a, exponent));
+}
+#endif
+
+TERM_FUNCTION(pow) {
+    const real exponent = call->operands[1].floats[0];
     if (exponent == 2) EVALUATE(a * a);
     else if (exponent == 3) EVALUATE(cube(a));
     else if (exponent == -1) EVALUATE(1 / a);
-    else if (exponent == 0.5f) EVALUATE(choose(a == -INFINITY, -a, square_root(a) + 0));
-    else if (is_whole && fabsf(exponent) <= 64) EVALUATE(whole_power(a, (int)exponent));
-    else if (isfinite(exponent)) EVALUATE(any_power(a, exponent, is_whole, is_odd));
-    else EVALUATE(library_power(a, exponent));
+    else if (exponent == 0.5) EVALUATE(choose(a == -INFINITY, -a, square_root(a) + 0));
+    else other_powers(call, exponent);
 }

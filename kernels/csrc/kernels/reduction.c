@@ -15,11 +15,24 @@ PLAN(reduce_plan, formula terms; int64_t out, ahead, chunk, part, part_stride; d
 
 typedef floats (*combiner)(floats, floats);
 
-/* How many rows a float32 partial result takes before it moves to the total. */
+/* How many rows a partial result takes before it moves to the total. */
 #define ROWS 64
 
-INLINE double combined(double total, float part, combiner combine) {
-    return combine == plus ? total + part : combine(splat((float)total), splat(part))[0];
+/* A total is more precise than its parts, so that long sums do not drift. For doubles that takes
+ * Kahan's summation, in which an infinite sum has lost nothing. */
+typedef struct {
+    double value;
+    BY_PRECISION(, double lost;)
+} total;
+
+INLINE total combined(total t, real part, combiner combine) {
+    if (combine != plus) return (total){combine(splat((real)t.value), splat(part))[0]};
+#if defined(DOUBLE_PRECISION)
+    const double term = part - t.lost, sum = t.value + term;
+    return (total){sum, isfinite(sum) ? sum - t.value - term : 0};
+#else
+    return (total){t.value + part};
+#endif
 }
 
 /* The formula's values that are at hand. */
@@ -29,7 +42,7 @@ typedef struct {
 } lookahead;
 
 /* The elements in span `s` of `loops`, moved by span `by` of `outer`. */
-INLINE const float *elements(const reduce_plan *p, const nest *loops, const span *s,
+INLINE const real *elements(const reduce_plan *p, const nest *loops, const span *s,
                              const nest *outer, const span *by, lookahead *w) {
     if (!has_terms(&p->terms))
         return fetch(loops, s, X, moved(outer, by, X, p->terms.arrays[0]), w->values);
@@ -43,18 +56,18 @@ INLINE const float *elements(const reduce_plan *p, const nest *loops, const span
 }
 
 /* With `columns`, neighbouring results share a vector; else the elements of one result do. */
-INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, float identity, int columns) {
+INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real identity, int columns) {
     lookahead input;
     input.begin = input.end = 0;
     BUFFER(partial);
-    double totals[BLOCK];
+    total totals[BLOCK];
     int64_t chunks = ceil_div(p->kept.size, p->chunk), part = task / chunks;
     FOR_SPANS(kept, &p->kept, task % chunks * p->chunk, p->chunk, columns ? BLOCK : 1) {
-        for (int64_t i = 0; i < kept.length; i++) totals[i] = identity;
+        for (int64_t i = 0; i < (columns ? kept.length : 1); i++) totals[i] = (total){identity};
         int64_t rows = 0;
         FOR_SPANS(s, &p->reduced, part * p->part, p->part, columns ? 1 : BLOCK) {
             if (columns) {
-                const float *from = elements(p, &p->kept, &kept, &p->reduced, &s, &input);
+                const real *from = elements(p, &p->kept, &kept, &p->reduced, &s, &input);
                 FOR_VECTORS(i, n, kept.length, {
                     floats v = load_first(from + i, n);
                     store(partial + i, rows ? combine(load(partial + i), v) : v);
@@ -63,7 +76,7 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, float i
                 for (int64_t i = rows = 0; i < kept.length; i++)
                     totals[i] = combined(totals[i], partial[i], combine);
             } else {
-                const float *from = elements(p, &p->reduced, &s, &p->kept, &kept, &input);
+                const real *from = elements(p, &p->reduced, &s, &p->kept, &kept, &input);
                 floats result = splat(identity), other = result; /* two in turn hide the latency */
                 FOR_VECTORS(i, n, s.length, {
                     floats next = combine(other, padded(load_first(from + i, n), n, identity));
@@ -73,7 +86,7 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, float i
                 totals[0] = combined(totals[0], fold_lanes(combine(result, other), combine), combine);
             }
         }
-        for (int64_t i = 0; i < kept.length; i++) partial[i] = (float)(totals[i] / p->divisor);
+        for (int64_t i = 0; i < kept.length; i++) partial[i] = (real)(totals[i].value / p->divisor);
         scatter_floats(partial, p->terms.arrays[p->out], p->kept.types[OUT],
                        kept.at[OUT] + part * p->part_stride, p->kept.strides[0][OUT], kept.length);
     }

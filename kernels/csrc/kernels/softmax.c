@@ -1,33 +1,33 @@
-/* Softmax, or its logarithm, along the middle axis of a contiguous (outer, length, inner) float32
+/* Softmax, or its logarithm, along the middle axis of a contiguous (outer, length, inner)
  * array. A line with NaN or +inf, or all -inf, gives NaN. */
 #include "vector_math.h"
 
-PLAN(softmax_plan, const float *x; float *out; int64_t outer, length, inner, chunk, log;);
+PLAN(softmax_plan, const real *x; real *out; int64_t outer, length, inner, chunk, log;);
 
-/* How many terms a float32 partial sum takes before it moves to a longer total. */
+/* How many terms a partial sum takes before it moves to the total. */
 #define TERMS 256
 
 /* For inner == 1. A task is `chunk` rows. */
 KERNEL(softmax_rows, softmax_plan) {
     const int64_t length = p->length;
     FOR_SHARE(row, p->chunk, p->outer) {
-        const float *x = p->x + row * length;
-        float *out = p->out + row * length;
+        const real *x = p->x + row * length;
+        real *out = p->out + row * length;
         floats tops = splat(-INFINITY);
         FOR_VECTORS(i, n, length, tops = above(padded(load_first(x + i, n), n, -INFINITY), tops));
-        float top = fold_lanes(tops, above);
+        real top = fold_lanes(tops, above);
         double total = 0;
         for (int64_t start = 0; start < length; start += TERMS * LANES) {
             floats sum = {0};
             FOR_VECTORS(i, n, least(length - start, TERMS * LANES), {
-                prefetch(x, 4 * (length + start + i)); /* the next row */
+                prefetch(x, sizeof(real) * (length + start + i)); /* the next row */
                 floats weight = exponential(padded(load_first(x + start + i, n) - top, n, 0));
                 store_first(out + start + i, weight, n);
                 sum += padded(weight, n, 0);
             });
             total += fold_lanes(sum, plus);
         }
-        float shift = p->log ? logf((float)total) : 0, scale = (float)(1 / total);
+        real shift = p->log ? LIBRARY(log)((real)total) : 0, scale = (real)(1 / total);
         if (p->log) FOR_VECTORS(i, n, length, store_first(out + i, load_first(x + i, n) - top - shift, n));
         else FOR_VECTORS(i, n, length, store_first(out + i, load_first(out + i, n) * scale, n));
     }
@@ -62,7 +62,7 @@ KERNEL(softmax_columns, softmax_plan) {
             });
         for (int v = 0; v * LANES < width; v++) {
             if (!p->log) sum[v] = 1 / sum[v];
-            else for (int lane = 0; lane < LANES; lane++) sum[v][lane] = logf(sum[v][lane]);
+            else for (int lane = 0; lane < LANES; lane++) sum[v][lane] = LIBRARY(log)(sum[v][lane]);
         }
         for (int64_t at = start; at < end; at += inner)
             FOR_VECTORS(i, n, width, {
@@ -75,7 +75,7 @@ KERNEL(softmax_columns, softmax_plan) {
 }
 
 /* The Jacobian at the result `y`, times `t`. Tasks are as above. */
-PLAN(softmax_jacobian_plan, const float *t, *y; float *out; int64_t outer, length, inner, chunk, form;);
+PLAN(softmax_jacobian_plan, const real *t, *y; real *out; int64_t outer, length, inner, chunk, form;);
 
 /* In the order of `SoftmaxForm`. */
 enum { PLAIN, LOG, LOG_TRANSPOSED };
@@ -103,7 +103,7 @@ INLINE void jacobian_row(const softmax_jacobian_plan *p, int64_t row, const int 
         total += fold_lanes(sum, plus);
     }
     FOR_VECTORS(i, n, p->length, {
-        prefetch(p->t, 4 * (end + i)), prefetch(p->y, 4 * (end + i));
+        prefetch(p->t, sizeof(real) * (end + i)), prefetch(p->y, sizeof(real) * (end + i));
         jacobian_result(p, first + i, n, splat(total), form);
     });
 }

@@ -1,16 +1,21 @@
-/* Special and trigonometric functions, in float32. */
+/* Special and trigonometric functions. */
 #include "term.h"
 #include "vector_math.h"
 
+INLINE floats complementary_error(floats x) {
+    floats tail = error_tail(x);
+    return choose(x == 0, splat(1), choose(x < 0, 2 - tail, tail));
+}
+
 TERM(erf, error_function(a))
-TERM(erfc, 2 * normal_cdf(a * (float)-M_SQRT2))
+TERM(erfc, complementary_error(a))
 TERM(copysign, with_sign_of(b, magnitude(a)))
 TERM(sin, sine(a))
 TERM(cos, cosine(a))
 
 INLINE floats exponential_minus_one(floats x) {
-    floats near = negative_expm1(below(splat(20), x));
-    return choose(x == 0, x, choose(x > 20, exponential(x), near));
+    floats near = negative_expm1(below(splat(DWARFING), x));
+    return choose(x == 0, x, choose(x > DWARFING, exponential(x), near));
 }
 
 INLINE floats logarithm_of_one_plus(floats x) {
@@ -23,8 +28,12 @@ TERM(expm1, exponential_minus_one(a))
 TERM(log1p, logarithm_of_one_plus(a))
 
 INLINE floats hypotenuse(floats a, floats b) {
-    floats longer = maximum(a, b), ratio = minimum(a, b) / longer;
-    floats result = choose(longer == 0, longer, longer * square_root(multiply_add(ratio, ratio, splat(1))));
+    /* A power of two keeps the squares in range. */
+    const real far = BY_PRECISION(0x1p50, 0x1p500), shift = BY_PRECISION(0x1p90, 0x1p600);
+    ints large = above(a, b) > far, small = above(a, b) < 1 / far;
+    floats scale = choose(large, splat(1 / shift), choose(small, splat(shift), splat(1)));
+    floats back = choose(large, splat(shift), choose(small, splat(1 / shift), splat(1)));
+    floats x = a * scale, y = b * scale, result = back * square_root(x * x + y * y);
     return choose((a == INFINITY) | (b == INFINITY), splat(INFINITY), result);
 }
 

@@ -12,8 +12,8 @@ import numpy as np
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, ceil_div, launch
-from opwire_kernels.cpu.nests import memory_order
+from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch
+from opwire_kernels.cpu.nests import in_precision, lanes_of, memory_order
 from opwire_kernels.cpu.staging import staged, wide_in_order
 from opwire_kernels.table import Plan
 
@@ -28,7 +28,7 @@ class Columns:
     def __init__(self, x: Layout, axes: Shape, row_axes: list[int]) -> None:
         self._order = memory_order(x)
         before = self._order[: self._order.index(row_axes[0])]
-        self._axes = axes
+        self._axes, self._wide = axes, dtypes.accumulator(x.dtype)
         self._rows = math.prod(x.shape[axis] for axis in row_axes)
         self._samples = math.prod(x.shape[axis] for axis in before)
         self._width = x.size // self._rows // self._samples
@@ -43,16 +43,16 @@ class Columns:
         self._parts = ceil_div(self._rows, part)
         sizes = {"rows": self._rows, "width": self._width, "part": part, "parts": self._parts}
         work = (self._samples * self._parts, x.size)
-        self._sums = [launch("column_sums", *work, squares=n, **sizes) for n in (0, 1)]
+        sums, affine = (in_precision(name, x.dtype) for name in ("column_sums", "column_affine"))
+        self._sums = [launch(sums, *work, squares=n, **sizes) for n in (0, 1)]
         sizes["samples"] = self._samples
-        self._affine = [launch("column_affine", *work, adds=n, **sizes) for n in (0, 1)]
-        self._temporaries = (16 * self._parts + 96) * self._samples * self._width
+        self._affine = [launch(affine, *work, adds=n, **sizes) for n in (0, 1)]
+        per_column = 16 * self._parts + 24 * self._wide.itemsize
+        self._temporaries = per_column * self._samples * self._width
 
     @classmethod
     def of(cls, x: Layout, axes: Shape, parameters: Sequence[Layout]) -> "Columns | None":
         """None unless `x` has many rows, which the parameters do not span, and wide ones."""
-        if dtypes.accumulator(x.dtype) is not dtypes.float32:
-            return None
         shapes = [(1,) * (x.ndim - each.ndim) + each.shape for each in parameters]
         order = [axis for axis in memory_order(x) if x.shape[axis] > 1]
         runs = groupby(order, lambda a: a in axes and all(shape[a] == 1 for shape in shapes))
@@ -62,7 +62,7 @@ class Columns:
         inner = order[order.index(row_axes[-1]) + 1 :]
         columns = cls(x, axes, row_axes)
         has_kept = any(axis not in axes for axis in inner)
-        fits = has_kept and columns._width >= LANES and columns._rows >= _LEAST_ROWS
+        fits = has_kept and columns._width >= lanes_of(x.dtype) and columns._rows >= _LEAST_ROWS
         return columns if fits else None
 
     def normalize(self, *operands: Layout, eps: float, center: bool) -> Plan:
@@ -139,7 +139,7 @@ class Columns:
         return staged(plan._replace(temporaries=self._temporaries), operands, planned)
 
     def _tables(self, *values: Array | float) -> Array:
-        tables = np.empty((len(values), *self._lying), np.float32)
+        tables = np.empty((len(values), *self._lying), self._wide)
         for table, value in zip(tables, values, strict=True):
             table.transpose(self._restore)[...] = value
         return tables

@@ -6,6 +6,7 @@ from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout
 from opwire_kernels.cpu.formulas import compile_formula
 from opwire_kernels.cpu.native import launch, share
+from opwire_kernels.cpu.nests import in_precision
 from opwire_kernels.cpu.terms import MAPPED, is_mapped
 from opwire_kernels.fusion import Fusion, Term
 from opwire_kernels.table import Plan, tuned
@@ -17,7 +18,8 @@ def plan_map(fusion: Fusion) -> Plan | None:
         return None
     size = fusion.result.size
     chunk, tasks = share(size, formula.cost, multiple=64)
-    return Plan(launch("map", tasks, size * formula.cost, terms=formula, chunk=chunk))
+    kernel = in_precision("map", formula.precision)
+    return Plan(launch(kernel, tasks, size * formula.cost, terms=formula, chunk=chunk))
 
 
 def _plan_alone(primitive: Primitive, *inputs: Layout, out: Layout, **attrs: object) -> Plan | None:

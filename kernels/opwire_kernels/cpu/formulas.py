@@ -9,23 +9,24 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape, merge_axes
-from opwire_kernels.cpu.native import FORMULA_ARRAYS, NEST_RANK, TERMS, Formula
-from opwire_kernels.cpu.nests import ELEMENT_TYPES, memory_order, zero_padded
+from opwire_kernels.cpu.native import FORMULA_ARRAYS, NEST_RANK, TERMS, Formula, ufunc_loop
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision, memory_order, zero_padded
 from opwire_kernels.cpu.terms import CONVERSIONS, cost_of
 from opwire_kernels.fusion import Fusion
 
 # As in the C.
-_MOST_REGISTERS, _REGISTER_FLOATS, _TILE = 64, 12288, -1
-_TERM_OPERANDS, _BLOCK, _GAP = 4, 1024, 16
+_MOST_REGISTERS, _REGISTER_BYTES, _TILE = 64, 49152, -1
+_TERM_OPERANDS, _BLOCK_BYTES, _GAP = 4, 4096, 16
 # A result this large would be gone from the cache before it was read, so it is written past it.
 _STREAMING_BYTES = 32 * 2**20
-# Its blocks are short, so that loads and stores overlap the arithmetic. Both count floats.
-_STREAMING_BLOCK, _PREFETCH = 512, 1024
+# Its blocks are short, so that loads and stores overlap the arithmetic.
+_STREAMING_BLOCK_BYTES, _PREFETCH_BYTES = 2048, 4096
 # The rows of blocks that gain by being tall.
 _NARROW = 64
 
 _ROUNDINGS = {dtypes.float16: "as_float16", dtypes.bfloat16: "as_bfloat16"}
 _LOAD = "load"
+_BORROWED_LOOPS = {"pow_float64": ufunc_loop(np.pow, np.pow.types.index("dd->d"))}
 
 NO_FORMULA = Formula(np.zeros(8 + NEST_RANK, np.int64), 0, 0)
 
@@ -37,8 +38,17 @@ class _Step(NamedTuple):
     parameter: float = 0.0
 
 
+def _precision(fusion: Fusion) -> DType | None:
+    """The dtype that the terms work in. None if they differ, since each must round as if alone."""
+    values = [x.dtype for x in fusion.inputs] + [term.dtype for term in fusion.terms]
+    wide = {dtypes.float64 in (term.dtype, values[term.operands[-1]]) for term in fusion.terms}
+    return None if len(wide) > 1 else dtypes.float64 if True in wide else dtypes.float32
+
+
 def compile_formula(fusion: Fusion) -> Formula | None:
     """Its arrays are the inputs but for the head's result, then the output if there is no head."""
+    if (real := _precision(fusion)) is None:
+        return None
     result, headed = fusion.result, fusion.head is not None
     operands = fusion.inputs[1:] if headed else (*fusion.inputs, result)
     order = memory_order(result)
@@ -53,21 +63,24 @@ def compile_formula(fusion: Fusion) -> Formula | None:
 
     streams = result.nbytes >= _STREAMING_BYTES and not headed
     narrow = not headed and _gains_by_height(fusion, loops)
-    longest = _STREAMING_BLOCK if streams and not narrow else _BLOCK
-    block = min(longest, (_REGISTER_FLOATS // count - _GAP) // _NARROW * _NARROW)
+    longest = _STREAMING_BLOCK_BYTES if streams and not narrow else _BLOCK_BYTES
+    room = _REGISTER_BYTES // real.itemsize // count - _GAP
+    block = min(longest // real.itemsize, room // _NARROW * _NARROW)
     words = [len(loops), result.size, *zero_padded([extent for extent, _ in loops], NEST_RANK)]
-    words += [block, _NARROW if narrow else block, _PREFETCH * streams, streams]
-    words += [len(operands), len(steps)]
+    prefetch = _PREFETCH_BYTES // real.itemsize * streams
+    words += [block, _NARROW if narrow else block, prefetch, streams, len(operands), len(steps)]
     for number, x in enumerate(operands):
         strides = [loop[number] for _, loop in loops]
-        words += [ELEMENT_TYPES[x.dtype], *zero_padded(strides, NEST_RANK)]
+        words += [ALL_ELEMENT_TYPES[x.dtype], *zero_padded(strides, NEST_RANK)]
     for (function, sources, parameter), register in zip(steps, registers, strict=True):
         places = sources if function == _LOAD else [registers[source] for source in sources]
-        words += [0 if function == _LOAD else TERMS[function], register, len(places)]
+        name = in_precision(function, real)
+        words += [0 if function == _LOAD else TERMS[name], register, len(places)]
         words += zero_padded(places, _TERM_OPERANDS)
         words += struct.unpack("q", struct.pack("d", parameter))
+        words += _BORROWED_LOOPS.get(name, (0, 0))
     cost = sum(cost_of(step.function) for step in steps if step.function != _LOAD)
-    return Formula(np.array(words, np.int64), len(operands), cost)
+    return Formula(np.array(words, np.int64), len(operands), cost * real.itemsize // 4, real)
 
 
 def _gains_by_height(fusion: Fusion, loops: list[tuple[int, Shape]]) -> bool:

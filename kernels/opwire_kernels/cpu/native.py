@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opwire.prims import dtypes
+from opwire.prims.dtypes import DType
 from opwire_kernels.arrays import Array
 from opwire_kernels.host import usable_cpus
 from opwire_kernels.table import note_table
@@ -53,6 +55,8 @@ class Formula(NamedTuple):
     arrays: int
     # Its work for each element.
     cost: int
+    # What it works in, as the kernel that runs it must.
+    precision: DType = dtypes.float32
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

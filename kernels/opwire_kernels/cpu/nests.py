@@ -7,7 +7,7 @@ from typing import NamedTuple
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, merge_axes
-from opwire_kernels.cpu.native import NEST_OPERANDS, NEST_RANK
+from opwire_kernels.cpu.native import LANES, NEST_OPERANDS, NEST_RANK
 
 # The dtypes that a nest reads and writes as floats with no loss.
 NEST_DTYPES = (dtypes.float32, dtypes.float16, dtypes.bfloat16)
@@ -19,6 +19,8 @@ ELEMENT_TYPES = {
     )
 }
 ELEMENT_TYPES[dtypes.bool_] = ELEMENT_TYPES[dtypes.uint8]
+# With the one that only the kernels for doubles take.
+ALL_ELEMENT_TYPES = {**ELEMENT_TYPES, dtypes.float64: max(ELEMENT_TYPES.values()) + 1}
 # A loop shorter than this costs more to start than to run.
 SHORT = 8
 
@@ -28,6 +30,16 @@ class Nest(NamedTuple):
     loops: list[tuple[int, Shape]]
     size: int
     packed: list[int]
+
+
+def in_precision(name: str, dtype: DType) -> str:
+    """The name of a kernel or term that is built in both precisions, for data of `dtype`."""
+    return f"{name}_float64" if dtype is dtypes.float64 else name
+
+
+def lanes_of(dtype: DType) -> int:
+    """How many elements such a kernel has in a vector."""
+    return LANES // 2 if dtype is dtypes.float64 else LANES
 
 
 def nest(
@@ -50,7 +62,7 @@ def nest_of_loops(loops: list[tuple[int, Shape]], operands: Sequence[DType]) -> 
     packed = [len(loops), size, *zero_padded([extent for extent, _ in loops], NEST_RANK)]
     steps = [step for _, loop in loops for step in zero_padded(loop, NEST_OPERANDS)]
     packed += zero_padded(steps, NEST_RANK * NEST_OPERANDS)
-    types = [ELEMENT_TYPES.get(dtype, 0) for dtype in operands]
+    types = [ALL_ELEMENT_TYPES.get(dtype, 0) for dtype in operands]
     return Nest(loops, size, packed + zero_padded(types, NEST_OPERANDS))
 
 

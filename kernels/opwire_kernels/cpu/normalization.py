@@ -3,24 +3,23 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 from opwire import prims
-from opwire.prims import dtypes
 from opwire.prims.core import broadcast_shapes
 from opwire.prims.layout import Layout, Shape, dense
 from opwire.prims.normalization import SoftmaxForm
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.columns import Columns
 from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
-from opwire_kernels.cpu.nests import NEST_DTYPES, Nest, memory_order, nest
+from opwire_kernels.cpu.nests import Nest, in_precision, lanes_of, memory_order, nest
 from opwire_kernels.cpu.staging import plain, staged, wide_in_order
 from opwire_kernels.table import Plan, plan_call, tuned
 
 # As in csrc/kernels/softmax.c.
-_STRIP = 16 * LANES
+_STRIP_VECTORS = 16
 # Reading in runs shorter than this costs more than a transposition does.
 _LEAST_RUN = 64
 # As in csrc/nest.h.
 _BLOCK = 1024
-# How many sets add to one float32 part of a parameter's gradient.
+# How many sets add to one part of a parameter's gradient.
 _MOST_TERMS = 256
 
 
@@ -29,7 +28,7 @@ def _kept_and_reduced(operands: Sequence[Layout], axes: Shape) -> tuple[Nest, Ne
     x, order = operands[0], memory_order(operands[0])
     kept = nest(x.shape, operands, (axis for axis in order if axis not in axes))
     reduced = nest(x.shape, operands, (axis for axis in order if axis in axes))
-    return (kept, reduced) if x.dtype in NEST_DTYPES and kept and reduced else None
+    return (kept, reduced) if kept and reduced else None
 
 
 def _in_long_runs(operands: Sequence[Layout], axes: Shape) -> list[Layout]:
@@ -63,7 +62,7 @@ def _normalize(
     source, result = _in_long_runs((x, out[0]), axes)
     if not (loops := _kept_and_reduced((source, result, weight, bias, *out[1:]), axes)):
         return None
-    plan = _by_sets("normalize", *loops, center=center, eps=eps)
+    plan = _by_sets(in_precision("normalize", x.dtype), *loops, center=center, eps=eps)
     return staged(plan, (x, weight, bias, out[0]), (source, weight, bias, result))
 
 
@@ -82,10 +81,11 @@ def _normalize_jacobian(
     if columns := Columns.of(x, axes, (weight,)):
         return columns.jacobian(t, x, mean, variance, weight, out, **fields)
     actual = (t, x, mean, variance, weight, out)
-    planned, loops = _jacobian_loops(actual, axes, dense(dtypes.float32, ()))
+    planned, loops = _jacobian_loops(actual, axes, dense(weight.dtype, ()))
     if not loops:
         return None
-    project = _by_sets("normalize_jacobian", *loops, parameters=0, **fields).run
+    kernel = in_precision("normalize_jacobian", x.dtype)
+    project = _by_sets(kernel, *loops, parameters=0, **fields).run
     # With no parameters there are no sums, so any array stands for them.
     return staged(Plan(lambda *inputs, out: project(*inputs, out, out)), actual, planned)
 
@@ -127,9 +127,10 @@ def _normalize_backward(
     chunk = ceil_div(kept.size, max(tasks, ceil_div(repeats, _MOST_TERMS)))
     parts = ceil_div(kept.size, chunk)
     fields |= {"chunk": chunk, "transposed": True, "kept": kept.packed, "reduced": reduced.packed}
-    project = launch("normalize_jacobian", parts, 3 * x.size, parameters=sums.size, **fields)
+    kernel = in_precision("normalize_jacobian", x.dtype)
+    project = launch(kernel, parts, 3 * x.size, parameters=sums.size, **fields)
     work = (ceil_div(sums.size, _BLOCK), parts * sums.size)
-    add_parts = launch("add_parts", *work, parts=parts, parameters=sums.size)
+    add_parts = launch(in_precision("add_parts", x.dtype), *work, parts=parts, parameters=sums.size)
 
     def run(*arrays: Array, out: tuple[Array, Array, Array], scratch: Array) -> None:
         project(*arrays, out[0], scratch)
@@ -180,7 +181,8 @@ def _standardize_transpose(
     columns = width > 1 and (abs(kept_step) < abs(reduced_step) or length == 1)
     # Wide strips of columns keep the reads long.
     multiple = ceil_div(loops[0].size, THREADS * LANES) * LANES if columns else 1
-    return _by_sets("standardize_transpose", *loops, multiple, columns=columns, eps=eps)
+    kernel = in_precision("standardize_transpose", x.dtype)
+    return _by_sets(kernel, *loops, multiple, columns=columns, eps=eps)
 
 
 def _lines(out: Layout, axis: int) -> tuple[int, dict[str, int]]:
@@ -188,7 +190,8 @@ def _lines(out: Layout, axis: int) -> tuple[int, dict[str, int]]:
     order = memory_order(out)
     x, axis = out.permuted(order), order.index(axis)
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    chunk, tasks = share(outer * ceil_div(inner, _STRIP), 4 * length * min(inner, _STRIP))
+    strip = _STRIP_VECTORS * lanes_of(out.dtype)
+    chunk, tasks = share(outer * ceil_div(inner, strip), 4 * length * min(inner, strip))
     return tasks, {"outer": outer, "length": length, "inner": inner, "chunk": chunk}
 
 
@@ -198,22 +201,16 @@ def _staged_as_output(plan: Plan, *operands: Layout) -> Plan:
 
 
 @tuned(prims.softmax)
-def _softmax(x: Layout, *, out: Layout, axis: int, log: bool) -> Plan | None:
-    if dtypes.accumulator(x.dtype) is not dtypes.float32:
-        return None
+def _softmax(x: Layout, *, out: Layout, axis: int, log: bool) -> Plan:
     tasks, sizes = _lines(out, axis)
     kernel = "softmax_rows" if sizes["inner"] == 1 else "softmax_columns"
-    run = launch(kernel, tasks, 4 * x.size, log=log, **sizes)
+    run = launch(in_precision(kernel, x.dtype), tasks, 4 * x.size, log=log, **sizes)
     return _staged_as_output(Plan(run), x, out)
 
 
 @tuned(prims.softmax_jacobian)
-def _softmax_jacobian(
-    t: Layout, y: Layout, *, out: Layout, axis: int, form: SoftmaxForm
-) -> Plan | None:
-    if dtypes.accumulator(y.dtype) is not dtypes.float32:
-        return None
+def _softmax_jacobian(t: Layout, y: Layout, *, out: Layout, axis: int, form: SoftmaxForm) -> Plan:
     tasks, sizes = _lines(out, axis)
     number = get_args(SoftmaxForm).index(form)
-    run = launch("softmax_jacobian", tasks, 4 * y.size, form=number, **sizes)
+    run = launch(in_precision("softmax_jacobian", y.dtype), tasks, 4 * y.size, form=number, **sizes)
     return _staged_as_output(Plan(run), t, y, out)

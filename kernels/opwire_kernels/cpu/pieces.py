@@ -29,16 +29,12 @@ WORKERS = min(THREADS, 8)
 # A cut leaves runs of at least this many elements, so that NumPy's inner loops stay long.
 _LEAST_RUN = 512
 
-_BY_ELEMENT = (
-    *prims.ELEMENTWISE, prims.where, prims.copy, prims.cast, prims.saturate, prims.leaky_relu,
-    prims.elu, prims.activation_jacobian, prims.standardize,
-)  # fmt: skip
+_BY_ELEMENT = (*prims.ELEMENTWISE, prims.where, prims.copy, prims.cast, prims.saturate)
 # These work along their `axis` or `axes`, and their first input has the whole shape.
 _BY_LANE = (
     prims.reduce_sum, prims.reduce_mean, prims.reduce_prod, prims.reduce_max, prims.reduce_min,
     prims.reduce_all, prims.reduce_any, prims.argmax, prims.argmin, prims.cumulative_sum,
-    prims.cumulative_prod, prims.running_extreme, prims.sort, prims.argsort, prims.softmax,
-    prims.softmax_jacobian, prims.normalize, prims.normalize_jacobian, prims.standardize_transpose,
+    prims.cumulative_prod, prims.running_extreme, prims.sort, prims.argsort,
 )  # fmt: skip
 
 # These keep up with memory, so they have to be larger to gain.

@@ -9,7 +9,7 @@ from opwire.prims.layout import MAX_RANK, Layout, Shape, dense, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.formulas import NO_FORMULA
 from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, Formula, ceil_div, launch, share
-from opwire_kernels.cpu.nests import NEST_DTYPES, memory_order, nest
+from opwire_kernels.cpu.nests import in_precision, memory_order, nest
 from opwire_kernels.table import Plan, Planner, tuned
 
 # The least that a task takes of a row of columns, so that its reads stay long.
@@ -25,21 +25,23 @@ def plan_reduction(
     *,
     out: Layout,
     axes: Shape,
-    divisor: int = 1,
+    divisor: float = 1,
     split: bool = True,
     terms: Formula = _PLAIN,
 ) -> Plan | None:
     """`kernel` is "sum", "max" or "min". With `terms`, it takes their values, which lie as `x`."""
     order = memory_order(x)
-    partial_out = dense(dtypes.float32, out.shape)
+    wide = dtypes.accumulator(x.dtype)
+    partial_out = dense(wide, out.shape)
     kept_axes = [axis for axis in order if axis not in axes]
     kept = nest(x.shape, (x, out), kept_axes)
     reduced = nest(x.shape, (x,), (axis for axis in order if axis in axes))
-    if x.dtype not in NEST_DTYPES or kept is None or reduced is None:
+    if x.dtype not in dtypes.FLOATING or kept is None or reduced is None:
         return None
     (width, (kept_step, _)), (length, (reduced_step,)) = kept.loops[0], reduced.loops[0]
-    columns = width > 1 and (abs(kept_step) < abs(reduced_step) or length < min(width, LANES // 2))
-    name = f"{kernel}_{'columns' if columns else 'rows'}"
+    is_short = length < min(width, LANES // 2)
+    columns = width > 1 and (abs(kept_step) < abs(reduced_step) or is_short)
+    name = in_precision(f"{kernel}_{'columns' if columns else 'rows'}", x.dtype)
     chunk, tasks = share(kept.size, reduced.size, _LEAST_COLUMNS if columns else 1)
     parts = min(4 * THREADS // tasks, x.size // (4 * GRAIN * tasks), reduced.size // 16)
     inner = kept if columns else reduced
@@ -57,15 +59,19 @@ def plan_reduction(
     # Too few results to keep the threads busy: reduce parts of each, then reduce those.
     part = ceil_div(reduced.size, parts)
     parts = ceil_div(reduced.size, part)
-    partials = dense(dtypes.float32, (parts, *out.shape)) if out.ndim < MAX_RANK else None
+    partials = dense(wide, (parts, *out.shape)) if out.ndim < MAX_RANK else None
     into_partials = nest(x.shape, (x, partial_out), kept_axes)
     if partials is None or into_partials is None:
         return None
+    # Dividing float32 parts keeps them finite, and a power of two does not round them.
+    early = 2 ** math.ceil(math.log2(divisor)) if wide is dtypes.float32 else 1
     first = launch(
-        name, tasks * parts, cost, part=part, divisor=divisor, kept=into_partials.packed, **fields
+        name, tasks * parts, cost, part=part, divisor=early, kept=into_partials.packed, **fields
     )
     lifted = strided(out.dtype, (1, *out.shape), (0, *out.strides))
-    second = plan_reduction(kernel, partials, out=lifted, axes=(0,), split=False)
+    second = plan_reduction(
+        kernel, partials, out=lifted, axes=(0,), divisor=divisor / early, split=False
+    )
     if second is None:
         return None
 

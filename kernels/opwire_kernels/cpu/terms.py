@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from opwire import prims
+from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout
 from opwire_kernels.cpu.native import NEST_RANK, TERMS
-from opwire_kernels.cpu.nests import ELEMENT_TYPES, NEST_DTYPES, memory_order
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, ELEMENT_TYPES, in_precision, memory_order
 
 # These run as formulas whether they are fused or not, and so give the same bits.
 MAPPED = frozenset(
@@ -15,6 +16,9 @@ MAPPED = frozenset(
 )
 # These only round. Alone, they have kernels of their own.
 CONVERSIONS = frozenset({prims.copy, prims.cast})
+# What a formula can convert to each dtype.
+_SOURCES = dict.fromkeys(dtypes.FLOATING, frozenset(ELEMENT_TYPES))
+_SOURCES[dtypes.float64] = frozenset(ALL_ELEMENT_TYPES) - dtypes.HALF
 
 # Functions whose cost for an element is several times that of moving it.
 _COSTLY = frozenset(
@@ -29,11 +33,15 @@ def cost_of(function: str) -> int:
 
 
 def is_mapped(primitive: Primitive, inputs: Sequence[Layout]) -> bool:
+    if primitive not in MAPPED:
+        return False
     if primitive is prims.pow and inputs[1].lowest != inputs[1].highest:
         return False  # its function takes one exponent for all
+    if primitive.name in TERMS and in_precision(primitive.name, inputs[-1].dtype) not in TERMS:
+        return False  # its function is accurate only to float32
     # Booleans are only the result of a comparison, or the condition of `where`.
     floats = inputs[primitive is prims.where :]
-    return primitive in MAPPED and all(x.dtype in NEST_DTYPES for x in floats)
+    return all(x.dtype in dtypes.FLOATING for x in floats)
 
 
 def is_term(primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
@@ -45,4 +53,4 @@ def is_term(primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool
     (x,) = inputs
     # The kernels for copies are better at reordering.
     inner = [x.strides[axis] for axis in memory_order(out) if out.shape[axis] > 1][-1:]
-    return x.dtype in ELEMENT_TYPES and out.dtype in NEST_DTYPES and set(inner) <= {0, 1}
+    return x.dtype in _SOURCES.get(out.dtype, ()) and set(inner) <= {0, 1}
