@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -206,6 +206,24 @@ def test_a_node_that_hangs_or_is_replaced_loses_its_contexts_and_the_job_goes_on
             frozen[1].numpy()
         for context in contexts:
             context.close()
+
+
+def test_a_call_whose_node_dies_goes_to_no_other(tmp_path):
+    def call():
+        with http_client(pool) as http:
+            return http.post("/v1/ops/ones", json={"args": [2]})
+
+    with started(tmp_path, 2) as pool, ThreadPoolExecutor() as threads:
+        pool.await_ready()
+        eventually(lambda: placements(pool, 4) == {0, 1})
+        pool.nodes[0].process.send_signal(signal.SIGSTOP)
+        try:
+            calls = (threads.submit(call) for _ in range(20))
+            held = next(x for x in calls if wait([x], timeout=2).not_done)
+        finally:
+            pool.nodes[0].process.kill()
+        assert held.result().status_code == 502
+        assert call().json()["outputs"][0]["data"] == [1, 1]
 
 
 def test_tensors_move_between_nodes(pool, pair):
