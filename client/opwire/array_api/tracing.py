@@ -4,6 +4,9 @@ A transform traces whole buffers: `buffer.traced` stands for the contents, and t
 strided views of it. Each use of a view is offered to the transform as the `view` primitive, and a
 write replaces the buffer's contents with an `update_view` of them. So every view sees every
 write, as it does outside a transform, while the transform sees only pure calls.
+
+A buffer has the layout that it would have outside, so the same reshapes are views. Its tracer has
+the elements in the order of memory, or else has the buffer's own spec and is row-major.
 """
 
 from abc import ABC, abstractmethod
@@ -17,8 +20,9 @@ from opwire import prims
 from opwire.array_api import dispatch, recording
 from opwire.array_api.recording import UnreadableError as UnreadableError
 from opwire.array_api.tensor import Tensor
+from opwire.array_api.windows import windows_to
 from opwire.prims.core import Attrs, Primitive
-from opwire.prims.layout import Spec, dense
+from opwire.prims.layout import Shape, Spec, dense, memory_order
 from opwire.runtime.buffers import Buffer
 from opwire.runtime.context import Context
 
@@ -88,17 +92,21 @@ class Trace(ABC):
             return x
         if x.dtype is not whole.spec.dtype:
             raise TypeError(f"a {whole.spec.dtype} tensor under a transform was read as {x.dtype}")
-        if x.layout.contiguous and x.shape == whole.spec.shape:
+        if x.layout is x.buffer.layout and x.shape == whole.spec.shape:
             return whole
-        attrs = {"shape": x.shape, "strides": x.layout.strides, "offset": x.offset}
-        return self.process(prims.view, [whole], attrs, [x.layout.spec])[0]
+        value: Tracer | Tensor = whole
+        for attrs in windows_to(x, whole.spec):
+            (value,) = self.process(prims.view, [value], attrs, [Spec(x.dtype, attrs["shape"])])
+        return value
 
 
-def tensor_of(value: Tracer | Tensor, context: Context | None) -> Tensor:
+def tensor_of(
+    value: Tracer | Tensor, context: Context | None, order: Shape | None = None
+) -> Tensor:
     """The tensor through which user code and rules see a tracer."""
     if isinstance(value, Tensor):
-        return value
-    layout = dense(*value.spec)
+        return value if order is None else dispatch.bind(prims.copy, value, order=order)
+    layout = dense(*value.spec) if order is None else dense(*value.spec, order)
     buffer = Buffer(context, None, layout)
     buffer.traced = value
     return Tensor(buffer, layout, 0)
@@ -116,7 +124,8 @@ def settle(buffer: Buffer) -> None:
         # Where its transform ran: a program that is being recorded now must capture the contents.
         with recording.recording_to(tracer.trace.recorder):
             value = tracer.trace.plain_value(tracer, as_array=False)
-            buffer.take_contents(dispatch.bind(prims.copy, value).buffer)
+            order = memory_order(buffer.layout) if tracer.spec == buffer.layout.spec else None
+            buffer.take_contents(dispatch.bind(prims.copy, value, order=order).buffer)
 
 
 def readable(x: Tensor, *, as_array: bool) -> Tensor:
@@ -126,7 +135,9 @@ def readable(x: Tensor, *, as_array: bool) -> Tensor:
         if (whole := x.buffer.traced) is None:
             return x
         value = whole.trace.plain_value(whole, as_array=as_array)
-        x = dispatch.bind(prims.view, value, shape=x.shape, strides=x.strides, offset=x.offset)
+        for attrs in windows_to(x, whole.spec):
+            value = dispatch.bind(prims.view, value, **attrs)
+        x = value
 
 
 def innermost(tensors: Iterable[Tensor]) -> Trace | None:
@@ -184,8 +195,8 @@ def offer(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[
         _write(inputs[:half], inputs[half:])
         return []
     values = [trace.tracer_of(x) for x in inputs]
-    results = trace.process(primitive, values, call.attrs, [out.spec for out in call.outputs])
-    return [tensor_of(result, context) for result in results]
+    first, *rest = trace.process(primitive, values, call.attrs, [out.spec for out in call.outputs])
+    return [tensor_of(first, context, call.order), *[tensor_of(x, context) for x in rest]]
 
 
 def _write(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -20,7 +20,7 @@ from opwire.array_api.tracing import (
 )
 from opwire.array_api.views import broadcast_to, moveaxis
 from opwire.prims.core import Attrs, Primitive
-from opwire.prims.layout import Spec
+from opwire.prims.layout import Spec, memory_order, strided
 from opwire.runtime.buffers import Buffer
 from opwire.runtime.context import Context
 from opwire.runtime.current import current_context
@@ -106,7 +106,8 @@ class BatchTrace(Trace):
 
     def join(self, value: Tensor) -> Tensor:
         """The tensor that stands for each slice of `value` along its first axis."""
-        return tensor_of(Batched(self, row_major(value)), value.device)
+        order = memory_order(strided(value.dtype, value.shape[1:], value.strides[1:]))
+        return tensor_of(Batched(self, row_major(value)), value.device, order)
 
     def spread(self, x: Tensor) -> Tensor:
         """`x` as a batched tensor, with the same value for each element."""

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import update_wrapper
 from typing import Any, Protocol
 
+from opwire import prims
+from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.tracing import innermost, placed, tensor_of
 from opwire.prims import dtypes
-from opwire.prims.layout import Spec
+from opwire.prims.layout import Spec, memory_order
 from opwire.transforms.batching import BatchTrace
 from opwire.transforms.boundary import (
     argument_places,
@@ -169,7 +171,7 @@ class _BatchedCall:
 
     def _stacked(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         _refuse_closure(self.name, outputs, self._trace.level + 1)
-        return [self._trace.split(x) for x in outputs]
+        return [_laid_like(self._trace.split(x), x) for x in outputs]
 
     def plain(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self._stacked(self._call.plain(_joined(self._trace, inputs, self._has_axis)))
@@ -197,7 +199,19 @@ def _joined(trace: BatchTrace, values: Sequence[Tensor], has_axis: Sequence[bool
 
 def _taken_apart(trace: BatchTrace, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[bool]]:
     has_axis = [trace.traces(x) for x in tensors]
-    return [trace.split(x) if trace.traces(x) else x for x in tensors], has_axis
+    return [_laid_like(trace.split(x), x) if trace.traces(x) else x for x in tensors], has_axis
+
+
+def _laid_like(value: Tensor, x: Tensor) -> Tensor:
+    """`value`, which is `x` with a transform taken off, in the memory order of `x`."""
+    if (order := memory_order(x.layout)) is None:
+        return value
+    added = value.ndim - x.ndim
+    return bind(prims.copy, value, order=(*range(added), *(added + axis for axis in order)))
+
+
+def _copy(x: Tensor) -> Tensor:
+    return bind(prims.copy, x, order=memory_order(x.layout))
 
 
 def _refuse_closure(name: str, outputs: Sequence[Tensor], level: int) -> None:
@@ -215,7 +229,7 @@ def _apply(call: _FlatCall, inputs: Sequence[Tensor]) -> list[Tensor]:
         return call.plain(inputs)
     if isinstance(trace, BatchTrace):
         values, has_axis = _taken_apart(trace, inputs)
-        return [trace.join(x.copy()) for x in _apply(_BatchedCall(call, trace, has_axis), values)]
+        return [trace.join(_copy(x)) for x in _apply(_BatchedCall(call, trace, has_axis), values)]
     if isinstance(trace, RecordingTrace):
         return _record(call, trace, inputs)
     raise TypeError(
@@ -225,7 +239,7 @@ def _apply(call: _FlatCall, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def _record(call: _FlatCall, trace: RecordingTrace, inputs: Sequence[Tensor]) -> list[Tensor]:
     primals, tangents = zip(*map(trace.split, inputs), strict=True)
-    outputs, residuals = call.forward(primals)
+    outputs, residuals = call.forward(list(map(_laid_like, primals, inputs)))
     _refuse_closure(call.name, outputs, trace.level)
     specs, context = [x.layout.spec for x in outputs], primals[0].device
     places = [place for place, tangent in enumerate(tangents) if tangent is not None]
@@ -240,6 +254,6 @@ def _record(call: _FlatCall, trace: RecordingTrace, inputs: Sequence[Tensor]) ->
     saved = [*(trace.tape.tracer_of(tangents[place]) for place in places), *residuals]
     unknowns = trace.tape.record(call.name, transposed, saved, {}, specs)
     return [
-        trace.join(x.copy(), tensor_of(unknown, context)) if x.dtype in dtypes.INEXACT else x.copy()
+        trace.join(_copy(x), tensor_of(unknown, context)) if x.dtype in dtypes.INEXACT else _copy(x)
         for x, unknown in zip(outputs, unknowns, strict=True)
     ]

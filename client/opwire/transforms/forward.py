@@ -9,7 +9,7 @@ from opwire.array_api.tracing import Trace, Tracer, UnreadableError, tensor_of
 from opwire.array_api.views import broadcast_to
 from opwire.prims import dtypes
 from opwire.prims.core import Attrs, Primitive
-from opwire.prims.layout import Spec
+from opwire.prims.layout import Spec, memory_order
 from opwire.runtime.buffers import Buffer
 from opwire.transforms.boundary import (
     argument_tuple,
@@ -125,7 +125,8 @@ class ForwardTrace(DerivativeTrace):
         ]
 
     def join(self, primal: Tensor, tangent: Tensor) -> Tensor:
-        return tensor_of(Dual(self, row_major(primal), row_major(tangent)), primal.device)
+        dual = Dual(self, row_major(primal), row_major(tangent))
+        return tensor_of(dual, primal.device, memory_order(primal.layout))
 
     def split(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         dual = self.tracer_of(x)

@@ -1,0 +1,101 @@
+"""Results lie in memory under a transform as they do outside, so the same reshapes are views."""
+
+import numpy as np
+import pytest
+
+import opwire
+
+VALUES = np.arange(36.0).reshape(3, 3, 4)
+
+
+def write_through_a_copy(x):
+    y = x.transpose(2, 0, 1) + 1
+    y.reshape(-1)[1] = 100
+    return y
+
+
+def write_through_a_view(x):
+    y = x.transpose(1, 0, 2) * 2
+    y.transpose(1, 0, 2).reshape(-1)[5:9] = x[0, 0]
+    y[1] *= 3
+    return y
+
+
+def write_through_a_mask(x):
+    mask = x.transpose(2, 1, 0) > 7
+    mask.reshape(-1)[0] = True
+    return x.transpose(2, 1, 0) * mask
+
+
+def write_through_a_result_of_the_argument(x):
+    y = x + 1
+    y.reshape(-1)[1] = 100
+    return y
+
+
+def read_through_views(x):
+    y = x.transpose(1, 0, 2) - 1
+    back = y.transpose(1, 0, 2)
+    parts = y[::-1, 1:, ::2], y[2], back, back.reshape(9, 4)[2:7], y[..., 0].diagonal(), y[3:]
+    return sum((part * np.arange(part.size).reshape(part.shape)).sum() for part in parts)
+
+
+def with_custom_vjp(function):
+    wrapped = opwire.custom_vjp(function)
+    wrapped.defvjp(lambda x: (function(x), x), lambda x, dy: opwire.vjp(function, x)[1](dy))
+    return wrapped
+
+
+def mapped(function, x):
+    return opwire.vmap(function)(opwire.broadcast_to(x, (2, *x.shape)))[1]
+
+
+TRANSFORMS = {
+    "vjp": lambda f, x: opwire.vjp(f, x)[0],
+    "jvp": lambda f, x: opwire.jvp(f, (x,), (x,))[0],
+    "jet": lambda f, x: opwire.jet(f, (x,), ([x, x],))[0],
+    "vmap": mapped,
+    "vmap of vjp": lambda f, x: mapped(lambda x: opwire.vjp(f, x)[0], x),
+    "vjp of vmap": lambda f, x: opwire.vjp(lambda x: mapped(f, x), x)[0],
+    "compiled vjp": lambda f, x: opwire.compile(lambda x: opwire.vjp(f, x)[0])(x),
+    "custom vjp": lambda f, x: opwire.vjp(with_custom_vjp(f), x)[0],
+    "vmap of custom vjp": lambda f, x: mapped(with_custom_vjp(f), x),
+}
+FUNCTIONS = [
+    write_through_a_copy,
+    write_through_a_view,
+    write_through_a_mask,
+    write_through_a_result_of_the_argument,
+    read_through_views,
+]
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 0, 2)])
+def test_values_are_numpy_s(function, transform, axes):
+    got = TRANSFORMS[transform](function, opwire.asarray(VALUES).transpose(axes))
+    np.testing.assert_array_equal(got.numpy(), function(VALUES.transpose(axes)))
+
+
+@pytest.mark.parametrize(
+    "function", [write_through_a_copy, write_through_a_view, read_through_views]
+)
+def test_gradients_follow_the_same_views(function):
+    steps = np.eye(VALUES.size).reshape(-1, *VALUES.shape)
+    expected = [(function(VALUES + step) - function(VALUES)).sum() for step in steps]
+    got = opwire.grad(lambda x: function(x).sum())(opwire.asarray(VALUES))
+    np.testing.assert_array_equal(got.numpy().ravel(), expected)
+
+
+def test_a_result_can_be_read_during_its_transform_and_after():
+    kept = []
+
+    def function(x):
+        kept.append(y := x.transpose(2, 0, 1) + 1)
+        assert y[1, 2, 0].item() == VALUES[2, 0, 1] + 1
+        assert y.transpose(1, 2, 0).reshape(-1)[5].item() == 6
+        return y.sum()
+
+    opwire.grad(function)(opwire.asarray(VALUES))
+    np.testing.assert_array_equal(kept[0].numpy(), VALUES.transpose(2, 0, 1) + 1)
