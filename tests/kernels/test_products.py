@@ -4,6 +4,8 @@ from itertools import product
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.ndimage import binary_dilation
 
 from opwire import bfloat16, float16, float32, prims
 from opwire.prims import dtypes
@@ -213,6 +215,67 @@ def test_winograd_keeps_what_is_not_finite_in_its_place(value, position):
         np.testing.assert_array_equal(np.isfinite(got), np.isfinite(expected))
         if not np.isfinite(value):
             assert_matches(got, expected)
+
+
+@pytest.mark.usefixtures("by_winograd")
+@pytest.mark.parametrize("value", [100, 300, 1000, -9999, 1e8, -3.4e38])
+@pytest.mark.parametrize("kind", ["one", "a stripe", "most", "among zeros", "in a quiet channel"])
+def test_winograd_keeps_a_huge_value_in_its_windows(value, kind):
+    rng, attrs = np.random.default_rng(0), geometry(1, 1)
+    x, weight, y = operands(
+        lambda shape: rng.standard_normal(shape, float32), (1, 32, 18, 19), 32, (3, 3), attrs
+    )
+    marked = np.zeros(x.shape[2:], bool)
+    marked[{"a stripe": np.s_[:, 18], "most": np.s_[:, :14]}.get(kind, (5, 6))] = True
+    if kind == "among zeros":
+        x[..., :10, :10] = 0
+    x[0, 5, marked] = value
+    clean = ~binary_dilation(marked, np.ones((3, 3)))
+    y *= clean  # as a loss that is masked where there are no data
+    got = run_tuned(prims.conv_weight_gradient, x, y, window=(3, 3), **attrs)[0]
+    x64, y64 = x[0].astype(float), y[0].astype(float)
+    windows = sliding_window_view(np.pad(x64, [(0, 0), (1, 1), (1, 1)]), (3, 3), (1, 2))
+    assert_matches(got, np.einsum("chwij,fhw->fcij", windows, y64).astype(float32), 10)
+
+    expected = np.einsum("chwij,fcij->fhw", windows, weight)[:, clean].astype(float32)
+    if kind == "in a quiet channel":
+        x[:, 6] *= 2**20
+        weight[:, 6] /= 2**20
+    turned = weight.swapaxes(0, 1)[..., ::-1, ::-1]
+    for (got,) in (
+        run_tuned(prims.conv, x, weight, **attrs),
+        run_tuned(prims.conv_transpose, x, turned, extents=x.shape[2:], **attrs),
+    ):
+        assert_matches(got[0][:, clean], expected, 10)
+
+
+ORDINARY = {
+    "rectified": lambda x, rng: np.maximum(x - 1, 0),
+    "zero tiles": lambda x, rng: x * (np.arange(x.shape[-1]) > 9),
+    "channels of many scales": lambda x, rng: x * 10 ** rng.uniform(-3, 3, (x.shape[1], 1, 1)),
+    "samples of many scales": lambda x, rng: x * np.reshape([1e-8, 1], (2, 1, 1, 1)),
+    "dead channels": lambda x, rng: x * (rng.random((x.shape[1], 1, 1)) < 0.5),
+    "sparse": lambda x, rng: x * (rng.random(x.shape[2:]) < 0.1),
+}
+
+
+@pytest.mark.usefixtures("by_winograd")
+@pytest.mark.parametrize("kind", ORDINARY)
+def test_winograd_does_not_start_again_on_ordinary_data(kind, monkeypatch):
+    rng, attrs = np.random.default_rng(0), geometry(1, 1)
+    x, weight, y = operands(
+        lambda shape: rng.standard_normal(shape, float32), (2, 33, 18, 19), 65, (3, 3), attrs
+    )
+    x, y = (ORDINARY[kind](a, rng).astype(float32) for a in (x, y))
+
+    def results():
+        (forward,) = run_tuned(prims.conv, x, weight, **attrs)
+        (gradient,) = run_tuned(prims.conv_weight_gradient, x, y, window=(3, 3), **attrs)
+        return forward, gradient
+
+    by_tiles = results()
+    monkeypatch.setattr(winograd, "_choose_side", lambda *_, **__: None)
+    assert not any(map(np.array_equal, by_tiles, results()))
 
 
 def test_a_large_3x3_convolution_is_within_the_usual_tolerance():

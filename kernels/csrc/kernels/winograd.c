@@ -2,8 +2,9 @@
  *
  * Tiles are numbered along rows, then down, then by sample, and are taken `tile_block` at a time.
  * `x` and `y` have any strides and float type; a result has its channels or its columns adjacent.
- * Scratch starts with a flag, which is set if any result is not finite. The caller must then start
- * again by another method, since this one spreads an infinity over its tile. */
+ * The method spreads an infinity, or the rounding error of a huge value, over its tile. So scratch
+ * starts with flags, and then `energies`, from which the caller knows to start again another way.
+ * An energy is a sum of squares. */
 #include "winograd.h"
 
 #include "channels.h"
@@ -19,7 +20,16 @@ typedef struct {
 PLAN(winograd_plan, const void *x, *weights; const float *bias; void *out; float *scratch;
      const image *inputs, *outputs; const term_place *places;
      int64_t side, channels, filters, tiles, has_bias, run, tile_pitch, input_pitch, sum_pitch;
-     int64_t tile_block, panel_block, channel_block, part, thread_scratch; formula epilogue;);
+     int64_t tile_block, panel_block, channel_block, part, shared_scratch, thread_scratch;
+     double contrast; formula epilogue;);
+
+/* cpu/winograd.py has the same numbers. The flags have a cache line to themselves. */
+enum { SPOILT = 1, BESIDE_ZEROS = 2, MOST_TILES = 96, FLAG_FLOATS = 16 };
+
+static void set_flag(const winograd_plan *p, int32_t flag) {
+    int32_t *flags = (int32_t *)p->scratch;
+    if (!(__atomic_load_n(flags, __ATOMIC_RELAXED) & flag)) __atomic_fetch_or(flags, flag, __ATOMIC_RELAXED);
+}
 
 /* Tiles along one row of one sample, few enough for their pixels to stay in the first-level cache. */
 typedef struct {
@@ -83,18 +93,64 @@ static void load_patch(floats *patch, const void *base, const image *x, segment 
     }
 }
 
-/* Transforms `channels` of `count` tiles: inputs, or with `gradients` those of the outputs. */
-INLINE void tiles_to_points(const winograd_plan *p, float *points, int64_t first, int64_t count,
-                            int64_t channel, int64_t channels, const int gradients, const int side) {
+INLINE floats plus_energy(floats sum, const floats *x, int64_t step, const int count) {
+    UNROLL for (int i = 0; i < count; i++) sum = multiply_add(x[i * step], x[i * step], sum);
+    return sum;
+}
+
+/* The energies of the windows at a tile's four corners, which between them cover it. */
+typedef floats corners[4];
+
+INLINE void add_energies(corners to, const floats *pixels, floats gains, const int side) {
+    UNROLL for (int corner = 0; corner < 4; corner++) {
+        const floats *window = pixels + (corner / 2 * PATCH_PITCH + corner % 2) * (side - 1);
+        floats energy = {0};
+        UNROLL for (int row = 0; row < 3; row++) energy = plus_energy(energy, window + row * PATCH_PITCH, 1, 3);
+        to[corner] = multiply_add(energy, gains, to[corner]);
+    }
+}
+
+/* The energies of `lanes` channels' weights, which follow those weights a panel at a time. */
+INLINE floats load_gains(const winograd_plan *p, int64_t channel, int64_t lanes) {
+    const int64_t panels = ceil_div(p->filters, PANEL), points = (p->side + 2) * (p->side + 2);
+    const float *from = (const float *)p->weights + panels * PANEL * points * p->channels + channel;
+    floats gains = {0};
+    for (int64_t panel = 0; panel < panels; panel++) gains += load_first(from + panel * p->channels, lanes);
+    return gains;
+}
+
+/* Keeps each tile's energy. One with over `contrast` times that of a result's window is spoilt. */
+static void judge_tiles(const winograd_plan *p, corners *tiles, int64_t first, int64_t count) {
+    FOR_SEGMENTS(s, first, count)
+        for (int64_t t = 0; t < s.tiles; t++) {
+            float energies[4], total = 0;
+            for (int i = 0; i < 4; i++) total += energies[i] = fold_lanes(tiles[s.done + t][i], plus);
+            p->scratch[FLAG_FLOATS + first + s.done + t] = total;
+            if (!isfinite(total)) set_flag(p, SPOILT);
+            for (int i = 0; i < 4; i++)
+                if (total > p->contrast * energies[i] && s.row + i / 2 * (p->side - 1) < p->outputs->height &&
+                    s.column + t * p->side + i % 2 * (p->side - 1) < p->outputs->width)
+                    set_flag(p, energies[i] ? SPOILT : BESIDE_ZEROS);
+        }
+}
+
+/* Transforms `channels` of `count` tiles: inputs, or with `gradients` those of the outputs.
+ * Adds to the tiles' `energies`, unless that is null. */
+INLINE void tiles_to_points(const winograd_plan *p, float *points, corners *energies, int64_t first,
+                            int64_t count, int64_t channel, int64_t channels, const int gradients,
+                            const int side) {
     const int64_t pitch = (gradients ? p->sum_pitch : p->input_pitch) / LANES;
     const int64_t tile_pitch = (gradients ? PANEL : p->tile_pitch) / LANES;
     floats patch[6 * PATCH_PITCH];
-    for (int64_t c = 0; c < channels; c += LANES)
+    for (int64_t c = 0; c < channels; c += LANES) {
+        const int64_t lanes = least(LANES, channels - c);
+        const floats gains = energies ? load_gains(p, channel + c, lanes) : splat(0);
         FOR_SEGMENTS(s, first, count) {
             load_patch(patch, gradients ? p->weights : p->x, gradients ? p->outputs : p->inputs, s, side,
-                       gradients ? side : side + 2, channel + c, least(LANES, channels - c));
+                       gradients ? side : side + 2, channel + c, lanes);
             floats *to = (floats *)(points + c) + s.done * tile_pitch, *from = patch;
             for (int64_t t = 0; t < s.tiles; t++, to += tile_pitch, from += side) {
+                if (energies) add_energies(energies[s.done + t], from, gains, side);
                 if (gradients)
                     ON_SQUARE(outputs_to_points, side, to, (side + 2) * pitch, pitch, side + 2, from,
                               PATCH_PITCH, 1, side);
@@ -103,17 +159,15 @@ INLINE void tiles_to_points(const winograd_plan *p, float *points, int64_t first
                               PATCH_PITCH, 1, side + 2);
             }
         }
+    }
 }
 
-static void transform_inputs(const winograd_plan *p, float *points, int64_t first, int64_t count,
-                             int64_t channel, int64_t channels) {
-    if (p->side == 2) tiles_to_points(p, points, first, count, channel, channels, 0, 2);
-    else tiles_to_points(p, points, first, count, channel, channels, 0, 4);
-}
-
-/* `traces` are sums of results times zero. */
-static void flag_unless_finite(const winograd_plan *p, floats traces) {
-    if (fold_lanes(traces, plus) != 0) __atomic_store_n((int32_t *)p->scratch, 1, __ATOMIC_RELAXED);
+static void transform_inputs(const winograd_plan *p, float *points, corners *energies, int64_t first,
+                             int64_t count, int64_t channel, int64_t channels) {
+    if (energies) memset(energies, 0, count * sizeof *energies);
+    if (p->side == 2) tiles_to_points(p, points, energies, first, count, channel, channels, 0, 2);
+    else tiles_to_points(p, points, energies, first, count, channel, channels, 0, 4);
+    if (energies) judge_tiles(p, energies, first, count);
 }
 
 static void store_pixels(const winograd_plan *p, const floats *pixels, int64_t at, int64_t lanes,
@@ -152,7 +206,7 @@ INLINE void store_tiles(const winograd_plan *p, const float *sums, int64_t first
                         int64_t filter, int64_t filters, const int side) {
     const image *y = p->outputs;
     const int64_t pitch = p->sum_pitch / LANES;
-    floats patch[4 * SEGMENT_COLUMNS], traces[4] = {0};
+    floats patch[4 * SEGMENT_COLUMNS];
     FOR_SEGMENTS(s, first, count) {
         const int64_t rows = least(side, y->height - s.row);
         const int64_t columns = least(s.tiles * side, y->width - s.column);
@@ -167,10 +221,8 @@ INLINE void store_tiles(const winograd_plan *p, const float *sums, int64_t first
                 ON_SQUARE(points_to_outputs, side, results[0], 4, 1, side, from, (side + 2) * pitch,
                           pitch, side + 2);
                 UNROLL for (int i = 0; i < side; i++)
-                    UNROLL for (int j = 0; j < side; j++) {
-                        traces[j] = multiply_add(results[i][j], splat(0), traces[j]);
+                    UNROLL for (int j = 0; j < side; j++)
                         patch[i * SEGMENT_COLUMNS + t * side + j] = results[i][j] + bias;
-                    }
             }
             for (int64_t i = 0; i < rows; i++)
                 store_pixels(p, patch + i * SEGMENT_COLUMNS, at + f * y->channel_step + i * y->row_step,
@@ -178,12 +230,10 @@ INLINE void store_tiles(const winograd_plan *p, const float *sums, int64_t first
         }
         apply_epilogue(p, at, filters, rows, columns);
     }
-    flag_unless_finite(p, traces[0] + traces[1] + traces[2] + traces[3]);
 }
 
-/* The flag has a cache line to itself. */
 INLINE float *own_scratch(const winograd_plan *p, int thread) {
-    return p->scratch + 16 + thread * p->thread_scratch;
+    return p->scratch + p->shared_scratch + thread * p->thread_scratch;
 }
 
 /* `weights` are from `winograd_weights`. A task is one block of tiles and `panel_block` panels of
@@ -194,7 +244,8 @@ KERNEL(winograd, winograd_plan) {
     const int64_t first = task / cuts * p->tile_block, count = least(p->tile_block, p->tiles - first);
     const int64_t begin = task % cuts * p->panel_block * PANEL;
     float *inputs = own_scratch(p, thread), *sums = inputs + points * p->input_pitch;
-    transform_inputs(p, inputs, first, count, 0, p->channels);
+    corners energies[MOST_TILES];
+    transform_inputs(p, inputs, begin ? NULL : energies, first, count, 0, p->channels);
     const float *weights = (const float *)p->weights + begin * points * p->channels;
     const int64_t end = least(begin + p->panel_block * PANEL, p->filters);
     for (int64_t filter = begin; filter < end; filter += PANEL) {
@@ -216,8 +267,9 @@ KERNEL(winograd, winograd_plan) {
     }
 }
 
-/* Makes out[panel][point][channel][PANEL]. A task is WEIGHT_CHANNELS channels of one panel, whose
- * taps lie at `term_at`. With `flipped`, those run from the last to the first. */
+/* Makes out[panel][point][channel][PANEL], and after it the energies [panel][channel]. A task is
+ * WEIGHT_CHANNELS channels of one panel, whose taps lie at `term_at`. With `flipped`, those run from
+ * the last to the first. */
 PLAN(winograd_weights_plan, const void *weight; float *out; const int64_t *term_at;
      int64_t type, side, flipped, channels, filters, channel_step, filter_step;);
 
@@ -233,7 +285,9 @@ KERNEL(winograd_weights, winograd_weights_plan) {
     floats taps[WEIGHT_CHANNELS][9][PANEL_VECTORS];
     pack_terms((float *)taps, PANEL, &(unpacked){p->weight, p->type, FLOATS, 0, p->filter_step},
                channel * p->channel_step + filter * p->filter_step, p->term_at, 9 * channels, filters);
-    for (int64_t c = 0; c < channels; c++)
+    float *energies = p->out + (ceil_div(p->filters, PANEL) * PANEL * size * size + task / cuts) * p->channels;
+    for (int64_t c = 0; c < channels; c++) {
+        floats energy = {0};
         for (int64_t v = 0; v * LANES < filters; v++) {
             const floats *from = (const floats *)taps + (9 * c + 8 * p->flipped) * PANEL_VECTORS + v;
             floats *to =
@@ -241,27 +295,34 @@ KERNEL(winograd_weights, winograd_weights_plan) {
             if (p->side == 2)
                 ON_SQUARE(weights_to_points, 2, to, 4 * pitch, pitch, 4, from, 3 * step, step, 3);
             else ON_SQUARE(weights_to_points, 4, to, 6 * pitch, pitch, 6, from, 3 * step, step, 3);
+            energy += padded(plus_energy(splat(0), from, step, 9), least(LANES, filters - v * LANES), 0);
         }
+        energies[channel + c] = fold_lanes(energy, plus);
+    }
 }
 
+/* Also each filter's energy in each of the 9 taps, and then in the points that those came from. */
 INLINE void store_weights(const winograd_plan *p, const float *totals, int64_t pitch, float *out,
-                          int64_t channels, int64_t filters, const int side) {
-    floats traces = {0};
-    for (int64_t f = 0; f < filters; f += LANES)
+                          float *energies, int64_t channels, int64_t filters, const int side) {
+    for (int64_t f = 0; f < filters; f += LANES) {
+        const int64_t lanes = least(LANES, filters - f);
+        floats sums[10] = {0};
         for (int64_t c = 0; c < channels; c++) {
             const floats *from = (const floats *)(totals + c * PANEL + f);
             floats taps[9];
             ON_SQUARE(points_to_weights, side, taps, 3, 1, 3, from, (side + 2) * pitch, pitch, side + 2);
-            UNROLL for (int tap = 0; tap < 9; tap++) traces = multiply_add(taps[tap], splat(0), traces);
-            pixels_to_planes(out + (f * p->channels + c) * 9, (const float *)taps, p->channels * 9,
-                             least(LANES, filters - f), 9);
+            UNROLL for (int tap = 0; tap < 9; tap++) sums[tap] = plus_energy(sums[tap], taps + tap, 0, 1);
+            UNROLL for (int row = 0; row < side + 2; row++)
+                sums[9] += plus_energy(splat(0), from + row * (side + 2) * pitch, pitch, side + 2);
+            pixels_to_planes(out + (f * p->channels + c) * 9, (const float *)taps, p->channels * 9, lanes, 9);
         }
-    flag_unless_finite(p, traces);
+        for (int i = 0; i < 10; i++) store_first(energies + i * p->filters + f, sums[i], lanes);
+    }
 }
 
 /* `weights` is the outputs' gradient. A task is `channel_block` channels, one panel of filters and
  * `part` tiles. Each part has a whole contiguous weight in `out`, for the caller to add up.
- * `places` steps through a block's tiles. */
+ * `places` steps through a block's tiles. The energies are [part][block of channels][10][filter]. */
 KERNEL(winograd_weight_gradient, winograd_plan) {
     const int64_t points = (p->side + 2) * (p->side + 2), cuts = ceil_div(p->channels, p->channel_block);
     const int64_t panels = ceil_div(p->filters, PANEL), part = task / cuts / panels, begin = part * p->part;
@@ -274,9 +335,9 @@ KERNEL(winograd_weight_gradient, winograd_plan) {
     const int64_t end = least(begin + p->part, p->tiles);
     for (int64_t first = begin; first < end; first += p->tile_block) {
         const int64_t count = least(p->tile_block, end - first);
-        transform_inputs(p, inputs, first, count, channel, channels);
-        if (p->side == 2) tiles_to_points(p, gradients, first, count, filter, filters, 1, 2);
-        else tiles_to_points(p, gradients, first, count, filter, filters, 1, 4);
+        transform_inputs(p, inputs, NULL, first, count, channel, channels);
+        if (p->side == 2) tiles_to_points(p, gradients, NULL, first, count, filter, filters, 1, 2);
+        else tiles_to_points(p, gradients, NULL, first, count, filter, filters, 1, 4);
         for (int64_t point = 0; point < points; point++) {
             float *out = totals + point * total_pitch;
             product t = {.scalars = inputs + point * p->input_pitch, .row_pitch = 1,
@@ -290,6 +351,7 @@ KERNEL(winograd_weight_gradient, winograd_plan) {
         }
     }
     float *out = (float *)p->out + ((part * p->filters + filter) * p->channels + channel) * 9;
-    if (p->side == 2) store_weights(p, totals, total_pitch / LANES, out, channels, filters, 2);
-    else store_weights(p, totals, total_pitch / LANES, out, channels, filters, 4);
+    float *energies = p->scratch + FLAG_FLOATS + (part * cuts + task % cuts) * 10 * p->filters + filter;
+    if (p->side == 2) store_weights(p, totals, total_pitch / LANES, out, energies, channels, filters, 2);
+    else store_weights(p, totals, total_pitch / LANES, out, energies, channels, filters, 4);
 }

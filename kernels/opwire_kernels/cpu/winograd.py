@@ -16,7 +16,7 @@ from opwire_kernels.cpu.sliding import Phase
 from opwire_kernels.table import Plan
 
 # As in the C.
-_WEIGHT_CHANNELS, _FLAG_BYTES, _LINE = 16, 64, 16
+_WEIGHT_CHANNELS, _FLAG_BYTES, _LINE, _MOST_TILES, _SPOILT = 16, 64, 16, 96, 1
 
 # Smaller convolutions stay direct, and so exact on small whole numbers.
 LEAST_CHANNELS, LEAST_PRODUCTS = 32, 2**24
@@ -26,11 +26,14 @@ _TRANSFORM_TIME, _STREAM_TIME, _EXPOSED = 10, 16, 0.25
 # The share of the direct method's time above which the rounding errors are not worth it.
 _WORTHWHILE = 0.85
 # A block's points should stay in the second-level cache, with enough tiles to share its weights.
-_BLOCK_FLOATS, _LEAST_TILES, _MOST_TILES = 128 * 1024, 30, 96
+_BLOCK_FLOATS, _LEAST_TILES = 128 * 1024, 30
 # Channels are summed from zero in runs, for accuracy: at least two, and at most this long, by side.
 _RUN = {2: 128, 4: 64}
 # Of the weights' gradient: the channels and tiles in a block, and the fewest blocks in a part.
 _GRADIENT_CHANNELS, _GRADIENT_TILES, _PART_BLOCKS = 64, 32, 4
+# Errors stay under 1e-4 of a result's usual size up to these ratios of energies (sums of squares):
+# of a tile to one of its windows, and of the points of a filter's gradient to one of its taps.
+_CONTRAST, _GRADIENT_CONTRAST = 20.0**2, 256.0**2
 
 
 def _tiles(y: Layout, side: int) -> int:
@@ -89,18 +92,42 @@ def _fields(
         "panel_block": 1,
         "channel_block": channels,
         "part": 0,
+        "contrast": _CONTRAST,
         "thread_scratch": (side + 2) ** 2 * (input_pitch + sum_pitch),
         "epilogue": NO_FORMULA,
     }
 
 
-def _all_finite(
-    kernel: Callable[..., None], *arrays: Any, scratch: Array, operands: Operands = ()
-) -> bool:
-    flag = scratch[:4].view(np.int32)
-    flag[0] = 0
-    kernel(*arrays, scratch, operands)
-    return not flag[0]
+def _whole_lines(nbytes: int) -> int:
+    return ceil_div(nbytes, 4 * _LINE) * 4 * _LINE
+
+
+def _lay_out_scratch(fields: dict[str, Any], energies: Layout, tasks: int) -> int:
+    """The bytes of the flags, the energies and each thread's own part."""
+    shared, own = _FLAG_BYTES + _whole_lines(energies.nbytes), int(fields["thread_scratch"])
+    fields["shared_scratch"] = shared // 4
+    return shared + 4 * own * (THREADS if tasks > 1 else 1)
+
+
+def _usual(energies: Array) -> Array:
+    """Along the last axis, the median of those that are not zero."""
+    middle = energies.shape[-1] - 1 - (energies > 0).sum(-1, keepdims=True) // 2
+    return np.take_along_axis(np.sort(energies), middle, -1)
+
+
+def _tiles_are_alike(energies: Array) -> bool:
+    """A window of zeros has no size to judge its error by, so its sample's usual tile stands in."""
+    if energies.max() / _CONTRAST <= energies.min():
+        return True
+    return bool((energies / _CONTRAST <= _usual(energies)).all())
+
+
+def _little_cancels(energies: Array) -> bool:
+    """A filter with next to nothing in one of its taps is judged by the usual filter."""
+    taps, points = energies[:, :9].min(1).ravel(), energies[:, 9].ravel() / _GRADIENT_CONTRAST
+    if not np.isfinite(points.max()):
+        return False
+    return bool((points <= taps).all() or (points <= np.maximum(taps, _usual(taps))).all())
 
 
 def _weight_transform(weight: Layout, side: int, *, flipped: bool) -> Callable[..., None]:
@@ -133,7 +160,7 @@ def plan_winograd(
 ) -> Plan | None:
     """`weight` is `by_group`, and the bias is contiguous float32.
 
-    `direct` runs instead wherever a result is not finite.
+    `direct` runs instead if a value is not finite, or so large that it costs others their digits.
     """
     side = _choose_side(x, out, phase, gradient=False)
     if side is None or weight.shape[0] > 1 or 1 not in out.strides[1::2] or not direct.packing:
@@ -149,15 +176,24 @@ def plan_winograd(
     fields = _fields(x, out, phase, side, tile_block, channels)
     fields.update(panel_block=panel_block, has_bias=has_bias, epilogue=epilogue)
     tasks = cuts * ceil_div(tiles, tile_block)
+    energies = dense(dtypes.float32, (out.shape[0], tiles // out.shape[0]))
+    held = _lay_out_scratch(fields, energies, tasks)
     convolve = launch("winograd", tasks, out.size * channels, **fields)
     transform = _weight_transform(weight, side, flipped=phase[0].gap < 0)
-    held = _FLAG_BYTES + 4 * fields["thread_scratch"] * (THREADS if tasks > 1 else 1)
-    nbytes, spare = 4 * panels * points * channels * PANEL, direct.packing
+    nbytes, spare = _whole_lines(4 * panels * channels * (points * PANEL + 1)), direct.packing
+
+    def succeeds(*arrays: Any, scratch: Array, operands: Operands = ()) -> bool:
+        flags = scratch[:4].view(np.int32)
+        flags[0] = 0
+        convolve(*arrays, scratch, operands)
+        if not flags[0] or flags[0] & _SPOILT:
+            return not flags[0]
+        return _tiles_are_alike(array_over(scratch[_FLAG_BYTES:], energies))
 
     def run(x: Array, weight: Array, *bias: Array, out: Array, **rest: Any) -> None:
         transformed = rest["scratch"][held:]
         transform(weight, transformed)
-        if not _all_finite(convolve, x, transformed, bias or x, out, **rest):
+        if not succeeds(x, transformed, bias or x, out, **rest):
             direct.run(x, weight, *bias, out=out, **rest)
 
     def pack(weight: Array, *, out: Array) -> None:
@@ -165,7 +201,7 @@ def plan_winograd(
         spare.pack(weight, out=out[nbytes:])
 
     def run_packed(x: Array, packed: Array, *bias: Array, out: Array, **rest: Any) -> None:
-        if not _all_finite(convolve, x, packed, bias or x, out, **rest):
+        if not succeeds(x, packed, bias or x, out, **rest):
             spare.run(x, packed[nbytes:], *bias, out=out, **rest)
 
     form = ("winograd", side, phase[0].gap, spare.form)
@@ -176,12 +212,13 @@ def plan_winograd(
 def plan_winograd_gradient(
     x: Layout, y: Layout, out: Layout, phase: Phase, direct: Plan
 ) -> Plan | None:
-    """`direct` runs instead wherever a result is not finite."""
+    """`direct` runs instead if a result is not finite, or is what is left of far larger terms."""
     side = _choose_side(x, y, phase, gradient=True)
     if side is None or out.shape[1] != x.shape[1]:
         return None
     channel_block = ceil_div(x.shape[1], ceil_div(x.shape[1], _GRADIENT_CHANNELS) * LANES) * LANES
-    cuts, tiles = ceil_div(x.shape[1], channel_block) * ceil_div(y.shape[1], PANEL), _tiles(y, side)
+    blocks = ceil_div(x.shape[1], channel_block)
+    cuts, tiles = blocks * ceil_div(y.shape[1], PANEL), _tiles(y, side)
     most = (
         tiles // (_PART_BLOCKS * _GRADIENT_TILES) // THREADS * THREADS or tiles // _GRADIENT_TILES
     )
@@ -192,13 +229,15 @@ def plan_winograd_gradient(
     fields["thread_scratch"] += (side + 2) ** 2 * (channel_block * PANEL + _LINE)
     partials = dense(dtypes.float32, (ceil_div(tiles, part), *out.shape))
     tasks = cuts * partials.shape[0]
+    energies = dense(dtypes.float32, (partials.shape[0], blocks, 10, y.shape[1]))
+    held = _lay_out_scratch(fields, energies, tasks)
     multiply = launch("winograd_weight_gradient", tasks, y.size * x.shape[1], **fields)
-    held = _FLAG_BYTES + 4 * fields["thread_scratch"] * (THREADS if tasks > 1 else 1)
     in_place = tasks == cuts and out.contiguous and out.dtype is dtypes.float32
 
     def run(x: Array, y: Array, *, out: Array, scratch: Array) -> None:
         parts = out if in_place else array_over(scratch[held:], partials)
-        if not _all_finite(multiply, x, y, x, parts, scratch=scratch):
+        multiply(x, y, x, parts, scratch)
+        if not _little_cancels(array_over(scratch[_FLAG_BYTES:], energies).sum(0)):
             direct.run(x, y, out=out, scratch=scratch)
         elif not in_place:
             store(out, parts.sum(0))
