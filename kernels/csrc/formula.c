@@ -2,10 +2,12 @@
 
 #include "term.h"
 
-/* cpu/formulas.py has the same three. */
+/* cpu/formulas.py has the same four. */
 #define MOST_REGISTERS 64
 #define REGISTER_BYTES 49152
 #define TILE (-1)
+/* The type of adjacent 16-bit floats that a CHEAP_TERM converts for itself. */
+#define AS_STORED (-1)
 
 typedef struct {
     int64_t type, strides[NEST_RANK];
@@ -60,6 +62,7 @@ INLINE value loaded(const formula *f, int64_t operand, const rectangle *r, real 
                 __builtin_prefetch(base + x.at + ahead + i);
         return (value){base + x.at, x.pitch, -1};
     }
+    if (x.type == AS_STORED) return (value){(const void *)((const uint16_t *)base + x.at), x.pitch, -1};
     int64_t length = x.stride ? r->length : LANES, pitch = whole_vectors(length);
     if (x.type == REAL && !x.stride)
         for (int64_t row = 0; row < rows; row++)
@@ -84,6 +87,10 @@ INLINE void finish(const formula *f, const rectangle *r, const formula_step *ste
     if (out.type == REAL && out.stride == 1) {
         call->to = (real *)f->arrays[last] + out.at, call->pitch = out.pitch;
         call->past_cache = r->past_cache;
+        return step->function(call);
+    }
+    if (out.type == AS_STORED) {
+        call->to = (void *)((uint16_t *)f->arrays[last] + out.at), call->pitch = out.pitch;
         return step->function(call);
     }
     call->pitch = whole_vectors(r->length);

@@ -18,26 +18,33 @@ static void gather_converted(
     INTEGER_TYPES(GATHER)
     BY_PRECISION(, GATHER(FLOAT32, float))
 #undef GATHER
+    /* Any byte but 0 is true. */
+    if (type == BOOL) { FOR_STRIDED(i, at, count, stride, to[i] = ((const uint8_t *)base)[start + at] != 0); }
 }
 
+static void scatter_truths(const real *restrict from, uint8_t *restrict to, int64_t stride, int64_t count) {
+    FOR_STRIDED(i, at, count, stride, to[at] = from[i] != 0);
+}
+
+#if !defined(DOUBLE_PRECISION)
 /* Saturates, and rounds to even. NaN gives 0. `count` is at most BLOCK. */
 static void scatter_integers(
     const real *from, void *base, int64_t type, int64_t start, int64_t stride, int64_t count) {
-    typedef int32_t wholes __attribute__((vector_size(4 * LANES)));
     _Alignas(64) int32_t whole[BLOCK];
 #define SCATTER(name, integer, low, high)                                                \
     if (type == name) {                                                                  \
         FOR_VECTORS(i, n, count, {                                                       \
             floats v = load_first(from + i, n);                                          \
             v = below(splat(high), above(splat(low), choose(v == v, v, splat(0))));      \
-            wholes rounded = __builtin_convertvector(nearest_whole(v), wholes);          \
+            ints rounded = __builtin_convertvector(nearest_whole(v), ints);              \
             memcpy(whole + i, &rounded, sizeof rounded);                                 \
         });                                                                              \
         FOR_STRIDED(i, at, count, stride, ((integer *)base)[start + at] = whole[i]);     \
     }
-    BY_PRECISION(INTEGER_TYPES(SCATTER), SCATTER(UINT8, uint8_t, 0, 1))
+    INTEGER_TYPES(SCATTER)
 #undef SCATTER
 }
+#endif
 
 void gather_floats(real *to, const void *base, int64_t type, int64_t at, int64_t stride,
                    int64_t count) {
@@ -63,17 +70,15 @@ void scatter_floats(const real *from, void *base, int64_t type, int64_t at, int6
         for (int64_t i = 0; i < count; i++) ((real *)base)[at + i * stride] = from[i];
         return;
     }
+    if (type == BOOL) return scatter_truths(from, (uint8_t *)base + at, stride, count);
 #if !defined(DOUBLE_PRECISION)
-    if (type < INT32) {
-        uint16_t *to = (uint16_t *)base + at;
-        FOR_VECTORS(i, n, count, {
-            floats v = load_first(from + i, n);
-            halves h = type == FLOAT16 ? to_float16(v) : to_bfloat16(v);
-            if (stride == 1) store_halves(to + i, h, n);
-            else for (int lane = 0; lane < n; lane++) to[(i + lane) * stride] = h[lane];
-        });
-        return;
-    }
+    if (type >= INT32) return scatter_integers(from, base, type, at, stride, count);
+    uint16_t *to = (uint16_t *)base + at;
+    FOR_VECTORS(i, n, count, {
+        floats v = load_first(from + i, n);
+        halves h = type == FLOAT16 ? to_float16(v) : to_bfloat16(v);
+        if (stride == 1) store_halves(to + i, h, n);
+        else for (int lane = 0; lane < n; lane++) to[(i + lane) * stride] = h[lane];
+    });
 #endif
-    scatter_integers(from, base, type, at, stride, count);
 }

@@ -6,7 +6,7 @@
 /* cpu/nests.py has the same three. */
 #define NEST_RANK 8
 #define NEST_OPERANDS 6
-enum element_type { FLOAT32, FLOAT16, BFLOAT16, INT32, INT8, UINT8, UINT16, FLOAT64 };
+enum element_type { FLOAT32, FLOAT16, BFLOAT16, INT32, INT8, UINT8, UINT16, BOOL, FLOAT64 };
 #define REAL BY_PRECISION(FLOAT32, FLOAT64)
 
 /* Nested loops, the innermost first, with each operand's stride in each. */
@@ -59,9 +59,28 @@ INLINE void next_span(const nest *loops, span *s, int64_t longest) {
 /* Reads `count` elements, `stride` apart from `at` on, as reals. It may fill out the last vector. */
 void gather_floats(real *to, const void *base, int64_t type, int64_t at, int64_t stride, int64_t count);
 /* The reverse, for up to BLOCK reals. Integers saturate and round to even, and NaN gives 0.
- * Doubles go only to FLOAT64, or to UINT8 as booleans. */
+ * Doubles go only to FLOAT64, or to BOOL. */
 void scatter_floats(const real *from, void *base, int64_t type, int64_t at, int64_t stride,
                     int64_t count);
+
+/* The vector from element `i` on, of reals or 16-bit floats. `type` should be a constant. */
+INLINE floats load_data(int type, const void *from, int64_t i, int64_t n) {
+#if !defined(DOUBLE_PRECISION)
+    if (type != REAL) {
+        halves h = load_halves((const uint16_t *)from + i, n);
+        return type == FLOAT16 ? from_float16(h) : from_bfloat16(h);
+    }
+#endif
+    return load_first((const real *)from + i, n);
+}
+
+INLINE void store_data(int type, void *to, int64_t i, floats v, int64_t n) {
+#if !defined(DOUBLE_PRECISION)
+    if (type != REAL)
+        return store_halves((uint16_t *)to + i, type == FLOAT16 ? to_float16(v) : to_bfloat16(v), n);
+#endif
+    store_first((real *)to + i, v, n);
+}
 
 INLINE int is_plain(const nest *loops, int operand) {
     return loops->types[operand] == REAL && loops->strides[0][operand] == 1;

@@ -1,6 +1,6 @@
 /* How a term of a formula is declared: a function of up to four vectors, `a` to `d`. */
 #pragma once
-#include "vector.h"
+#include "nest.h"
 
 #define TERM_OPERANDS 4
 
@@ -46,26 +46,39 @@ extern term *all_terms;
     }                                                                     \
     static void name##_term(const term_call *call)
 
-#define TERM_OPERAND(name, k)                                              \
-    floats name __attribute__((unused)) = load_first(                      \
-        t.operands[k].floats + row * t.operands[k].pitch + (i & t.operands[k].mask), n)
+/* An operand that varies along its rows has the `type`. Any other is of reals. */
+INLINE floats term_operand(int type, value x, int64_t row, int64_t i, int64_t n) {
+    if (type != REAL && x.mask) return load_data(type, x.floats, row * x.pitch + i, n);
+    return load_first(x.floats + row * x.pitch + (i & x.mask), n);
+}
+
+#define TERM_OPERAND(type, name, k) \
+    floats name __attribute__((unused)) = term_operand(type, t.operands[k], row, i, n)
 
 /* Operands that the expression does not name are not read. */
-#define EVALUATE(expression)                                                                  \
+#define EVALUATE_AS(type, expression)                                                         \
     do {                                                                                      \
         const term_call t = *call; /* a copy, which the stores cannot be taken to change */   \
         for (int64_t row = 0; row < t.rows; row++) {                                          \
-            real *to = t.to + row * t.pitch;                                                  \
+            const int64_t at = row * t.pitch;                                                 \
             FOR_VECTORS(i, n, t.length, {                                                     \
-                TERM_OPERAND(a, 0);                                                           \
-                TERM_OPERAND(b, 1);                                                           \
-                TERM_OPERAND(c, 2);                                                           \
-                TERM_OPERAND(d, 3);                                                           \
+                TERM_OPERAND(type, a, 0);                                                     \
+                TERM_OPERAND(type, b, 1);                                                     \
+                TERM_OPERAND(type, c, 2);                                                     \
+                TERM_OPERAND(type, d, 3);                                                     \
                 floats result = (expression);                                                 \
-                if (t.past_cache) store_past_cache(to + i, result, n);                        \
-                else store_first(to + i, result, n);                                          \
+                if (type == REAL && t.past_cache) store_past_cache(t.to + at + i, result, n); \
+                else store_data(type, t.to, at + i, result, n);                               \
             });                                                                               \
         }                                                                                     \
     } while (0)
 
+#define EVALUATE(expression) EVALUATE_AS(REAL, expression)
 #define TERM(name, expression) TERM_FUNCTION(name) { EVALUATE(expression); }
+
+/* For a common term that costs less than passes of conversion would. When it is a whole formula,
+ * it takes 16-bit floats where they lie. */
+#define CHEAP_TERM(name, expression)                                                      \
+    TERM(name, expression)                                                                \
+    BY_PRECISION(TERM_FUNCTION(name##_float16) { EVALUATE_AS(FLOAT16, expression); }      \
+                 TERM_FUNCTION(name##_bfloat16) { EVALUATE_AS(BFLOAT16, expression); }, )

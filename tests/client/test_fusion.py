@@ -44,7 +44,7 @@ def names(function, *operands):
 def bits(x):
     array = x.numpy()
     # Which of two NaNs an operation passes on is up to the compiler.
-    return np.where(array != array, array.dtype.type("nan"), array).tobytes()
+    return (array != array).tobytes() + array[array == array].tobytes()
 
 
 class Program:
@@ -127,7 +127,11 @@ class Program:
 
     def reduce(self, x):
         axes = tuple(axis for axis in range(x.ndim) if self.pick([True, False]))
-        function = self.pick([opwire.sum, opwire.mean, opwire.max])
+        counts = [
+            lambda x, axis: (x > 0).astype(opwire.int64).sum(axis),
+            lambda x, axis: (x > 0).astype(opwire.int64).max(axis),
+        ]
+        function = self.pick([opwire.sum, opwire.mean, opwire.max] * 2 + counts)
         self.totals.append(function(self.binary(x), axis=axes or None))
         return x
 
@@ -186,6 +190,7 @@ def into_a_slice(x):
         (updates, "multiply+square+multiply+add"),
         (into_a_slice, "exp+add"),
         (lambda x: opwire.square(x - 1).sum(), "subtract+square+reduce_sum"),
+        (lambda x: (x > 0).astype(opwire.int64).sum(), "greater+cast+reduce_sum"),
         (lambda x: nn.relu((x + x[0]).reshape(1, *x.shape)), "add+relu"),
     ],
 )

@@ -123,3 +123,35 @@ def test_functions_of_two_at_special_and_plain_values(name, ulps):
 
 def test_logaddexp_at_special_and_plain_values():
     assert_agrees_with_reference(prims.logaddexp, VALUES[:300, None], VALUES[:300])
+
+
+@pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.bfloat16], ids=str)
+@np.errstate(invalid="ignore")  # some NaNs are signalling
+def test_cheap_terms_take_16_bit_floats_as_they_lie(dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(256, 256)[:, 3:]
+    other = np.random.default_rng(0).standard_normal(x.shape).astype(dtype)
+    assert_agrees_with_reference(prims.relu, x, looseness=0)
+    for y in (other, other[0], other[:, :1], other[:, ::-1]):
+        for primitive in (prims.add, prims.subtract, prims.multiply):
+            assert_agrees_with_reference(primitive, y, x, looseness=0)
+        alpha = y.astype(np.float32)
+        assert_agrees_with_reference(prims.leaky_relu, x, alpha, looseness=0)
+        assert_agrees_with_reference(
+            prims.activation_jacobian, y, x, alpha[..., :1], function="leaky_relu", looseness=0
+        )
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((2**24 + 3,), (0,)), ((300, 1001), (0,)), ((300, 1001), (1,)), ((90_000, 3), (0,))],
+)
+def test_a_sum_counts_booleans_exactly_whatever_their_bytes(shape, axes):
+    x = np.full(shape, 7, np.uint8)
+    x.flat[:5000:3] = 0
+    result, expected = dense(dtypes.int64, shape), np.count_nonzero(x, axes, keepdims=True)
+    tail = Stage(prims.reduce_sum, (result,), layout_of(expected), (("axes", axes),))
+    terms = (Term(prims.cast, (0,), dtypes.int64),)
+    plan = open_device("cpu").plan_fusion(
+        Fusion((dense(dtypes.bool_, shape),), terms, result, tail=tail)
+    )
+    np.testing.assert_array_equal(run_fusion(plan, tail.out, [x.view(bool)]), expected, strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from opwire import bfloat16, float16, float32, float64, prims
+from opwire import bfloat16, complex64, complex128, float16, float32, float64, prims
 from opwire.prims.dtypes import accumulator
 from opwire_kernels.cpu import native
 from opwire_kernels.cpu.terms import is_mapped
@@ -116,6 +116,18 @@ def test_reductions(seed):
         assert_agrees_with_reference(primitive, x, axes=axes, order=some_order(rng, len(shape)))
     x[tuple(rng.integers(shape))] = np.nan
     assert_agrees_with_reference(prims.reduce_max, x, axes=axes)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_complex_numbers_as_pairs_of_reals(seed):
+    rng, dtype = np.random.default_rng(seed), (complex64, complex128)[seed % 2]
+    shape = some_shape(rng) if seed > 3 else (3, 70_000)
+    x = random_array(rng, shape, dtype)
+    x[...] = abs(x) + 1j * rng.random(shape)
+    assert_agrees_with_reference(prims.negative, x.copy(), looseness=0)
+    for primitive in (prims.reduce_sum, prims.reduce_mean):
+        assert_agrees_with_reference(primitive, x, axes=some_axes(rng, shape))
+        assert_agrees_with_reference(primitive, x, axes=tuple(range(x.ndim)))
 
 
 @pytest.mark.parametrize("shape", [(20_000_000, 1), (5_000_000, 4)])

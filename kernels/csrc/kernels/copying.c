@@ -27,7 +27,7 @@ static void transpose_floats(float *to, int64_t to_pitch, const float *from, int
 }
 
 INLINE void prefetch_line(const void *base, int64_t type, int64_t at, int64_t count) {
-    const int64_t size = type == FLOAT32 || type == INT32 ? 4 : type == INT8 || type == UINT8 ? 1 : 2;
+    const int64_t size = type == FLOAT32 || type == INT32 ? 4 : type == INT8 || type == UINT8 || type == BOOL ? 1 : 2;
     for (int64_t byte = 0; byte < count * size; byte += 64) prefetch(base, at * size + byte);
 }
 

@@ -35,24 +35,6 @@ INLINE void put_data(int type, const nest *loops, const span *s, void *base, con
     if (type == REAL) put(loops, s, OUT, base, buffer);
 }
 
-INLINE floats load_data(int type, const void *from, int64_t i, int64_t n) {
-#if !defined(DOUBLE_PRECISION)
-    if (type != REAL) {
-        halves h = load_halves((const uint16_t *)from + i, n);
-        return type == FLOAT16 ? from_float16(h) : from_bfloat16(h);
-    }
-#endif
-    return load_first((const real *)from + i, n);
-}
-
-INLINE void store_data(int type, void *to, int64_t i, floats v, int64_t n) {
-#if !defined(DOUBLE_PRECISION)
-    if (type != REAL)
-        return store_halves((uint16_t *)to + i, type == FLOAT16 ? to_float16(v) : to_bfloat16(v), n);
-#endif
-    store_first((real *)to + i, v, n);
-}
-
 /* A set that fits the second-level cache is read from memory while the one before it is written. */
 #define MOST_PREFETCHED 65536
 

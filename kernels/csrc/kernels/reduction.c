@@ -5,12 +5,13 @@
  * A task is one part of `chunk` kept positions.
  *
  * The elements are those of the first array of `terms`, or if it has any terms, its values, which
- * are then worked out `ahead` or more at a time. Array number `out` is the output. */
+ * are then worked out `ahead` or more at a time. Array number `out` is the output, which is
+ * int64_t for a sum that `counts` booleans. */
 #include "formula.h"
 
 enum { X, OUT };
 
-PLAN(reduce_plan, formula terms; int64_t out, ahead, chunk, part, part_stride; double divisor;
+PLAN(reduce_plan, formula terms; int64_t out, ahead, chunk, part, part_stride, counts; double divisor;
      nest kept, reduced;);
 
 typedef floats (*combiner)(floats, floats);
@@ -86,9 +87,14 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
                 totals[0] = combined(totals[0], fold_lanes(combine(result, other), combine), combine);
             }
         }
+        void *out = p->terms.arrays[p->out];
+        const int64_t at = kept.at[OUT] + part * p->part_stride, stride = p->kept.strides[0][OUT];
+        if (combine == plus && p->counts) {
+            for (int64_t i = 0; i < kept.length; i++) ((int64_t *)out)[at + i * stride] = totals[i].value;
+            continue;
+        }
         for (int64_t i = 0; i < kept.length; i++) partial[i] = (real)(totals[i].value / p->divisor);
-        scatter_floats(partial, p->terms.arrays[p->out], p->kept.types[OUT],
-                       kept.at[OUT] + part * p->part_stride, p->kept.strides[0][OUT], kept.length);
+        scatter_floats(partial, out, p->kept.types[OUT], at, stride, kept.length);
     }
 }
 

@@ -22,7 +22,7 @@ def plan_map(fusion: Fusion) -> Plan | None:
     return Plan(launch(kernel, tasks, size * formula.cost, terms=formula, chunk=chunk))
 
 
-def _plan_alone(primitive: Primitive, *inputs: Layout, out: Layout, **attrs: object) -> Plan | None:
+def plan_alone(primitive: Primitive, *inputs: Layout, out: Layout, **attrs: object) -> Plan | None:
     if not is_mapped(primitive, inputs):
         return None
     term = Term(primitive, tuple(range(len(inputs))), out.dtype, tuple(attrs.items()))
@@ -30,4 +30,4 @@ def _plan_alone(primitive: Primitive, *inputs: Layout, out: Layout, **attrs: obj
 
 
 for _primitive in MAPPED:
-    tuned(_primitive)(partial(_plan_alone, _primitive))
+    tuned(_primitive)(partial(plan_alone, _primitive))

@@ -15,7 +15,7 @@ from opwire_kernels.cpu.terms import CONVERSIONS, cost_of
 from opwire_kernels.fusion import Fusion
 
 # As in the C.
-_MOST_REGISTERS, _REGISTER_BYTES, _TILE = 64, 49152, -1
+_MOST_REGISTERS, _REGISTER_BYTES, _TILE, _AS_STORED = 64, 49152, -1, -1
 _TERM_OPERANDS, _BLOCK_BYTES, _GAP = 4, 4096, 16
 # A result this large would be gone from the cache before it was read, so it is written past it.
 _STREAMING_BYTES = 32 * 2**20
@@ -41,7 +41,8 @@ class _Step(NamedTuple):
 def _precision(fusion: Fusion) -> DType | None:
     """The dtype that the terms work in. None if they differ, since each must round as if alone."""
     values = [x.dtype for x in fusion.inputs] + [term.dtype for term in fusion.terms]
-    wide = {dtypes.float64 in (term.dtype, values[term.operands[-1]]) for term in fusion.terms}
+    rounding = [term for term in fusion.terms if term.dtype is not dtypes.int64]
+    wide = {dtypes.float64 in (term.dtype, values[term.operands[-1]]) for term in rounding}
     return None if len(wide) > 1 else dtypes.float64 if True in wide else dtypes.float32
 
 
@@ -61,6 +62,11 @@ def compile_formula(fusion: Fusion) -> Formula | None:
     if len(loops) > NEST_RANK or len(operands) > FORMULA_ARRAYS or count > _MOST_REGISTERS:
         return None
 
+    # A tail's formula stores nothing, and its result may have any type.
+    types = [ALL_ELEMENT_TYPES.get(x.dtype, 0) for x in operands]
+    if name := _converting_term(fusion, steps, loops[0][1]):
+        steps[-1] = steps[-1]._replace(function=name)
+        types = [_AS_STORED if step else own for own, step in zip(types, loops[0][1], strict=True)]
     streams = result.nbytes >= _STREAMING_BYTES and not headed
     narrow = not headed and _gains_by_height(fusion, loops)
     longest = _STREAMING_BLOCK_BYTES if streams and not narrow else _BLOCK_BYTES
@@ -69,9 +75,9 @@ def compile_formula(fusion: Fusion) -> Formula | None:
     words = [len(loops), result.size, *zero_padded([extent for extent, _ in loops], NEST_RANK)]
     prefetch = _PREFETCH_BYTES // real.itemsize * streams
     words += [block, _NARROW if narrow else block, prefetch, streams, len(operands), len(steps)]
-    for number, x in enumerate(operands):
+    for number, element_type in enumerate(types):
         strides = [loop[number] for _, loop in loops]
-        words += [ALL_ELEMENT_TYPES[x.dtype], *zero_padded(strides, NEST_RANK)]
+        words += [element_type, *zero_padded(strides, NEST_RANK)]
     for (function, sources, parameter), register in zip(steps, registers, strict=True):
         places = sources if function == _LOAD else [registers[source] for source in sources]
         name = in_precision(function, real)
@@ -81,6 +87,16 @@ def compile_formula(fusion: Fusion) -> Formula | None:
         words += _BORROWED_LOOPS.get(name, (0, 0))
     cost = sum(cost_of(step.function) for step in steps if step.function != _LOAD)
     return Formula(np.array(words, np.int64), len(operands), cost * real.itemsize // 4, real)
+
+
+def _converting_term(fusion: Fusion, steps: list[_Step], along: Shape) -> str | None:
+    """The form of a lone CHEAP_TERM that takes 16-bit floats as they lie, if the operands suit."""
+    dtype = fusion.result.dtype
+    if dtype not in dtypes.HALF or fusion.head or fusion.tail or len(fusion.terms) > 1:
+        return None
+    name, inputs = f"{steps[-1].function}_{dtype.name}", zip(fusion.inputs, along, strict=False)
+    suit = all(not step or (step == 1 and x.dtype is dtype) for x, step in inputs)
+    return name if suit and along[-1] == 1 and name in TERMS else None
 
 
 def _gains_by_height(fusion: Fusion, loops: list[tuple[int, Shape]]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.elementwise import plan_map
@@ -36,6 +37,8 @@ def _plan(fusion: Fusion) -> Plan | None:
         return _plan_product(fusion, fusion.head)
     if fusion.tail is not None:
         return _plan_reduction(fusion, fusion.tail)
+    if fusion.result.dtype is dtypes.int64:
+        return None
     # A 16-bit copy keeps every bit, where a pass through float32 would change some NaNs.
     if all(x.primitive in CONVERSIONS and x.dtype is fusion.inputs[0].dtype for x in fusion.terms):
         return None

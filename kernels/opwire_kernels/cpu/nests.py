@@ -15,12 +15,11 @@ NEST_DTYPES = (dtypes.float32, dtypes.float16, dtypes.bfloat16)
 ELEMENT_TYPES = {
     dtype: number
     for number, dtype in enumerate(
-        (*NEST_DTYPES, dtypes.int32, dtypes.int8, dtypes.uint8, dtypes.uint16)
+        (*NEST_DTYPES, dtypes.int32, dtypes.int8, dtypes.uint8, dtypes.uint16, dtypes.bool_)
     )
 }
-ELEMENT_TYPES[dtypes.bool_] = ELEMENT_TYPES[dtypes.uint8]
 # With the one that only the kernels for doubles take.
-ALL_ELEMENT_TYPES = {**ELEMENT_TYPES, dtypes.float64: max(ELEMENT_TYPES.values()) + 1}
+ALL_ELEMENT_TYPES = {**ELEMENT_TYPES, dtypes.float64: len(ELEMENT_TYPES)}
 # A loop shorter than this costs more to start than to run.
 SHORT = 8
 

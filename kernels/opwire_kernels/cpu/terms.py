@@ -19,6 +19,8 @@ CONVERSIONS = frozenset({prims.copy, prims.cast})
 # What a formula can convert to each dtype.
 _SOURCES = dict.fromkeys(dtypes.FLOATING, frozenset(ELEMENT_TYPES))
 _SOURCES[dtypes.float64] = frozenset(ALL_ELEMENT_TYPES) - dtypes.HALF
+# Only on their way into a sum, which counts them.
+_SOURCES[dtypes.int64] = dtypes.BOOLEAN
 
 # Functions whose cost for an element is several times that of moving it.
 _COSTLY = frozenset(
