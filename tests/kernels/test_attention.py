@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opwire import bfloat16, float16, float32, prims
+from opwire import bfloat16, float16, float32, float64, prims
 from opwire_kernels.reference.attention import attention, attention_backward
 from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
 from tests.operators.table import assert_matches
@@ -51,6 +51,16 @@ def test_attention_at_any_size_and_stride(dtype):
             check_gradients(
                 random_array(rng, results[0].shape, dtype), results, operands, limits, masks
             )
+
+
+@pytest.mark.parametrize("mask_shape", [(7, 1, 7, 7), (1, 7, 7, 7), (7, 7, 7), (7,)])
+def test_float64_attention_is_cut_between_samples(mask_shape):
+    rng = np.random.default_rng(0)
+    t, *operands = (random_array(rng, (7, 7, 7, 800), float64) for _ in range(4))
+    inputs = (*operands, rng.integers(0, 3, (7, 1)), np.arange(1, 8), rng.random(mask_shape))
+    assert_agrees_with_reference(prims.attention, *inputs, scale=0.1)
+    results = run_tuned(prims.attention, *inputs, scale=0.1)
+    assert_agrees_with_reference(prims.attention_backward, t, *results, *inputs, scale=0.1)
 
 
 @pytest.mark.parametrize("queries", [3, 40])

@@ -8,11 +8,13 @@ import numpy as np
 
 from opwire import prims
 from opwire.prims import dtypes
-from opwire.prims.layout import Layout, Shape
+from opwire.prims.core import Primitive
+from opwire.prims.layout import Layout, Shape, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch
+from opwire_kernels.cpu.pieces import LEAST_CUT, PIECE, WORKERS, for_each
 from opwire_kernels.cpu.staging import plain, staged
-from opwire_kernels.table import Plan, tuned
+from opwire_kernels.table import REFERENCE, Plan, tuned
 
 # As in the C.
 _FORMATS = (dtypes.float32, dtypes.float16, dtypes.bfloat16, dtypes.bool_)
@@ -56,10 +58,42 @@ def _cost(query: Layout, key: Layout, value: Layout) -> int:
     return scores * (key.shape[3] + value.shape[3]) // 16 + key.size + value.size
 
 
+def _by_samples(
+    primitive: Primitive, inputs: Sequence[Layout], out: tuple[Layout, ...], scale: float
+) -> Plan | None:
+    """The reference kernel on a few samples at a time, which then stay in the cache."""
+    batch, size = out[0].shape[0], max(x.size for x in inputs)
+    step = max(PIECE * batch // size, 1)
+    if size < LEAST_CUT or step >= batch:
+        return None
+    # The limits have two axes and the mask four, less any that they are broadcast along.
+    limits = 3 if primitive is prims.attention else 7
+    ranks = [*(x.ndim for x in inputs[:limits]), 2, 2, 4]
+    cut = [x.ndim == rank and x.shape[0] > 1 for x, rank in zip(inputs, ranks, strict=False)]
+    firsts = [
+        strided(x.dtype, (step, *x.shape[1:]), x.strides) if is_cut else x
+        for x, is_cut in zip(inputs, cut, strict=True)
+    ]
+    plan = REFERENCE[primitive](*firsts, out=out, scale=scale)
+    assert plan is not None
+
+    def run(*arrays: Array, out: tuple[Array, ...]) -> None:
+        def run_piece(start: int) -> None:
+            part = slice(start, start + step)
+            parts = (x[part] if is_cut else x for x, is_cut in zip(arrays, cut, strict=True))
+            plan.run(*parts, out=tuple(x[part] for x in out))
+
+        for_each(iter(range(0, batch, step)), run_piece)
+
+    return Plan(run, temporaries=WORKERS * plan.temporaries)
+
+
 @tuned(prims.attention)
 def _attention(*inputs: Layout, out: tuple[Layout, ...], scale: float) -> Plan | None:
     query, key, value = inputs[:3]
     batch, groups, keys, _ = key.shape
+    if query.dtype is dtypes.float64:
+        return _by_samples(prims.attention, inputs, out, scale)
     if query.dtype not in _FORMATS or keys > _MOST_KEYS or not all(x.contiguous for x in out):
         return None
     fields, (depth, width) = _fields(inputs, scale), _pitches(query, value)
@@ -79,7 +113,9 @@ def _attention_backward(*inputs: Layout, out: tuple[Layout, ...], scale: float) 
     saved, forward = inputs[:4], inputs[4:]
     query, key, value = forward[:3]
     batch, groups, keys, _ = key.shape
-    if query.dtype is not dtypes.float32 or keys > _MOST_KEYS:
+    if query.dtype is dtypes.float64:
+        return _by_samples(prims.attention_backward, inputs, out, scale)
+    if keys > _MOST_KEYS:
         return None
     depth, width = _pitches(query, value)
     floats = (keys + _KEYS) * (depth + width) + _ROWS * (3 * depth + 2 * width + 2 * _KEYS)
