@@ -42,6 +42,10 @@ def _windows(positions: Layout, window: Shape) -> int:
     return math.prod(window) * (_PER_ELEMENT * positions.size + _PER_TURN // 64)
 
 
+def _adaptive_windows(x: Layout, out: Layout) -> int:
+    return _PER_ELEMENT * math.prod(map(max, x.shape, out.shape))
+
+
 def _filters(positions: Layout, weight: Layout) -> int:
     return positions.size * math.prod(weight.shape[1:])
 
@@ -71,6 +75,7 @@ WORK: dict[str, Callable[..., int]] = {
     "int8_matmul": _matmul,
     "csr_matmul": lambda values, *_, out: values.size * out.shape[1],
     "solve": lambda x1, x2, *, out: _factorisation(x1) + out.size * x1.shape[-1],
+    "solve_triangular": lambda x1, x2, *, out, **_: out.size * x1.shape[-1],
     **dict.fromkeys(("inv", "cholesky", "det", "slogdet"), _factorisation),
     **dict.fromkeys(("pinv", "adjugate", "eigh", "eig"), _iteration),
     **dict.fromkeys(("qr", "svd"), _with_full_factors),
@@ -84,6 +89,8 @@ WORK: dict[str, Callable[..., int]] = {
         ("max_pool", "avg_pool", "max_pool_gather"),
         lambda *_, out, window, **__: _windows(out, window),
     ),
+    "adaptive_argmax": lambda x, *, out, **_: _adaptive_windows(x, out),
+    "ctc_paths": lambda emitted, *_, **__: _PER_TURN // 64 * emitted.shape[0],
     "avg_pool_transpose": lambda y, *, window, **_: _windows(y, window),
     "max_pool_scatter": lambda x, y, *, window, **_: _windows(y, window),
     "col2im": lambda columns, *, window, **_: _PER_TURN * math.prod(window),

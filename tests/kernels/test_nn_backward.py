@@ -7,11 +7,13 @@ import pytest
 
 from opwire import bfloat16, float16, float32, float64, prims
 from opwire.prims.dtypes import accumulator
+from opwire.prims.layout import dense
 from opwire.prims.normalization import SoftmaxForm
 from opwire.prims.reduction import reduced_shape
 from opwire.prims.resampling import ResamplingMode
 from opwire.prims.window import window_positions
-from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
+from opwire_kernels.table import TUNED
+from tests.kernels.guarded import assert_agrees_with_reference, layout_of, random_array, run_tuned
 
 
 def draws(count, second=float32):
@@ -70,13 +72,20 @@ def test_convolution_over_many_tasks(batch, groups, channels, filters, extent, s
 
 
 def test_pooling():
-    for rng, dtype in draws(120):
+    for rng, dtype in draws(120, float64):
         (extents, positions, window, attrs), planes = sliding(rng), numbers(rng, 1, 6, 2)
         x, y = (random_array(rng, (*planes, *each), dtype) for each in (extents, positions))
         if rng.random() < 0.5:
             x[...] = rng.choice([-np.inf, -np.inf, 0, 1, 1, np.nan], x.shape)
         y += 4
         assert_agrees_with_reference(prims.max_pool_scatter, x, y, window=window, **attrs)
+        places = np.broadcast_to(np.arange(x[0, 0].size).reshape(extents), x.shape)
+        for values in (places, random_array(rng, x.shape, dtype)):
+            assert_agrees_with_reference(
+                prims.max_pool_gather, x, values, window=window, looseness=0, **attrs
+            )
+        sizes = numbers(rng, 1, 12, len(window))
+        assert_agrees_with_reference(prims.adaptive_argmax, x, extents=sizes)
         counted = attrs["padding"] if rng.random() < 0.5 else ((0, 0),) * len(window)
         assert_agrees_with_reference(
             prims.avg_pool_transpose, y, extents=extents, window=window, counted=counted, **attrs
@@ -86,20 +95,21 @@ def test_pooling():
 @pytest.mark.parametrize("step", [1, 2])
 @pytest.mark.parametrize("taps", [1, 2, 3, 5])
 @pytest.mark.parametrize("width", [7, 33, 112, 150])
-def test_max_pooling_without_dilation(width, taps, step):
+@pytest.mark.parametrize("dtype", [float32, float64], ids=str)
+def test_max_pooling_without_dilation(dtype, width, taps, step):
     rng, window = np.random.default_rng(width), (taps, taps)
     attrs = {"stride": (step, step), "padding": ((1, 1), (width % 3, 1)), "dilation": (1, 1)}
-    x = rng.integers(-3, 3, (2, 5, 9, width)).astype(float32)
+    x = rng.integers(-3, 3, (2, 5, 9, width)).astype(dtype)
     x[0, 3, 4, :4], x[1, 1, 2, 5] = -np.inf, np.nan
     positions = window_positions(x.shape[2:], window, **attrs)
-    y = rng.integers(1, 9, (2, 5, *positions)).astype(float32)
+    y = rng.integers(1, 9, (2, 5, *positions)).astype(dtype)
     assert_agrees_with_reference(prims.max_pool_scatter, x, y, window=window, looseness=0, **attrs)
 
 
 @pytest.mark.parametrize("mode", get_args(ResamplingMode))
 @pytest.mark.parametrize("primitive", [prims.resample, prims.resample_transpose], ids=str)
 def test_resampling(primitive, mode):
-    for rng, dtype in draws(30):
+    for rng, dtype in draws(30, float64):
         rank = int(rng.integers(1, 4))
         source, extents = (numbers(rng, 1, (0, 200, 60, 16)[rank], rank) for _ in range(2))
         x = random_array(rng, (*numbers(rng, 1, 7, 2), *source), dtype)
@@ -107,6 +117,16 @@ def test_resampling(primitive, mode):
         zooms = tuple(rng.choice([0, 0, 0.7, 2.5], rank).tolist())
         attrs = {"mode": mode, "align_corners": bool(rng.integers(2)), "zooms": zooms}
         assert_agrees_with_reference(primitive, x, extents=extents, **attrs)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("dtype", [float16, float32, float64], ids=str)
+def test_resampling_copies_only_what_it_reads(dtype, mode):
+    x = (np.random.default_rng(0).random((180, 200, 3, 4)) + 4).astype(dtype)[..., ::2].T
+    attrs = {"extents": (3, 5), "mode": mode, "align_corners": False, "zooms": (0.0, 0.0)}
+    assert_agrees_with_reference(prims.resample, x, **attrs)
+    plan = TUNED[prims.resample](layout_of(x), out=dense(dtype, (2, 3, 3, 5)), **attrs)
+    assert plan.scratch + plan.temporaries < x.nbytes // 10
 
 
 def uneven_shape(rng):

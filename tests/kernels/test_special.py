@@ -33,3 +33,15 @@ def test_modified_bessel_functions_keep_their_relative_accuracy(name):
     with np.errstate(over="ignore"):
         expected = getattr(special, name)(x.astype(float)).astype(np.float32)
     np.testing.assert_allclose(run_tuned(PRIMITIVES[f"bessel_{name}"], x)[0], expected, 1e-6)
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_digamma_and_trigamma_keep_their_relative_accuracy(order):
+    sizes = [np.geomspace(1e-40, 3e38, 10_000), np.linspace(0, 40, 50_001), [np.inf, np.nan]]
+    sizes = np.concatenate([*sizes, np.linspace(1.4616, 1.4617, 1000)])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)
+    x = x[(x > -1000) | np.isnan(x)] if order else x  # SciPy counts up from the rest
+    with np.errstate(all="ignore"):
+        expected = special.polygamma(order, x.astype(float)).astype(np.float32)
+    got = run_tuned((prims.digamma, prims.trigamma)[order], x)[0]
+    np.testing.assert_allclose(got, expected, 3e-7, 1e-12 * (1 - order) + 1e-44)

@@ -180,7 +180,7 @@ def test_convolution(seed):
 
 @pytest.mark.parametrize("seed", range(80))
 def test_pooling(seed):
-    rng, dtype = setting(seed)
+    rng, dtype = setting(seed, float64)
     extents, window, attrs = geometry(rng, rng.choice([30, 9000]))
     x = random_array(rng, (2, rng.integers(1, 9), *extents), dtype)
     x[...] = np.round(16 * x)

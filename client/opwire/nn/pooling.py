@@ -1,5 +1,6 @@
 """Pooling. The stride defaults to the kernel size."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ from opwire.nn.geometry import (
     padding_pairs,
     per_axis,
 )
+from opwire.prims.core import require_rank
 from opwire.prims.layout import Shape
 
 __all__ = [
@@ -116,23 +118,36 @@ def _adaptive_avg_pool(rank: int, x: Tensor, output_size: OutputSize) -> Tensor:
     return over_batch(floating(x), rank, pool)
 
 
+def maxima_places(x: Tensor, attrs: dict[str, Any]) -> Tensor:
+    """The row-major place in its channel of each window's first largest element."""
+    places = xp.arange(math.prod(x.shape[2:]), device=x.device).reshape(x.shape[2:])
+    return bind(prims.max_pool_gather, x, xp.broadcast_to(places, x.shape), **attrs)
+
+
+def _adaptive_maxima(x: Tensor, output_size: OutputSize, with_places: bool) -> list[Tensor]:
+    sizes = _output_extents(x, output_size)
+    window, left = zip(*map(divmod, x.shape[2:], sizes), strict=True)
+    if not any(left):
+        attrs = pooling_attrs(x, window, None, 0, 1, False)
+        values = bind(prims.max_pool, x, **attrs, **following_channels(x))
+        return [values, maxima_places(x, attrs)] if with_places else [values]
+    places = bind(prims.adaptive_argmax, x, extents=sizes)
+    planes, picks = (y.reshape(*y.shape[:2], math.prod(y.shape[2:])) for y in (x, places))
+    return [xp.take_along_axis(planes, picks).reshape(places.shape), places]
+
+
+def adaptive_max_pool_with_places(
+    rank: int, x: Tensor, output_size: OutputSize
+) -> tuple[Tensor, Tensor]:
+    require_rank("x", x.layout.spec, rank + 1, rank + 2)
+    batched = x.ndim == rank + 2
+    values, places = _adaptive_maxima(x if batched else x[None], output_size, True)
+    return (values, places) if batched else (values[0], places[0])
+
+
 def _adaptive_max_pool(rank: int, x: Tensor, output_size: OutputSize) -> Tensor:
     """The largest element of windows that are placed and sized to give `output_size` of them."""
-
-    def pool(x: Tensor) -> Tensor:
-        window = []
-        for axis, size in enumerate(_output_extents(x, output_size), 2):
-            extent = x.shape[axis]
-            window.append(extent // size + (2 if extent % size else 0))
-            if extent % size:
-                # Lay the windows end to end, each filled up with its last element.
-                output = xp.arange(size, device=x.device)[:, None]
-                taps = output * extent // size + xp.arange(window[-1], device=x.device)
-                taps = xp.minimum(taps, ((output + 1) * extent - 1) // size)
-                x = xp.take(x, xp.reshape(taps, -1), axis)
-        return _max_pool(rank, x, window)
-
-    return over_batch(tensor(x), rank, pool)
+    return over_batch(tensor(x), rank, lambda x: _adaptive_maxima(x, output_size, False)[0])
 
 
 max_pool1d, max_pool2d, max_pool3d = for_each_rank(_max_pool)

@@ -4,6 +4,7 @@ from opwire.prims.activations import *
 from opwire.prims.attention import *
 from opwire.prims.boxes import *
 from opwire.prims.congruential import *
+from opwire.prims.ctc import *
 from opwire.prims.elementwise import *
 from opwire.prims.fft import *
 from opwire.prims.gamma import *
@@ -25,4 +26,5 @@ from opwire.prims.scans import *
 from opwire.prims.sorting import *
 from opwire.prims.sparse import *
 from opwire.prims.special import *
+from opwire.prims.triangular import *
 from opwire.prims.window import *

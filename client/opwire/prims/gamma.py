@@ -5,6 +5,8 @@ from opwire.prims.elementwise import _binary, _unary
 
 lgamma = _unary("lgamma", dtypes.FLOATING)
 digamma = _unary("digamma", dtypes.FLOATING)
+# The derivative of `digamma`.
+trigamma = _unary("trigamma", dtypes.FLOATING)
 erfinv = _unary("erfinv", dtypes.FLOATING)
 # exp(x²) · erfc(x)
 erfcx = _unary("erfcx", dtypes.FLOATING)

@@ -14,6 +14,7 @@ from opwire.prims.core import (
     require_shape,
 )
 from opwire.prims.layout import Shape, Spec, check_shape
+from opwire.prims.resampling import _resampled
 
 # (before, after) for each spatial axis.
 Padding: TypeAlias = tuple[tuple[int, int], ...]
@@ -95,6 +96,16 @@ def avg_pool(
     if len(counted) != len(padding) or any(not 0 <= n < 2**48 for pair in counted for n in pair):
         raise ValueError(f"counted is {counted}; expected {len(padding)} pairs, none negative")
     return _pooled(x, window, stride, padding, dilation)
+
+
+@primitive
+def adaptive_argmax(x: Spec, *, extents: Shape) -> Spec:
+    """The row-major place in its channel of each window's first largest element, or first NaN.
+
+    Along an axis of I inputs, window o of O runs from floor(o · I / O) up to ceil((o + 1) · I / O).
+    """
+    require_dtype("x", x, dtypes.REAL)
+    return Spec(dtypes.int64, _resampled(x, extents, (0.0,) * (x.ndim - 2)).shape)
 
 
 # The rest serve derivatives. `y` is shaped as the forward result is, and `extents` are the spatial

@@ -1,7 +1,7 @@
-/* Pooling of contiguous float32 planes with three spatial axes.
+/* Pooling of contiguous planes with three spatial axes.
  *
  * Each output row first combines its input rows into a padded line of scratch, and then combines
- * along that. A thread has LINES lines of `line` floats. A task is `chunk` rows. Averages are
+ * along that. A thread has LINES lines of `line` reals. A task is `chunk` rows. Averages are
  * multiplied by `scales`, which has a value for each depth, then each height, then each width of
  * the output. */
 #include "pooling.h"
@@ -9,19 +9,19 @@
 /* Reading a line just after it was written would stall. cpu/pooling.py has the same number. */
 #define LINES 4
 
-PLAN(pool_plan, const float *x; float *out, *scratch; const float *scales;
+PLAN(pool_plan, const real *x; real *out, *scratch; const real *scales;
      int64_t rows, chunk, line; window_axis depth, height, width;);
 
 INLINE void pool(const pool_plan *p, int64_t task, int thread, floats (*combine)(floats, floats),
-                 float identity, int64_t step) {
+                 real identity, int64_t step) {
     const window_axis d = p->depth, h = p->height, w = p->width;
     const int64_t first = task * p->chunk, end = least(first + p->chunk, p->rows);
-    float *lines = p->scratch + thread * LINES * p->line;
+    real *lines = p->scratch + thread * LINES * p->line;
     fill_floats(lines, identity, LINES * p->line);
     int64_t plane = first / (d.outputs * h.outputs), od = first / h.outputs % d.outputs, oh = first % h.outputs;
     for (int64_t row = first; row < end; row += LINES) {
         const int64_t count = least(LINES, end - row);
-        float scales[LINES];
+        real scales[LINES];
         for (int64_t k = 0; k < count; k++) {
             combine_taps(lines + k * p->line + w.pad, p->x + plane * d.inputs * h.inputs * w.inputs, w.inputs,
                          real_taps(d, od), real_taps(h, oh), ONE_TAP, combine, identity, 1);
@@ -30,7 +30,7 @@ INLINE void pool(const pool_plan *p, int64_t task, int thread, floats (*combine)
         }
         for (int64_t k = 0; k < count; k++)
             FOR_VECTORS(i, n, w.outputs, {
-                const float *line = lines + k * p->line + i * step;
+                const real *line = lines + k * p->line + i * step;
                 floats result = load_every(line, step, n);
                 for (int64_t tap = 1; tap < w.taps; tap++)
                     result = combine(result, load_every(line + tap * w.gap, step, n));

@@ -7,13 +7,13 @@ typedef struct {
     int64_t start, count, step;
 } taps;
 
-/* The taps of output `o` that lie in the input, as offsets in floats. */
+/* The taps of output `o` that lie in the input, as offsets in elements. */
 INLINE taps real_taps(window_axis axis, int64_t o) {
     int64_t start = o * axis.step - axis.pad;
     /* With a constant gap, nothing is divided. */
-    range real = axis.gap == 1 ? inside(start, 1, axis.taps, axis.inputs)
+    range inner = axis.gap == 1 ? inside(start, 1, axis.taps, axis.inputs)
                                : inside(start, axis.gap, axis.taps, axis.inputs);
-    return (taps){(start + real.begin * axis.gap) * axis.input_stride, real.end - real.begin,
+    return (taps){(start + inner.begin * axis.gap) * axis.input_stride, inner.end - inner.begin,
                   axis.gap * axis.input_stride};
 }
 
@@ -42,16 +42,16 @@ INLINE taps real_taps(window_axis axis, int64_t o) {
 
 /* How many of a gang's `n` floats its vector `v` has. */
 INLINE int64_t lanes_of(int64_t n, int v) { return most(0, least(LANES, n - v * LANES)); }
-INLINE floats load_member(const float *from, int64_t n, int v) {
+INLINE floats load_member(const real *from, int64_t n, int v) {
     return load_first(from + v * LANES, lanes_of(n, v));
 }
-INLINE void store_member(float *to, floats value, int64_t n, int v) {
+INLINE void store_member(real *to, floats value, int64_t n, int v) {
     store_first(to + v * LANES, value, lanes_of(n, v));
 }
 
 /* Combines the runs of `length` floats that start at each tap. Sums are multiplied by `scale`. */
-INLINE void combine_taps(float *out, const float *x, int64_t length, taps d, taps h, taps w,
-                         floats (*combine)(floats, floats), float identity, float scale) {
+INLINE void combine_taps(real *out, const real *x, int64_t length, taps d, taps h, taps w,
+                         floats (*combine)(floats, floats), real identity, real scale) {
     FOR_GANGS(i, n, vectors, length, {
         floats result[GANG];
         FOR_GANG(v, vectors) result[v] = splat(identity);

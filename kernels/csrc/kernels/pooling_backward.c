@@ -1,13 +1,14 @@
 /* Adds each element of `y` at the first largest tap of its window, or the first NaN. The operands
- * are contiguous float32 planes with three spatial axes, whose places fit 32 bits.
+ * are contiguous planes with three spatial axes, whose places fit 32 bits.
  *
  * A task is `chunk` planes. For each, it first notes the place of every window's winner. */
 #include "pooling.h"
 
-PLAN(max_pool_scatter_plan, const float *x, *y; float *out, *scratch;
+PLAN(max_pool_scatter_plan, const real *x, *y; real *out, *scratch;
      int64_t planes, chunk; window_axis depth, height, width;);
 
 #define CACHED_PLANE 65536
+#define LINE (64 / sizeof(real))
 #define NO_PLACE ((ints){0} - 1)
 
 /* The places in the plane at `start` of the winners of `n` windows along a row.
@@ -25,12 +26,12 @@ INLINE ints winners(const max_pool_scatter_plan *p, int64_t start, taps d, taps 
     FOR_TAPS(row, d, h, ONE_TAP)
         for (int64_t tap = 0; tap < count; tap++) {
             const int64_t at = start + row + first + tap * w.gap;
-            const ints column = columns + (int32_t)(tap * w.gap), real = (words)column < (uint32_t)w.inputs;
+            const ints column = columns + (int32_t)(tap * w.gap), within = (words)column < (uint32_t)w.inputs;
             floats v = {0};
             if (!careful || (at >= 0 && at + lanes * step <= end)) v = load_every(p->x + at, step, lanes);
-            else for (int lane = 0; lane < n; lane++) v[lane] = real[lane] ? p->x[at + lane * step] : 0;
-            if (!careful) *probe += v, v = choose(real, v, splat(-INFINITY));
-            const ints wins = careful ? real & ((found < 0) | beats(v, best)) : v > best;
+            else for (int lane = 0; lane < n; lane++) v[lane] = within[lane] ? p->x[at + lane * step] : 0;
+            if (!careful) *probe += v, v = choose(within, v, splat(-INFINITY));
+            const ints wins = careful ? within & ((found < 0) | beats(v, best)) : v > best;
             best = careful ? choose(wins, v, best) : above(v, best);
             found = chosen(wins, column + (int32_t)row, found);
         }
@@ -38,7 +39,7 @@ INLINE ints winners(const max_pool_scatter_plan *p, int64_t start, taps d, taps 
 }
 
 /* Whether the notes are right. A window has `count` taps along a row, and moves by `step`. */
-INLINE int note_winners(const max_pool_scatter_plan *p, int64_t plane, float *places,
+INLINE int note_winners(const max_pool_scatter_plan *p, int64_t plane, real *places,
                         int64_t count, int64_t step, int careful) {
     const int64_t start = plane * p->depth.inputs * p->height.inputs * p->width.inputs;
     const int64_t width = p->width.outputs;
@@ -56,7 +57,7 @@ INLINE int note_winners(const max_pool_scatter_plan *p, int64_t plane, float *pl
     return isfinite(fold_lanes(total, plus));
 }
 
-static void note_plane(const max_pool_scatter_plan *p, int64_t plane, float *places) {
+static void note_plane(const max_pool_scatter_plan *p, int64_t plane, real *places) {
     const window_axis w = p->width;
     const int64_t size = p->depth.inputs * p->height.inputs * w.inputs;
     const int64_t reach = (w.outputs + LANES) * w.step + (w.taps - 1) * w.gap;
@@ -76,19 +77,19 @@ KERNEL(max_pool_scatter, max_pool_scatter_plan) {
     const int64_t inputs = p->depth.inputs * p->height.inputs * p->width.inputs;
     const int64_t windows = p->depth.outputs * p->height.outputs * p->width.outputs;
     const int64_t lines = inputs <= CACHED_PLANE ? ceil_div(inputs, windows) : 0;
-    float *places = p->scratch + thread * windows;
+    real *places = p->scratch + thread * windows;
     FOR_SHARE(plane, p->chunk, p->planes) {
-        float *out = p->out + plane * inputs;
-        const float *y = p->y + plane * windows;
+        real *out = p->out + plane * inputs;
+        const real *y = p->y + plane * windows;
         note_plane(p, plane, places);
         fill_floats(out, 0, inputs);
-        for (int64_t first = 0, ahead = inputs; first < windows; first += 16) {
+        for (int64_t first = 0, ahead = inputs; first < windows; first += LINE) {
             /* The additions leave the memory idle, so the next plane is fetched meanwhile. */
-            for (int64_t line = 0; line < lines; line++, ahead += 16)
-                prefetch(p->x + plane * inputs, 4 * ahead), prefetch(out, 4 * ahead);
-            prefetch(y, 4 * (windows + first));
-            for (int64_t window = first, end = least(first + 16, windows); window < end; window++) {
-                int32_t place;
+            for (int64_t line = 0; line < lines; line++, ahead += LINE)
+                prefetch(p->x + plane * inputs, sizeof(real) * ahead), prefetch(out, sizeof(real) * ahead);
+            prefetch(y, sizeof(real) * (windows + first));
+            for (int64_t window = first, end = least(first + LINE, windows); window < end; window++) {
+                BY_PRECISION(int32_t, int64_t) place;
                 memcpy(&place, places + window, sizeof place);
                 if (place >= 0) out[place] += y[window];
             }

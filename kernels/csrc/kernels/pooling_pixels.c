@@ -1,19 +1,19 @@
-/* Pooling of contiguous float32 arrays whose channels come last, a channel in each lane.
+/* Pooling of contiguous arrays whose channels come last, a channel in each lane.
  *
  * For the forward kernels a task is `chunk` rows of output pixels, and `scales` is as in pooling.c. */
 #include "pooling.h"
 
-PLAN(pixel_pool_plan, const float *x; float *out; const float *scales;
+PLAN(pixel_pool_plan, const real *x; real *out; const real *scales;
      int64_t rows, chunk, channels, sample_stride; window_axis depth, height, width;);
 
-INLINE void pool(const pixel_pool_plan *p, int64_t task, floats (*combine)(floats, floats), float identity) {
+INLINE void pool(const pixel_pool_plan *p, int64_t task, floats (*combine)(floats, floats), real identity) {
     const int64_t depths = p->depth.outputs, heights = p->height.outputs, widths = p->width.outputs;
     FOR_SHARE(row, p->chunk, p->rows) {
         const int64_t od = row / heights % depths, oh = row % heights;
-        const float *x = p->x + row / heights / depths * p->sample_stride;
+        const real *x = p->x + row / heights / depths * p->sample_stride;
         const taps d = real_taps(p->depth, od), h = real_taps(p->height, oh);
         for (int64_t ow = 0; ow < widths; ow++) {
-            const float scale =
+            const real scale =
                 combine == plus ? p->scales[od] * p->scales[depths + oh] * p->scales[depths + heights + ow] : 1;
             combine_taps(p->out + (row * widths + ow) * p->channels, x, p->channels, d, h,
                          real_taps(p->width, ow), combine, identity, scale);
@@ -26,10 +26,10 @@ KERNEL(avg_pool_pixels, pixel_pool_plan) { pool(p, task, plus, 0); }
 
 /* Adds each element of `y` at the first largest tap of its window, or the first NaN.
  * A task is `strip` channels of one sample. */
-PLAN(pixel_scatter_plan, const float *x, *y; float *out;
+PLAN(pixel_scatter_plan, const real *x, *y; real *out;
      int64_t strip, channels, sample_stride; window_axis depth, height, width;);
 
-INLINE void add_at_winners(float *out, const float *x, const float *y, taps d, taps h, taps w, int64_t n,
+INLINE void add_at_winners(real *out, const real *x, const real *y, taps d, taps h, taps w, int64_t n,
                            int vectors) {
     floats best[GANG], given[GANG];
     ints found[GANG] = {0}, tap = {0};
@@ -56,9 +56,9 @@ KERNEL(max_pool_scatter_pixels, pixel_scatter_plan) {
     const int64_t channels = p->channels, strips = ceil_div(channels, p->strip), sample = task / strips;
     const int64_t first = task % strips * p->strip, count = least(p->strip, channels - first);
     const int64_t rows = p->depth.outputs * p->height.outputs;
-    const float *x = p->x + sample * p->sample_stride + first;
-    const float *y = p->y + sample * rows * p->width.outputs * channels + first;
-    float *out = p->out + sample * p->sample_stride + first;
+    const real *x = p->x + sample * p->sample_stride + first;
+    const real *y = p->y + sample * rows * p->width.outputs * channels + first;
+    real *out = p->out + sample * p->sample_stride + first;
     int64_t cleared = 0;
     for (int64_t row = 0; row < rows; row++) {
         const taps d = real_taps(p->depth, row / p->height.outputs);

@@ -130,7 +130,13 @@ def resample(x: Array, *, out: Array, mode: ResamplingMode, zooms: Zooms, **attr
     if not mode.startswith("nearest"):
         return _apply(_resampling(x.shape[2:], mode=mode, zooms=zooms, **attrs), x, out)
     for axis in shrinking_first(x.shape[2:], out.shape[2:]):
-        x = x.take(_nearest(x.shape[axis + 2], out.shape[axis + 2], mode, zooms[axis]), axis + 2)
+        read = _nearest(x.shape[axis + 2], out.shape[axis + 2], mode, zooms[axis])
+        # `take` is the quicker, but begins by copying all of any other array.
+        x = (
+            x.take(read, axis + 2)
+            if x.flags.c_contiguous
+            else x[(slice(None),) * (axis + 2) + (read,)]
+        )
     return store(out, x)
 
 

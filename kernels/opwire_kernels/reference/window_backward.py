@@ -109,3 +109,22 @@ def max_pool_scatter(x: Array, y: Array, *, out: Array, **geometry: Any) -> None
     places = _tap_positions(y.shape[2:], extents=x.shape[2:], **geometry)
     for sample, source, result in zip(x, y, out, strict=True):
         _add_at(_winners(sample, places), widened(source), result)
+
+
+def _adaptive_bytes(x: Layout, *, out: Layout, extents: Shape) -> int:
+    taps = math.prod(n + 2 * m for n, m in zip(x.shape[2:], extents, strict=True))
+    return 48 * (x.shape[1] + 1) * taps
+
+
+@kernel(prims.adaptive_argmax, temporaries=_adaptive_bytes)
+def adaptive_argmax(x: Array, *, out: Array, extents: Shape) -> None:
+    places = np.zeros((1,) * 2 * len(extents), np.int64)
+    for axis, (inputs, outputs) in enumerate(zip(x.shape[2:], extents, strict=True)):
+        output = np.arange(outputs)[:, None]
+        first, last = output * inputs // outputs, ((output + 1) * inputs - 1) // outputs
+        # A short window is filled up with its last element.
+        taps = np.minimum(first + np.arange((last - first).max() + 1), last)
+        others = tuple(a for a in range(places.ndim) if a % len(extents) != axis)
+        places = places * inputs + np.expand_dims(taps, others)
+    for sample, result in zip(x, out, strict=True):
+        result[...] = _winners(sample, places.reshape(*extents, -1))

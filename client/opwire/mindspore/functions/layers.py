@@ -21,7 +21,7 @@ from opwire.mindspore.functions.registry import (
 )
 from opwire.nn.geometry import per_axis
 from opwire.nn.neighbours import neighbour_means
-from opwire.nn.pooling import pooling_attrs
+from opwire.nn.pooling import adaptive_max_pool_with_places, maxima_places, pooling_attrs
 from opwire.prims import dtypes
 from opwire.prims.core import require_shape
 from opwire.prims.layout import Shape
@@ -85,19 +85,13 @@ def _borders(padding: Ints) -> Any:
     return (amounts[:2], amounts[2:]) if len(amounts) == 4 else per_axis("padding", amounts, 2)
 
 
-def _positions(x: Tensor, rank: int) -> Tensor:
-    """Each element's row-major position within the last `rank` axes."""
-    flat = xp.arange(math.prod(x.shape[-rank:]), device=x.device)
-    return xp.broadcast_to(flat.reshape(x.shape[-rank:]), x.shape)
-
-
 def _max_pool(rank: int, x: Tensor, return_indices: bool, *geometry: Any) -> Any:
     require_ndim("x", x, rank + 2)
     attrs = pooling_attrs(x, *geometry)
     values = bind(prims.max_pool, x, **attrs)
     if not return_indices:
         return values
-    return values, bind(prims.max_pool_gather, x, _positions(x, rank), **attrs)
+    return values, maxima_places(x, attrs)
 
 
 @operator()
@@ -137,21 +131,9 @@ def adaptive_avg_pool2d(input_x: Floats, output_size: Ints) -> Tensor:
 @operator()
 def adaptive_max_pool2d(input_x: Floats, output_size: Ints, return_indices: bool = False) -> Any:
     """The maxima of windows that are sized to give `output_size`, and if asked their positions."""
-    values = nn.adaptive_max_pool2d(input_x, output_size)
-    if not return_indices:
-        return values
-    # Lay the windows end to end, each filled up with its last element.
-    x, positions, window = input_x, _positions(input_x, 2), []
-    for axis in (-2, -1):
-        extent, size = x.shape[axis], values.shape[axis]
-        window.append(extent // size + 2)
-        cell = xp.arange(size, device=x.device)[:, None]
-        taps = cell * extent // size + xp.arange(window[-1], device=x.device)
-        taps = xp.minimum(taps, ((cell + 1) * extent - 1) // size).reshape(-1)
-        x, positions = xp.take(x, taps, axis), xp.take(positions, taps, axis)
-    x, positions = (y if y.ndim == 4 else y[None] for y in (x, positions))
-    attrs = pooling_attrs(x, window, None, 0, 1, False)
-    return values, bind(prims.max_pool_gather, x, positions, **attrs).reshape(values.shape)
+    if return_indices:
+        return adaptive_max_pool_with_places(2, input_x, output_size)
+    return nn.adaptive_max_pool2d(input_x, output_size)
 
 
 @operator()

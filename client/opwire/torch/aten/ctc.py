@@ -1,43 +1,39 @@
-"""The CTC loss, by its forward recurrence. Autograd differentiates it frame by frame."""
+"""The CTC loss and its gradient."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch.nn.functional import pad
+import opwire.array_api as xp
+from opwire import prims
+from opwire.array_api.dispatch import bind
+from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
+from opwire.prims.core import require_dtype, require_rank
+from opwire.prims.layout import Shape
+from opwire.torch.aten.indexing import checked
+from opwire.torch.aten.operands import widened
+from opwire.torch.aten.table import lowering
 
-from opwire.torch.aten.table import composite
 
-
-def _log_sum(*terms: torch.Tensor) -> torch.Tensor:
-    """`logaddexp`, whose derivative is 0 and not NaN where every term is -inf."""
-    stacked = torch.stack(terms)
-    impossible = stacked.isneginf().all(0)
-    return stacked.masked_fill(impossible, 0).logsumexp(0).masked_fill(impossible, -math.inf)
-
-
-def _padded(targets: torch.Tensor, lengths: Sequence[int], blank: int) -> torch.Tensor:
+def _padded(targets: Tensor, lengths: Shape, counts: Tensor, blank: int) -> Tensor:
     """One row of labels for each sequence, filled up with blanks."""
-    counts = torch.tensor(lengths, device=targets.device)[:, None]
-    places = torch.arange(max(lengths), device=targets.device)
+    places = xp.arange(max(lengths), device=targets.device)
     used = places < counts
     if targets.ndim == 1 and len(targets) == sum(lengths):
-        return targets[(counts.cumsum(0) - counts + places) * used].where(used, blank)
+        starts = xp.cumulative_sum(counts, axis=0) - counts
+        return xp.where(used, targets[(starts + places) * used], blank)
     if targets.ndim == 2 and len(targets) == len(lengths) and targets.shape[1] >= len(places):
-        return targets[:, : len(places)].where(used, blank)
-    raise ValueError(f"targets has shape {tuple(targets.shape)}; expected lengths {lengths}")
+        return xp.where(used, targets[:, : len(places)], blank)
+    raise ValueError(f"targets has shape {targets.shape}; expected lengths {lengths}")
 
 
-@composite("_ctc_loss")
-def _ctc_loss(
-    log_probs: torch.Tensor,
-    targets: torch.Tensor,
-    input_lengths: Sequence[int],
-    target_lengths: Sequence[int],
-    blank: int = 0,
-    zero_infinity: bool = False,
-) -> Any:
+def _sequences(
+    log_probs: Tensor, targets: Tensor, input_lengths: Shape, target_lengths: Shape, blank: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The class of each state of each sequence, and columns of their lengths and last states."""
+    require_rank("log_probs", log_probs.layout.spec, 3, 3)
+    require_dtype("log_probs", log_probs.layout.spec, dtypes.FLOATING)
     frames, batch, classes = log_probs.shape
     if not 0 <= blank < classes:
         raise ValueError(f"blank is {blank}; expected 0 to {classes - 1}")
@@ -51,24 +47,68 @@ def _ctc_loss(
             f"none negative, and no input longer than {frames}"
         )
     device = log_probs.device
-    labels = _padded(targets.long(), target_lengths, blank)
-    # The states of a path: a blank before, between and after the labels.
-    states = labels.new_full((batch, 2 * labels.shape[1] + 1), blank)
-    states[:, 1::2] = labels
-    cannot_skip = states == pad(states, (2, 0), value=blank)[:, :-2]
-    lengths = torch.tensor([input_lengths, target_lengths], device=device)[..., None]
-    live = torch.arange(frames, device=device)[:, None, None] < lengths[0]
-    log_probs = log_probs.where(live, 0)
-    emitted = log_probs.gather(2, states.expand(frames, -1, -1))
+    lengths, counts = xp.asarray([input_lengths, target_lengths], device=device)[..., None]
+    labels = _padded(cast(targets, dtypes.int64), target_lengths, counts, blank)
+    # A blank comes before, between and after the labels.
+    states = xp.full((batch, 2 * labels.shape[1] + 1), blank, device=device)
+    states[:, 1::2] = checked(labels, classes)
+    return states, lengths, 2 * counts
 
-    paths = pad(log_probs.new_zeros(batch, 1), (0, states.shape[1] - 1), value=-math.inf)
-    for frame, running in zip(emitted[: max(input_lengths)], live, strict=False):
-        earlier = pad(paths, (2, 0), value=-math.inf)
-        skipping = earlier[:, :-2].masked_fill(cannot_skip, -math.inf)
-        paths = (_log_sum(paths, earlier[:, 1:-1], skipping) + frame).where(running, paths)
-    ends = pad(paths, (1, 0), value=-math.inf)
-    loss = -_log_sum(*(ends.gather(1, 2 * lengths[1] + last)[:, 0] for last in (0, 1)))
 
+def _by_sequence(x: Tensor) -> Tensor:
+    return xp.arange(x.shape[1], device=x.device)[:, None]
+
+
+def _paths(emitted: Tensor, states: Tensor) -> Tensor:
+    two_back = xp.concat([states[:, :2], states[:, :-2]], axis=1)
+    skips = xp.where(states == two_back, scalar(-math.inf, emitted.dtype), 0)
+    return bind(prims.ctc_paths, emitted, skips[None])
+
+
+@lowering("_ctc_loss")
+def _ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Shape,
+    target_lengths: Shape,
+    blank: int = 0,
+    zero_infinity: bool = False,
+) -> Any:
+    states, lengths, last = _sequences(log_probs, targets, input_lengths, target_lengths, blank)
+    each = _by_sequence(log_probs)
+    paths = _paths(widened(log_probs[:, each, states]), states)
+    on_label = xp.where(last > 0, paths[lengths, each, last - 1], -math.inf)
+    loss = -xp.logaddexp(paths[lengths, each, last], on_label)[:, 0]
+    return cast(loss, log_probs.dtype), xp.moveaxis(paths[1:], 0, 1)
+
+
+@lowering("_ctc_loss_backward")
+def _ctc_loss_backward(
+    grad: Tensor,
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Shape,
+    target_lengths: Shape,
+    loss: Tensor,
+    log_alpha: Tensor,
+    blank: int,
+    zero_infinity: bool = False,
+) -> Tensor:
+    states, lengths, last = _sequences(log_probs, targets, input_lengths, target_lengths, blank)
+    each, wide = _by_sequence(log_probs), widened(log_probs)
+    frames = xp.arange(len(log_probs), device=log_probs.device)[:, None, None]
+    places = xp.arange(states.shape[1], device=log_probs.device)
+    # The paths from a state to the end are those of the sequence in reverse.
+    mirror = xp.maximum(lengths - 1 - frames, 0), each, xp.maximum(last - places, 0)
+    emitted = wide[:, each, states]
+    onward = _paths(emitted[mirror], states[mirror[1:]])[1:][mirror]
+    through = xp.moveaxis(log_alpha, 0, 1) + onward
+    through = xp.where((places > last) | (through == -math.inf), -math.inf, through - emitted)
+    # Every path is in some state in each frame, so these are the shares of the whole.
+    shares = xp.exp(through - xp.logsumexp(through, -1, keepdims=True))
     # PyTorch's gradient has the probabilities added, which log_softmax's takes off again.
-    total = (log_probs.exp() * live).sum((0, 2))
-    return loss + (total - total.detach()), paths.detach()
+    slopes = bind(prims.scatter, xp.exp(wide), -shares, each, states, axis=1, mode="add")
+    live = frames < lengths
+    if zero_infinity:
+        live = live & (loss != math.inf)[:, None]
+    return cast(xp.where(live, slopes * grad[:, None], 0), log_probs.dtype)

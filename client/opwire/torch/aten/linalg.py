@@ -84,8 +84,10 @@ def _cholesky_ex(a: Tensor, *, upper: bool = False, check_errors: bool = False) 
 def _solve_triangular(
     a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
-    a = xp.triu(a, k=int(unitriangular)) if upper else xp.tril(a, k=-int(unitriangular))
-    return _solve(a + _identity(a) if unitriangular else a, b, left)
+    if not left:
+        return _solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
+    require_same_dtype(A=a.layout.spec, B=b.layout.spec)
+    return bind(prims.solve_triangular, a, b, upper=upper, unit=unitriangular)
 
 
 @lowering("triangular_solve")
@@ -98,8 +100,8 @@ def _triangular_solve(
 
 @lowering("_cholesky_solve_helper")
 def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
-    lower = xp.tril(_adjoint(factor) if upper else factor)
-    return _solve(_adjoint(lower), _solve(lower, b))
+    lower = _adjoint(factor) if upper else factor
+    return _solve_triangular(_adjoint(lower), _solve_triangular(lower, b, upper=False), upper=True)
 
 
 @lowering("cholesky_inverse")

@@ -31,8 +31,8 @@ for _names, _primitive in {
 
 @lowering("polygamma")
 def _polygamma(order: int, x: Tensor) -> Tensor:
-    if not order:
-        return pointwise(prims.digamma, x, inexact=True)
+    if order in (0, 1):
+        return pointwise(prims.trigamma if order else prims.digamma, x, inexact=True)
     series = pointwise(prims.zeta, order + 1, cast(x, dtypes.float64))
     return cast(
         series * float((-1) ** (order + 1) * math.factorial(order)), common_dtype(x, inexact=True)

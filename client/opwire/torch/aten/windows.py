@@ -9,17 +9,15 @@ import torch
 import opwire.array_api as xp
 from opwire import nn, prims
 from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.nn.geometry import over_batch, padding_pairs, per_axis
-from opwire.nn.pooling import pooling_attrs
+from opwire.nn.pooling import adaptive_max_pool_with_places, maxima_places, pooling_attrs
 from opwire.prims import dtypes
 from opwire.prims.core import require_dtype, require_rank, require_same_dtype
 from opwire.prims.layout import Shape, memory_order
 from opwire.torch.aten.gradients import differentiated, is_transformed, pulled_back
 from opwire.torch.aten.indexing import checked
 from opwire.torch.aten.table import Function, aten, composite, lowering
-from opwire.transforms import jvp
 
 
 def _order_of(x: Tensor) -> Shape | None:
@@ -121,26 +119,9 @@ def _max_pool2d_backward(grad: torch.Tensor, x: torch.Tensor, *geometry: Any) ->
     return differentiated(partial(_to_the_maxima, windows), grad, x)
 
 
-def _positions(x: Tensor, rank: int) -> Tensor:
-    """Each element's row-major position within its own channel."""
-    extents = x.shape[-rank:]
-    return xp.broadcast_to(xp.arange(math.prod(extents), device=x.device).reshape(extents), x.shape)
-
-
 def _max_pool_with_indices(rank: int, x: Tensor, *geometry: Any) -> tuple[Tensor, Tensor]:
-    def winners(x: Tensor) -> Tensor:
-        return bind(prims.max_pool_gather, x, _positions(x, rank), **_pooling(x, *geometry))
-
     values = over_batch(x, rank, lambda x: bind(prims.max_pool, x, **_pooling(x, *geometry)))
-    return values, over_batch(x, rank, winners)
-
-
-def _adaptive_max_pool(rank: int, x: Tensor, size: Shape) -> tuple[Tensor, Tensor]:
-    # The tangent of a maximum is that of the element that won.
-    pool = partial(getattr(nn, f"adaptive_max_pool{rank}d"), output_size=size)
-    wide = cast(x, dtypes.float64)
-    values, winners = jvp(pool, (wide,), (cast(_positions(x, rank), dtypes.float64),))
-    return cast(values, x.dtype), cast(winners, dtypes.int64)
+    return values, over_batch(x, rank, lambda x: maxima_places(x, _pooling(x, *geometry)))
 
 
 def _flat(x: Tensor, rank: int) -> Tensor:
@@ -192,7 +173,7 @@ def _adaptive_average_backward(rank: int, grad: Tensor, x: Tensor) -> Tensor:
 
 for _rank in (2, 3):
     lowering(f"max_pool{_rank}d_with_indices")(partial(_max_pool_with_indices, _rank))
-    lowering(f"adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
+    lowering(f"adaptive_max_pool{_rank}d")(partial(adaptive_max_pool_with_places, _rank))
     lowering(f"max_pool{_rank}d_with_indices_backward adaptive_max_pool{_rank}d_backward")(
         partial(_to_winners, _rank)
     )

@@ -12,7 +12,8 @@ from opwire.transforms.rules.families import Tangents
 _ROOT_PI = math.sqrt(math.pi)
 
 _unary(prims.lgamma, lambda dx, x, _: dx * bind(prims.digamma, x))
-_unary(prims.digamma, lambda dx, x, _: dx * bind(prims.zeta, scalar(2, x.dtype), x))
+_unary(prims.digamma, lambda dx, x, _: dx * bind(prims.trigamma, x))
+_unary(prims.trigamma, lambda dx, x, _: dx * -2 * bind(prims.zeta, scalar(3, x.dtype), x))
 _unary(prims.erfinv, lambda dx, _, out: dx * xp.exp(xp.square(out)) * (_ROOT_PI / 2))
 _unary(prims.erfcx, lambda dx, x, out: dx * 2 * (x * out - 1 / _ROOT_PI))
 _unary(prims.ndtri, lambda dx, _, out: dx * xp.exp(xp.square(out) / 2) * math.sqrt(2 * math.pi))

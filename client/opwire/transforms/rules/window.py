@@ -150,6 +150,7 @@ def _routing(primitive: Primitive, transposed: Primitive) -> None:
 _routing(prims.max_pool_gather, prims.max_pool_scatter)
 _routing(prims.max_pool_scatter, prims.max_pool_gather)
 _by_sample(prims.max_pool)
+_by_sample(prims.adaptive_argmax)
 
 
 @piecewise_linear(prims.max_pool)

@@ -1,0 +1,14 @@
+"""Triangular systems."""
+
+from opwire.prims.core import primitive
+from opwire.prims.layout import Spec
+from opwire.prims.linalg import solve
+
+
+@primitive
+def solve_triangular(x1: Spec, x2: Spec, *, upper: bool, unit: bool) -> Spec:
+    """As `solve`, reading one triangle of `x1`, whose diagonal counts as ones if `unit`.
+
+    A zero on the diagonal gives infinities or NaN.
+    """
+    return solve.infer([x1, x2], {})[0]
