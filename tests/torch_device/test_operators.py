@@ -242,3 +242,40 @@ def test_counting_many_booleans():
     x = torch.randn(300, 701, generator=torch.Generator().manual_seed(0)).relu()
     for count in (torch.count_nonzero, lambda x: (x > 1).sum(0), lambda x: x.bool().prod(1)):
         torch.testing.assert_close(count(x.to("npu")).cpu(), count(x))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_multilabel_margin_loss_holds_no_pairs_of_classes(reduction):
+    def run(device):
+        x = torch.randn(8, 3000, dtype=torch.float64).to(device).requires_grad_()
+        labels = torch.randint(3000, (8, 3000))
+        labels[range(7), [0, 1, 2, 30, 500, 2000, 2999]] = -1
+        loss = F.multilabel_margin_loss(x, labels.to(device), reduction=reduction)
+        return loss, torch.autograd.grad(loss.sum(), x)
+
+    torch.npu.reset_peak_memory_stats()
+    before = torch.npu.memory_allocated()
+    same_on_both(run)
+    assert torch.npu.max_memory_allocated() - before < 8 * 2**20
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_frexp_at_the_ends_of_the_range(dtype):
+    limits = torch.finfo(dtype)
+    sizes = [0, limits.tiny * limits.eps, limits.tiny * 0.75, limits.tiny, 1, 3, limits.max]
+    x = torch.tensor([*sizes, torch.inf, torch.nan], dtype=dtype)
+    same_on_both(lambda device: torch.cat([x, -x]).to(device).frexp(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("channels", [2, 20])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample_in_either_layout(channels, padding):
+    def run(device):
+        x, grid = (
+            torch.randn(shape, dtype=torch.float64).to(device).requires_grad_()
+            for shape in ((2, channels, 5, 7), (2, 6, 4, 2))
+        )
+        y = F.grid_sample(x, grid, padding_mode=padding, align_corners=False)
+        return y.view(-1), torch.autograd.grad(y.square().sum(), (x, grid))
+
+    same_on_both(run)

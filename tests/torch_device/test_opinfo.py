@@ -9,7 +9,8 @@ NAMES = """
     nn.functional.conv2d nn.functional.conv_transpose2d nn.functional.cross_entropy
     nn.functional.embedding nn.functional.group_norm nn.functional.interpolate.bicubic
     nn.functional.layer_norm nn.functional.linear nn.functional.max_pool2d pow scatter_reduce.amax
-    sort unique var
+    sort unique var linalg.solve_triangular nn.functional.adaptive_max_pool2d
+    nn.functional.embedding_bag nn.functional.softshrink nonzero_static roll unique_consecutive
 """.split()  # noqa: SIM905
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -1,9 +1,6 @@
 """Resizing, and sampling at the points of a grid."""
 
-import math
 from collections.abc import Sequence
-from functools import reduce
-from itertools import product
 
 import opwire.array_api as xp
 from opwire import nn
@@ -12,8 +9,7 @@ from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.mindspore.functions.promotion import wide
 from opwire.mindspore.functions.registry import Floats, Ints, operator, require_ndim
-from opwire.prims import dtypes
-from opwire.prims.core import require_shape
+from opwire.nn.sampling import sample_grid
 
 
 def _resized_asymmetrically(x: Tensor, axis: int, size: int) -> Tensor:
@@ -68,14 +64,6 @@ def interpolate(
     return cast(resized, x.dtype)
 
 
-def _pixel(grid: Tensor, extent: int, padding_mode: str, align_corners: bool) -> Tensor:
-    """Pixel coordinates, no further outside than it takes to read only zeros. NaN stays."""
-    if padding_mode == "reflection":
-        grid = xp.abs((grid - 1) % 4 - 2) - 1
-    pixel = grid * ((extent - align_corners) / 2) + (extent - 1) / 2
-    return xp.clip(pixel, -1, extent) if padding_mode == "zeros" else xp.clip(pixel, 0, extent - 1)
-
-
 @operator()
 def grid_sample(
     input_x: Floats,
@@ -89,28 +77,5 @@ def grid_sample(
     require_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     require_ndim("input_x", input_x, 4, 5)
     require_ndim("grid", grid, input_x.ndim)
-    (batch, channels), extents = input_x.shape[:2], input_x.shape[2:]
-    require_shape("grid", grid.layout.spec, (batch, *grid.shape[1:-1], len(extents)))
-    # With channels last and a border of zeros, each corner is one gather of rows with no mask.
-    image = xp.pad(xp.moveaxis(wide(input_x), 1, -1), [(0, 0), *[(1, 2)] * len(extents), (0, 0)])
-    rows = image.reshape(math.prod(image.shape[:-1]), channels)
-    first = xp.arange(batch, device=grid.device).reshape(batch, *[1] * len(extents))
-    fractions, steps = [], []
-    for axis, extent in enumerate(extents):
-        points = cast(grid[..., -1 - axis], rows.dtype)
-        pixel = _pixel(points, extent, padding_mode, bool(align_corners))
-        whole = xp.round(pixel) if interpolation_mode == "nearest" else xp.floor(pixel)
-        first = first * (extent + 3) + cast(xp.where(xp.isnan(whole), -1, whole), dtypes.int64) + 1
-        fractions.append((pixel - whole)[..., None])
-        steps.append(math.prod(image.shape[axis + 2 : -1]))
-
-    def corner(far: tuple[int, ...]) -> Tensor:
-        weights = (f if side else 1 - f for f, side in zip(fractions, far, strict=True))
-        shift = sum(map(int.__mul__, far, steps))
-        return xp.take(rows, first + shift, 0) * reduce(xp.multiply, weights)
-
-    if interpolation_mode == "nearest":
-        sampled = xp.take(rows, first, 0)
-    else:
-        sampled = reduce(xp.add, map(corner, product((0, 1), repeat=len(extents))))
-    return cast(xp.moveaxis(sampled, -1, 1), input_x.dtype)
+    nearest, corners = interpolation_mode == "nearest", bool(align_corners)
+    return sample_grid(input_x, grid, nearest=nearest, padding=padding_mode, corners=corners)

@@ -9,7 +9,7 @@ from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.prims.core import Primitive
+from opwire.prims.core import Primitive, require_dtype
 from opwire.torch.aten.operands import pointwise, widened
 from opwire.torch.aten.table import lowering
 from opwire.transforms.forward import JVP_RULES
@@ -62,6 +62,12 @@ def _tanh_backward(grad: Tensor, y: Tensor) -> Tensor:
 def _sigmoid_backward(grad: Tensor, y: Tensor) -> Tensor:
     y = widened(y)
     return _chained(grad, y * (1 - y))
+
+
+@lowering("softshrink")
+def _softshrink(x: Tensor, bound: float = 0.5) -> Tensor:
+    require_dtype("input", x.layout.spec, dtypes.FLOATING)
+    return x - xp.clip(x, -bound, bound)
 
 
 @lowering("hardshrink_backward softshrink_backward")

@@ -11,26 +11,33 @@ from opwire.torch.aten.operands import axis_of
 from opwire.torch.aten.table import lowering
 
 
-def _asked_for(values: Tensor, inverse: Tensor, counts: Tensor, *wanted: bool) -> Any:
-    extras = zip((inverse, counts), wanted, strict=True)
-    return values, *(x if is_wanted else x.reshape(-1)[:0] for x, is_wanted in extras)
+def _unwanted(x: Tensor) -> Tensor:
+    return xp.zeros(0, dtypes.int64, device=x.device)
 
 
 @lowering("_unique2")
 def _unique(x: Tensor, _: bool = True, inverse: bool = False, counts: bool = False) -> Any:
-    found = xp.unique_all(x)
-    return _asked_for(found.values, found.inverse_indices, found.counts, inverse, counts)
+    if inverse:
+        found = xp.unique_all(x)
+        return found.values, found.inverse_indices, found.counts if counts else _unwanted(x)
+    values, lengths = xp.unique_counts(x) if counts else (xp.unique_values(x), _unwanted(x))
+    return values, _unwanted(x), lengths
 
 
 lowering("_unique")(lambda *args: _unique(*args)[:2])
 
 
-def _runs(slices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _runs(slices: Tensor, inverse: bool = True, counts: bool = True) -> Any:
     """The first of each run of equal slices, each slice's run, and the runs' lengths."""
     differs = xp.any(slices[1:] != slices[:-1], tuple(range(1, slices.ndim)))
     starts = xp.pad(differs, ((min(len(slices), 1), 0),), constant_values=True)
-    owners = xp.cumulative_sum(starts) - 1
-    return slices[starts], owners, xp.bincount(owners)
+    (firsts,) = xp.nonzero(starts)
+    owners = lengths = _unwanted(slices)
+    if inverse:
+        owners = xp.cumulative_sum(starts) - 1
+    if counts:
+        lengths = xp.pad(firsts, ((0, 1),), constant_values=len(slices))[1:] - firsts
+    return slices[firsts], owners, lengths
 
 
 @lowering("unique_consecutive")
@@ -38,8 +45,8 @@ def _unique_consecutive(
     x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
 ) -> Any:
     if dim is None or not x.ndim:
-        values, owners, lengths = _runs(x.reshape(-1))
-        return _asked_for(values, owners.reshape(x.shape), lengths, inverse, counts)
+        values, owners, lengths = _runs(x.reshape(-1), inverse, counts)
+        return values, owners.reshape(x.shape) if inverse else owners, lengths
     axis = axis_of(dim, x.ndim)
     values, owners, lengths = _runs(xp.moveaxis(x, axis, 0))
     return xp.moveaxis(values, 0, axis), owners, lengths

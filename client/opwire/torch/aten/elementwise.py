@@ -4,13 +4,16 @@ import math
 from functools import partial
 from typing import Any
 
+import torch
+
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.prims.core import Primitive
+from opwire.prims.core import Primitive, require_dtype
+from opwire.prims.layout import Spec
 from opwire.torch.aten.memory import filler
 from opwire.torch.aten.operands import (
     Operand,
@@ -20,7 +23,7 @@ from opwire.torch.aten.operands import (
     promoted,
     widened,
 )
-from opwire.torch.aten.table import lowering
+from opwire.torch.aten.table import kernel, lowering
 
 for _name in (
     "reciprocal", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos",
@@ -217,18 +220,23 @@ def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
 @lowering("fmax")
 def _fmax(x: Tensor, y: Tensor) -> Tensor:
     x, y = promoted(x, y)
-    return xp.where((x > y) | xp.isnan(y), x, y)
+    return xp.where(xp.isnan(y), x, xp.where(x > y, x, y))
 
 
 @lowering("fmin")
 def _fmin(x: Tensor, y: Tensor) -> Tensor:
     x, y = promoted(x, y)
-    return xp.where((x < y) | xp.isnan(y), x, y)
+    return xp.where(xp.isnan(y), x, xp.where(x < y, x, y))
 
 
 @lowering("sign sgn")
 def _sign(x: Tensor) -> Tensor:
     return x if x.dtype is dtypes.bool_ else xp.where(xp.isnan(x), 0, xp.sign(x))
+
+
+@lowering("heaviside")
+def _heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
+    return xp.where(x == 0, at_zero, cast(x > 0, x.dtype))
 
 
 @lowering("signbit")
@@ -248,6 +256,15 @@ def _exp2(x: Tensor) -> Tensor:
     return pointwise(prims.pow, 2.0, x, inexact=True)
 
 
+@lowering("logaddexp2")
+def _logaddexp2(x: Tensor, y: Tensor) -> Tensor:
+    dtype = common_dtype(x, y)
+    require_dtype("input", Spec(dtype, x.shape), dtypes.FLOATING)
+    x, y = (number(z, dtypes.accumulator(dtype)) for z in (x, y))
+    gap = xp.where(x == y, 0, abs(x - y))  # equal infinities have no difference
+    return cast(xp.maximum(x, y) + xp.log1p(xp.exp(gap * -math.log(2))) / math.log(2), dtype)
+
+
 @lowering("angle")
 def _angle(x: Tensor) -> Tensor:
     (x,) = promoted(x, inexact=True)
@@ -261,14 +278,16 @@ def _polar(length: Tensor, angle: Tensor) -> Tensor:
     return bind(prims.make_complex, length * xp.cos(angle), length * xp.sin(angle))
 
 
-@lowering("frexp.Tensor")
-def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
-    ordinary = xp.isfinite(x) & (x != 0)
-    wide = cast(x, dtypes.float64)
-
-    def scaled(exponent: Tensor) -> Tensor:  # in two steps, since the whole power may overflow
-        return wide * 2.0 ** -(exponent // 2) * 2.0 ** (exponent // 2 - exponent)
-
-    exponent = xp.where(ordinary, xp.floor(xp.log2(abs(wide))), 0)
-    exponent = exponent + (ordinary & (abs(scaled(exponent)) >= 1))
-    return cast(scaled(exponent), x.dtype), cast(exponent, dtypes.int32)
+@kernel("frexp.Tensor")
+def _frexp(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if not x.is_floating_point():
+        raise TypeError(f"input is {x.dtype}; expected a floating-point dtype")
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    integer, digits, ones = (torch.int64, 52, 2047) if x.itemsize == 8 else (torch.int32, 23, 255)
+    half = ones // 2 - 1  # the exponent's field in 0.5
+    ordinary = (wide - wide == 0) & (wide != 0)
+    subnormal = wide.abs() < 2.0**-half
+    bits = torch.where(subnormal, wide * 2.0**64, wide).view(integer)
+    excess = (((bits >> digits) & ones) - half) * ordinary
+    fraction = (bits - (excess << digits)).view(wide.dtype)
+    return fraction.to(x.dtype), (excess - (subnormal & ordinary).to(integer) * 64).int()

@@ -1,5 +1,6 @@
 """Operators that pick, place and join elements."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -274,8 +275,17 @@ def _nonzero(x: Tensor) -> Tensor:
 
 @lowering("nonzero_static")
 def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
-    found = _nonzero(x)[:size]
-    return xp.pad(found, ((0, size - len(found)), (0, 0)), constant_values=fill_value)
+    if size < 0:
+        raise ValueError(f"size is {size}; expected 0 or more")
+    if not (size and x.size and x.ndim):
+        return xp.full((size, x.ndim), fill_value, device=x.device)
+    mask = cast(x, dtypes.bool_)
+    positions = bind(prims.flat_nonzero, mask, count=size)
+    # Only the first of the true positions can be 0, which also marks those that are left over.
+    found = positions > 0
+    found[0] = mask.reshape(-1)[positions[:1]][0]
+    places = [positions // math.prod(x.shape[a + 1 :]) % n for a, n in enumerate(x.shape)]
+    return xp.where(found[:, None], xp.stack(places, -1), fill_value)
 
 
 @lowering("repeat_interleave.Tensor")
@@ -302,6 +312,13 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 @lowering("flip")
 def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return xp.flip(x, axes_of(dims, x.ndim)) if dims else x
+
+
+@lowering("roll")
+def _roll(x: Tensor, shifts: Shape, dims: Shape = ()) -> Tensor:
+    if len(shifts) != max(len(dims), 1):
+        raise ValueError(f"shifts is {shifts}; expected one for each of the dims {dims}")
+    return xp.roll(x, shifts, dims or None) if x.size else x
 
 
 @lowering("tril")

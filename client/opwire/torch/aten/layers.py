@@ -1,17 +1,30 @@
 """Layers written in PyTorch's own operators, so that autograd differentiates them step by step."""
 
-import math
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch._decomp import decomposition_table
 
-from opwire.torch.aten.table import composite, kernel, operators
+from opwire.nn.sampling import sample_grid
+from opwire.torch.aten.gradients import differentiated, is_observed
+from opwire.torch.aten.table import aten, composite, kernel
 
-# PyTorch decomposes these, but not their backward operators.
-for _name in ("grid_sampler_2d", "multi_margin_loss", "multilabel_margin_loss_forward"):
-    composite(_name)(decomposition_table[operators(_name)[0]])
+# Among PyTorch's numbers for the modes of a bag.
+_MEAN, _MAX = 1, 2
+
+_PADDINGS = dict(enumerate(("zeros", "border", "reflection")))
+
+
+@composite("grid_sampler_2d")
+def _grid_sample(x: Any, grid: Any, mode: int, padding: int, corners: bool) -> Any:
+    """`mode` numbers bilinear, nearest and bicubic."""
+    if mode not in (0, 1) or padding not in _PADDINGS or is_observed(x, grid):
+        return decomposition_table[aten.grid_sampler_2d.default](x, grid, mode, padding, corners)
+    if x.ndim != 4 or grid.ndim != 4:
+        raise ValueError(f"input has {x.ndim} axes and grid has {grid.ndim}; expected 4 each")
+    sample = partial(sample_grid, nearest=bool(mode), padding=_PADDINGS[padding], corners=corners)
+    return differentiated(sample, x, grid).contiguous()
 
 
 def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -66,26 +79,6 @@ def _rrelu_in_place(x: torch.Tensor, *args: Any) -> Any:
     return x.copy_(_rrelu(x, *args))
 
 
-def _at_once(differences: int) -> int:
-    """How many items of this size to take together: all pairs' differences would outgrow memory."""
-    return max(2**22 // max(differences, 1), 1)
-
-
-@composite("_cdist_forward")
-def _cdist(x1: torch.Tensor, x2: torch.Tensor, p: float, _: Any) -> Any:
-    stacks = math.prod(np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]))
-    parts = torch.split(x1, _at_once(stacks * x2.shape[-2:].numel()), -2)
-    gaps = (part[..., :, None, :] - x2[..., None, :, :] for part in parts)
-    return torch.cat([torch.linalg.vector_norm(gap, p, -1) for gap in gaps], -2)
-
-
-@composite("_pdist_forward")
-def _pdist(x: torch.Tensor, p: float = 2) -> Any:
-    pairs = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    parts = torch.split(pairs, _at_once(x.shape[1]), 1)
-    return torch.cat([torch.linalg.vector_norm(x[a] - x[b], p, -1) for a, b in parts])
-
-
 @composite("_embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(
     weight: torch.Tensor,
@@ -106,9 +99,15 @@ def _embedding_bag(
     )
     rows = torch.embedding(weight, ids, padding_idx, by_frequency, sparse)
     rows = rows if sample_weights is None else rows * sample_weights[:, None]
-    pooled = rows.new_zeros(count + 1, rows.shape[1]).scatter_reduce(
-        0, bags[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=False
-    )
+    pooled = rows.new_zeros(count + 1, rows.shape[1])
+    if mode == _MAX:
+        spread = bags[:, None].expand_as(rows)
+        pooled = pooled.scatter_reduce(0, spread, rows, "amax", include_self=False)
+    else:
+        pooled = pooled.index_add(0, bags, rows)
+    if mode == _MEAN:
+        sizes = bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags))
+        pooled = pooled / sizes.clamp(min=1)[:, None]
     # The rest only serve PyTorch's own backward operator.
     return pooled[:count].clone(), *(bags.new_empty(0) for _ in range(3))
 

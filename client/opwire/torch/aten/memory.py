@@ -237,9 +237,14 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options:
     if dtype in dtypes.INTEGRAL:
         start, end = int(start), int(end)
     # Each half counts from its own end, so that both ends are exact.
-    counts, step = xp.arange(steps, dtype=dtypes.float64), (end - start) / max(steps - 1, 1)
-    rising, falling = start + step * counts, end - step * (steps - 1 - counts)
-    return cast(xp.where(counts < max(steps // 2, 1), rising, falling), dtype)
+    step, first = (end - start) / max(steps - 1, 1), min(max(steps // 2, 1), steps)
+    exact = dtypes.complex128 if isinstance(step, complex) else dtypes.float64
+    made = dtype if dtype.kind == exact.kind else exact
+    rising, falling = (
+        bind(prims.arange, scalar(origin, exact), scalar(pace, exact), length=length, dtype=made)
+        for origin, pace, length in ((start, step, first), (end, -step, steps - first))
+    )
+    return cast(xp.concat([rising, falling[::-1]]), dtype)
 
 
 @kernel("record_stream")

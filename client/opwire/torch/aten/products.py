@@ -14,7 +14,7 @@ from opwire.prims import dtypes
 from opwire.prims.core import require_broadcasts_to, require_rank
 from opwire.prims.layout import Layout
 from opwire.torch.aten.elementwise import multiply
-from opwire.torch.aten.operands import number, reshaped
+from opwire.torch.aten.operands import number, reshaped, widened
 from opwire.torch.aten.table import call_lowering, kernel, lowering, raised
 
 
@@ -67,6 +67,8 @@ def _addmv(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
 @lowering("dot")
 def _dot(x: Tensor, y: Tensor) -> Tensor:
     require_rank("input", x.layout.spec, 1, 1)
+    if x.dtype is y.dtype and x.dtype in dtypes.HALF and x.shape == y.shape:
+        return number(xp.sum(widened(x) * widened(y)), x.dtype)  # one pass, with no wide copies
     return _product(x[None], y[..., None], 2).reshape(())
 
 

@@ -13,7 +13,16 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive, require_dtype
 from opwire.prims.layout import Shape
-from opwire.torch.aten.operands import Dims, Operand, axes_of, lanes, promoted, widened
+from opwire.torch.aten.operands import (
+    Dims,
+    Operand,
+    axes_of,
+    lanes,
+    number,
+    pointwise,
+    promoted,
+    widened,
+)
 from opwire.torch.aten.table import lowering
 from opwire.torch.tensors import dtype_of
 
@@ -38,7 +47,7 @@ def _summand(x: Tensor, dtype: Any) -> Tensor:
 
 def _total(primitive: Primitive, x: Tensor, *where: Any, dtype: Any = None) -> Tensor:
     if x.dtype is dtypes.bool_ and dtype is None and x.size in COUNTED_IN_FLOATS:
-        return cast(_reduce(primitive, cast(x, dtypes.float32), *where), dtypes.int64)
+        return cast(_reduce(primitive, number(x, dtypes.float32), *where), dtypes.int64)
     x = _summand(x, dtype)
     if x.dtype is dtypes.bool_:
         primitive = prims.reduce_any if primitive is prims.reduce_sum else prims.reduce_all
@@ -63,7 +72,7 @@ def _nansum(x: Tensor, *where: Any, dtype: Any = None) -> Tensor:
 
 
 def _truth(primitive: Primitive, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    truths = cast(x, dtypes.bool_)
+    truths = number(x, dtypes.bool_)
     result = truths if dim == () else _reduce(primitive, truths, dim, keepdim)
     return cast(result, x.dtype) if x.dtype is dtypes.uint8 else result
 
@@ -74,7 +83,7 @@ lowering("any any.dim any.dims", direct=True)(partial(_truth, prims.reduce_any))
 
 @lowering("count_nonzero.dim_IntList")
 def _count_nonzero(x: Tensor, dim: Dims) -> Tensor:
-    return _total(prims.reduce_sum, cast(x, dtypes.bool_), dim)
+    return _total(prims.reduce_sum, pointwise(prims.not_equal, x, False), dim)
 
 
 @lowering("aminmax")

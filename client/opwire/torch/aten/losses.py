@@ -1,0 +1,68 @@
+"""Margin losses and distances, in PyTorch's own operators, so that autograd differentiates them."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch._decomp import decomposition_table
+from torch.linalg import vector_norm
+from torch.nn.functional import pad
+
+from opwire.torch.aten.table import aten, composite
+
+# PyTorch decomposes it, but not its backward operator.
+composite("multi_margin_loss")(decomposition_table[aten.multi_margin_loss.default])
+
+
+@composite("multilabel_margin_loss_forward")
+def _multilabel_margin_loss(x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
+    """With the other classes in order, each label's hinges are one running sum."""
+    scores, labels = (t if t.ndim > 1 else t.reshape(1, t.numel()) for t in (x, target))
+    classes = scores.shape[1]
+    if x.ndim > 2 or not classes or labels.shape != scores.shape or not x.is_floating_point():
+        raise ValueError(
+            f"input is {x.dtype} of shape {tuple(x.shape)}, and target has {tuple(target.shape)}; "
+            "expected floats in one or two axes, with some classes, and equal shapes"
+        )
+    listed = (labels == -1).cumsum(1) == 0
+    scores = scores.double()  # since the sums cancel
+    margins = 1 - scores.gather(1, labels.where(listed, 0))
+    is_label = listed.new_zeros(len(labels), classes + 1)
+    is_label = is_label.scatter(1, labels.where(listed, classes), True)[:, :-1]
+    others = (-scores).masked_fill(is_label | scores.isnan(), math.inf).sort().values
+    counts = torch.searchsorted(others, margins).where(listed & ~margins.isnan(), 0)
+    hinges = counts * margins.where(counts > 0, 0) - pad(others.cumsum(1), (1, 0)).gather(1, counts)
+    losses = hinges.sum(1) / classes
+    loss = (losses.view(x.shape[:-1]), losses.mean(), losses.sum())[reduction]
+    return loss.to(x.dtype), is_label.to(x.dtype).view(target.shape)
+
+
+def _at_once(differences: int) -> int:
+    """How many items of this size to take together: all pairs' differences would outgrow memory."""
+    return max(2**22 // max(differences, 1), 1)
+
+
+def _all_pairs(x1: torch.Tensor, x2: torch.Tensor, p: float) -> Any:
+    return vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+
+
+@composite("_cdist_forward")
+def _cdist(x1: torch.Tensor, x2: torch.Tensor, p: float, _: Any) -> Any:
+    stacks = math.prod(np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]))
+    parts = torch.split(x1, _at_once(stacks * x2.shape[-2:].numel()), -2)
+    return torch.cat([_all_pairs(part, x2, p) for part in parts], -2)
+
+
+@composite("_pdist_forward")
+def _pdist(x: torch.Tensor, p: float = 2) -> Any:
+    parts: list[torch.Tensor] = []
+    count, start = len(x), 0
+    while start < count or not parts:
+        rest = x[start:]
+        block = _all_pairs(rest[: _at_once(rest.numel())], rest, p)
+        parts.append(pad(block, (start, 0)))
+        start += len(block)
+    above = torch.ones(count, count, dtype=torch.bool, device=x.device).triu(1).view(-1)
+    places = above.nonzero_static(size=count * (count - 1) // 2)[:, 0]
+    return torch.cat(parts).view(-1).index_select(0, places)
