@@ -30,7 +30,7 @@ def shared(tmp_path_factory):
     ):
         opwire.publish("model", {"w": opwire.ones(MIB, dtype=opwire.int8, device=alice)})
         held = [opwire.lookup("model", device=alice) for _ in range(2)]
-        held.append(opwire.tanh(opwire.tanh(opwire.ones((1024, 1024), device=alice))))
+        held.append(opwire.sinh(opwire.sinh(opwire.ones((1024, 1024), device=alice))))
         held.append(opwire.exp(opwire.ones((512, 512), device=bob)))
         for context in (alice, bob):
             context.synchronize()
@@ -58,9 +58,9 @@ def scrape(shared, viewer):
 def test_figures_need_a_token_and_give_no_secret_away(shared, path):
     assert shared.get(path).status_code == 401
     whole, own = shared.get(path, "operator").text, shared.get(path, "bob").text
-    assert "alice" in whole and "tanh" in whole
+    assert "alice" in whole and "sinh" in whole
     assert "bob" in own
-    assert not re.search("alice|tanh|opwire_server|process_", own)
+    assert not re.search("alice|sinh|opwire_server|process_", own)
     assert not [secret for secret in shared.secrets if secret in whole + own]
 
 
@@ -70,8 +70,8 @@ def test_metrics_follow_the_work(shared):
     assert before["opwire_limit_bytes", "alice"] == 64 * MIB
     assert before["opwire_contexts", "alice"] == 1
     assert before["opwire_handles", "alice"] == 3
-    assert before["opwire_operator_calls_total", "alice", "tanh"] == 2
-    assert before["opwire_operator_seconds_total", "alice", "tanh"] > 0
+    assert before["opwire_operator_calls_total", "alice", "sinh"] == 2
+    assert before["opwire_operator_seconds_total", "alice", "sinh"] > 0
     assert before[("opwire_server_allocated_bytes",)] == 11 * MIB
     opwire.exp(opwire.ones(3, device=shared.bob)).numpy()
     shared.bob.synchronize()
