@@ -31,7 +31,7 @@ def shared(tmp_path_factory):
         opwire.publish("model", {"w": opwire.ones(MIB, dtype=opwire.int8, device=alice)})
         held = [opwire.lookup("model", device=alice) for _ in range(2)]
         held.append(opwire.sinh(opwire.sinh(opwire.ones((1024, 1024), device=alice))))
-        held.append(opwire.exp(opwire.ones((512, 512), device=bob)))
+        held.append(opwire.cosh(opwire.ones((512, 512), device=bob)))
         for context in (alice, bob):
             context.synchronize()
         tokens["operator"] = server.token
@@ -73,9 +73,9 @@ def test_metrics_follow_the_work(shared):
     assert before["opwire_operator_calls_total", "alice", "sinh"] == 2
     assert before["opwire_operator_seconds_total", "alice", "sinh"] > 0
     assert before[("opwire_server_allocated_bytes",)] == 11 * MIB
-    opwire.exp(opwire.ones(3, device=shared.bob)).numpy()
+    opwire.cosh(opwire.ones(3, device=shared.bob)).numpy()
     shared.bob.synchronize()
-    calls = ("opwire_operator_calls_total", "bob", "exp")
+    calls = ("opwire_operator_calls_total", "bob", "cosh")
     assert scrape(shared, "bob")[calls] == before[calls] + 1
 
 
