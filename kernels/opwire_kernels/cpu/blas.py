@@ -1,9 +1,7 @@
 """Plans csrc/kernels/blas.c, which calls OpenBLAS on tiles."""
 
 import ctypes
-import importlib.util
 import math
-from pathlib import Path
 
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense, strided
@@ -12,27 +10,13 @@ from opwire_kernels.cpu.contraction import TERMS_PER_ELEMENT
 from opwire_kernels.cpu.matrices import leading_axes
 from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch, share
 from opwire_kernels.cpu.nests import nest
+from opwire_kernels.cpu.openblas import OPENBLAS
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan
 
 
-def _load_openblas() -> ctypes.CDLL:
-    """A copy of our own, so that keeping it to one thread leaves NumPy's as the user set it.
-
-    Importing its package would also put its symbols in front of SciPy's.
-    """
-    package = importlib.util.find_spec("scipy_openblas32")
-    assert package is not None and package.origin is not None
-    library = ctypes.CDLL(str(next(Path(package.origin).parent.glob("lib/libscipy_openblas*"))))
-    library.scipy_openblas_set_num_threads(1)
-    return library
-
-
-_openblas = _load_openblas()
-
-
 def _address(function: str) -> int | None:
-    return ctypes.cast(_openblas[f"scipy_cblas_{function}"], ctypes.c_void_p).value
+    return ctypes.cast(OPENBLAS[f"scipy_cblas_{function}"], ctypes.c_void_p).value
 
 
 def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:

@@ -20,7 +20,7 @@ def _double_copies(count: int) -> Estimate:
     return estimate
 
 
-def _finite(x: Array) -> Array:
+def finite_values(x: Array) -> Array:
     """Iterative factorisations may never end on an infinity."""
     if not np.isfinite(x).all():
         raise np.linalg.LinAlgError("x holds NaN or an infinity; expected finite values")
@@ -52,7 +52,7 @@ def inv(x: Array, *, out: Array) -> None:
 def pinv(x: Array, rtol: Array, *, out: Array) -> None:
     if not np.all(rtol >= 0):
         raise ValueError("rtol is negative or NaN; expected 0 or more")
-    store(out, np.linalg.pinv(_finite(x), rtol))
+    store(out, np.linalg.pinv(finite_values(x), rtol))
 
 
 @kernel(prims.cholesky, temporaries=_double_copies(4))
@@ -92,7 +92,7 @@ def slogdet(x: Array, *, out: tuple[Array, ...]) -> None:
 
 @kernel(prims.eigh, temporaries=_double_copies(7))
 def eigh(x: Array, *, out: Any, vectors: bool) -> None:
-    lower = _finite(np.tril(x))
+    lower = finite_values(np.tril(x))
     if vectors:
         _store_each(out, np.linalg.eigh(lower))
     else:
@@ -102,9 +102,9 @@ def eigh(x: Array, *, out: Any, vectors: bool) -> None:
 @kernel(prims.eig, temporaries=_double_copies(7))
 def eig(x: Array, *, out: Any, vectors: bool) -> None:
     if vectors:
-        _store_each(out, np.linalg.eig(_finite(x)))
+        _store_each(out, np.linalg.eig(finite_values(x)))
     else:
-        store(out, np.linalg.eigvals(_finite(x)))
+        store(out, np.linalg.eigvals(finite_values(x)))
 
 
 @kernel(prims.qr, temporaries=_double_copies(7))
@@ -115,6 +115,6 @@ def qr(x: Array, *, out: tuple[Array, ...], mode: prims.QrMode) -> None:
 @kernel(prims.svd, temporaries=_double_copies(11))
 def svd(x: Array, *, out: Any, mode: prims.SvdMode) -> None:
     if mode == "values":
-        store(out, np.linalg.svd(_finite(x), compute_uv=False))
+        store(out, np.linalg.svd(finite_values(x), compute_uv=False))
     else:
-        _store_each(out, np.linalg.svd(_finite(x), full_matrices=mode == "full"))
+        _store_each(out, np.linalg.svd(finite_values(x), full_matrices=mode == "full"))

@@ -1,0 +1,163 @@
+"""Factorisations by single-threaded LAPACK, with a stack's matrices shared among threads.
+
+NumPy's threads meet at every column of a factorisation, which on a busy machine takes far longer
+than the arithmetic. They are left only the matrices that are large enough to gain by them.
+"""
+
+import ctypes
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.core import Primitive
+from opwire.prims.dtypes import DType, real_part
+from opwire.prims.layout import Layout, Shape
+from opwire_kernels.arrays import Array, store
+from opwire_kernels.cpu.native import THREADS
+from opwire_kernels.cpu.openblas import OPENBLAS
+from opwire_kernels.cpu.pieces import for_each
+from opwire_kernels.reference.linalg import finite_values
+from opwire_kernels.table import REFERENCE, Plan, tuned
+
+# Of a matrix's shorter side. Under the first, NumPy's loop over a stack is quicker. From the second
+# on, single precision is factorised as it is, and no longer in double.
+LEAST_SIDE, LARGE_SIDE = 32, 256
+# Refinement multiplies by the matrix a few times, so it pays with this many rows to a column.
+_ROWS_TO_REFINE = 16
+_COLUMN_MAJOR, _NO_MEMORY, _MOST_ELEMENTS = 102, -1010, 2**27
+_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
+_COMPLEX_NAMES = {"syevd": "heevd", "orgqr": "ungqr", "sgesv": "cgesv"}
+
+
+def _lapack(name: str, dtype: DType, *arguments: Array | int | bytes) -> bool:
+    """Whether it succeeded. A matrix is column-major, and is followed by its leading dimension."""
+    passed: list[Any] = []
+    for x in arguments:
+        if isinstance(x, np.ndarray):
+            passed += [ctypes.c_void_p(x.ctypes.data), len(x)][: x.ndim]
+        else:
+            passed.append(ctypes.c_char(x) if isinstance(x, bytes) else x)
+    name = _COMPLEX_NAMES.get(name, name) if dtype in dtypes.COMPLEX else name
+    function = getattr(OPENBLAS, f"scipy_LAPACKE_{_PREFIXES[dtype.char]}{name}")
+    if (info := function(_COLUMN_MAJOR, *passed)) == _NO_MEMORY:
+        raise MemoryError
+    return not info
+
+
+def _matrix(shape: Shape, dtype: DType) -> Array:
+    return np.empty(shape, dtype, "F")
+
+
+def _doubled(dtype: DType) -> DType:
+    return dtypes.promote_types(dtype, dtypes.float64)
+
+
+def _solve(x1: Array, x2: Array, *, dtype: DType) -> list[Array]:
+    """Always as accurate as in double precision."""
+    wide, (rows, columns) = _doubled(dtype), x2.shape
+    a, b, pivots = x1.astype(wide, "F"), x2.astype(wide, "F"), np.empty(rows, np.intc)
+    if dtype is wide or columns * _ROWS_TO_REFINE > rows:
+        solution, solved = b, _lapack("gesv", wide, rows, columns, a, pivots, b)
+    else:
+        solution, rounds = _matrix(b.shape, wide), np.empty(1, np.intc)
+        solved = _lapack("sgesv", wide, rows, columns, a, pivots, b, solution, rounds)
+    if not solved:
+        raise np.linalg.LinAlgError("Singular matrix")
+    return [solution]
+
+
+def _inv(x: Array, *, dtype: DType) -> list[Array]:
+    return _solve(x, np.eye(len(x), order="F"), dtype=dtype)
+
+
+def _slogdet(x: Array, *, dtype: DType) -> list[Array]:
+    a, pivots = x.astype(dtype, "F"), np.empty(len(x), np.intc)
+    if not _lapack("getrf", dtype, *a.shape, a, pivots):
+        return [np.array(0.0), np.array(-np.inf)]
+    diagonal = a.diagonal().astype(_doubled(dtype))
+    swaps = np.count_nonzero(pivots != np.arange(1, len(x) + 1))
+    return [(-1) ** swaps * np.sign(diagonal).prod(), np.log(abs(diagonal)).sum()]
+
+
+def _det(x: Array, *, dtype: DType) -> list[Array]:
+    sign, logarithm = _slogdet(x, dtype=dtype)
+    return [sign * np.exp(logarithm)]
+
+
+def _eigh(x: Array, *, dtype: DType, vectors: bool) -> list[Array]:
+    a, values = finite_values(np.tril(x)).astype(dtype, "F"), np.empty(len(x), real_part(dtype))
+    if not _lapack("syevd", dtype, b"V" if vectors else b"N", b"L", len(a), a, values):
+        raise np.linalg.LinAlgError("Eigenvalues did not converge")
+    return [values, a][: 1 + vectors]
+
+
+def _qr(x: Array, *, dtype: DType, mode: prims.QrMode) -> list[Array]:
+    (rows, columns), count = x.shape, min(x.shape)
+    inner = rows if mode == "complete" else count
+    a, factors = np.zeros((rows, max(columns, inner)), dtype, "F"), np.empty(count, dtype)
+    a[:, :columns] = x
+    _lapack("geqrf", dtype, rows, columns, a, factors)
+    triangle = np.triu(a[:inner, :columns])
+    _lapack("orgqr", dtype, rows, inner, count, a, factors)
+    return [a[:, :inner], triangle]
+
+
+def _svd(x: Array, *, dtype: DType, mode: prims.SvdMode) -> list[Array]:
+    (rows, columns), count = x.shape, min(x.shape)
+    jobs = {"values": (b"N", 1, 1), "reduced": (b"S", count, count), "full": (b"A", rows, columns)}
+    job, left, right = jobs[mode]
+    a, values = finite_values(x).astype(dtype, "F"), np.empty(count, real_part(dtype))
+    u, vh = _matrix((rows, left), dtype), _matrix((right, columns), dtype)
+    if not _lapack("gesdd", dtype, job, rows, columns, a, values, u, vh):
+        raise np.linalg.LinAlgError("SVD did not converge")
+    return [values] if mode == "values" else [u, values, vh]
+
+
+def _plan(
+    primitive: Primitive,
+    factorise: Callable[..., list[Array]],
+    *inputs: Layout,
+    out: Layout | tuple[Layout, ...],
+    **attrs: Any,
+) -> Plan | None:
+    x, stack, side = inputs[0], inputs[0].shape[:-2], min(inputs[0].shape[-2:])
+    operands = (*inputs, *(out if isinstance(out, tuple) else (out,)))
+    if side < LEAST_SIDE or any(other.shape[:-2] != stack for other in inputs):
+        return None
+    if max(other.size for other in operands) > _MOST_ELEMENTS * math.prod(stack):
+        return None  # LAPACK would count its work space past 32 bits
+    dtype = _doubled(x.dtype) if side < LARGE_SIDE else dtypes.accumulator(x.dtype)
+    # Single precision is worth a second thread.
+    if side >= LARGE_SIDE and math.prod(stack) * (1 if dtype is _doubled(dtype) else 2) < THREADS:
+        return None
+
+    def run(*arrays: Array, out: Array | tuple[Array, ...]) -> None:
+        def one(place: Shape) -> None:
+            key: Any = (*place, ...)
+            results = factorise(*(array[key] for array in arrays), dtype=dtype, **attrs)
+            for target, result in zip(
+                out if isinstance(out, tuple) else (out,), results, strict=True
+            ):
+                store(target[key], result)
+
+        if stack:
+            for_each(product(*map(range, stack)), one)
+        else:
+            one(())
+
+    reference = REFERENCE[primitive](*inputs, out=out, **attrs)
+    return reference and reference._replace(run=run)
+
+
+_FACTORISATIONS: dict[Primitive, Callable[..., list[Array]]] = {
+    prims.solve: _solve, prims.inv: _inv, prims.det: _det, prims.slogdet: _slogdet,
+    prims.eigh: _eigh, prims.qr: _qr, prims.svd: _svd,
+}  # fmt: skip
+for _primitive, _factorise in _FACTORISATIONS.items():
+    tuned(_primitive)(partial(_plan, _primitive, _factorise))
