@@ -43,13 +43,17 @@ def test_an_error_in_any_piece_is_raised(place):
     ("distribution", "parameters", "dtype"),
     [
         ("uniform", (-1.0, 3.0), float32),
+        ("uniform", (1.0, 1 + 2**-21), float32),
+        ("uniform", (-1.0, 3.0), float64),
+        ("uniform", (-1.0, 3.0), np.dtype(np.float16)),
         ("bernoulli", (0.3,), bool_),
+        ("bernoulli", (0.3,), int32),
         ("normal", (1.0, 2.0), float64),
         ("exponential", (2.0,), float32),
     ],
 )
 def test_a_large_draw_keeps_its_values(distribution, parameters, dtype):
-    inputs = np.array([5, 7], np.uint64), *map(np.array, parameters)
+    inputs = np.array([5, 2**63 + 7], np.uint64), *map(np.array, parameters)
     attrs = {"distribution": distribution, "shape": (3, LEAST_CUT // 3 + 9), "dtype": dtype}
     assert_agrees_with_reference(prims.draw, *inputs, looseness=0, **attrs)
 

@@ -12,26 +12,32 @@ from opwire_kernels.arrays import Array, store
 from opwire_kernels.table import kernel
 
 
-def _uniform(rng: Generator, low: Array, high: Array, *, shape: Shape, out: Array) -> Array:
+def checked_range(low: Array, high: Array, dtype: DType) -> tuple[Array, ...]:
+    """Its span and its start, and the least and the most of `dtype` that lie in it."""
     span = high - low
     if not np.all(np.isfinite(span) & (span >= 0)):
         raise ValueError("high - low is negative or not finite; expected finite low <= high")
     # Rounding may carry a value out of the range, so it is held to the dtype's numbers inside it.
-    up = np.array(np.inf, out.dtype)
-    least, most = low.astype(out.dtype), high.astype(out.dtype)
+    up = np.array(np.inf, dtype)
+    least, most = low.astype(dtype), high.astype(dtype)
     least = np.where((least < low) & (span > 0), np.nextafter(least, up), least)
     most = np.where((most >= high) & (span > 0), np.nextafter(most, -up), most)
     if np.any(least > most):
-        raise ValueError(f"no {out.dtype} lies from low up to high; expected a wider range")
+        raise ValueError(f"no {dtype} lies from low up to high; expected a wider range")
+    return span, low, least, most
+
+
+def _uniform(rng: Generator, low: Array, high: Array, *, shape: Shape, out: Array) -> Array:
+    span, low, least, most = checked_range(low, high, out.dtype)
     store(out, rng.random(shape) * span + low)
     np.minimum(np.maximum(out, least, out=out), most, out=out)
     return out
 
 
-def _bernoulli(rng: Generator, p: Array, *, shape: Shape, out: Array) -> Array:
+def checked_probability(p: Array) -> Array:
     if not np.all((p >= 0) & (p <= 1)):
         raise ValueError("p holds a value that is no probability; expected 0 to 1")
-    return np.less(rng.random(shape), p)
+    return p
 
 
 def _scaled(noise: Array, scale: Array, loc: Array | None = None) -> Array:
@@ -64,7 +70,7 @@ def _permutation(rng: Generator, *, shape: Shape, out: Array) -> Array:
 # Real samples are drawn in float64, so that one seed gives the same numbers in every dtype.
 _SAMPLERS: dict[Distribution, Callable[..., Array]] = {
     "uniform": _uniform,
-    "bernoulli": _bernoulli,
+    "bernoulli": lambda rng, p, shape, out: np.less(rng.random(shape), checked_probability(p)),
     "normal": lambda rng, loc, scale, shape, out: _scaled(rng.standard_normal(shape), scale, loc),
     "exponential": lambda rng, scale, shape, out: _scaled(rng.standard_exponential(shape), scale),
     "gamma": lambda rng, k, scale, shape, out: _scaled(
