@@ -6,8 +6,8 @@
  * the weights while they are in the cache. All arrays are contiguous. Each offset is read once and
  * checked as a double before it becomes an address. */
 #include "channels.h"
+#include "deformable.h"
 #include "tile.h"
-#include "window.h"
 
 PLAN(channels_last_plan, const float *x; float *out; int64_t channels, height, width, rows, chunk;);
 
@@ -38,15 +38,6 @@ typedef struct {
     float weight[4];
 } neighbours;
 
-/* The pixel at or before `unmoved + move`, or -2 if neither it nor the next is inside. */
-INLINE int64_t pixel_before(int64_t unmoved, float move, int64_t extent, float *fraction) {
-    float whole = floorf(move);
-    double pixel = (double)unmoved + whole;
-    int near = pixel >= -1 && pixel < extent;
-    *fraction = near ? move - whole : 0;
-    return near ? (int64_t)pixel : -2;
-}
-
 /* Fills table[tap][position] for one run of channels. */
 static void find_neighbours(const deform_plan *p, const float *offsets, int64_t first, int64_t count,
                             neighbours *table) {
@@ -57,9 +48,11 @@ static void find_neighbours(const deform_plan *p, const float *offsets, int64_t 
         int64_t top = tap / w.taps * h.gap - h.pad, left = tap % w.taps * w.gap - w.pad;
         for (int64_t i = 0; i < count; i++) {
             const float *move = offsets + tap * positions + first + i;
-            float fx, fy, factor = p->parts == 3 ? move[2 * part] : 1;
-            int64_t x = pixel_before(ow * w.step + left, move[0], w.inputs, &fx);
-            int64_t y = pixel_before(oh * h.step + top, move[part], h.inputs, &fy);
+            const float factor = p->parts == 3 ? move[2 * part] : 1;
+            double across, down;
+            int64_t x = pixel_before(ow * w.step + left, move[0], w.inputs, &across);
+            int64_t y = pixel_before(oh * h.step + top, move[part], h.inputs, &down);
+            const float fx = across, fy = down;
             neighbours *found = table + tap * PANEL + i;
             UNROLL for (int k = 0; k < 4; k++) {
                 int64_t row = y + k / 2, column = x + k % 2;

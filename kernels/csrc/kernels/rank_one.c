@@ -1,4 +1,4 @@
-/* (alpha·column)·row + beta·base in float32, rounded once to the output's type.
+/* (alpha·column)·row + beta·base in reals, rounded once to the output's type.
  * The nest's operands are the inputs, then the output, which may be `base` itself.
  * A task is `chunk` elements. */
 #include "nest.h"
@@ -9,12 +9,12 @@ PLAN(addr_plan, const void *column, *row, *alpha, *base, *beta; void *out; int64
 
 INLINE void update(const nest *loops, int64_t task, int64_t chunk, const void *const *inputs,
                    int count, void *out) {
-    _Alignas(64) float buffers[NEST_OPERANDS][BLOCK];
+    _Alignas(64) real buffers[NEST_OPERANDS][BLOCK];
     FOR_SPANS(s, loops, task * chunk, chunk, BLOCK) {
         operand x[NEST_OPERANDS];
         UNROLL for (int k = 0; k < count; k++)
             x[k] = fetch_operand(loops, &s, k, inputs[k], buffers[k]);
-        float *to = place(loops, &s, count, out, buffers[count]);
+        real *to = place(loops, &s, count, out, buffers[count]);
         FOR_VECTORS(i, n, s.length, {
             floats v = load_operand(x[2], i, n) * load_operand(x[0], i, n);
             v *= load_operand(x[1], i, n);

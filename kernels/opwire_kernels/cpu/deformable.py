@@ -1,4 +1,4 @@
-"""Plans csrc/kernels/deformable.c."""
+"""Plans csrc/kernels/deformable.c and deformable_samples.c."""
 
 from opwire import prims
 from opwire.prims import dtypes
@@ -8,13 +8,30 @@ from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.contraction import PANEL
 from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
 from opwire_kernels.cpu.staging import aligned, plain, staged
-from opwire_kernels.cpu.windows import window_axes
+from opwire_kernels.cpu.windows import WindowAxis, window_axes
+from opwire_kernels.reference.deformable import weigh_samples
 from opwire_kernels.table import Plan, tuned
 
 # As in the C.
 _NEIGHBOURS_BYTES = 48
 # Samples that are staged for each position: they should stay well within the second-level cache.
 _STAGED_TERMS = 512
+
+
+def _sample_then_multiply(
+    offsets: Layout, samples: Layout, down: WindowAxis, across: WindowAxis, groups: int
+) -> Plan:
+    (batch, parts, runs, *_), channels = offsets.shape, samples.shape[-1]
+    rows = batch * down.outputs
+    chunk, tasks = share(rows, 8 * samples.size // rows)
+    sizes = {"parts": parts, "runs": runs, "channels": channels, "rows": rows, "chunk": chunk}
+    sample = launch("deformed_samples", tasks, 8 * samples.size, height=down, width=across, **sizes)
+
+    def run(x: Array, offsets: Array, *weights: Array, out: tuple[Array, Array]) -> None:
+        sample(x, offsets, out[1])
+        weigh_samples(out[1], *weights, result=out[0], groups=groups)
+
+    return Plan(run)
 
 
 @tuned(prims.deform_conv)
@@ -28,8 +45,13 @@ def _deform_conv(
 ) -> Plan | None:
     x, offsets, weight, *biases = inputs
     result, samples = out
-    if x.dtype is not dtypes.float32 or not (result.contiguous and samples.contiguous):
+    if not (result.contiguous and samples.contiguous):
         return None
+    _, down, across = window_axes(plain(x), result, weight.shape[2:], stride, padding, dilation)
+    if x.dtype is dtypes.float64:
+        plan = _sample_then_multiply(offsets, samples, down, across, groups)
+        plan = plan._replace(temporaries=samples.nbytes + weight.nbytes + result.nbytes)
+        return staged(plan, (*inputs, result), (*map(plain, inputs), result))
     batch, channels, height, width = x.shape
     taps = weight.shape[2] * weight.shape[3]
     rows = batch * height
@@ -46,7 +68,6 @@ def _deform_conv(
     )
     pixel_bytes = aligned(4 * batch * (height * width + 1) * channels)
 
-    _, down, across = window_axes(plain(x), result, weight.shape[2:], stride, padding, dilation)
     staged_channels = max(_STAGED_TERMS // (taps * LANES), 1) * LANES
     thread_scratch = PANEL * taps * (4 * staged_channels + _NEIGHBOURS_BYTES)
     tasks = batch * groups * ceil_div(down.outputs * across.outputs, PANEL)

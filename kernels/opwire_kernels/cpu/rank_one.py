@@ -1,15 +1,16 @@
 from opwire import prims
+from opwire.prims import dtypes
 from opwire.prims.layout import Layout
 from opwire_kernels.cpu.native import launch, share
-from opwire_kernels.cpu.nests import NEST_DTYPES, memory_order, nest
+from opwire_kernels.cpu.nests import in_precision, memory_order, nest
 from opwire_kernels.table import Plan, tuned
 
 
 @tuned(prims.addr)
 def _addr(*inputs: Layout, out: Layout) -> Plan | None:
     loops = nest(out.shape, (*inputs, out), memory_order(out))
-    if loops is None or out.dtype not in NEST_DTYPES:
+    if loops is None or out.dtype not in dtypes.FLOATING:
         return None
     chunk, tasks = share(out.size, multiple=64)
-    kernel = "addr" if len(inputs) == 5 else "addr_without_base"
+    kernel = in_precision("addr" if len(inputs) == 5 else "addr_without_base", out.dtype)
     return Plan(launch(kernel, tasks, out.size, chunk=chunk, loops=loops.packed))

@@ -67,10 +67,15 @@ def deform_conv(
     if factor:
         total *= factor[0][..., None]
     samples[...] = np.moveaxis(total, 1, -2).reshape(samples.shape)
+    weigh_samples(samples, weight, bias, result=result, groups=groups)
 
+
+def weigh_samples(
+    samples: Array, weight: Array, bias: Array | None = None, *, result: Array, groups: int
+) -> None:
     terms, positions = weight[:1].size, result.shape[2] * result.shape[3]
     if result.size:
-        patches = samples.transpose(0, 5, 2, 4, 1, 3).reshape(batch, groups, terms, positions)
+        patches = samples.transpose(0, 5, 2, 4, 1, 3).reshape(len(result), groups, terms, positions)
         filters = weight.reshape(groups, len(weight) // groups, terms)
         result[...] = (filters @ patches).reshape(result.shape)
     if bias is not None:
