@@ -47,12 +47,17 @@ CASES = [
         1,
         {"shape": IMAGES.shape, "method": "bilinear", "samples": 0},
     ),
-    (
-        prims.deform_conv,
-        [IMAGES, ones(2, 2, 1, 3, 3, 32, 32), ones(4, 16, 3, 3)],
-        1,
-        {**WINDOWS, "groups": 1},
+    *(
+        (
+            prims.deform_conv,
+            [x.astype(dtype) for x in (IMAGES, ones(2, 2, 1, 3, 3, 32, 32), ones(4, 16, 3, 3))],
+            1,
+            {**WINDOWS, "groups": 1},
+        )
+        for dtype in (np.float32, np.float64)
     ),
+    (prims.searchsorted, [ones(500), ones(9000)], 0, {"side": "right"}),
+    (prims.flat_nonzero, [np.ones(200_000, bool)], 0, {"count": 1000}),
     *(
         (
             prims.csr_matmul,

@@ -27,14 +27,27 @@ def test_places_of_extremes_with_ties_and_nans(shape, dtype):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.complex64, np.complex128])
 def test_products(shape, dtype):
     rng = np.random.default_rng(1)
     for axis in range(len(shape)):
         x = random_array(rng, shape, dtype)
-        x[...] = 1 + x / 100
+        x[...] = 1 + x * (1 + 2j if x.dtype.kind == "c" else 1) / 100
         assert_agrees_with_reference(prims.reduce_prod, x, axes=(axis,))
     assert_agrees_with_reference(prims.reduce_prod, x.copy(), axes=tuple(range(len(shape))))
+
+
+def test_an_unsigned_running_sum_wraps():
+    x = np.full(9, 2**63 + 1, np.uint64)
+    assert_agrees_with_reference(prims.cumulative_sum, x, axis=0)
+
+
+@pytest.mark.parametrize("share", [0.001, 0.5, 1])
+@pytest.mark.parametrize("spare", [-100, 0, 100])
+def test_positions_of_true_elements(share, spare):
+    mask = np.random.default_rng(0).random((301, 997)) < share
+    for x in (mask, mask.T):
+        assert_agrees_with_reference(prims.flat_nonzero, x, count=int(mask.sum()) + spare)
 
 
 def test_a_product_whose_strands_overflow():

@@ -150,10 +150,12 @@ def linspace(
     intervals = max(num - bool(endpoint), 1)
     step = scalar(stop / intervals - start / intervals, working)
     first = scalar(start, working, context_for(device))
-    values = bind(prims.arange, first, step, length=num, dtype=working)
+    wanted = dtype_or(dtype, working)
+    is_real = {working, wanted} <= dtypes.FLOATING
+    values = bind(prims.arange, first, step, length=num, dtype=wanted if is_real else working)
     if endpoint and num > 1:
         values[-1] = stop
-    return cast(values, dtype_or(dtype, working))
+    return cast(values, wanted)
 
 
 @api()

@@ -15,7 +15,7 @@ from opwire.array_api.views import broadcast_to, moveaxis, reshape, restrided
 from opwire.array_api.writes import assign, fitted
 from opwire.prims import dtypes
 from opwire.prims.core import broadcast_shapes, require_rank
-from opwire.prims.layout import Shape
+from opwire.prims.layout import Shape, memory_order
 
 __all__ = ["nonzero"]
 
@@ -58,7 +58,9 @@ def setitem(x: Tensor, key: Any, value: TensorLike) -> None:
             assign(view, value)
             return
         updates = fitted(value, x, selection.shape)
-        copy_into([view], [bind(prims.scatter, view, updates, *indices, axis=axis, mode="set")])
+        # A result that lies as its target does can be written in place.
+        attrs = {"axis": axis, "mode": "set", "order": memory_order(view.layout)}
+        copy_into([view], [bind(prims.scatter, view, updates, *indices, **attrs)])
     except BAD_ARGUMENT as error:
         name_error(error, "Tensor[key] = value")
         raise

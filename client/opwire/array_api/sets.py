@@ -1,5 +1,6 @@
 """Functions on the distinct values of a tensor. Those whose size depends on the values wait."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import opwire.array_api as xp
@@ -14,6 +15,9 @@ from opwire.prims.core import require_dtype, require_rank, require_shape
 __all__ = [
     "bincount", "isin", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values",
 ]  # fmt: skip
+
+# So many comparisons cost no more than a search.
+_FEW_MEMBERS = 8
 
 
 class UniqueAll(NamedTuple):
@@ -120,6 +124,8 @@ def _is_among(x1: TensorLike, x2: TensorLike) -> Tensor:
     elements, members = promoted(x1, x2)
     if not members.size:
         return xp.zeros_like(elements, dtypes.bool_)
+    if members.size <= _FEW_MEMBERS:
+        return reduce(xp.logical_or, (elements == member for member in members.reshape(-1)))
     if elements.dtype in dtypes.COMPLEX:  # equal numbers share a run, and runs have an order
         both = xp.concat([elements, members], None)
         order = _order(both)

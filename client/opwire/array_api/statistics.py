@@ -88,13 +88,15 @@ def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Ten
 @api()
 def median(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The middle value, or the mean of the middle two. NaN if there is one, or no value."""
-    x = floating(x)
+    x = tensor(x)
     if not x.size:
         return xp.mean(x, axis, keepdims=keepdims)
+    if x.dtype not in dtypes.INEXACT:  # narrower integers have no fast sort
+        x = cast(x, dtypes.promote_types(x.dtype, dtypes.int32))
     axes = wrap_axes(axis, x.shape)
     moved = xp.moveaxis(x, axes, range(-len(axes), 0))
     rows = xp.sort(xp.reshape(moved, (*moved.shape[: x.ndim - len(axes)], -1)))
     length, last = rows.shape[-1], rows[..., -1]
     middle = xp.mean(rows[..., (length - 1) // 2 : length // 2 + 1], -1)
-    result = xp.where(xp.isnan(last), last, middle)
+    result = xp.where(xp.isnan(last), last, middle) if x.dtype in dtypes.INEXACT else middle
     return xp.expand_dims(result, axes) if keepdims else result

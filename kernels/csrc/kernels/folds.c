@@ -1,4 +1,6 @@
 /* Products, and the places of extremes. */
+#include <complex.h>
+
 #include "along.h"
 
 /* Products that grow side by side along one lane, so that none waits for another. */
@@ -62,28 +64,38 @@ EXTREMES(float64, double, int64_t)
 EXTREMES(int32, int32_t, int32_t)
 EXTREMES(int64, int64_t, int64_t)
 
-#define PRODUCT(dtype, type, total)                                                     \
+/* C's own complex product would check each result for infinities to recover, as NumPy does not. */
+INLINE double complex complex_times(double complex a, double complex b) {
+    return __builtin_complex(creal(a) * creal(b) - cimag(a) * cimag(b),
+                             creal(a) * cimag(b) + cimag(a) * creal(b));
+}
+
+#define TIMES(a, b) ((a) * (b))
+
+#define PRODUCT(dtype, type, total, times)                                              \
     static total strands_##dtype(const type *x, int64_t length) {                       \
         total held[STRANDS], result = 1;                                                \
         int64_t i = 0;                                                                  \
         for (int k = 0; k < STRANDS; k++) held[k] = 1;                                  \
         for (; i + STRANDS <= length; i += STRANDS)                                     \
-            for (int k = 0; k < STRANDS; k++) held[k] *= x[i + k];                      \
-        for (int k = 0; k < STRANDS; k++) result *= held[k];                            \
-        for (; i < length; i++) result *= x[i];                                         \
+            for (int k = 0; k < STRANDS; k++) held[k] = times(held[k], x[i + k]);       \
+        for (int k = 0; k < STRANDS; k++) result = times(result, held[k]);              \
+        for (; i < length; i++) result = times(result, x[i]);                           \
         /* Strands may overflow or vanish where the product in order does not. */       \
-        if (isnormal(result)) return result;                                            \
+        if (isnormal(fabs(creal(result)) + fabs(cimag(result)))) return result;         \
         total in_order = 1;                                                             \
         for (i = 0; i < length && in_order == in_order; i++)                            \
-            if (in_order *= x[i], in_order == 0 && result == 0) return result;          \
+            if (in_order = times(in_order, x[i]), in_order == 0 && result == 0) return result; \
         return in_order;                                                                \
     }                                                                                   \
     FOLD(prod_##dtype, type, type,                                                      \
         total held[WIDE];                                                               \
         const int along = x_step == 1 && length >= 4 * STRANDS;                         \
         for (int64_t k = 0; k < count; k++) held[k] = along ? strands_##dtype(x + k * x_lane, length) : 1; \
-        if (!along) { BY_LANES(type, held[k] *= term) }                                 \
+        if (!along) { BY_LANES(type, held[k] = times(held[k], term)) }                  \
         for (int64_t k = 0; k < count; k++) out[k * out_lane] = (type)held[k];)
 
-PRODUCT(float32, float, double)
-PRODUCT(float64, double, double)
+PRODUCT(float32, float, double, TIMES)
+PRODUCT(float64, double, double, TIMES)
+PRODUCT(complex64, float complex, double complex, complex_times)
+PRODUCT(complex128, double complex, double complex, complex_times)

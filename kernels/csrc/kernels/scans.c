@@ -38,3 +38,4 @@ RUNNING(float64, double, double)
 /* Unsigned, so that they wrap. */
 RUNNING(int64, uint64_t, uint64_t)
 RUNNING(int32, uint32_t, uint32_t)
+RUNNING(uint64, uint64_t, uint64_t)

@@ -128,3 +128,18 @@ def plan_checked_ids(ids: Layout, *, out: Layout, count: int) -> Plan | None:
             guards.checked_ids(ids, out=out, count=count)  # for its message
 
     return Plan(run)
+
+
+@tuned(prims.flat_nonzero)
+def plan_flat_nonzero(mask: Layout, *, out: Layout, count: int) -> Plan | None:
+    chunk, tasks = share(mask.size, multiple=64)
+    tally, place = (
+        launch(kernel, tasks, mask.size, size=mask.size, count=count, chunk=chunk)
+        for kernel in ("count_true", "place_true")
+    )
+
+    def run(mask: Array, *, out: Array, scratch: Array) -> None:
+        tally(mask, out, scratch)
+        place(mask, out, scratch)
+
+    return staged(Plan(run, 8 * tasks), (mask, out), (plain(mask), out)) if tasks > 1 else None

@@ -7,17 +7,20 @@ from opwire.prims.sorting import Side
 from opwire_kernels.arrays import Array, store, widened
 from opwire_kernels.table import kernel, wide_copies
 
-_POSITION_BITS = 32
-
 
 @kernel(prims.sort, temporaries=wide_copies(4))
 def sort(x: Array, *, out: Array, axis: int, descending: bool) -> None:
     rows, out_rows = widened(np.moveaxis(x, axis, -1)), np.moveaxis(out, axis, -1)
-    ordered = np.sort(rows)[..., :: -1 if descending else 1]
-    # The fast sort is not stable, which shows only in the signs of zeros.
-    if x.dtype in dtypes.FLOATING and (is_zero := rows == 0).any():
+    in_place = out_rows.flags.c_contiguous and rows.dtype == out.dtype and not descending
+    ascending = out_rows if in_place else np.empty_like(rows, order="C")
+    ascending[...] = rows
+    has_zeros = x.dtype in dtypes.FLOATING and (is_zero := ascending == 0).any()
+    ascending.sort()
+    ordered = ascending[..., :: -1 if descending else 1]
+    if has_zeros:  # the fast sort is not stable, which shows only in their signs
         ordered[ordered == 0] = rows[is_zero]
-    store(out_rows, ordered)
+    if not in_place:
+        store(out_rows, ordered)
 
 
 def _keys(x: Array) -> Array:
@@ -37,47 +40,56 @@ def _keys(x: Array) -> Array:
     return bits
 
 
-def _stable_order(keys: Array) -> Array:
-    """As NumPy's stable argsort of each row, from its far faster unstable sorts."""
-    if keys.shape[-1] >= 2 ** (_POSITION_BITS - 1):
-        return np.argsort(keys, kind="stable")
-    order = np.argsort(keys)
-    ordered = np.sort(keys)
-    rises = ordered[:, 1:] != ordered[:, :-1]
-    if not rises.all():  # sort the positions within each run of ties
-        ranks = np.cumsum(rises, -1, np.int64)
-        ranks <<= _POSITION_BITS
-        order[:, 1:] |= ranks
-        order.sort()
-        order &= 2**_POSITION_BITS - 1
-    return order
+def _packed_order(keys: Array, count: int) -> Array:
+    """The first `count` positions of each row's stable order, for int64 keys with room for those.
+
+    With its position in the low bits no two keys tie, so the fast unstable sort will do.
+    """
+    length, bits = keys.shape[-1], (keys.shape[-1] - 1).bit_length()
+    keys <<= bits
+    keys |= np.arange(length, like=keys)
+    if 2 * count <= length:
+        keys.partition(count - 1)
+        keys = keys[:, :count].copy()  # CuPy sorts only contiguous rows
+    keys.sort()
+    keys &= 2**bits - 1
+    return keys[:, :count]
+
+
+def _stable_order(keys: Array, spare: int) -> Array:
+    """By the keys' top bits, less `spare` of them, and again by the rest where those matter."""
+    length = keys.shape[-1]
+    order = _packed_order(keys >> spare, length)
+    ordered = keys.ravel()[order + np.arange(0, keys.size, length, like=keys)[:, None]]
+    if (ordered[:, 1:] >= ordered[:, :-1]).all():
+        return order
+    # Runs with the same top bits are in place already. Their ranks and the rest fit side by side.
+    top, rest = ordered >> spare, ordered & (2**spare - 1)
+    rest[:, 1:] |= np.cumsum(top[:, 1:] != top[:, :-1], -1, np.int64) << spare
+    fits = spare + 2 * (length - 1).bit_length() < 64
+    again = _packed_order(rest, length) if fits else np.argsort(ordered, kind="stable")
+    return np.take_along_axis(order, again, -1)
 
 
 def _smallest_first(keys: Array, count: int) -> Array:
     """The positions in each row of its `count` smallest keys, with no full sort if that is few."""
     length = keys.shape[-1]
-    is_few = 2 * count <= length
-    if keys.dtype == np.int32 and length <= 2**_POSITION_BITS:
-        # With its position in the low bits no two keys tie, so the fast unstable sort will do.
-        packed: Array = np.left_shift(keys, _POSITION_BITS, dtype=np.int64)
-        packed |= np.arange(length, like=keys)
-        if is_few:
-            packed.partition(count - 1)
-            packed = packed[:, :count].copy()  # CuPy sorts only contiguous rows
-        packed.sort()
-        packed &= 2**_POSITION_BITS - 1
-        return packed[:, :count]
-    if not is_few:
-        return _stable_order(keys)[:, :count]
+    reach = 2**31 - 1 if keys.dtype == np.int32 else max(int(keys.max()), ~int(keys.min()))
+    spare = reach.bit_length() + (length - 1).bit_length() - 63
+    keys = keys.astype(np.int64, copy=False)
+    if spare <= 0:
+        return _packed_order(keys, count)
+    if 2 * count > length:
+        return _stable_order(keys, spare)[:, :count]
     limit = np.partition(keys, count - 1)[:, [count - 1]]
     chosen, tied = keys < limit, keys == limit
     chosen |= tied & (tied.cumsum(-1) <= count - chosen.sum(-1, keepdims=True))
     positions = np.flatnonzero(chosen).reshape(-1, count) % length
-    order = np.argsort(np.take_along_axis(keys, positions, -1), kind="stable")
+    order = _stable_order(np.take_along_axis(keys, positions, -1), spare)
     return np.take_along_axis(positions, order, -1)
 
 
-@kernel(prims.argsort, temporaries=lambda x, **_: 44 * x.size)
+@kernel(prims.argsort, temporaries=lambda x, **_: 60 * x.size)
 def argsort(x: Array, *, out: Array, axis: int, descending: bool, count: int) -> None:
     keys = _keys(np.moveaxis(x, axis, -1)).reshape(-1, x.shape[axis])
     if descending:
