@@ -74,10 +74,11 @@ def _complex(x: Tensor) -> Tensor:
 
 
 def _transform(x: Tensor, s: Lengths, axes: Axes, norm: Norm, *, inverse: bool) -> Tensor:
-    x, norm = _complex(x), _checked_norm(norm)
+    x, norm = floating(x), _checked_norm(norm)
     if not (lengths := _lengths(x, s, axes)):
-        return x.copy()
-    return bind(prims.fft, resized(x, lengths), axes=tuple(lengths), inverse=inverse, norm=norm)
+        return _complex(x).copy()
+    x = resized(cast(x, dtypes.accumulator(x.dtype)), lengths)
+    return bind(prims.fft, x, axes=tuple(lengths), inverse=inverse, norm=norm)
 
 
 @api("fft")

@@ -8,9 +8,10 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 file(GLOB KERNELS CONFIGURE_DEPENDS kernels/*.c)
 # These are compiled a second time, with `real` as double.
 set(IN_BOTH_PRECISIONS formula.c nest.c kernels/columns.c kernels/elementwise.c
-    kernels/normalization.c kernels/normalization_backward.c kernels/power.c kernels/rank_one.c kernels/reduction.c
-    kernels/softmax.c kernels/special.c kernels/ctc.c kernels/pooling.c kernels/pooling_backward.c
-    kernels/pooling_pixels.c kernels/pooling_winners.c kernels/resampling.c)
+    kernels/normalization.c kernels/normalization_backward.c kernels/power.c kernels/rank_one.c
+    kernels/reduction.c kernels/softmax.c kernels/special.c kernels/ctc.c kernels/pooling.c
+    kernels/pooling_backward.c kernels/pooling_pixels.c kernels/pooling_winners.c
+    kernels/resampling.c)
 
 Python_add_library(_detect MODULE WITH_SOABI detect.c)
 install(TARGETS _detect DESTINATION opwire_kernels/cpu)

@@ -152,4 +152,7 @@ def flip(x: Tensor, /, axis: Axes = None) -> Tensor:
 def unstack(x: Tensor, /, axis: int = 0) -> tuple[Tensor, ...]:
     """A view of each slice along `axis`."""
     x = tensor(x)
-    return tuple(moveaxis(x, wrap_axis(axis, x.shape), 0))
+    x = moveaxis(x, wrap_axis(axis, x.shape), 0)
+    each = strided(x.dtype, x.shape[1:], x.strides[1:])
+    first, step = (x.offset, x.strides[0]) if each.size else (0, 0)
+    return tuple(Tensor(x.buffer, each, first + place * step) for place in range(len(x)))

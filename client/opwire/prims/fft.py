@@ -28,10 +28,10 @@ def _with_extent(shape: Shape, axis: int, extent: int) -> Shape:
 
 @primitive
 def fft(x: Spec, *, axes: Shape, inverse: bool, norm: FourierNorm) -> Spec:
-    """The transform of complex `x` over `axes`."""
-    require_dtype("x", x, dtypes.COMPLEX)
+    """The transform of `x` over `axes`. That of real values takes half the work."""
+    require_dtype("x", x, dtypes.INEXACT - dtypes.HALF)
     _require_signal(x, axes)
-    return x
+    return Spec(dtypes.promote_types(x.dtype, dtypes.complex64), x.shape)
 
 
 @primitive

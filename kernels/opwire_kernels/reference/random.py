@@ -9,6 +9,7 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape
 from opwire.prims.random import Distribution
 from opwire_kernels.arrays import Array, store
+from opwire_kernels.reference.sorting import argsort
 from opwire_kernels.table import kernel
 
 
@@ -127,7 +128,7 @@ def _first_above(totals: Array, targets: Array) -> Array:
 
 
 def _search_bytes(_key: Layout, weights: Layout, *, out: Layout, **_: object) -> int:
-    return 40 * (weights.size + out.size)
+    return 90 * weights.size + 40 * out.size
 
 
 @kernel(prims.draw_indices, temporaries=_search_bytes)
@@ -142,5 +143,11 @@ def draw_indices(key: Array, weights: Array, *, out: Array, count: int, replace:
         totals = np.cumsum(weights / weights.max(-1, keepdims=True), -1)
         out[...] = _first_above(totals / totals[..., -1:], np.asarray(rng.random(out.shape)))
     else:  # the largest of log-weights plus Gumbel noise come in the order of successive draws
-        scores = np.log(weights) + rng.gumbel(size=weights.shape)
-        out[...] = np.argsort(-scores, -1, kind="stable")[..., :count]
+        scores = np.log(weights) - np.log(-np.log(1 - rng.random(weights.shape)))
+        argsort(
+            np.where(weights > 0, -scores, np.inf),
+            out=out,
+            axis=out.ndim - 1,
+            descending=False,
+            count=count,
+        )

@@ -15,7 +15,7 @@ for _primitive in (prims.fft, prims.rfft, prims.irfft):
 
 @transpose_rule(prims.fft)
 def _fft_transpose(cotangent: Tensor, x: Spec, **attrs: object) -> Tangents:
-    return [bind(prims.fft, cotangent, **attrs)]  # the transform's matrix is symmetric
+    return [cast(bind(prims.fft, cotangent, **attrs), x.dtype)]  # its matrix is symmetric
 
 
 @transpose_rule(prims.rfft)
