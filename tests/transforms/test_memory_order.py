@@ -88,6 +88,26 @@ def test_gradients_follow_the_same_views(function):
     np.testing.assert_array_equal(got.numpy().ravel(), expected)
 
 
+def write_through_reshapes_of_the_argument(x):
+    x.reshape(-1)[1] = 100
+    x.reshape(len(x), -1)[1, 0] = 200
+    x.reshape(-1, x.shape[-1])[0, 0] = 300
+    return x * 1
+
+
+@pytest.mark.parametrize("transform", ["vjp", "jvp", "jet", "vmap", "compiled vjp"])
+@pytest.mark.parametrize(
+    "key", [np.s_[:, :2], np.s_[..., :3], np.s_[..., ::2], np.s_[::-1], np.s_[::-1, ::-1, ::-1]]
+)
+def test_an_argument_keeps_its_gaps_and_directions(key, transform):
+    function, x = write_through_reshapes_of_the_argument, opwire.asarray(VALUES)[key]
+    if transform == "vmap":
+        got = opwire.vmap(function)(x[None])[0]
+    else:
+        got = TRANSFORMS[transform](function, x)
+    np.testing.assert_array_equal(got.numpy(), function(VALUES.copy()[key]))
+
+
 def test_a_result_can_be_read_during_its_transform_and_after():
     kept = []
 

@@ -16,15 +16,14 @@ from opwire.array_api.tracing import (
     innermost,
     marking_keys,
     placed,
-    tensor_of,
 )
 from opwire.array_api.views import broadcast_to, moveaxis
 from opwire.prims.core import Attrs, Primitive
-from opwire.prims.layout import Spec, memory_order, strided
+from opwire.prims.layout import Spec, strided
 from opwire.runtime.buffers import Buffer
 from opwire.runtime.context import Context
 from opwire.runtime.current import current_context
-from opwire.transforms.boundary import left_unwritten, row_major
+from opwire.transforms.boundary import argument, left_unwritten, row_major
 from opwire.transforms.forward import Rule, Varying, entering
 from opwire.transforms.trees import flatten, spread_prefix
 
@@ -106,8 +105,8 @@ class BatchTrace(Trace):
 
     def join(self, value: Tensor) -> Tensor:
         """The tensor that stands for each slice of `value` along its first axis."""
-        order = memory_order(strided(value.dtype, value.shape[1:], value.strides[1:]))
-        return tensor_of(Batched(self, row_major(value)), value.device, order)
+        each = strided(value.dtype, value.shape[1:], value.strides[1:])
+        return argument(Batched(self, row_major(value)), value.device, each)
 
     def spread(self, x: Tensor) -> Tensor:
         """`x` as a batched tensor, with the same value for each element."""

@@ -6,13 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from opwire import prims
 from opwire.array_api.arguments import integers
 from opwire.array_api.conversion import asarray
 from opwire.array_api.creation import zeros
+from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import DEFAULT_DTYPES, common_dtype, tensor
 from opwire.array_api.tensor import Scalar, Tensor
-from opwire.array_api.tracing import placed
+from opwire.array_api.tracing import Tracer, placed, tensor_of
 from opwire.prims import dtypes
+from opwire.prims.layout import Layout, memory_order, strided
+from opwire.runtime.context import Context
 from opwire.transforms.trees import Rebuild, flatten, matching_leaves
 
 _NUMERIC = (Tensor, Scalar, np.ndarray, np.generic)
@@ -102,6 +106,31 @@ def tensor_like(function: str, name: str, value: Any, like: Tensor) -> Tensor:
 def row_major(x: Tensor) -> Tensor:
     """One copy now, where each view of a strided tensor would take its own."""
     return x if x.layout.contiguous else x.copy()
+
+
+def argument(tracer: Tracer, context: Context | None, given: Layout) -> Tensor:
+    """The tensor that a function gets for one that lay as `given`: the same reshapes are views."""
+    if given.contiguous or given.overlaps_itself():
+        return tensor_of(tracer, context)
+    layout = _with_least_gaps(given)
+    if layout.highest == layout.size - 1 and not layout.lowest:
+        return tensor_of(tracer, context, memory_order(layout))
+    memory = zeros(layout.highest - layout.lowest + 1, given.dtype, device=context)
+    place = {"strides": layout.strides, "offset": -layout.lowest}
+    filled = bind(prims.update_view, memory, tensor_of(tracer, context), **place)
+    return Tensor(filled.buffer, layout, -layout.lowest)
+
+
+def _with_least_gaps(given: Layout) -> Layout:
+    """A layout whose axes have the same order and directions, and merge where those do."""
+    strides, step, next_if_adjacent = [0] * given.ndim, 1, None
+    for axis in reversed(memory_order(given) or range(given.ndim)):
+        extent, stride = given.shape[axis], given.strides[axis]
+        if extent > 1:
+            step += next_if_adjacent not in (None, abs(stride))
+            strides[axis] = step if stride > 0 else -step
+            step, next_if_adjacent = step * extent, abs(stride) * extent
+    return strided(given.dtype, given.shape, tuple(strides))
 
 
 def copy_or_zeros(derivative: Tensor | None, like: Tensor) -> Tensor:

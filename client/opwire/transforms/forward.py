@@ -5,13 +5,14 @@ from typing import Any, TypeVar
 
 from opwire.array_api.dispatch import bind_all
 from opwire.array_api.tensor import Tensor
-from opwire.array_api.tracing import Trace, Tracer, UnreadableError, tensor_of
+from opwire.array_api.tracing import Trace, Tracer, UnreadableError
 from opwire.array_api.views import broadcast_to
 from opwire.prims import dtypes
 from opwire.prims.core import Attrs, Primitive
-from opwire.prims.layout import Spec, memory_order
+from opwire.prims.layout import Spec
 from opwire.runtime.buffers import Buffer
 from opwire.transforms.boundary import (
+    argument,
     argument_tuple,
     copy_or_zeros,
     differentiable_inputs,
@@ -126,7 +127,7 @@ class ForwardTrace(DerivativeTrace):
 
     def join(self, primal: Tensor, tangent: Tensor) -> Tensor:
         dual = Dual(self, row_major(primal), row_major(tangent))
-        return tensor_of(dual, primal.device, memory_order(primal.layout))
+        return argument(dual, primal.device, primal.layout)
 
     def split(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         dual = self.tracer_of(x)

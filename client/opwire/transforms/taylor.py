@@ -18,8 +18,9 @@ from opwire.array_api.tensor import Tensor
 from opwire.array_api.tracing import Trace, Tracer, tensor_of
 from opwire.prims import dtypes
 from opwire.prims.core import Attrs, Primitive
-from opwire.prims.layout import Spec, memory_order
+from opwire.prims.layout import Spec
 from opwire.transforms.boundary import (
+    argument,
     argument_tuple,
     copy_or_zeros,
     differentiable_inputs,
@@ -173,7 +174,7 @@ class TaylorTrace(DerivativeTrace):
     def join(self, primal: Tensor, *derivatives: Tensor) -> Tensor:
         series = Series(self, row_major(primal))
         series.terms += map(row_major, derivatives)
-        return tensor_of(series, primal.buffer.context, memory_order(primal.layout))
+        return argument(series, primal.buffer.context, primal.layout)
 
 
 def _varies(x: Series | Tensor) -> bool:
