@@ -17,9 +17,6 @@ from opwire.prims.layout import Shape, dense
 
 __all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "sum"]
 
-# float32 counts this many booleans exactly, and in one pass with the comparison that made them.
-COUNTED_IN_FLOATS = range(2**17, 2**24 + 1)
-
 
 def without_axes(result: Tensor, axes: Shape, keepdims: bool) -> Tensor:
     """A fresh result whose reduced axes have extent 1, with them dropped unless `keepdims`."""
@@ -44,8 +41,6 @@ def total_dtype(dtype: DType) -> DType:
 def _total(primitive: Primitive, x: Tensor, axis: Axes, dtype: Any, keepdims: bool) -> Tensor:
     x = tensor(x)
     dtype = dtype_or(dtype, total_dtype(x.dtype))
-    if x.dtype is dtypes.bool_ and dtype is dtypes.int64 and x.size in COUNTED_IN_FLOATS:
-        return cast(reduce(primitive, cast(x, dtypes.float32), axis, keepdims), dtype)
     return reduce(primitive, cast(x, dtype), axis, keepdims)
 
 

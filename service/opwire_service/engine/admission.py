@@ -68,15 +68,16 @@ def admit(
                 raise _too_many(operands)
         if batch.reads:
             steps += _reads(batch, registry, data)
+        has_calls = len(replays) < len(batch.instructions)
+        if flag is not None:
+            steps = [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
+        elif batch.free and has_calls and not all(map(_is_small, steps)):
+            steps = improved(steps, _dead(batch, registry), plans, eager=True)
     except BaseException as error:
         while len(registry.buffers) > buffers_before:
             registry.buffers.popitem()
         refuse_if_malformed(error)
         raise
-    if flag is not None:
-        steps = [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
-    elif batch.free and len(replays) < len(batch.instructions) and not all(map(_is_small, steps)):
-        steps = improved(steps, _dead(batch, registry), plans, eager=True)
     return steps, replays
 
 

@@ -8,7 +8,6 @@ import opwire.array_api as xp
 from opwire import linalg, prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
-from opwire.array_api.reductions import COUNTED_IN_FLOATS
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive, require_dtype
@@ -46,8 +45,6 @@ def _summand(x: Tensor, dtype: Any) -> Tensor:
 
 
 def _total(primitive: Primitive, x: Tensor, *where: Any, dtype: Any = None) -> Tensor:
-    if x.dtype is dtypes.bool_ and dtype is None and x.size in COUNTED_IN_FLOATS:
-        return cast(_reduce(primitive, number(x, dtypes.float32), *where), dtypes.int64)
     x = _summand(x, dtype)
     if x.dtype is dtypes.bool_:
         primitive = prims.reduce_any if primitive is prims.reduce_sum else prims.reduce_all
