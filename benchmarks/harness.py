@@ -123,7 +123,8 @@ def turn_seconds(run: Callable[[], Any]) -> float:
     if isinstance(run, SelfTimed) and run.whole_turn:
         return run.seconds()
     times: list[float] = []
-    while len(times) < 3 or sum(times) < TURN_SECONDS:
+    end = time.perf_counter() + TURN_SECONDS
+    while len(times) < 3 or time.perf_counter() < end:
         times.append(run.seconds() if isinstance(run, SelfTimed) else _seconds(run))
     return statistics.median(times)
 
