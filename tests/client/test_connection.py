@@ -1,6 +1,7 @@
 import socket
 import threading
 import time
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -81,7 +82,7 @@ def test_a_wait_ends_when_the_server_dies(transport):
         x = opwire.ones((2000, 2000), opwire.int64)
         threading.Timer(0.2, server.process.kill).start()
         with pytest.raises(opwire.ServerUnreachableError):
-            (x @ x @ x)[0, 0].item()
+            reduce(opwire.matmul, [x] * 200)[0, 0].item()
 
 
 def test_a_lease_ends_for_a_dead_client_and_not_for_an_idle_one():
