@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import opwire
-from benchmarks.harness import COUNTED_SECONDS
+from benchmarks.harness import COUNTED_SECONDS, REST_SECONDS
 from benchmarks.wide.routes import Route, Run, Shapes, Subject, elements, shapes_of
 from benchmarks.wide.scaling import (
     Arguments,
@@ -29,7 +29,8 @@ ALLOWED_RATIO = 2
 SLOW_SECONDS, HUNG_SECONDS = 0.05, 5.0
 # An oracle that needs longer is a loop in Python, and no peer.
 PEER_SECONDS = 0.1
-TURN_SECONDS = 0.004
+# A call that seems too slow in a short turn gets a longer one, once the peer's threads have slept.
+TURN_SECONDS, SECOND_TURN_SECONDS = 0.004, 0.03
 
 
 class Overdue(BaseException):
@@ -151,8 +152,13 @@ class Examination:
         shapes = self._route.shapes(_once(run, HUNG_SECONDS)[0])
         seconds = max(best_seconds(run) - self._trip, 0)
         peak = self._route.peak_bytes(run) if memory else 0
+        peers = dict(self._peer_times(arguments, shapes, TURN_SECONDS))
+        if peers and seconds > ALLOWED_RATIO * max(min(peers.values()), COUNTED_SECONDS):
+            time.sleep(REST_SECONDS)
+            seconds = max(best_seconds(run, turn=SECOND_TURN_SECONDS) - self._trip, 0)
+            time.sleep(REST_SECONDS)
+            peers |= self._peer_times(arguments, shapes, SECOND_TURN_SECONDS)
         self._route.release()
-        peers = dict(self._peer_times(arguments, shapes))
         if not peers:
             return _Timing(seconds, None, peak)
         self._findings.has_peer = True
@@ -162,13 +168,15 @@ class Examination:
         self._note(ratio, arguments, finding)
         return _Timing(seconds, peers[peer], peak)
 
-    def _peer_times(self, arguments: Arguments, shapes: Shapes) -> Iterator[tuple[str, float]]:
+    def _peer_times(
+        self, arguments: Arguments, shapes: Shapes, turn: float
+    ) -> Iterator[tuple[str, float]]:
         for name, peer in list(self._peers.items()):
             try:
                 run = peer(arguments)
                 # A namesake whose results have other shapes is another function.
                 if shapes_of(_once(run, PEER_SECONDS)[0]) == shapes:
-                    yield name, best_seconds(run, PEER_SECONDS)
+                    yield name, best_seconds(run, PEER_SECONDS, turn)
             except Overdue:
                 del self._peers[name]
             except Exception:
