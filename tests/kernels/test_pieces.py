@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from opwire import bool as bool_
-from opwire import float32, float64, int32, int64, prims
+from opwire import float64, int32, int64, prims
 from opwire_kernels.cpu.pieces import LEAST_CUT
 from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
 
@@ -37,25 +36,6 @@ def test_an_error_in_any_piece_is_raised(place):
     exponents[place] = -1
     with pytest.raises(ValueError, match="negative"):
         run_tuned(prims.pow, np.array(2), exponents)
-
-
-@pytest.mark.parametrize(
-    ("distribution", "parameters", "dtype"),
-    [
-        ("uniform", (-1.0, 3.0), float32),
-        ("uniform", (1.0, 1 + 2**-21), float32),
-        ("uniform", (-1.0, 3.0), float64),
-        ("uniform", (-1.0, 3.0), np.dtype(np.float16)),
-        ("bernoulli", (0.3,), bool_),
-        ("bernoulli", (0.3,), int32),
-        ("normal", (1.0, 2.0), float64),
-        ("exponential", (2.0,), float32),
-    ],
-)
-def test_a_large_draw_keeps_its_values(distribution, parameters, dtype):
-    inputs = np.array([5, 2**63 + 7], np.uint64), *map(np.array, parameters)
-    attrs = {"distribution": distribution, "shape": (3, LEAST_CUT // 3 + 9), "dtype": dtype}
-    assert_agrees_with_reference(prims.draw, *inputs, looseness=0, **attrs)
 
 
 @pytest.mark.parametrize("descending", [False, True])

@@ -104,6 +104,17 @@ def test_casts_round_every_value_as_numpy_does(dtype):
         near = np.concatenate([wide, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
         (got,) = run_tuned(prims.cast, near, dtype=dtype)
         np.testing.assert_array_equal(got.astype(float32), near.astype(dtype).astype(float32))
+        # One step of float64 from a tie, which a trip through float32 would lose.
+        ties = ties.astype(float64)
+        doubles = np.concatenate([near, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [1e300]])
+        integers = np.concatenate([np.arange(-70_000, 70_000), [2**40 + 1, -(2**63)]])
+        for source in (doubles, doubles * 1e-300, integers):
+            (got,) = run_tuned(prims.cast, source, dtype=dtype)
+            np.testing.assert_array_equal(got.astype(float32), source.astype(dtype).astype(float32))
+        held = every[abs(wide) < 2**31]
+        for target in (float64, np.dtype("int32"), np.dtype("int64")):
+            (got,) = run_tuned(prims.cast, held, dtype=target)
+            np.testing.assert_array_equal(got, held.astype(target), strict=True)
 
 
 @seeds

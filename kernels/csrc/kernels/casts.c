@@ -1,5 +1,5 @@
-/* Converts between the integer types, bool, float and double, as C does.
- * `source` and `target` are places in TYPES. A task is `chunk` elements. */
+/* Converts between the integer types, bool, float and double, as C does, and to and from 16-bit floats.
+ * `source` and `target` are places in TYPES, where float stands for those. A task is `chunk` elements. */
 #include "nest.h"
 
 /* cpu/borrowed.py has the same list. A macro cannot expand inside itself, so it stands twice. */
@@ -21,12 +21,34 @@
 #define NAME_ROW(from) {TARGETS(NAME, from)},
 
 TYPES(DEFINE_ROW)
-static void (*const casts[][11])(const void *, void *, int64_t) = {TYPES(NAME_ROW)};
+typedef void (*conversion)(const void *x, void *out, int64_t count);
+static const conversion casts[][11] = {TYPES(NAME_ROW)};
 
-/* Both operands lie side by side in the innermost loop. */
+/* An inexact result is odd, so that rounding it again gives what rounding once would. */
+static void double_to_odd_float(const void *x, void *out, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        const double exact = ((const double *)x)[i];
+        const float near = exact;
+        uint32_t bits;
+        memcpy(&bits, &near, sizeof bits);
+        ((uint32_t *)out)[i] = (bits - (fabs(near) > fabs(exact))) | (near != exact);
+    }
+}
+
+/* Both operands lie side by side in the innermost loop. At most one is of 16-bit floats. */
 PLAN(cast_plan, const char *x; char *out; int64_t source, target, x_size, out_size, chunk; nest loops;);
 
+INLINE int is_half(int64_t type) { return type == FLOAT16 || type == BFLOAT16; }
+
 KERNEL(cast, cast_plan) {
-    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, p->chunk)
-        casts[p->source][p->target](p->x + s.at[0] * p->x_size, p->out + s.at[1] * p->out_size, s.length);
+    const int64_t *types = p->loops.types;
+    const int rounds_twice = types[0] == FLOAT64 && types[1] == FLOAT16;
+    const conversion convert = rounds_twice ? double_to_odd_float : casts[p->source][p->target];
+    BUFFER(wide);
+    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, BLOCK) {
+        const void *x = p->x + s.at[0] * p->x_size;
+        if (is_half(types[0])) x = fetch(&p->loops, &s, 0, p->x, wide);
+        convert(x, is_half(types[1]) ? (char *)wide : p->out + s.at[1] * p->out_size, s.length);
+        if (is_half(types[1])) put(&p->loops, &s, 1, p->out, wide);
+    }
 }

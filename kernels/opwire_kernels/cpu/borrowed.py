@@ -62,12 +62,13 @@ def _relu(x: Layout, *, out: Layout) -> Plan | None:
 
 def _cast(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
     loops = long_runs(out, (x, out))
-    if loops is None or loops.loops[0][1] != (1, 1) or not {x.dtype, dtype} <= {*_CAST_TYPES}:
+    kinds = [dtypes.float32 if kind in dtypes.HALF else kind for kind in (x.dtype, dtype)]
+    if loops is None or loops.loops[0][1] != (1, 1) or not {*kinds} <= {*_CAST_TYPES}:
         return None
     # Compilers differ on a float that such an integer cannot hold, so it is left to NumPy's.
     if x.dtype in dtypes.FLOATING and dtype in dtypes.INTEGRAL - {dtypes.int32, dtypes.int64}:
         return None
-    source, target = map(_CAST_TYPES.index, (x.dtype, dtype))
+    source, target = map(_CAST_TYPES.index, kinds)
     return Plan(_launch("cast", loops, x, out, 1, source=source, target=target))
 
 

@@ -22,12 +22,14 @@ from opwire_kernels.arrays import Array, store
 from opwire_kernels.cpu.native import THREADS
 from opwire_kernels.cpu.openblas import OPENBLAS
 from opwire_kernels.cpu.pieces import for_each
-from opwire_kernels.reference.linalg import finite_values
+from opwire_kernels.reference.linalg import checked_rtol, finite_values
 from opwire_kernels.table import REFERENCE, Plan, tuned
 
 # Of a matrix's shorter side. Under the first, NumPy's loop over a stack is quicker. From the second
 # on, single precision is factorised as it is, and no longer in double.
 LEAST_SIDE, LARGE_SIDE = 32, 256
+# NumPy's LU starts no threads for a smaller side, and so keeps those matrices too.
+_LEAST_LU_SIDE, _BY_LU = 100, (prims.solve, prims.inv, prims.det, prims.slogdet)
 # Refinement multiplies by the matrix a few times, so it pays with this many rows to a column.
 _ROWS_TO_REFINE = 16
 _COLUMN_MAJOR, _NO_MEMORY, _MOST_ELEMENTS = 102, -1010, 2**27
@@ -119,6 +121,12 @@ def _svd(x: Array, *, dtype: DType, mode: prims.SvdMode) -> list[Array]:
     return [values] if mode == "values" else [u, values, vh]
 
 
+def _pinv(x: Array, rtol: Array, *, dtype: DType) -> list[Array]:
+    u, values, vh = _svd(x, dtype=_doubled(dtype), mode="reduced")
+    rank = np.count_nonzero(values > checked_rtol(rtol) * values[0])
+    return [((u[:, :rank] / values[:rank]) @ vh[:rank]).conj().T]
+
+
 def _plan(
     primitive: Primitive,
     factorise: Callable[..., list[Array]],
@@ -128,7 +136,8 @@ def _plan(
 ) -> Plan | None:
     x, stack, side = inputs[0], inputs[0].shape[:-2], min(inputs[0].shape[-2:])
     operands = (*inputs, *(out if isinstance(out, tuple) else (out,)))
-    if side < LEAST_SIDE or any(other.shape[:-2] != stack for other in inputs):
+    least = _LEAST_LU_SIDE if primitive in _BY_LU else LEAST_SIDE
+    if side < least or any(other.shape[:-2] != stack for other in inputs):
         return None
     if max(other.size for other in operands) > _MOST_ELEMENTS * math.prod(stack):
         return None  # LAPACK would count its work space past 32 bits
@@ -157,7 +166,7 @@ def _plan(
 
 _FACTORISATIONS: dict[Primitive, Callable[..., list[Array]]] = {
     prims.solve: _solve, prims.inv: _inv, prims.det: _det, prims.slogdet: _slogdet,
-    prims.eigh: _eigh, prims.qr: _qr, prims.svd: _svd,
+    prims.eigh: _eigh, prims.qr: _qr, prims.svd: _svd, prims.pinv: _pinv,
 }  # fmt: skip
 for _primitive, _factorise in _FACTORISATIONS.items():
     tuned(_primitive)(partial(_plan, _primitive, _factorise))

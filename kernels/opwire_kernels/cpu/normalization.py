@@ -60,10 +60,12 @@ def _normalize(
     if columns := Columns.of(x, axes, (weight, bias)):
         return columns.normalize(x, weight, bias, out[0], eps=eps, center=center)
     source, result = _in_long_runs((x, out[0]), axes)
-    if not (loops := _kept_and_reduced((source, result, weight, bias, *out[1:]), axes)):
+    # They are read again for each set, so one copy saves many scattered reads.
+    parameters = [each if each.contiguous else plain(each) for each in (weight, bias)]
+    if not (loops := _kept_and_reduced((source, result, *parameters, *out[1:]), axes)):
         return None
     plan = _by_sets(in_precision("normalize", x.dtype), *loops, center=center, eps=eps)
-    return staged(plan, (x, weight, bias, out[0]), (source, weight, bias, result))
+    return staged(plan, (x, weight, bias, out[0]), (source, *parameters, result))
 
 
 @tuned(prims.normalize_jacobian)

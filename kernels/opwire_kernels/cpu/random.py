@@ -1,7 +1,8 @@
-"""Plans csrc/kernels/random.c, or else cache-sized pieces. Both give the reference's values."""
+"""Plans csrc/kernels/random.c, whose values are the reference's but for the last bits."""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.random import Generator, Philox
 
 from opwire import prims
 from opwire.prims import dtypes
@@ -9,39 +10,21 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, dense
 from opwire.prims.random import Distribution
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import KERNELS, launch, share
-from opwire_kernels.cpu.pieces import PIECE
+from opwire_kernels.cpu.native import launch, share
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision
 from opwire_kernels.cpu.staging import staged
-from opwire_kernels.reference.random import checked_probability, checked_range, sample
+from opwire_kernels.reference.random import checked_probability, checked_range, checked_scale
 from opwire_kernels.table import Plan, tuned
 
-# One stream goes on from piece to piece of these with the same values.
-_IN_TURN = ("uniform", "normal", "exponential")
+# The numbers that each kernel takes, from the result's dtype and the distribution's parameters.
+_NUMBERS: dict[Distribution, Callable[..., Sequence[Array]]] = {
+    "uniform": lambda dtype, low, high: checked_range(low, high, dtype),
+    "bernoulli": lambda _, p: [checked_probability(p)],
+    "exponential": lambda _, scale: [checked_scale(scale)],
+    "normal": lambda _, loc, scale: [loc, checked_scale(scale)],
+}
 # An element's work, as `share` counts it.
 _COST = 8
-
-
-def _plan_in_c(kernel: str, size: int) -> Plan:
-    chunk, tasks = share(size, _COST, 64)
-    fill = launch(kernel, tasks, _COST * size, size=size, chunk=chunk)
-
-    def run(key: Array, *parameters: Array, out: Array) -> None:
-        first, *rest = (x.reshape(()) for x in parameters)
-        numbers = checked_range(first, rest[0], out.dtype) if rest else [checked_probability(first)]
-        fill(key.copy(), np.array(numbers, np.float64), out)
-
-    return Plan(run)
-
-
-def _plan_in_turn(distribution: Distribution) -> Plan:
-    def run(key: Array, *parameters: Array, out: Array) -> None:
-        flat, numbers = out.reshape(-1), [x.reshape(()) for x in parameters]
-        rng = Generator(Philox(key=key))
-        for start in range(0, flat.size, PIECE):
-            piece = flat[start : start + PIECE]
-            sample(rng, distribution, numbers, piece.shape, piece)
-
-    return Plan(run, temporaries=3 * 8 * PIECE)
 
 
 @tuned(prims.draw)
@@ -53,10 +36,17 @@ def _draw(
     shape: Shape,
     dtype: DType,
 ) -> Plan | None:
-    if not out.contiguous or out.shape != shape or any(x.size > 1 for x in parameters):
+    is_plain = out.contiguous and out.shape == shape and all(x.size == 1 for x in parameters)
+    if distribution not in _NUMBERS or not is_plain:
         return None
-    drawn = dense(dtypes.bool_, shape) if distribution == "bernoulli" else out
-    if (kernel := f"{distribution}_{drawn.dtype.name}") in KERNELS:
-        plan = _plan_in_c(kernel, out.size)
-        return staged(plan, (key, *parameters, out), (key, *parameters, drawn))
-    return _plan_in_turn(distribution) if distribution in _IN_TURN and out.size > PIECE else None
+    kind = dtypes.float64 if dtype in dtypes.HALF else dtype
+    drawn = dense(dtypes.bool_ if distribution == "bernoulli" else kind, shape)
+    chunk, tasks = share(out.size, _COST, 256)
+    fields = {"type": ALL_ELEMENT_TYPES[drawn.dtype], "size": out.size, "chunk": chunk}
+    fill = launch(in_precision(distribution, dtypes.float64), tasks, _COST * out.size, **fields)
+
+    def run(key: Array, *parameters: Array, out: Array) -> None:
+        numbers = _NUMBERS[distribution](dtype, *(x.reshape(()) for x in parameters))
+        fill(key.copy(), np.array(numbers, np.float64), out)
+
+    return staged(Plan(run), (key, *parameters, out), (key, *parameters, drawn))

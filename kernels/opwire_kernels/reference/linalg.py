@@ -48,11 +48,15 @@ def inv(x: Array, *, out: Array) -> None:
     store(out, np.linalg.inv(widened(x)))
 
 
-@kernel(prims.pinv, temporaries=_double_copies(12))
-def pinv(x: Array, rtol: Array, *, out: Array) -> None:
+def checked_rtol(rtol: Array) -> Array:
     if not np.all(rtol >= 0):
         raise ValueError("rtol is negative or NaN; expected 0 or more")
-    store(out, np.linalg.pinv(finite_values(x), rtol))
+    return rtol
+
+
+@kernel(prims.pinv, temporaries=_double_copies(12))
+def pinv(x: Array, rtol: Array, *, out: Array) -> None:
+    store(out, np.linalg.pinv(finite_values(x), checked_rtol(rtol)))
 
 
 @kernel(prims.cholesky, temporaries=_double_copies(4))

@@ -1,4 +1,5 @@
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.random import Generator, Philox
@@ -41,10 +42,20 @@ def checked_probability(p: Array) -> Array:
     return p
 
 
-def _scaled(noise: Array, scale: Array, loc: Array | None = None) -> Array:
+def checked_scale(scale: Array) -> Array:
     if not np.all(scale >= 0):
         raise ValueError("scale holds a negative number or NaN; expected 0 or more")
-    return noise * scale if loc is None else noise * scale + loc
+    return scale
+
+
+def _normal(rng: Generator, loc: Array, scale: Array, *, shape: Shape, out: Array) -> Array:
+    """Box and Muller's method. Unlike NumPy's it rejects nothing, so threads can share a stream."""
+    size = math.prod(shape)
+    pairs = rng.random(((size + 1) // 2, 2))
+    radius, angle = np.sqrt(-2 * np.log(1 - pairs[:, 0])), 2 * np.pi * pairs[:, 1]
+    pairs[:, 0], pairs[:, 1] = radius * np.cos(angle), radius * np.sin(angle)
+    del radius, angle
+    return pairs.ravel()[:size].reshape(shape) * checked_scale(scale) + loc
 
 
 def _subset(rng: Generator, n: Array, *, shape: Shape, out: Array) -> Array:
@@ -72,10 +83,12 @@ def _permutation(rng: Generator, *, shape: Shape, out: Array) -> Array:
 _SAMPLERS: dict[Distribution, Callable[..., Array]] = {
     "uniform": _uniform,
     "bernoulli": lambda rng, p, shape, out: np.less(rng.random(shape), checked_probability(p)),
-    "normal": lambda rng, loc, scale, shape, out: _scaled(rng.standard_normal(shape), scale, loc),
-    "exponential": lambda rng, scale, shape, out: _scaled(rng.standard_exponential(shape), scale),
-    "gamma": lambda rng, k, scale, shape, out: _scaled(
-        rng.standard_gamma(k, np.broadcast_shapes(shape, k.shape)), scale
+    "normal": _normal,
+    "exponential": lambda rng, scale, shape, out: (
+        rng.standard_exponential(shape, method="inv") * checked_scale(scale)
+    ),
+    "gamma": lambda rng, k, scale, shape, out: (
+        rng.standard_gamma(k, np.broadcast_shapes(shape, k.shape)) * checked_scale(scale)
     ),
     "poisson": lambda rng, lam, shape, out: rng.poisson(lam, out.shape),
     "integers": lambda rng, low, high, shape, out: rng.integers(
@@ -88,8 +101,8 @@ _SAMPLERS: dict[Distribution, Callable[..., Array]] = {
 
 
 def _sample_bytes(*inputs: Layout, out: Layout, distribution: Distribution, **_: object) -> int:
-    copies = {"bernoulli": 1, "poisson": 1, "integers": 1, "subset": 4}.get(distribution, 3)
-    return (8 * copies + 1) * out.size + 32 * sum(x.size for x in inputs)
+    copies = {"bernoulli": 1, "poisson": 1, "integers": 1, "subset": 4, "normal": 4}
+    return (8 * copies.get(distribution, 3) + 1) * out.size + 32 * sum(x.size for x in inputs)
 
 
 @kernel(prims.draw, temporaries=_sample_bytes)
@@ -101,16 +114,7 @@ def draw(
     shape: Shape,
     dtype: DType,
 ) -> None:
-    sample(Generator(Philox(key=key)), distribution, parameters, shape, out)
-
-
-def sample(
-    rng: Generator,
-    distribution: Distribution,
-    parameters: Sequence[Array],
-    shape: Shape,
-    out: Array,
-) -> None:
+    rng = Generator(Philox(key=key))
     samples = _SAMPLERS[distribution](rng, *parameters, shape=shape, out=out)
     if out.dtype == dtypes.int32 and np.max(samples) > np.iinfo(out.dtype).max:
         raise ValueError("a count does not fit int32; ask for int64")

@@ -1,6 +1,9 @@
-"""Each oracle is NumPy's own generator, on the Philox stream of a seed's first draw."""
+"""Each oracle draws from NumPy's own generator, on the Philox stream of a seed's first draw."""
+
+import cmath
 
 import numpy as np
+from scipy import stats
 
 import opwire
 from opwire import bfloat16, float32, float64, uint8
@@ -22,6 +25,20 @@ def categorical(rng, weights, count):
     return np.stack([rng.choice(len(row), count, p=row / row.sum()) for row in weights])
 
 
+def gaussian(rng, size):
+    """Each two draws are the parts of a point at a Rayleigh distance, in a uniform direction."""
+    count = np.prod(size)
+    points = [
+        cmath.rect(stats.rayleigh.ppf(rng.random()), rng.uniform(0, cmath.tau))
+        for _ in range(count)
+    ]
+    return np.array(points).view(float64)[:count].reshape(size)
+
+
+def exponential(rng, scale, size=None):
+    return stats.expon.ppf(rng.random(size or np.shape(scale)), scale=scale)
+
+
 CASES = [
     case("random", [Sample((2, 3)), Sample(), Sample(0)]),
     case("rand", [Sample(2, 3)], lambda rng, *shape: rng.random(shape)),
@@ -34,18 +51,19 @@ CASES = [
             Raises(ValueError, "seed is -1", Sample(seed=-1)),
         ],
     ),
-    case("standard_normal", [Sample((2, 3))]),
+    case("standard_normal", [Sample((2, 3))], gaussian),
     case(
         "randn",
         [Sample(5), Sample(2, 3, dtype=float32), Sample(4, dtype=bfloat16)],
-        lambda rng, *shape, dtype=float64: rng.standard_normal(shape).astype(dtype),
+        lambda rng, *shape, dtype=float64: gaussian(rng, shape).astype(dtype),
     ),
     case(
         "normal",
         [Sample(1, 2, 5), Sample(normal(3), uniform(1, 2, 3), (2, 3))],
+        lambda rng, loc, scale, size: loc + scale * gaussian(rng, size),
         errors=[Raises(ValueError, "scale is -1", Sample(0, -1))],
     ),
-    case("exponential", [Sample(3, 5), Sample(uniform(1, 2, 3))]),
+    case("exponential", [Sample(3, 5), Sample(uniform(1, 2, 3))], exponential),
     case("gamma", [Sample(0.5, 2, 6), Sample(3, uniform(1, 2, 4))]),
     case("poisson", [Sample(4.5, 6), Sample(values([0, 3, 500]), (2, 3))], no_vmap=FRESH_DRAWS),
     case(

@@ -163,7 +163,7 @@ def _fft(x: Tensor, axes: Shape, scaling: int, forward: bool) -> Tensor:
 def _rfft(x: Tensor, axes: Shape, scaling: int, onesided: bool) -> Tensor:
     if onesided:
         return bind(prims.rfft, x, axes=axes, norm=_NORMS[scaling])
-    return _fft(cast(x, dtypes.promote_types(x.dtype, dtypes.complex64)), axes, scaling, True)
+    return _fft(x, axes, scaling, True)
 
 
 @lowering("_fft_c2r")
