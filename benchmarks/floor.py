@@ -1,12 +1,19 @@
-"""How close a row's kernels come to the time that it takes merely to move their bytes."""
+"""How close a row's kernels come to the time that it takes merely to move or to multiply."""
 
 import statistics
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import opwire
+from benchmarks.peers.local import onnx_node
+
+_SIDE = 1536
+PEAK_FLOPS = 2 * _SIDE**3
 
 
 def moving(read: int, written: int) -> Callable[[], Any]:
@@ -26,6 +33,20 @@ def moving(read: int, written: int) -> Callable[[], Any]:
         rest_written.fill_(1)
 
     return run
+
+
+@cache
+def peak_product() -> Callable[[], Any]:
+    """`PEAK_FLOPS` of float32 arithmetic, by the peer that comes nearest to the cores' peak."""
+    square = np.ones((_SIDE, _SIDE), np.float32)
+    return onnx_node("MatMul", square, square)
+
+
+def flops_of(peer: Callable[[], Any]) -> int:
+    """Those of its products and convolutions."""
+    with FlopCounterMode(display=False) as counter:
+        peer()
+    return counter.get_total_flops()
 
 
 def kernel_seconds(run: Callable[[], Any], runs: int = 15) -> float:

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
 import opwire
 from benchmarks.harness import OPWIRE, Contenders, Row, Rows, normal
 from benchmarks.peers.local import PYTORCH, eager
-from benchmarks.plain_models import Weights, gpt2_step, resnet50
+from benchmarks.plain_models import compiled_gpt2, compiled_resnet50, decoded, gpt2_step, resnet50
 from benchmarks.rows.fusion import chain_of_eight
 from benchmarks.rows.kernels import size
 from benchmarks.rows.torch_device import per_pass
@@ -41,46 +40,30 @@ def kernel(ours: Any, theirs: Any, shapes: Any, dtype: str, calls: int, card: st
     }
 
 
-def untrained(kind: str, card: str) -> tuple[Any, Weights, Weights]:
-    """A model and its weights on the card, and the same weights in opwire.
-
-    transformers' default configurations are ResNet-50 and GPT-2, so nothing is downloaded.
-    """
+def untrained(kind: str, card: str) -> Any:
+    """transformers' default configurations are ResNet-50 and GPT-2, so nothing is downloaded."""
     import transformers  # noqa: PLC0415
 
     torch.manual_seed(0)
     model = getattr(transformers, kind)
-    model = model(model.config_class(num_labels=1000)).eval()
-    remote = {name: opwire.asarray(x.numpy()) for name, x in model.state_dict().items()}
-    return model.to(card), model.state_dict(), remote
+    return model(model.config_class(num_labels=1000)).eval().to(card)
 
 
 def resnet(card: str, peer: str) -> Contenders:
     """The image is resident, and the logits are read."""
-    model, local, remote = untrained("ResNetForImageClassification", card)
-    ours, image = opwire.compile(partial(resnet50, nn, remote)), normal(1, 3, 224, 224)
-    theirs = partial(resnet50, F, local) if peer == SAME_CODE else lambda x: model(x).logits
-    x = opwire.asarray(image)
+    model, image = untrained("ResNetForImageClassification", card), normal(1, 3, 224, 224)
+    plain = partial(resnet50, F, model.state_dict())
+    theirs = plain if peer == SAME_CODE else lambda x: model(x).logits
     return {
-        OPWIRE: lambda: ours(x).numpy(),
+        OPWIRE: partial(compiled_resnet50(model), opwire.asarray(image)),
         peer: eager(lambda x: theirs(x).cpu(), torch.from_numpy(image).to(card)),
     }
 
 
-def decoded(step: Callable[[int, int], Any]) -> np.ndarray:
-    """Each token is read before the next step."""
-    tokens = [464]
-    for position in range(TOKENS):
-        tokens.append(step(tokens[-1], position).item())
-    return np.array(tokens)
-
-
 def gpt2(card: str, peer: str) -> Contenders:
-    model, local, remote = untrained("GPT2LMHeadModel", card)
-    shape, state = (12, 2, 12, TOKENS, 64), {}
-    held = opwire.zeros(shape, opwire.float32), opwire.arange(TOKENS)
-    ours = opwire.compile(partial(gpt2_step, nn, remote, *held))
-    plain = partial(gpt2_step, F, local, torch.zeros(shape).to(card), torch.arange(TOKENS).to(card))
+    model, state = untrained("GPT2LMHeadModel", card), {}
+    held = torch.zeros(12, 2, 12, TOKENS, 64).to(card), torch.arange(TOKENS).to(card)
+    plain = partial(gpt2_step, F, model.state_dict(), *held)
 
     def theirs(token: int, position: int) -> Any:
         if peer == SAME_CODE:
@@ -91,8 +74,8 @@ def gpt2(card: str, peer: str) -> Contenders:
         return output.logits.argmax(-1)
 
     return {
-        OPWIRE: per_pass(lambda: decoded(lambda *x: ours(*opwire.asarray(x)[:, None])), TOKENS),
-        peer: per_pass(eager(decoded, theirs), TOKENS),
+        OPWIRE: per_pass(compiled_gpt2(model, TOKENS), TOKENS),
+        peer: per_pass(eager(decoded, theirs, TOKENS), TOKENS),
     }
 
 

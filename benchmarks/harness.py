@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 import opwire
-from benchmarks.floor import kernel_seconds, moving
+from benchmarks.floor import PEAK_FLOPS, flops_of, kernel_seconds, moving, peak_product
+from benchmarks.peers.local import PYTORCH
 
 OPWIRE = "opwire"
 # Not a contender, but the float64 result, for rows on which a peer itself is too far off.
 EXACT = "exact"
-# Timed, but no peer: something that only moves the bytes that the work has to move.
-FLOOR = "memory floor"
-# The part of our time that the server spends in kernels.
+# Timed, but no peer: something that only moves the work's bytes, or does its multiply-adds.
+FLOOR = "floor"
+# The part of one call's time that the server spends in kernels, or all of a model's.
 KERNELS = "kernels"
 # A row that the peer finishes sooner is mostly the round trip.
 COUNTED_SECONDS = 0.0002
@@ -97,17 +98,38 @@ def measure(row: Row, rounds: int) -> Result:
     ours, floor = contenders[OPWIRE], contenders.pop(FLOOR, None)
     timers = {name: partial(turn_seconds, run) for name, run in contenders.items()}
     result = Result(row, _in_turns(timers, rounds))
-    is_counted = result.seconds[result.best_peer] >= COUNTED_SECONDS
-    if isinstance(ours, Finished) and is_counted and result.speedup < 1:
-        floor = floor or moving(_bytes_in(ours.operands), _bytes_in(ours()))
-        timers = {KERNELS: partial(kernel_seconds, ours), FLOOR: partial(turn_seconds, floor)}
-        result.seconds.update(_in_turns(timers, rounds))
+    if result.speedup >= 1 or result.seconds[result.best_peer] < COUNTED_SECONDS:
+        return result
+    is_one_call = isinstance(ours, Finished)
+    if floor is None and is_one_call:
+        is_float32 = all(x.dtype == opwire.float32 for x in _tensors_in(ours.operands))
+        flops = flops_of(contenders[PYTORCH]) if is_float32 and PYTORCH in contenders else 0
+        floor = floor_of(_bytes_in(ours.operands), _bytes_in(ours()), flops)
+    if floor is not None:
+        kernels = partial(kernel_seconds, ours) if is_one_call else timers[OPWIRE]
+        result.seconds.update(
+            _in_turns({KERNELS: kernels, FLOOR: partial(turn_seconds, floor)}, rounds)
+        )
     return result
 
 
-def _bytes_in(tensors: Any) -> int:
-    parts = tensors if isinstance(tensors, tuple | list) else [tensors]
-    return sum(x.nbytes for x in parts if isinstance(x, opwire.Tensor))
+def floor_of(read: int, written: int, flops: int) -> SelfTimed:
+    """The longer of the times to move these bytes and to do this much float32 arithmetic."""
+    move = moving(read, written)
+
+    def seconds() -> float:
+        return max(turn_seconds(move), flops and flops / PEAK_FLOPS * turn_seconds(peak_product()))
+
+    return SelfTimed(move, seconds, whole_turn=True)
+
+
+def _tensors_in(values: Any) -> list[opwire.Tensor]:
+    parts = values if isinstance(values, tuple | list) else [values]
+    return [x for x in parts if isinstance(x, opwire.Tensor)]
+
+
+def _bytes_in(values: Any) -> int:
+    return sum(x.nbytes for x in _tensors_in(values))
 
 
 def _in_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:

@@ -3,9 +3,17 @@
 `F` is `opwire.nn` or `torch.nn.functional`, so that both run the same code.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+import opwire
+
 Weights = dict[str, Any]
+
+FIRST_TOKEN = 464
 
 
 def resnet50(F: Any, weights: Weights, x: Any) -> Any:  # noqa: N803
@@ -45,3 +53,28 @@ def gpt2_step(F: Any, weights: Weights, cache: Any, places: Any, token: Any, pos
         wide = F.gelu(affine(norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc"), approximate="tanh")
         x = x + affine(wide, f"{name}.mlp.c_proj")
     return F.linear(norm(x, "transformer.ln_f"), table).argmax(-1)
+
+
+def decoded(step: Callable[[int, int], Any], count: int) -> np.ndarray:
+    """Each token is read before the next step."""
+    tokens = [FIRST_TOKEN]
+    for position in range(count):
+        tokens.append(step(tokens[-1], position).item())
+    return np.array([tokens])
+
+
+def uploaded(model: Any) -> Weights:
+    return {name: opwire.asarray(x.numpy(force=True)) for name, x in model.state_dict().items()}
+
+
+def compiled_resnet50(model: Any) -> Callable[[Any], np.ndarray]:
+    """From an image to its logits, for transformers' `model`."""
+    forward = opwire.compile(partial(resnet50, opwire.nn, uploaded(model)))
+    return lambda image: forward(opwire.asarray(image)).numpy()
+
+
+def compiled_gpt2(model: Any, count: int) -> Callable[[], np.ndarray]:
+    """Makes `count` tokens."""
+    held = opwire.zeros((12, 2, 12, count, 64), opwire.float32), opwire.arange(count)
+    step = opwire.compile(partial(gpt2_step, opwire.nn, uploaded(model), *held))
+    return partial(decoded, lambda *pair: step(*opwire.asarray(pair)[:, None]), count)

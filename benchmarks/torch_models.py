@@ -12,13 +12,13 @@ import torch
 
 from benchmarks.harness import normal
 from benchmarks.peers.local import exported
+from benchmarks.plain_models import FIRST_TOKEN, compiled_gpt2, compiled_resnet50
 
 Run = Callable[[], Any]
 # Returns a model as it is, or compiled.
 Wrap = Callable[[Any], Any]
 
 TOKENS = 32
-_FIRST_TOKEN = 464
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,11 @@ class Workload:
     on_onnx_runtime: Callable[[], Run] | None = None
     # How many passes or tokens one run makes.
     passes: int = 1
+    # The same passes under `opwire.compile`, with no PyTorch.
+    plain: Callable[[], Run] | None = None
+    # What no pass can avoid: the bytes of weights that it reads, and its products' arithmetic.
+    weight_bytes: int = 0
+    flops: int = 0
 
 
 def compiled(model: Any) -> Any:
@@ -88,14 +93,14 @@ def _decoding(device: str, wrap: Wrap | None) -> Run:
     model = _gpt2(device)
     if wrap is None:
         options = {"max_new_tokens": TOKENS, "do_sample": False, "pad_token_id": 0}
-        return lambda: model.generate(torch.tensor([[_FIRST_TOKEN]]).to(device), **options).cpu()
+        return lambda: model.generate(torch.tensor([[FIRST_TOKEN]]).to(device), **options).cpu()
     cache = StaticCache(model.config, max_cache_len=TOKENS)
     step = wrap(lambda token: model(token, past_key_values=cache).logits.argmax(-1))
 
     @torch.no_grad()
     def run() -> torch.Tensor:
         cache.reset()
-        tokens = [_FIRST_TOKEN]
+        tokens = [FIRST_TOKEN]
         for _ in range(TOKENS):
             tokens.append(step(torch.tensor([tokens[-1:]]).to(device)).item())
         return torch.tensor([tokens])
@@ -131,7 +136,7 @@ def _onnx_decoding() -> Run:
     session = exported(_DecodingStep(model), example, {name: {2: "seen"} for name in names})
 
     def run() -> Any:
-        tokens, past = [_FIRST_TOKEN], [blank[:, :, :0].numpy()] * len(names)
+        tokens, past = [FIRST_TOKEN], [blank[:, :, :0].numpy()] * len(names)
         for position in range(TOKENS):
             given = {"token": [tokens[-1:]], "position": [[position]]}
             token, *past = session.run(None, given | dict(zip(names, past, strict=True)))
@@ -157,14 +162,29 @@ def _training(device: str, wrap: Wrap | None) -> Run:
     return run
 
 
+def _inference_workload(problem: str, *parts: Any, **options: Any) -> Workload:
+    return Workload(
+        problem, partial(_inference, *parts), partial(_onnx_inference, *parts), **options
+    )
+
+
 WORKLOADS = [
-    *(
-        Workload(problem, partial(_inference, *parts), partial(_onnx_inference, *parts))
-        for problem, *parts in (
-            ("ResNet-50, 1×3×224×224", _resnet, _image),
-            ("MiniLM-L6, 8×128", _minilm, _sentences),
-        )
+    _inference_workload(
+        "ResNet-50, 1×3×224×224",
+        _resnet,
+        _image,
+        plain=lambda: partial(compiled_resnet50(_resnet()), _image().numpy()),
+        weight_bytes=4 * 25_500_000,
+        flops=2 * 4_090_000_000,
     ),
-    Workload(f"GPT-2, each of {TOKENS} tokens", _decoding, _onnx_decoding, TOKENS),
+    _inference_workload("MiniLM-L6, 8×128", _minilm, _sentences),
+    Workload(
+        f"GPT-2, each of {TOKENS} tokens",
+        _decoding,
+        _onnx_decoding,
+        TOKENS,
+        plain=lambda: compiled_gpt2(_gpt2(), TOKENS),
+        weight_bytes=4 * 123_500_000,
+    ),
     Workload("MiniLM-L6 training step with AdamW, 8×128", _training),
 ]

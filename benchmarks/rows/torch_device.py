@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from benchmarks.harness import OPWIRE, Contenders, Row, Rows, SelfTimed
+from benchmarks.harness import FLOOR, OPWIRE, Contenders, Row, Rows, SelfTimed, floor_of
 from benchmarks.peers.local import ONNX_RUNTIME, PYTORCH
 from benchmarks.torch_models import WORKLOADS, Run, Workload, compiled
 
@@ -17,13 +17,24 @@ def per_pass(run: Run, passes: int) -> SelfTimed:
     return SelfTimed(run, seconds)
 
 
+def _beside(workload: Workload, ours: Run, peer: str, theirs: Run) -> Contenders:
+    contenders = {OPWIRE: per_pass(ours, workload.passes), peer: per_pass(theirs, workload.passes)}
+    if workload.weight_bytes:
+        contenders[FLOOR] = floor_of(workload.weight_bytes, 0, workload.flops)
+    return contenders
+
+
 def model(workload: Workload, compiling: bool, peer: str) -> Contenders:
     ours = workload.prepare("npu", compiled if compiling else None)
     if peer == PYTORCH:  # the very code that is compiled, where that differs
         theirs = workload.prepare("cpu", (lambda code: code) if compiling else None)
     else:
         theirs = workload.on_onnx_runtime()
-    return {OPWIRE: per_pass(ours, workload.passes), peer: per_pass(theirs, workload.passes)}
+    return _beside(workload, ours, peer, theirs)
+
+
+def plain_model(workload: Workload) -> Contenders:
+    return _beside(workload, workload.plain(), ONNX_RUNTIME, workload.on_onnx_runtime())
 
 
 def rows() -> Rows:
@@ -33,3 +44,6 @@ def rows() -> Rows:
             kinds.append(("model compiled, against ONNX Runtime", True, ONNX_RUNTIME))
         for family, *kind in kinds:
             yield Row(family, workload.problem, partial(model, workload, *kind), tolerance=1e-3)
+        if workload.plain:
+            family = "model under opwire.compile, against ONNX Runtime"
+            yield Row(family, workload.problem, partial(plain_model, workload), tolerance=1e-3)
