@@ -165,6 +165,15 @@ def test_a_sum_keeps_its_infinities(axis):
     np.testing.assert_array_equal(total.ravel(), [np.inf, np.nan, np.inf])
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_sum_beside_the_largest_number_does_not_overflow(axis):
+    x = np.zeros((2, 4096))
+    x[:, 0], x[:, 1024] = -3 * 2.0**970, LIMITS.max
+    x = x if axis else np.ascontiguousarray(x.T)
+    (total,) = run_tuned(prims.reduce_sum, x, axes=(axis,))
+    np.testing.assert_array_equal(total.ravel(), [LIMITS.max - 3 * 2.0**970] * 2)
+
+
 @pytest.mark.parametrize("offset", [0, 0.9, 2.5, 1e6])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_variance_is_accurate_whatever_the_mean(axis, offset):

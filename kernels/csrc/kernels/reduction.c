@@ -20,17 +20,18 @@ typedef floats (*combiner)(floats, floats);
 #define ROWS 64
 
 /* A total is more precise than its parts, so that long sums do not drift. For doubles that takes
- * Kahan's summation, in which an infinite sum has lost nothing. */
+ * Neumaier's summation, whose steps overflow only if the sum does. An infinite one has no excess. */
 typedef struct {
     double value;
-    BY_PRECISION(, double lost;)
+    BY_PRECISION(, double excess;)
 } total;
 
 INLINE total combined(total t, real part, combiner combine) {
     if (combine != plus) return (total){combine(splat((real)t.value), splat(part))[0]};
 #if defined(DOUBLE_PRECISION)
-    const double term = part - t.lost, sum = t.value + term;
-    return (total){sum, isfinite(sum) ? sum - t.value - term : 0};
+    const int leads = fabs(part) > fabs(t.value);
+    const double sum = t.value + part, larger = leads ? part : t.value, smaller = leads ? t.value : part;
+    return (total){sum, isfinite(sum) ? t.excess + (sum - larger - smaller) : 0};
 #else
     return (total){t.value + part};
 #endif
@@ -93,7 +94,8 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
             for (int64_t i = 0; i < kept.length; i++) ((int64_t *)out)[at + i * stride] = totals[i].value;
             continue;
         }
-        for (int64_t i = 0; i < kept.length; i++) partial[i] = (real)(totals[i].value / p->divisor);
+        for (int64_t i = 0; i < kept.length; i++)
+            partial[i] = (real)((totals[i].value - BY_PRECISION(0, totals[i].excess)) / p->divisor);
         scatter_floats(partial, out, p->kept.types[OUT], at, stride, kept.length);
     }
 }

@@ -36,10 +36,10 @@ KERNEL(softmax_rows, softmax_plan) {
 /* The vectors in one strip of columns. */
 #define STRIP 16
 
-/* Kahan's summation. An infinite sum has lost nothing, and stays infinite. */
+/* Kahan's summation. A loss that is not finite is dropped, so that it cannot spoil the sum. */
 INLINE void add_compensated(floats *sum, floats *lost, floats value) {
-    floats term = value - *lost, total = *sum + term;
-    *lost = choose(magnitude(total) < INFINITY, total - *sum - term, splat(0));
+    floats term = value - *lost, total = *sum + term, loss = total - *sum - term;
+    *lost = choose(magnitude(loss) < INFINITY, loss, splat(0));
     *sum = total;
 }
 
