@@ -14,6 +14,7 @@ pytestmark = pytest.mark.parametrize("dtype", [np.float32, np.float64, np.comple
 @pytest.fixture(params=[lapack.LARGE_SIDE, 0], ids=["small", "as if large"])
 def either_size(request, monkeypatch):
     monkeypatch.setattr(lapack, "LARGE_SIDE", request.param)
+    monkeypatch.setattr(lapack, "_LEAST_LU_SIDE", lapack.LEAST_SIDE)
     monkeypatch.setattr(lapack, "THREADS", 1)
 
 
@@ -45,6 +46,24 @@ def test_solutions_and_determinants(stack, dtype):
     x += 3 * np.eye(40)[::-1]
     assert_agrees_with_reference(prims.det, x)
     assert_agrees_with_reference(prims.slogdet, x)
+
+
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.parametrize("scale", [6e37, 1e-39])
+def test_solutions_and_determinants_at_the_ends_of_float32(scale, dtype):
+    x, column = np.split(matrices((2, 40, 41), dtype) * 6 * scale, [40], -1)
+    assert_agrees_with_reference(prims.solve, x, column)
+    assert_agrees_with_reference(prims.slogdet, x)
+
+
+@pytest.mark.usefixtures("either_size")
+def test_one_large_row_costs_a_solution_no_digits(dtype):
+    x, column = matrices((40, 40), dtype), matrices((40, 1), dtype)
+    x[2] = x[1] + 1e-4 * x[2]
+    x[0], x[:, 0] = 0, 0
+    x[0, 0] = 1e12
+    (got,) = run_tuned(prims.solve, x, column)
+    np.testing.assert_allclose(got, np.linalg.solve(x, column), 1e-6)
 
 
 @pytest.mark.usefixtures("either_size")

@@ -32,6 +32,8 @@ LEAST_SIDE, LARGE_SIDE = 32, 256
 _LEAST_LU_SIDE, _BY_LU = 100, (prims.solve, prims.inv, prims.det, prims.slogdet)
 # Refinement multiplies by the matrix a few times, so it pays with this many rows to a column.
 _ROWS_TO_REFINE = 16
+# Of a refined solution, in each row, as a share of the terms that add up to it.
+_MOST_RESIDUAL = 1e-12
 _COLUMN_MAJOR, _NO_MEMORY, _MOST_ELEMENTS = 102, -1010, 2**27
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _COMPLEX_NAMES = {"syevd": "heevd", "orgqr": "ungqr", "sgesv": "cgesv"}
@@ -60,18 +62,30 @@ def _doubled(dtype: DType) -> DType:
     return dtypes.promote_types(dtype, dtypes.float64)
 
 
+def _refined(x1: Array, x2: Array, wide: DType) -> Array | None:
+    """A solution from factors in single precision, if it is as good as one from double."""
+    a, b, solution = x1.astype(wide, "F"), x2.astype(wide, "F"), _matrix(x2.shape, wide)
+    pivots, rounds = np.empty(len(a), np.intc), np.empty(1, np.intc)
+    if not _lapack("sgesv", wide, *b.shape, a, pivots, b, solution, rounds):
+        return None
+    if rounds[0] < 0:  # it gave up, and left the factors in double precision in `a`
+        return solution
+    # LAPACK measures the residual against the largest row, and lets a NaN pass.
+    residual = abs(a @ solution - b)
+    sizes = np.abs(a, out=a).real @ abs(solution)
+    return solution if (residual < _MOST_RESIDUAL * sizes).all() else None
+
+
 def _solve(x1: Array, x2: Array, *, dtype: DType) -> list[Array]:
     """Always as accurate as in double precision."""
     wide, (rows, columns) = _doubled(dtype), x2.shape
+    refines = dtype is not wide and columns * _ROWS_TO_REFINE <= rows
+    if refines and (solution := _refined(x1, x2, wide)) is not None:
+        return [solution]
     a, b, pivots = x1.astype(wide, "F"), x2.astype(wide, "F"), np.empty(rows, np.intc)
-    if dtype is wide or columns * _ROWS_TO_REFINE > rows:
-        solution, solved = b, _lapack("gesv", wide, rows, columns, a, pivots, b)
-    else:
-        solution, rounds = _matrix(b.shape, wide), np.empty(1, np.intc)
-        solved = _lapack("sgesv", wide, rows, columns, a, pivots, b, solution, rounds)
-    if not solved:
+    if not _lapack("gesv", wide, rows, columns, a, pivots, b):
         raise np.linalg.LinAlgError("Singular matrix")
-    return [solution]
+    return [b]
 
 
 def _inv(x: Array, *, dtype: DType) -> list[Array]:
@@ -80,11 +94,16 @@ def _inv(x: Array, *, dtype: DType) -> list[Array]:
 
 def _slogdet(x: Array, *, dtype: DType) -> list[Array]:
     a, pivots = x.astype(dtype, "F"), np.empty(len(x), np.intc)
-    if not _lapack("getrf", dtype, *a.shape, a, pivots):
+    regular, wide = _lapack("getrf", dtype, *a.shape, a, pivots), _doubled(dtype)
+    diagonal = a.diagonal().astype(wide)
+    sizes = abs(diagonal)
+    # A pivot may have overflowed, and OpenBLAS does not divide by a subnormal one.
+    if dtype is not wide and not np.finfo(dtype).tiny <= sizes.min() <= sizes.max() < np.inf:
+        return _slogdet(x, dtype=wide)
+    if not regular:
         return [np.array(0.0), np.array(-np.inf)]
-    diagonal = a.diagonal().astype(_doubled(dtype))
     swaps = np.count_nonzero(pivots != np.arange(1, len(x) + 1))
-    return [(-1) ** swaps * np.sign(diagonal).prod(), np.log(abs(diagonal)).sum()]
+    return [(-1) ** swaps * np.sign(diagonal).prod(), np.log(sizes).sum()]
 
 
 def _det(x: Array, *, dtype: DType) -> list[Array]:
