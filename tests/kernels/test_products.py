@@ -249,6 +249,23 @@ def test_winograd_keeps_a_huge_value_in_its_windows(value, kind):
         assert_matches(got[0][:, clean], expected, 10)
 
 
+@pytest.mark.usefixtures("by_winograd")
+def test_winograd_minds_a_huge_value_where_squares_underflow():
+    rng, attrs, scale = np.random.default_rng(0), geometry(1, 1), 2.0**-110
+    x, weight, y = operands(
+        lambda shape: rng.standard_normal(shape, float32), (1, 32, 18, 19), 32, (3, 3), attrs
+    )
+    x[0, 5, 5, 6], y[..., 4:7, 5:8] = 1e7, 0
+    for primitive, other, more in (
+        (prims.conv, weight, {}),
+        (prims.conv_weight_gradient, y, {"window": (3, 3)}),
+    ):
+        (got,), (expected,) = (
+            run_tuned(primitive, a, other, **attrs, **more) for a in (x * scale, x)
+        )
+        np.testing.assert_allclose(got / scale, expected, 1e-5, 1e-3)
+
+
 ORDINARY = {
     "rectified": lambda x, rng: np.maximum(x - 1, 0),
     "zero tiles": lambda x, rng: x * (np.arange(x.shape[-1]) > 9),

@@ -34,6 +34,8 @@ _GRADIENT_CHANNELS, _GRADIENT_TILES, _PART_BLOCKS = 64, 32, 4
 # Errors stay under 1e-4 of a result's usual size up to these ratios of energies (sums of squares):
 # of a tile to one of its windows, and of the points of a filter's gradient to one of its taps.
 _CONTRAST, _GRADIENT_CONTRAST = 20.0**2, 256.0**2
+# If no energy reaches this, the lesser ones may have underflowed, and would pass for zeros.
+_LEAST_ENERGY = 1e-20
 
 
 def _tiles(y: Layout, side: int) -> int:
@@ -125,7 +127,7 @@ def _tiles_are_alike(energies: Array) -> bool:
 def _little_cancels(energies: Array) -> bool:
     """A filter with next to nothing in one of its taps is judged by the usual filter."""
     taps, points = energies[:, :9].min(1).ravel(), energies[:, 9].ravel() / _GRADIENT_CONTRAST
-    if not np.isfinite(points.max()):
+    if not _LEAST_ENERGY / _GRADIENT_CONTRAST < points.max() < np.inf:
         return False
     return bool((points <= taps).all() or (points <= np.maximum(taps, _usual(taps))).all())
 
@@ -186,9 +188,10 @@ def plan_winograd(
         flags = scratch[:4].view(np.int32)
         flags[0] = 0
         convolve(*arrays, scratch, operands)
-        if not flags[0] or flags[0] & _SPOILT:
-            return not flags[0]
-        return _tiles_are_alike(array_over(scratch[_FLAG_BYTES:], energies))
+        measured = array_over(scratch[_FLAG_BYTES:], energies)
+        if flags[0] & _SPOILT or measured.max() < _LEAST_ENERGY:
+            return False
+        return not flags[0] or _tiles_are_alike(measured)
 
     def run(x: Array, weight: Array, *bias: Array, out: Array, **rest: Any) -> None:
         transformed = rest["scratch"][held:]
