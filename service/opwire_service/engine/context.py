@@ -77,7 +77,7 @@ class Context:
         stream = self._streams.get(batch.stream) or self._streams.setdefault(batch.stream, Stream())
         job = Job(batch, stream, steps, on_finish)
         for replay in replays:
-            replay.queue = job.steps
+            job.adopt(replay)
         # Work on other streams is ordered wherever either side changes what the other touches.
         last = batch.wait == "context" or bool(batch.uploads and self._could_starve_queue(job))
         earlier = [

@@ -92,6 +92,12 @@ class Job:
         self.blockers = 0
         self.dependents: list[Job] = []
         self._starved: Step | None = None
+        # What each replay captures and writes. It leaves `steps` before a GPU has finished it.
+        self._replayed: list[tuple[list[int], list[Operand]]] = []
+
+    def adopt(self, replay: Replay) -> None:
+        replay.queue = self.steps
+        self._replayed.append((replay.program.captured_handles, replay.written_operands))
 
     @cached_property
     def footprint(self) -> tuple[set[int], set[int]]:
@@ -106,10 +112,9 @@ class Job:
             if not instruction.outputs and instruction.signature not in NULL_SIGNATURES:
                 targets += instruction.inputs[: len(instruction.inputs) // 2]
         written += [definition.handle for definition in batch.programs]
-        for step in list(self.steps):  # a replay that has left the queue touches nothing more
-            if isinstance(step, Replay):
-                used += step.program.captured_handles
-                targets += step.written_operands
+        for captured, overwritten in self._replayed:
+            used += captured
+            targets += overwritten
         changed = _handles(targets).union(written)
         return _handles(used) | changed, changed
 
