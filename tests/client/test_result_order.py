@@ -21,6 +21,7 @@ def channels_last():
         lambda xp, x: 2 / x,
         lambda xp, x: xp.exp(x[::-1]),
         lambda xp, x: x.astype(xp.float64),
+        lambda xp, x: x.astype(x.dtype),
         lambda xp, x: x.astype(xp.int32) * x[0, :, :1, :1],
         lambda xp, x: xp.where((x > 0) & xp.logical_not(x > 1), x, 0),
         lambda xp, x: xp.clip(x, -1, 1),

@@ -279,3 +279,32 @@ def test_grid_sample_in_either_layout(channels, padding):
         return y.view(-1), torch.autograd.grad(y.square().sum(), (x, grid))
 
     same_on_both(run)
+
+
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize("padding", ["border", "reflection"])
+def test_grid_sample_has_no_slope_on_an_edge(padding, corners):
+    def run(device):
+        x, steps = torch.randn(1, 2, 4, 8).to(device), torch.arange(-24, 25) / 8
+        grid = torch.cartesian_prod(steps, steps)[None, None].to(device).requires_grad_()
+
+        def total(grid):
+            return F.grid_sample(x, grid, padding_mode=padding, align_corners=corners).sum()
+
+        return torch.autograd.grad(total(grid), grid), torch.func.grad(total)(grid)
+
+    same_on_both(run)
+
+
+def test_cholesky_inverse_refuses_a_singular_factor():
+    with pytest.raises(opwire.OpwireError, match="ingular"):
+        torch.cholesky_inverse(torch.tensor([[1.0, 0], [2, 0]], device="npu")).cpu()
+
+
+def test_ctc_loss_with_lengths_in_tensors_under_torch_func():
+    def run(device):
+        x, labels = torch.randn(5, 2, 3).to(device), torch.tensor([[1, 2], [2, 0]], device=device)
+        lengths = torch.tensor([[5, 3], [2, 1]], device=device)
+        return torch.func.grad(lambda x: F.ctc_loss(x.log_softmax(2), labels, *lengths))(x)
+
+    same_on_both(run)

@@ -79,7 +79,10 @@ async def asarray_async(obj: Any, /, dtype: Any = None, *, device: Context | Non
 @api()
 def astype(x: Tensor, dtype: Any, /, *, copy: bool = True, device: Context | None = None) -> Tensor:
     """`x` converted to `dtype`. Floats become integers by truncation."""
-    return asarray(x, as_dtype(dtype), device=device, copy=copy or None)
+    dtype = as_dtype(dtype)
+    if copy and isinstance(x, Tensor) and x.dtype is dtype and device in (None, x.device):
+        return bind(prims.copy, x, **following(x))
+    return asarray(x, dtype, device=device, copy=copy or None)
 
 
 def _holds_tensors(items: list[Any] | tuple[Any, ...], depth: int = 0) -> bool:

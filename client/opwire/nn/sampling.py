@@ -31,7 +31,9 @@ def _taps(grid: Tensor, extent: int, nearest: bool, padding: str, corners: bool)
     middle = (extent - 1) / 2
     pixel = grid * ((extent - corners) / 2) + middle
     # No further outside than it takes to read only zeros. NaN stays.
-    pixel = xp.clip(pixel, -2, extent + 1) if padding == "zeros" else xp.clip(pixel, 0, extent - 1)
+    low, high = (-2, extent + 1) if padding == "zeros" else (0, extent - 1)
+    # Unlike `clip`, this has no slope on a bound, where the next pixel would count as 0.
+    pixel = xp.where(pixel <= low, low, xp.where(pixel >= high, high, pixel))
 
     def tap(whole: Tensor, weight: Tensor | None) -> _Tap:
         inside = xp.abs(whole - middle) <= middle

@@ -13,7 +13,7 @@ from opwire.prims.core import require_dtype, require_rank
 from opwire.prims.layout import Shape
 from opwire.torch.aten.indexing import checked
 from opwire.torch.aten.operands import widened
-from opwire.torch.aten.table import lowering
+from opwire.torch.aten.table import aten, kernel, lowering
 
 
 def _padded(targets: Tensor, lengths: Shape, counts: Tensor, blank: int) -> Tensor:
@@ -112,3 +112,18 @@ def _ctc_loss_backward(
     if zero_infinity:
         live = live & (loss != math.inf)[:, None]
     return cast(xp.where(live, slopes * grad[:, None], 0), log_probs.dtype)
+
+
+# PyTorch leaves the lengths in tensors under `torch.func`.
+
+
+@kernel("_ctc_loss.Tensor")
+def _ctc_loss_of_tensors(log_probs: Any, targets: Any, frames: Any, labels: Any, *rest: Any) -> Any:
+    lengths = (x.flatten().tolist() for x in (frames, labels))
+    return aten._ctc_loss.default(log_probs, targets, *lengths, *rest)
+
+
+@kernel("_ctc_loss_backward.Tensor")
+def _ctc_loss_backward_of_tensors(*args: Any) -> Any:
+    lengths = (x.flatten().tolist() for x in args[3:5])
+    return aten._ctc_loss_backward.default(*args[:3], *lengths, *args[5:])

@@ -16,13 +16,28 @@ _MEAN, _MAX = 1, 2
 _PADDINGS = dict(enumerate(("zeros", "border", "reflection")))
 
 
+def _held_on_the_edges(grid: Any, extents: Any, reflects: bool, corners: bool) -> Any:
+    """There PyTorch's decomposition takes a slope towards a pixel of 0, and its kernel none."""
+    folded = ((grid - 1) % 4 - 2).abs() - 1 if reflects else grid
+    held = []
+    for points, extent in zip(folded.unbind(-1), reversed(extents), strict=True):
+        pixel = points * ((extent - corners) / 2) + (extent - 1) / 2
+        held.append((pixel <= 0) | (pixel >= extent - 1))
+    return grid.detach().where(torch.stack(held, -1), grid)
+
+
 @composite("grid_sampler_2d")
 def _grid_sample(x: Any, grid: Any, mode: int, padding: int, corners: bool) -> Any:
     """`mode` numbers bilinear, nearest and bicubic."""
+    if x.ndim != 4 or grid.shape[3:] != (2,):
+        raise ValueError(
+            f"input has shape {tuple(x.shape)} and grid has {tuple(grid.shape)}; "
+            "expected 4 axes each, with 2 in the grid's last"
+        )
     if mode not in (0, 1) or padding not in _PADDINGS or is_observed(x, grid):
+        if mode == 0 and padding:
+            grid = _held_on_the_edges(grid, x.shape[2:], padding == 2, corners)
         return decomposition_table[aten.grid_sampler_2d.default](x, grid, mode, padding, corners)
-    if x.ndim != 4 or grid.ndim != 4:
-        raise ValueError(f"input has {x.ndim} axes and grid has {grid.ndim}; expected 4 each")
     sample = partial(sample_grid, nearest=bool(mode), padding=_PADDINGS[padding], corners=corners)
     return differentiated(sample, x, grid).contiguous()
 

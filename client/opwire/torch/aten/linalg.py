@@ -106,7 +106,9 @@ def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
 
 @lowering("cholesky_inverse")
 def _cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
-    return _cholesky_solve(_identity(factor), factor, upper)
+    pivots = linalg.diagonal(factor)[..., None, None]
+    ones = _solve(pivots, pivots)[..., 0]  # raises for a zero, which substitution would not
+    return _cholesky_solve(_identity(factor) * ones, factor, upper)
 
 
 @lowering("_linalg_eigh")
