@@ -13,10 +13,11 @@ typedef struct {
     int64_t type, strides[NEST_RANK];
 } formula_operand;
 
-/* Fills a register from others. With no function, it loads the operand sources[0], or the TILE. */
+/* Fills a register from others. With no function, it loads the operand sources[0], or the TILE.
+ * Spare sources repeat the first, since only the optimiser keeps a term from reading them. */
 typedef struct {
     term_function function;
-    int64_t target, count, sources[TERM_OPERANDS];
+    int64_t target, sources[TERM_OPERANDS];
     double parameter;
     borrowed_loop borrowed;
 } formula_step;
@@ -117,7 +118,7 @@ static void run_block(const formula *f, const rectangle *r) {
             continue;
         }
         int64_t along = 0, down = 0;
-        for (int64_t k = 0; k < step->count; k++) {
+        for (int k = 0; k < TERM_OPERANDS; k++) {
             const value *x = &registers[step->sources[k]];
             /* Field by field, since a wide load of narrow stores would stall. */
             call.operands[k].floats = x->floats;
