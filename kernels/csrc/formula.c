@@ -13,11 +13,10 @@ typedef struct {
     int64_t type, strides[NEST_RANK];
 } formula_operand;
 
-/* Fills a register from others. With no function, it loads the operand sources[0], or the TILE.
- * Spare sources repeat the first, since only the optimiser keeps a term from reading them. */
+/* Fills a register from others. With no function, it loads the operand sources[0], or the TILE. */
 typedef struct {
     term_function function;
-    int64_t target, sources[TERM_OPERANDS];
+    int64_t target, count, sources[TERM_OPERANDS];
     double parameter;
     borrowed_loop borrowed;
 } formula_step;
@@ -119,7 +118,8 @@ static void run_block(const formula *f, const rectangle *r) {
         }
         int64_t along = 0, down = 0;
         for (int k = 0; k < TERM_OPERANDS; k++) {
-            const value *x = &registers[step->sources[k]];
+            /* Spare operands repeat the first, since only the optimiser keeps a term from reading them. */
+            const value *x = &registers[step->sources[k < step->count ? k : 0]];
             /* Field by field, since a wide load of narrow stores would stall. */
             call.operands[k].floats = x->floats;
             down |= call.operands[k].pitch = x->pitch;

@@ -81,8 +81,8 @@ def compile_formula(fusion: Fusion) -> Formula | None:
     for (function, sources, parameter), register in zip(steps, registers, strict=True):
         places = sources if function == _LOAD else [registers[source] for source in sources]
         name = in_precision(function, real)
-        words += [0 if function == _LOAD else TERMS[name], register]
-        words += [*places, *[places[0]] * (_TERM_OPERANDS - len(places))]
+        words += [0 if function == _LOAD else TERMS[name], register, len(places)]
+        words += zero_padded(places, _TERM_OPERANDS)
         words += struct.unpack("q", struct.pack("d", parameter))
         words += _BORROWED_LOOPS.get(name, (0, 0))
     cost = sum(cost_of(step.function) for step in steps if step.function != _LOAD)
