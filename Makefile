@@ -4,15 +4,12 @@ BIN := $(VENV)/bin
 # An editable install keeps its compiled kernels, so it is redone when any of these changes.
 BUILT_FROM := pyproject.toml $(shell find kernels/csrc -type f)
 
-.PHONY: demo test lint bench sanitize dev
+.PHONY: demo test lint bench sanitize dev bytecode
 
 demo: $(VENV)/installed
 	$(BIN)/opwire demo
 
-# The tests start many processes, each of which would compile the source again wherever
-# PYTHONDONTWRITEBYTECODE is set.
-test: dev
-	$(BIN)/python -m compileall -q client kernels service
+test: bytecode
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: dev
@@ -21,7 +18,7 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: dev
+bench: bytecode
 	$(BIN)/python -m benchmarks $(ROWS)
 ifndef ROWS
 	$(BIN)/python -m benchmarks.delay
@@ -38,6 +35,10 @@ sanitize: dev
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m tests.kernels.sanitized $(SANITIZED)
 
 dev: $(VENV)/installed-dev
+
+# Wherever PYTHONDONTWRITEBYTECODE is set, each new process would compile the source again.
+bytecode: dev
+	$(BIN)/python -m compileall -q client kernels service
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,6 @@
 """Times the contenders of a row in turn, and checks that their results agree."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -53,6 +54,10 @@ class Row:
     # The largest difference allowed, relative to the result's largest element.
     tolerance: float = 1e-4
 
+    @property
+    def is_product(self) -> bool:
+        return bool(re.match(r"(kdnn\.)?((de)?conv|matmul|inner_product)", self.family))
+
 
 Rows = Iterator[Row]
 
@@ -103,7 +108,7 @@ def measure(row: Row, rounds: int) -> Result:
     is_one_call = isinstance(ours, Finished)
     if floor is None and is_one_call:
         is_float32 = all(x.dtype == opwire.float32 for x in _tensors_in(ours.operands))
-        flops = flops_of(contenders[PYTORCH]) if is_float32 and PYTORCH in contenders else 0
+        flops = flops_of(contenders[PYTORCH]) if row.is_product and is_float32 else 0
         floor = floor_of(_bytes_in(ours.operands), _bytes_in(ours()), flops)
     if floor is not None:
         kernels = partial(kernel_seconds, ours) if is_one_call else timers[OPWIRE]

@@ -9,7 +9,6 @@ from pathlib import Path
 from benchmarks.harness import COUNTED_SECONDS, FLOOR, KERNELS, OPWIRE, Result
 
 SMALL = "Rows that the peer finishes in under 0.2 ms"
-_PRODUCT = re.compile(r"^(kdnn\.)?((de)?conv|matmul|inner_product)")
 _OWN_GROUPS = {
     "wire": "The wire",
     "model": "Whole models",
@@ -24,7 +23,7 @@ def group_of(result: Result) -> str:
         return name
     if result.seconds[result.best_peer] < COUNTED_SECONDS:
         return SMALL
-    if not _PRODUCT.match(family):
+    if not result.row.is_product:
         return "Other layers"
     return "Products in other dtypes" if re.search("float16|int", problem) else "float32 products"
 
