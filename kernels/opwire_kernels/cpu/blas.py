@@ -1,22 +1,16 @@
 """Plans csrc/kernels/blas.c, which calls OpenBLAS on tiles."""
 
-import ctypes
 import math
 
-from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense, strided
 from opwire_kernels.blas_layouts import INT_LIMIT, blas_form
 from opwire_kernels.cpu.contraction import TERMS_PER_ELEMENT
 from opwire_kernels.cpu.matrices import leading_axes
 from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch, share
 from opwire_kernels.cpu.nests import nest
-from opwire_kernels.cpu.openblas import OPENBLAS
+from opwire_kernels.cpu.openblas import cblas_address
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan
-
-
-def _address(function: str) -> int | None:
-    return ctypes.cast(OPENBLAS[f"scipy_cblas_{function}"], ctypes.c_void_p).value
 
 
 def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
@@ -39,13 +33,12 @@ def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
     tile = [rows, columns]
     if tasks < 4 * THREADS:
         tile[columns > rows] = ceil_div(max(tile), 16 * cuts) * 16
-    prefix = "s" if out.dtype is dtypes.float32 else "d"
     run = launch(
         f"blas_{out.dtype}",
         tasks * ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]),
         cost * batch.size,
-        gemm=_address(f"{prefix}gemm"),
-        gemv=_address(f"{prefix}gemv"),
+        gemm=cblas_address("gemm", out.dtype),
+        gemv=cblas_address("gemv", out.dtype),
         rows=rows,
         columns=columns,
         depth=depth,

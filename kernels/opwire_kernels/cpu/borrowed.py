@@ -36,7 +36,7 @@ def _launch(
 
 
 def _code(dtype: DType) -> str:
-    return "f" if dtype in dtypes.HALF else dtype.char
+    return dtypes.accumulator(dtype).char
 
 
 def _by_ufunc(primitive: Primitive, *inputs: Layout, out: Layout) -> Plan | None:
@@ -62,7 +62,7 @@ def _relu(x: Layout, *, out: Layout) -> Plan | None:
 
 def _cast(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
     loops = long_runs(out, (x, out))
-    kinds = [dtypes.float32 if kind in dtypes.HALF else kind for kind in (x.dtype, dtype)]
+    kinds = dtypes.accumulator(x.dtype), dtypes.accumulator(dtype)
     if loops is None or loops.loops[0][1] != (1, 1) or not {*kinds} <= {*_CAST_TYPES}:
         return None
     # Compilers differ on a float that such an integer cannot hold, so it is left to NumPy's.

@@ -20,7 +20,7 @@ from opwire.prims.dtypes import DType, real_part
 from opwire.prims.layout import Layout, Shape
 from opwire_kernels.arrays import Array, store
 from opwire_kernels.cpu.native import THREADS
-from opwire_kernels.cpu.openblas import OPENBLAS
+from opwire_kernels.cpu.openblas import OPENBLAS, PREFIXES
 from opwire_kernels.cpu.pieces import for_each
 from opwire_kernels.reference.linalg import checked_rtol, finite_values
 from opwire_kernels.table import REFERENCE, Plan, tuned
@@ -35,7 +35,6 @@ _ROWS_TO_REFINE = 16
 # Of a refined solution, in each row, as a share of the terms that add up to it.
 _MOST_RESIDUAL = 1e-12
 _COLUMN_MAJOR, _NO_MEMORY, _MOST_ELEMENTS = 102, -1010, 2**27
-_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _COMPLEX_NAMES = {"syevd": "heevd", "orgqr": "ungqr", "sgesv": "cgesv"}
 
 
@@ -48,7 +47,7 @@ def _lapack(name: str, dtype: DType, *arguments: Array | int | bytes) -> bool:
         else:
             passed.append(ctypes.c_char(x) if isinstance(x, bytes) else x)
     name = _COMPLEX_NAMES.get(name, name) if dtype in dtypes.COMPLEX else name
-    function = getattr(OPENBLAS, f"scipy_LAPACKE_{_PREFIXES[dtype.char]}{name}")
+    function = getattr(OPENBLAS, f"scipy_LAPACKE_{PREFIXES[dtype]}{name}")
     if (info := function(_COLUMN_MAJOR, *passed)) == _NO_MEMORY:
         raise MemoryError
     return not info

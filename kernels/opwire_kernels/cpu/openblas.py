@@ -4,6 +4,12 @@ import ctypes
 import importlib.util
 from pathlib import Path
 
+from opwire.prims import dtypes
+from opwire.prims.dtypes import DType
+
+# What a routine's name starts with. csrc/kernels/triangular.c numbers the types in this order.
+PREFIXES = {dtypes.float32: "s", dtypes.float64: "d", dtypes.complex64: "c", dtypes.complex128: "z"}
+
 
 def _load() -> ctypes.CDLL:
     """Importing its package would also put its symbols in front of SciPy's."""
@@ -16,3 +22,7 @@ def _load() -> ctypes.CDLL:
 
 
 OPENBLAS = _load()
+
+
+def cblas_address(name: str, dtype: DType) -> int | None:
+    return ctypes.cast(OPENBLAS[f"scipy_cblas_{PREFIXES[dtype]}{name}"], ctypes.c_void_p).value

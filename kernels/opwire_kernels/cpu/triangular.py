@@ -5,25 +5,16 @@ import math
 import numpy as np
 
 from opwire import prims
-from opwire.prims import dtypes
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array
 from opwire_kernels.blas_layouts import INT_LIMIT, blas_form
-from opwire_kernels.cpu.blas import _address
 from opwire_kernels.cpu.contraction import TERMS_PER_ELEMENT
 from opwire_kernels.cpu.matrices import leading_axes
 from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch, share
 from opwire_kernels.cpu.nests import nest
+from opwire_kernels.cpu.openblas import PREFIXES, cblas_address
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned
-
-# In the order of the C's enum.
-_PREFIXES = {
-    dtypes.float32: "s",
-    dtypes.float64: "d",
-    dtypes.complex64: "c",
-    dtypes.complex128: "z",
-}
 
 
 @tuned(prims.solve_triangular)
@@ -41,9 +32,9 @@ def _solve(x1: Layout, x2: Layout, *, out: Layout, upper: bool, unit: bool) -> P
         "solve_triangular",
         tasks * ceil_div(columns, strip),
         cost * batch.size,
-        trsm=_address(f"{_PREFIXES[a.dtype]}trsm"),
-        trsv=_address(f"{_PREFIXES[a.dtype]}trsv"),
-        type=list(_PREFIXES).index(a.dtype),
+        trsm=cblas_address("trsm", a.dtype),
+        trsv=cblas_address("trsv", a.dtype),
+        type=list(PREFIXES).index(a.dtype),
         itemsize=a.dtype.itemsize,
         rows=rows,
         columns=columns,
