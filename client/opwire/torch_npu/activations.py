@@ -7,11 +7,12 @@ from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_broadcasts_to
-from opwire.torch_npu.operands import of_kind, shaped, wide, wide_as
+from opwire.torch_npu.operands import of_kind, shaped, wide, wide_as, zero_or_one
 
 __all__ = [
     "fast_gelu",
     "npu_fast_gelu",
+    "npu_geglu",
     "npu_mish",
     "npu_rotary_mul",
     "npu_silu",
@@ -46,15 +47,33 @@ def npu_mish(self: Tensor) -> Tensor:
     return nn.mish(of_kind("self", self))
 
 
+def _halves(self: Tensor, dim: int) -> list[Tensor]:
+    axis = wrap_axis(dim, self.shape, name="dim")
+    if self.shape[axis] % 2:
+        raise ValueError(f"self has shape {self.shape}; expected an even length along dim {dim}")
+    return xp.split(wide(self), 2, axis)
+
+
 @api("torch_npu")
 def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
     """silu(a) · b, where a and b are the halves of `self` along `dim`."""
     self = of_kind("self", self)
-    axis = wrap_axis(dim, self.shape, name="dim")
-    if self.shape[axis] % 2:
-        raise ValueError(f"self has shape {self.shape}; expected an even length along dim {dim}")
-    gate, value = xp.split(wide(self), 2, axis)
+    gate, value = _halves(self, dim)
     return cast(nn.silu(gate) * value, self.dtype)
+
+
+@api("torch_npu")
+def npu_geglu(
+    self: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False
+) -> tuple[Tensor, Tensor]:
+    """a · gelu(b), and gelu(b), where a and b are the halves of `self` along `dim`.
+
+    `approximate` is 0 for the exact gelu and 1 for its tanh form. `activate_left` swaps the halves.
+    """
+    self = of_kind("self", self)
+    value, gate = _halves(self, dim)[:: -1 if activate_left else 1]
+    activated = nn.gelu(gate, "tanh" if zero_or_one("approximate", approximate) else "none")
+    return cast(value * activated, self.dtype), cast(activated, self.dtype)
 
 
 @api("torch_npu")

@@ -80,6 +80,12 @@ def rms_norm(x, gamma, epsilon=1e-6):
     return x * rstd * gamma, rstd
 
 
+def geglu(x, dim=-1, approximate=1, activate_left=False):
+    left, right = x.chunk(2, dim)
+    gelu = F.gelu(left if activate_left else right, approximate=("none", "tanh")[approximate])
+    return gelu * (right if activate_left else left), gelu
+
+
 def rotary(x, cos, sin, mode="half"):
     a, b = np.split(x, 2, -1) if mode == "half" else (x[..., ::2], x[..., 1::2])
     turned = np.concatenate([-b, a], -1) if mode == "half" else np.stack([-b, a], -1)
@@ -296,6 +302,13 @@ LAYERS = [
         Sample(GATES),
         Sample(GATES, 0),
         refuses=[("even length", Sample(X, 1))],
+    ),
+    case(
+        "npu_geglu",
+        through_torch(geglu),
+        Sample(GATES),
+        Sample(GATES, 0, 0, True),
+        refuses=[("even length", Sample(X, 1)), ("approximate is 2", Sample(GATES, -1, 2))],
     ),
     case(
         "npu_rotary_mul",
