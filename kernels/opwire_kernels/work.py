@@ -15,7 +15,7 @@ _PER_TURN = 2**18
 _ITERATING = 32
 
 
-def _matmul(x1: Layout, x2: Layout, *, out: Layout) -> int:
+def _matmul(x1: Layout, *_: Layout, out: Layout) -> int:
     # Only floating-point products go to BLAS.
     return out.size * x1.shape[-1] * (_PER_ELEMENT if out.dtype.kind in "biu" else 1)
 
@@ -71,8 +71,7 @@ def _nms(boxes: Layout, scores: Layout, *_: Layout, limit: int, **__: Any) -> in
 
 # By name, for the primitives whose cost outgrows their operands. Called as a planner is.
 WORK: dict[str, Callable[..., int]] = {
-    "matmul": _matmul,
-    "int8_matmul": _matmul,
+    **dict.fromkeys(("matmul", "biased_matmul", "int8_matmul"), _matmul),
     "csr_matmul": lambda values, *_, out: values.size * out.shape[1],
     "solve": lambda x1, x2, *, out: _factorisation(x1) + out.size * x1.shape[-1],
     "solve_triangular": lambda x1, x2, *, out, **_: out.size * x1.shape[-1],

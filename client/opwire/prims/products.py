@@ -7,6 +7,7 @@ from opwire.prims.core import (
     require_dtype,
     require_rank,
     require_same_dtype,
+    require_shape,
 )
 from opwire.prims.layout import Shape, Spec
 
@@ -28,6 +29,20 @@ def _product_shape(x1: Spec, x2: Spec) -> Shape:
 def matmul(x1: Spec, x2: Spec) -> Spec:
     """(..., M, K) times (..., K, N), with the leading axes broadcast."""
     return Spec(x1.dtype, _product_shape(x1, x2))
+
+
+@primitive
+def biased_matmul(x1: Spec, x2: Spec, bias: Spec) -> Spec:
+    """`matmul` of 16-bit floats, plus a bias for each column or one for all, summed in float32.
+
+    The sums are rounded once, to the dtype of the bias: that of the matrices, or float32.
+    """
+    require_dtype("x1", x1, dtypes.HALF)
+    require_dtype("bias", bias, frozenset({x1.dtype, dtypes.float32}))
+    shape = _product_shape(x1, x2)
+    if bias.ndim:
+        require_shape("bias", bias, shape[-1:])
+    return Spec(bias.dtype, shape)
 
 
 @primitive

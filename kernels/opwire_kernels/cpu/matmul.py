@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from opwire import prims
 from opwire.prims import dtypes
@@ -28,7 +29,7 @@ _COPYING_COLUMNS = 2 * PANEL
 
 
 def _plan_floats(
-    x1: Layout, x2: Layout, out: Layout, epilogue: Formula, *, packs: bool
+    x1: Layout, x2: Layout, out: Layout, *vector: Layout, **settings: Any
 ) -> Plan | None:
     loaders: list[Callable[..., object]] = []
     if can_pair(x1, x1.ndim - 1) and out.size * x1.shape[-1] >= _LEAST_PAIRED:
@@ -37,8 +38,8 @@ def _plan_floats(
     else:
         a = plain(x1, keeps_strides=abs(x1.strides[-1]) <= 1 or out.shape[-1] <= _COPYING_COLUMNS)
     arithmetic = Arithmetic.PAIRS if loaders else Arithmetic.FLOATS
-    plan = plan_matrices(a, x2, out, packs=packs, arithmetic=arithmetic, epilogue=epilogue)
-    return plan and staged(plan, (x1, x2, out), (a, x2, out), loaders)
+    plan = plan_matrices(a, x2, out, arithmetic=arithmetic, **settings)
+    return plan and staged(plan, (x1, x2, *vector, out), (a, x2, *map(plain, vector), out), loaders)
 
 
 def _transposed(x: Layout) -> Layout:
@@ -59,9 +60,21 @@ def _matmul(x1: Layout, x2: Layout, *, out: Layout, epilogue: Formula = NO_FORMU
     by_vector &= out.dtype is dtypes.float32 or rows * columns < LANES
     if out.dtype is dtypes.float64 or by_vector:
         return plan_blas(x1, x2, out) if epilogue is NO_FORMULA else None
-    if columns > _FEW_COLUMNS or rows < 4 * columns:
-        return _plan_floats(x1, x2, out, epilogue, packs=True)
-    plan = _plan_floats(_transposed(x2), _transposed(x1), _transposed(out), epilogue, packs=False)
+    return _plan_tiles(x1, x2, out, epilogue=epilogue)
+
+
+@tuned(prims.biased_matmul)
+def _biased_matmul(x1: Layout, x2: Layout, bias: Layout, *, out: Layout) -> Plan | None:
+    return _plan_tiles(x1, x2, out, bias, has_bias=True)
+
+
+def _plan_tiles(x1: Layout, x2: Layout, out: Layout, *bias: Layout, **settings: Any) -> Plan | None:
+    spread = plain(*bias).broadcast(out.shape) if bias else None
+    if out.shape[-1] > _FEW_COLUMNS or out.shape[-2] < 4 * out.shape[-1]:
+        return _plan_floats(x1, x2, out, *bias, bias=spread, **settings)
+    a, b, result = map(_transposed, (x2, x1, out))
+    spread = spread and _transposed(spread)
+    plan = _plan_floats(a, b, result, *bias, bias=spread, packs=False, **settings)
     return plan and plan._replace(
-        run=lambda x1, x2, out, **rest: plan.run(x2.mT, x1.mT, out=out.mT, **rest)
+        run=lambda x1, x2, *bias, out, **rest: plan.run(x2.mT, x1.mT, *bias, out=out.mT, **rest)
     )

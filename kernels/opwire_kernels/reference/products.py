@@ -8,7 +8,7 @@ from opwire_kernels.table import kernel
 
 
 def _operand_copies(*inputs: Layout, out: Layout) -> int:
-    if out.dtype in dtypes.HALF:
+    if inputs[0].dtype in dtypes.HALF:
         return sum(2 * x.nbytes for x in (*inputs, out))
     return sum(x.nbytes for x in (*inputs, out) if not x.contiguous)
 
@@ -19,6 +19,13 @@ def matmul(x1: Array, x2: Array, *, out: Array) -> None:
         store(out, widened(x1) @ widened(x2))
     else:
         np.matmul(x1, x2, out=out)
+
+
+@kernel(prims.biased_matmul, temporaries=_operand_copies)
+def biased_matmul(x1: Array, x2: Array, bias: Array, *, out: Array) -> None:
+    sums = widened(x1) @ widened(x2)
+    sums += widened(bias)
+    store(out, sums)
 
 
 @kernel(prims.int8_matmul, temporaries=lambda x1, x2, out: 8 * (x1.size + x2.size + 2 * out.size))

@@ -1,7 +1,8 @@
 """PyTorch's rules for operands: type promotion, result strides, numbers and dimensions."""
 
+import math
 from collections.abc import Sequence
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import Any, TypeAlias
 
 import torch
@@ -31,6 +32,32 @@ def number(value: Operand, dtype: DType) -> Tensor:
         lowest = -span // 2 if dtype in dtypes.SIGNED else 0
         value = (value - lowest) % span + lowest
     return scalar(value, dtype)
+
+
+def held(value: Any, dtype: DType) -> Any:
+    """The number as an element of `dtype` takes it. Like PyTorch, this refuses one out of range."""
+    if dtype is dtypes.bool_:
+        return bool(value)
+    least, most = _range_of(dtype)
+    # A negative integer stands for an unsigned one, as in C.
+    least = -most if type(value) is int and not least else least
+    parts = (value.real, value.imag) if isinstance(value, complex) else (value,)
+    for part in parts:
+        if not least <= part <= most and (dtype in dtypes.INTEGRAL or math.isfinite(part)):
+            raise OverflowError(f"{value} cannot be converted to type {dtype} without overflow")
+    if dtype in dtypes.REAL and len(parts) > 1:
+        if value.imag:
+            raise TypeError(f"{value} is complex; expected a real number for dtype {dtype}")
+        value = value.real
+    if dtype in dtypes.INTEGRAL and type(value) is float:
+        return int(value)
+    return value + most + 1 if dtype in dtypes.UNSIGNED and value < 0 else value
+
+
+@cache
+def _range_of(dtype: DType) -> tuple[float, float]:
+    limits: Any = (torch.iinfo if dtype in dtypes.INTEGRAL else torch.finfo)(TORCH_DTYPES[dtype])
+    return limits.min, limits.max
 
 
 def common_dtype(*operands: Operand, inexact: bool = False) -> DType:

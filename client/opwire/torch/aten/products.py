@@ -8,22 +8,27 @@ import torch
 
 import opwire.array_api as xp
 from opwire import prims
+from opwire.array_api.affine import product_plus, scaled_sum, wide_product
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.prims.core import require_broadcasts_to, require_rank
+from opwire.prims.core import require_rank, require_same_dtype
+from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout
-from opwire.torch.aten.elementwise import multiply
-from opwire.torch.aten.operands import number, reshaped, widened
+from opwire.torch.aten.operands import held, number, reshaped, widened
 from opwire.torch.aten.table import call_lowering, kernel, lowering, raised
 
 
-def _product(x: Tensor, y: Tensor, rank: int) -> Tensor:
+def _require_matrices(x: Tensor, y: Tensor, rank: int) -> None:
     if x.ndim != rank or y.ndim != rank or x.shape[:-2] != y.shape[:-2]:
         raise ValueError(
             f"shapes {x.shape} and {y.shape} cannot be multiplied; "
             f"expected {rank} axes each, and equal batches"
         )
+
+
+def _product(x: Tensor, y: Tensor, rank: int) -> Tensor:
+    _require_matrices(x, y, rank)
     return bind(prims.matmul, x, y)
 
 
@@ -31,37 +36,33 @@ lowering("mm", direct=True)(partial(_product, rank=2))
 lowering("bmm", direct=True)(partial(_product, rank=3))
 
 
-def _plus(product: Tensor, addend: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    if addend.shape != product.shape[-1:]:
-        require_broadcasts_to("input", addend.layout.spec, product.shape)
-    if product.dtype in dtypes.INTEGRAL:
-        beta, alpha = int(beta), int(alpha)
-    if alpha != 1:
-        product = number(multiply(product, alpha), product.dtype)
-    if beta == 0:  # then not even its NaNs count
-        return product
-    addend = addend if beta == 1 else number(multiply(addend, beta), addend.dtype)
-    return bind(prims.add, product, addend)
+def _scales(dtype: DType, scales: dict[str, Any]) -> dict[str, Any]:
+    if dtype in dtypes.INEXACT:
+        return scales
+    return {name: held(value, dtype) for name, value in scales.items()}
 
 
-@lowering("addmm", direct=True)
-def _addmm(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
-    return _plus(_product(x, y, 2), addend, **scales)
+def _addmm(rank: int, addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
+    _require_matrices(x, y, rank)
+    return product_plus(x, y, addend, **_scales(x.dtype, scales))
 
 
-@lowering("baddbmm", direct=True)
-def _baddbmm(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
-    return _plus(_product(x, y, 3), addend, **scales)
+lowering("addmm", direct=True)(partial(_addmm, 2))
+lowering("baddbmm", direct=True)(partial(_addmm, 3))
 
 
 @lowering("addbmm")
 def _addbmm(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
-    return _plus(xp.sum(_product(x, y, 3), 0, dtype=x.dtype), addend, **scales)
+    _require_matrices(x, y, 3)
+    require_same_dtype(batch1=x.layout.spec, input=addend.layout.spec)
+    products = wide_product(x, y)
+    total = xp.sum(products, 0, dtype=products.dtype)
+    return scaled_sum(total, addend, **_scales(x.dtype, scales))
 
 
 @lowering("addmv")
 def _addmv(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
-    return _plus(_product(x, y[:, None], 2)[:, 0], addend, **scales)
+    return _addmm(2, addend[..., None], x, y[:, None], **scales)[:, 0]
 
 
 @lowering("dot")
@@ -91,11 +92,14 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     require_rank("input", x.layout.spec, 1)
     require_rank("weight", weight.layout.spec, 1, 2)
     columns = Tensor(weight.buffer, _transposed(_rows(weight).layout), weight.offset)
-    result, shape = bind(prims.matmul, _rows(x), columns), (*x.shape[:-1], *weight.shape[:-1])
-    if bias is not None and bias.ndim > 1:
-        result = reshaped(result, shape)
-    if bias is not None:
-        result = _plus(result, bias)
+    shape = (*x.shape[:-1], *weight.shape[:-1])
+    if bias is None:
+        result = bind(prims.matmul, _rows(x), columns)
+    elif bias.ndim > 1:
+        require_same_dtype(input=x.layout.spec, bias=bias.layout.spec)
+        result = scaled_sum(reshaped(wide_product(_rows(x), columns), shape), bias)
+    else:
+        result = product_plus(_rows(x), columns, bias)
     return result if result.shape == shape else reshaped(result, shape)
 
 
