@@ -63,6 +63,24 @@ def test_submodules_are_the_same_objects_under_both_names(run):
     assert printed(run("-c", textwrap.dedent(program))) == "opwire.aclnn.rt"
 
 
+def test_libraries_find_each_names_version_and_the_device(run):
+    program = f"""
+        from importlib import metadata
+        import torch
+        assert torch.ones(2, device="npu").sum().item() == 2
+        import libkdnn_ext, mindspore, opwire, torch_npu
+        owners = metadata.packages_distributions()
+        assert [metadata.version(owners[name][0]) for name in {NAMES}] == [
+            torch_npu.__version__,
+            mindspore.__version__,
+            opwire.__version__,
+            libkdnn_ext.get_version()["productVersion"].decode(),
+        ]
+        assert metadata.version("torch-npu").split(".")[:2] == torch.__version__.split(".")[:2]
+    """
+    printed(run("-c", textwrap.dedent(program)))
+
+
 def test_the_users_path_and_sitecustomize_are_kept(run, tmp_path):
     (own := tmp_path / "own").mkdir()
     (own / "sitecustomize.py").write_text("print('customized')")
@@ -90,5 +108,6 @@ def test_nothing_is_shadowed_outside_it():
         import importlib.metadata, importlib.util, opwire.cli
         for spec in filter(None, map(importlib.util.find_spec, {NAMES})):
             assert "stand_ins" not in spec.origin
-        assert not list(importlib.metadata.distributions(name="opwire-run"))
+        for found in importlib.metadata.distributions():
+            assert "stand_ins" not in str(found.locate_file(""))
     """)

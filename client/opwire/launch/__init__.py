@@ -1,5 +1,6 @@
 """`opwire run`: programs that import the vendors' packages get opwire's in their place.
 
-The folder `stand_ins` goes on their PYTHONPATH. It holds a module under each vendor's name, and
-the entry point through which `import torch` loads a device. Nothing else puts it on a path.
+The folder `stand_ins` goes on their PYTHONPATH. It holds a module under each vendor's name, with
+the metadata from which libraries read its version. That of torch_npu also has the entry point
+through which `import torch` loads the device. Nothing else puts the folder on a path.
 """
