@@ -7,7 +7,7 @@ from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_broadcasts_to
-from opwire.torch_npu.operands import of_kind, shaped, wide, wide_as, zero_or_one
+from opwire.torch_npu.operands import of_kind, only_defaults, shaped, wide, wide_as, zero_or_one
 
 __all__ = [
     "fast_gelu",
@@ -77,6 +77,7 @@ def npu_geglu(
 
 
 @api("torch_npu")
+@only_defaults(rotate=None)
 def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half") -> Tensor:
     """Rotate pairs of features, with cosines `r1` and sines `r2`.
 

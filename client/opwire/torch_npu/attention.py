@@ -7,13 +7,16 @@ from opwire import prims, random
 from opwire.array_api.arguments import at_least, integer, real, require_choice
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
+from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.layout import Shape
 from opwire.torch_npu.attention_layouts import (
+    NO_BAND,
     Lengths,
     Scoring,
     by_heads,
+    checked_mode,
     joined,
     laid_out,
     lengths_of,
@@ -24,6 +27,8 @@ from opwire.torch_npu.operands import only_defaults, probability, shaped
 __all__ = ["npu_fused_infer_attention_score", "npu_fusion_attention"]
 
 _STATISTIC_COPIES = 8
+# The side of the triangle that stands for the mask in sparse modes 2 to 4.
+_COMPRESSED_MASK = 2048
 
 
 def _key_heads(key: Tensor, layout: str, query: Tensor) -> int:
@@ -44,7 +49,7 @@ def _attend_packed(
 
 
 @api("torch_npu")
-@only_defaults(softmax_layout="", sink=None)
+@only_defaults(softmax_layout="", sink=None, dropout_mask=None, seed=0, offset=0)
 def npu_fusion_attention(
     query: Tensor,
     key: Tensor,
@@ -89,9 +94,10 @@ def npu_fusion_attention(
     band = integer("pre_tockens", pre_tockens), integer("next_tockens", next_tockens)
     dropout_p = 1 - probability("keep_prob", keep_prob)
     seed = int(random.integers(0, 2**62, device=query.device)) if dropout_p else 0
-    scoring = Scoring(
-        real("scale", scale), atten_mask, sparse_mode, band, packed, pse, dropout_p, seed
-    )
+    # Here the vendor asks that mode 0's band agree with the mask, so the mask alone decides.
+    mode = checked_mode(sparse_mode)
+    band = band if mode else NO_BAND
+    scoring = Scoring(real("scale", scale), atten_mask, mode, band, packed, pse, dropout_p, seed)
     result, *statistics = (
         _attend_packed(scoring, operands, query_ends, key_ends)
         if packed
@@ -122,6 +128,19 @@ def _from_pages(
     ids = bind(prims.checked_ids, xp.where(used, table[:, : starts.size], 0), count=len(cache))
     rows = xp.take(cache, ids, 0).reshape(len(table), starts.size * block_size, cache.shape[2])
     return by_heads(name, rows, "BSH", heads)
+
+
+def _inference_mask(mask: Tensor, mode: int, query: Tensor) -> tuple[Tensor, int]:
+    """The mask of a padded batch with its samples on axis 0, and the sparse mode that applies."""
+    mask, (samples, _, queries, _) = tensor(mask, query), query.shape
+    if mode >= 2 and (queries > 1 or mask.shape[-2:] == (_COMPRESSED_MASK,) * 2):
+        return mask, mode
+    if mask.ndim == 3:
+        mask = mask[:, None]
+    elif mask.ndim == 2 and queries == 1 and len(mask) == samples:
+        mask = mask[:, None, None]
+    # A single query has no mode and no band, if the mask has just its row.
+    return mask, 1 if queries == 1 and mask.shape[-2:-1] in ((), (1,)) else mode
 
 
 @api("torch_npu")
@@ -159,14 +178,18 @@ def npu_fused_infer_attention_score(
     """`npu_fusion_attention` for inference, and each row's log-sum-exp if the flag asks for it.
 
     Each sample may have its own lengths. With `block_table`, key and value are paged caches of
-    shape (blocks, block_size, heads · depth).
+    shape (blocks, block_size, heads · depth). In mode 0 with a mask, query i also sees only keys
+    i - `pre_tokens` to i + `next_tokens`. A single query obeys its mask, whatever the mode.
     """
     require_choice("input_layout", input_layout, ("BSH", "BSND", "BNSD", "TND"))
     packed, paged = input_layout == "TND", block_table is not None
     query = by_heads("query", query, input_layout, at_least(1, "num_heads", num_heads))
     heads = at_least(0, "num_key_value_heads", num_key_value_heads) or num_heads
     band = integer("pre_tokens", pre_tokens), integer("next_tokens", next_tokens)
-    scoring = Scoring(real("scale", scale), atten_mask, sparse_mode, band, packed or paged)
+    mode = checked_mode(sparse_mode)
+    if atten_mask is not None and not packed:
+        atten_mask, mode = _inference_mask(atten_mask, mode, query)
+    scoring = Scoring(real("scale", scale), atten_mask, mode, band, packed or paged)
     for_queries = "actual_seq_lengths", actual_seq_lengths
     for_keys = "actual_seq_lengths_kv", actual_seq_lengths_kv
     queries = sequences(for_queries[0], query, for_queries[1]) if packed and paged else []

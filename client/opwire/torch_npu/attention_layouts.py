@@ -25,6 +25,7 @@ _AXES = {
     "TND": (0, 2, 1, 3),
 }
 _WIDEST_BAND = 2**62
+NO_BAND = (_WIDEST_BAND, _WIDEST_BAND)
 
 
 def by_heads(name: str, x: Tensor, layout: str, heads: int) -> Tensor:
@@ -75,13 +76,19 @@ def joined(parts: Sequence[Sequence[Tensor]], length: int) -> list[Tensor]:
     return [xp.pad(x, widths[: x.ndim]) if widths[2][1] else x for x in results]
 
 
+def checked_mode(sparse_mode: int) -> int:
+    if (mode := integer("sparse_mode", sparse_mode)) not in range(5):
+        raise ValueError(f"sparse_mode is {mode}; expected 0 to 4")
+    return mode
+
+
 class Scoring(NamedTuple):
     """What one call does to the scores of every sequence."""
 
     scale: float
     atten_mask: Tensor | None
     sparse_mode: int
-    # How far before and after its own place a query sees, in sparse mode 4.
+    # How far before and after its own place a query sees, in sparse modes 0 and 4.
     band: tuple[int, int]
     # Whether masks are made for the longest sequence, and cut down for each.
     packed: bool
@@ -98,8 +105,6 @@ class Scoring(NamedTuple):
     ) -> list[Tensor]:
         """The primitive's results for a batch, or for the sequence with this `number`."""
         query, key, value = operands
-        if integer("sparse_mode", self.sparse_mode) not in range(5):
-            raise ValueError(f"sparse_mode is {self.sparse_mode}; expected 0 to 4")
         first, end = self._limits(query, key, query_lengths, key_lengths)
         shape, mask = (*query.shape[:3], key.shape[2]), None
         if self.atten_mask is not None and self.sparse_mode < 2:
@@ -139,14 +144,16 @@ class Scoring(NamedTuple):
             numbers = x.shape[2:3] if lengths is None else lengths
             return xp.asarray(numbers, dtypes.int64, device=query.device)[:, None]
 
-        mode = 0 if self.atten_mask is None else self.sparse_mode
-        if mode < 2 and query_lengths is None:
+        mode = 1 if self.atten_mask is None else self.sparse_mode
+        before, after = (max(min(n, _WIDEST_BAND), -_WIDEST_BAND) for n in self.band)
+        if mode == 0 and before >= query.shape[2] and after >= key.shape[2]:
+            mode = 1  # the band hides nothing
+        if mode == 1 and query_lengths is None:
             return None, None if key_lengths is None else column(key_lengths, key)
         queries, keys = column(query_lengths, query), column(key_lengths, key)
         rows, first, end = xp.arange(query.shape[2], device=query.device), None, keys
-        if mode >= 2:
-            own = rows if mode == 2 else rows + (keys - queries)
-            before, after = (max(min(n, _WIDEST_BAND), -_WIDEST_BAND) for n in self.band)
-            first = own - before if mode == 4 else None
-            end = xp.minimum(own + (after + 1 if mode == 4 else 1), keys)
+        if mode != 1:
+            own, banded = rows if mode in (0, 2) else rows + (keys - queries), mode in (0, 4)
+            first = own - before if banded else None
+            end = xp.minimum(own + (after + 1 if banded else 1), keys)
         return first, end if query_lengths is None else xp.where(rows < queries, end, 0)

@@ -21,6 +21,13 @@ def centre_and_size(corners: Tensor) -> tuple[Tensor, Tensor]:
     return (low + high) / 2, high - low
 
 
+def righted(boxes: Tensor) -> Tensor:
+    """Rotated boxes (cx, cy, w, h, θ), in which two negative sides span what their sizes do."""
+    sides = boxes[..., 2:4]
+    sides = xp.where(xp.all(sides < 0, -1, keepdims=True), -sides, sides)
+    return xp.concat([boxes[..., :2], sides, boxes[..., 4:]], -1)
+
+
 def _per_column(name: str, like: Tensor, *numbers: float) -> Tensor:
     checked = [real(f"{name}{column}", number) for column, number in enumerate(numbers)]
     return xp.asarray(checked, dtype=like.dtype, device=like.device)

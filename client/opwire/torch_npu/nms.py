@@ -10,7 +10,7 @@ from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch_npu.box_coders import centre_and_size
+from opwire.torch_npu.box_coders import centre_and_size, righted
 from opwire.torch_npu.operands import real_operand, shaped, wide, zero_or_one
 
 __all__ = ["npu_batch_nms", "npu_nms_rotated", "npu_nms_v4", "npu_nms_with_mask"]
@@ -88,7 +88,7 @@ def npu_nms_rotated(
         dets = xp.concat([*centre_and_size(dets), -dets[:, 4:]], 1)
     most = integer("max_output_size", max_output_size)
     indices, count = _suppress(
-        dets,
+        righted(dets),
         shaped("scores", scores, len(dets), beside=dets),
         len(dets) if most < 0 else min(most, len(dets)),
         inclusive=True,

@@ -69,9 +69,9 @@ def npu_roi_alignbk(
     self: Tensor,
     rois: Tensor,
     xdiff_shape: Sequence[int],
-    spatial_scale: float,
     pooled_width: int,
     pooled_height: int,
+    spatial_scale: float,
     sample_num: int,
     roi_end_mode: int | None = None,
 ) -> Tensor:

@@ -9,7 +9,7 @@ from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims.boxes import OverlapBase
-from opwire.torch_npu.box_coders import centre_and_size
+from opwire.torch_npu.box_coders import centre_and_size, righted
 from opwire.torch_npu.operands import shaped, wide, wide_as, zero_or_one
 
 __all__ = [
@@ -35,7 +35,7 @@ def _overlap(
         both = [xp.concat([*centre_and_size(x), x[..., 4:]], -1) for x in both]
     if not crossed:
         both = [x[:, :, None] for x in both]
-    result = bind(prims.box_overlap, *both, over=over, margin=0.0, epsilon=1e-6)
+    result = bind(prims.box_overlap, *map(righted, both), over=over, margin=0.0, epsilon=1e-6)
     return cast(result if crossed else result.reshape(batch, count), self.dtype)
 
 

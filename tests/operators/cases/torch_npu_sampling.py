@@ -44,7 +44,7 @@ def roi_align(features, rois, scale, height, width, samples, mode):
     return pooled
 
 
-def roi_align_backward(gradient, rois, shape, scale, width, height, samples, mode=1):
+def roi_align_backward(gradient, rois, shape, width, height, scale, samples, mode=1):
     def forward(features):
         return roi_align(features, rois, scale, height, width, samples, mode)
 
@@ -129,14 +129,14 @@ CASES = [
         torch_npu.npu_roi_alignbk,
         through_torch(roi_align_backward),
         [
-            Sample(normal(9, 19, 3, 7), rois(9, 2), (2, 19, 4, 5), 0.125, 7, 3, 2),
-            Sample(normal(9, 2, 2, 2), rois(9, 1), (2, 2, 8, 10), 0.25, 2, 2, 0, 2),
+            Sample(normal(9, 19, 3, 7), rois(9, 2), (2, 19, 4, 5), 7, 3, 0.125, 2),
+            Sample(normal(9, 2, 2, 2), rois(9, 1), (2, 2, 8, 10), 2, 2, 0.25, 0, 2),
         ],
         errors=[
             Raises(
                 ValueError,
                 "self has shape",
-                Sample(normal(1, 2, 3, 7), rois(1, 1), (1, 2, 4, 5), 1, 3, 7, 2),
+                Sample(normal(1, 2, 3, 7), rois(1, 1), (1, 2, 4, 5), 3, 7, 1, 2),
             )
         ],
     ),
