@@ -3,6 +3,7 @@
 from typing import Literal
 
 from opwire import prims
+from opwire.array_api.affine import product_plus
 from opwire.array_api.arguments import integer
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
@@ -51,7 +52,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not biases:
         return matmul(x, weight.T)
     require_shape("bias", biases[0].layout.spec, weight.shape[:1])
-    return matmul(x, weight.T) + biases[0]
+    if x.ndim == 1:
+        return product_plus(x[None], weight.T, biases[0]).reshape(weight.shape[:1])
+    return product_plus(x, weight.T, biases[0])
 
 
 def _same_padding(extents: Shape, kernel: Shape, stride: Shape, dilation: Shape) -> Padding:

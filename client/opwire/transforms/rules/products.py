@@ -2,11 +2,16 @@ import math
 
 import opwire.array_api as xp
 from opwire import prims
+from opwire.array_api.affine import wide_product
 from opwire.array_api.dispatch import bind
+from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
 from opwire.prims.layout import Shape, Spec
+from opwire.transforms.batching import Batch, batch_rule
+from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents, bilinear, broadcasting
+from opwire.transforms.rules.families import Tangents, aligned, bilinear, broadcasting, total
 
 bilinear(prims.matmul)
 broadcasting(prims.matmul)
@@ -39,3 +44,26 @@ def _summed_product(left: Tensor, right: Tensor, shape: Shape) -> Tensor:
     left = left.reshape(*left.shape[: len(kept) + 1], depth)
     right = right.reshape(*right.shape[: len(kept)], depth, right.shape[-1])
     return bind(prims.matmul, left, right).reshape(shape)
+
+
+@jvp_rule(prims.biased_matmul)
+def _biased_matmul_jvp(
+    tangents: Tangents, x1: Tensor, x2: Tensor, bias: Tensor, *, out: Tensor
+) -> Tensor | None:
+    def product(left: Tensor, right: Tensor) -> Tensor:
+        return bind(prims.matmul, cast(left, out.dtype), cast(right, out.dtype))
+
+    dx1, dx2, dbias = tangents
+    return total(
+        None if dx1 is None else product(dx1, x2),
+        None if dx2 is None else product(x1, dx2),
+        None if dbias is None else xp.broadcast_to(dbias, out.shape),
+    )
+
+
+@batch_rule(prims.biased_matmul)
+def _biased_matmul_batch(batch: Batch, x1: Tensor, x2: Tensor, bias: Tensor) -> Tensor:
+    x1, x2, addend = aligned((x1, x2, bias), batch.has_axis)
+    if not batch.has_axis[2]:
+        return bind(prims.biased_matmul, x1, x2, bias)
+    return cast(wide_product(x1, x2) + cast(addend, dtypes.float32), bias.dtype)
