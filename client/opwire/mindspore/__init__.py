@@ -22,6 +22,8 @@ from opwire.mindspore.tensors import ParameterTuple as ParameterTuple
 from opwire.mindspore.tensors import Tensor as Tensor
 from opwire.mindspore.tensors import tensor as tensor
 
+__version__ = "1.8.1"
+
 ms_function = jit
 
 

@@ -24,4 +24,7 @@ from opwire.torch_npu.rotated import *
 from opwire.torch_npu.selection import *
 from opwire.torch_npu.shapes import *
 
+# Programs compare this with PyTorch's, whose releases the vendor's follow.
+__version__ = "2.13.0"
+
 _methods.add_methods()
