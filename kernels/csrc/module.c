@@ -11,6 +11,8 @@
 
 kernel *all_kernels;
 term *all_terms;
+/* `current_flag` and `CancelledError` of cancellation.py. */
+static PyObject *current_flag, *cancelled_error;
 
 typedef union {
     void *arrays[MAX_PLAN_BYTES / sizeof(void *)];
@@ -54,10 +56,17 @@ static PyObject *call(PyObject *object, PyObject *const *args, size_t flags, PyO
     memcpy(plan.bytes, PyBytes_AS_STRING(self->plan), self->kernel->plan_bytes);
     if (!add_arrays(self, args, given, &plan, &filled) || filled != self->arrays)
         return PyErr_Format(PyExc_TypeError, "%s takes %zd arrays", self->kernel->name, self->arrays);
+    PyObject *flag;
+    if (PyContextVar_Get(current_flag, NULL, &flag) < 0) return NULL;
+    pool_watch(PyByteArray_Check(flag) ? PyByteArray_AS_STRING(flag) : NULL);
     PyThreadState *state = self->brief ? NULL : PyEval_SaveThread();
     pool_run(self->kernel->run, &plan, self->tasks);
     if (state) PyEval_RestoreThread(state);
-    Py_RETURN_NONE;
+    int cancelled = pool_cancelled();
+    Py_DECREF(flag);
+    if (!cancelled) Py_RETURN_NONE;
+    PyErr_SetNone(cancelled_error);
+    return NULL;
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -109,6 +118,13 @@ static PyObject *set_threads(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *abandon(PyObject *module, PyObject *args) {
+    PyObject *flag;
+    if (!PyArg_ParseTuple(args, "Y", &flag)) return NULL;
+    pool_abandon(PyByteArray_AS_STRING(flag));
+    Py_RETURN_NONE;
+}
+
 static PyObject *ufunc_loop(PyObject *module, PyObject *args) {
     PyUFuncObject *ufunc;
     int number;
@@ -143,6 +159,7 @@ static PyObject *term_addresses(PyObject *module, PyObject *unused) {
 PyMODINIT_FUNC JOIN(PyInit__, INSTRUCTION_SET)(void) {
     static PyMethodDef methods[] = {
         {"set_threads", set_threads, METH_VARARGS, "Size the pool, before the first launch."},
+        {"abandon", abandon, METH_VARARGS, "Leave the pool to the kernel that watches a flag."},
         {"plan_fields", plan_fields, METH_NOARGS, "The C text of each kernel's plan, by kernel."},
         {"term_addresses", term_addresses, METH_NOARGS, "The function of each term, by name."},
         {"ufunc_loop", ufunc_loop, METH_VARARGS, "The function and data of a ufunc's nth loop."},
@@ -151,6 +168,12 @@ PyMODINIT_FUNC JOIN(PyInit__, INSTRUCTION_SET)(void) {
     static PyModuleDef definition = {
         PyModuleDef_HEAD_INIT, .m_name = "kernels", .m_size = -1, .m_methods = methods};
     import_array();
+    PyObject *cancellation = PyImport_ImportModule("opwire_kernels.cancellation");
+    if (!cancellation) return NULL;
+    current_flag = PyObject_GetAttrString(cancellation, "current_flag");
+    cancelled_error = current_flag ? PyObject_GetAttrString(cancellation, "CancelledError") : NULL;
+    Py_DECREF(cancellation);
+    if (!cancelled_error) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &launch_type) < 0 ||
                    PyModule_AddIntConstant(module, "lanes", LANES) < 0))

@@ -2,9 +2,23 @@
 #pragma once
 #include "kernel.h"
 
+/* A byte that another thread sets to stop a kernel. */
+typedef const volatile char *cancel_flag;
+
 /* `threads` counts the caller. Call it before the first `pool_run`. */
 void pool_configure(int threads);
 
 /* Run every task and return when all are done. Any thread may call this at any time: a caller
- * that finds the pool busy works alone until it is free. */
+ * that finds the pool busy works alone until it is free. Once the kernel is cancelled, no further
+ * task starts. */
 void pool_run(task_function run, const void *plan, int64_t tasks);
+
+/* Have this thread's kernels watch `flag` from now on, or none if it is NULL. */
+void pool_watch(cancel_flag flag);
+
+/* Whether the running kernel is cancelled. A task that may be long asks now and then, and returns. */
+int pool_cancelled(void);
+
+/* If the pool is held up by a kernel that watches `flag`, leave its threads to that kernel at the
+ * lowest priority, and give later kernels new ones. */
+void pool_abandon(cancel_flag flag);
