@@ -1,6 +1,7 @@
 """`bind`: the one way in which a primitive is called."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from itertools import combinations, starmap
 from typing import Any, NamedTuple
@@ -99,6 +100,12 @@ def unknown_to(context: Context, primitive: Primitive) -> NotFoundError:
     return NotFoundError(f"{context!r} has no primitive {primitive.name}; upgrade the server")
 
 
+def writing(target: Tensor) -> AbstractContextManager[object]:
+    """Hold this from reading `target` to writing it, or another thread's write could be lost."""
+    context = target.buffer.context
+    return nullcontext() if context is None else context.batcher.write_lock
+
+
 def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Write each source, of its target's dtype and shape, into it: all of them or none."""
     if not all(target.buffer.writable for target in targets):
@@ -108,9 +115,10 @@ def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         )
     if len(targets) > 1 and any(starmap(_overlap, combinations(targets, 2))):
         raise ValueError("two of the tensors to be written share elements; expected separate ones")
-    bind_all(prims.copy_into, [*targets, *sources], {})
-    for target in targets:
-        target.buffer.version += 1
+    with writing(targets[0]):
+        bind_all(prims.copy_into, [*targets, *sources], {})
+        for target in targets:
+            target.buffer.version += 1
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from opwire import prims
 from opwire.array_api.catalog import BAD_ARGUMENT, api, name_error
-from opwire.array_api.dispatch import bind, copy_into
+from opwire.array_api.dispatch import bind, copy_into, writing
 from opwire.array_api.promotion import cast, scalar, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.array_api.traced_numbers import TracedInt, note_pick
@@ -51,7 +51,9 @@ def setitem(x: Tensor, key: Any, value: TensorLike) -> None:
         if _is_mask(key) and key.ndim and key.shape == x.shape[: key.ndim] and np.ndim(value) == 0:
             # One value under a mask needs no positions, and so no wait for their count.
             mask = reshape(tensor(key, x), key.shape + (1,) * (x.ndim - key.ndim))
-            copy_into([x], [bind(prims.where, mask, fitted(value, x, ()), x)])
+            filler = fitted(value, x, ())
+            with writing(x):
+                copy_into([x], [bind(prims.where, mask, filler, x)])
             return
         view, indices, axis = selection = select(x, key)
         if not indices:
@@ -60,7 +62,8 @@ def setitem(x: Tensor, key: Any, value: TensorLike) -> None:
         updates = fitted(value, x, selection.shape)
         # A result that lies as its target does can be written in place.
         attrs = {"axis": axis, "mode": "set", "order": memory_order(view.layout)}
-        copy_into([view], [bind(prims.scatter, view, updates, *indices, **attrs)])
+        with writing(view):
+            copy_into([view], [bind(prims.scatter, view, updates, *indices, **attrs)])
     except BAD_ARGUMENT as error:
         name_error(error, "Tensor[key] = value")
         raise

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from opwire import prims
 from opwire.array_api.catalog import BAD_ARGUMENT, name_error
 from opwire.array_api.conversion import asarray
-from opwire.array_api.dispatch import bind, copy_into
+from opwire.array_api.dispatch import bind, copy_into, writing
 from opwire.array_api.promotion import DEFAULT_DTYPES, cast, scalar, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.array_api.tracing import innermost
@@ -55,14 +55,15 @@ def update(target: Tensor, function: Callable[..., Tensor], other: TensorLike) -
         and other.buffer.traced is not None
         and innermost([target]) is not innermost([target, other])
     )
-    result = function(bind(prims.copy, target) if kept else target, other)
-    try:
-        if result.dtype is not target.dtype and _kind(result.dtype) > _kind(target.dtype):
-            raise TypeError(f"the result is {result.dtype}, which {target.dtype} cannot hold")
-        if result.shape != target.shape:
-            raise ValueError(f"the result has shape {result.shape}; expected {target.shape}")
-        copy_into([target], [cast(result, target.dtype)])
-    except BAD_ARGUMENT as error:
-        name_error(error, f"opwire.{function.__name__} in place")
-        raise
+    with writing(target):
+        result = function(bind(prims.copy, target) if kept else target, other)
+        try:
+            if result.dtype is not target.dtype and _kind(result.dtype) > _kind(target.dtype):
+                raise TypeError(f"the result is {result.dtype}, which {target.dtype} cannot hold")
+            if result.shape != target.shape:
+                raise ValueError(f"the result has shape {result.shape}; expected {target.shape}")
+            copy_into([target], [cast(result, target.dtype)])
+        except BAD_ARGUMENT as error:
+            name_error(error, f"opwire.{function.__name__} in place")
+            raise
     return target

@@ -70,6 +70,8 @@ class Batcher:
         self.dozing = False
         self.wake = threading.Event()
         self.closed: str | None = None
+        # Held to queue a write, together with the calls that read the target's old values.
+        self.write_lock = threading.RLock()
         self._ledger = transport.ledger
         self._lock = threading.RLock()
         self._instructions: list[Instruction] = []
@@ -166,7 +168,8 @@ class Batcher:
 
     def abandon_after_fork(self) -> None:
         # Another thread may have held these when the process forked.
-        self._lock, self.wake = threading.RLock(), threading.Event()
+        self._lock, self.write_lock = threading.RLock(), threading.RLock()
+        self.wake = threading.Event()
         self.close("the context belongs to the parent process; a forked child needs its own")
 
     def require_usable(self) -> None:
