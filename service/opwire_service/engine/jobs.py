@@ -190,11 +190,9 @@ class Job:
         return False
 
     def _fail(self, step: Step, failure: Failure) -> None:
-        incident = self.stream.incident
-        if incident is None or incident.failure is not failure:
-            incident = Incident(failure)
-        self.stream.report(incident)
-        abandon(step, incident)
+        self.stream.report(Incident(failure))
+        # The stream raises only its first failure, and that stands for every write skipped since.
+        abandon(step, failure, self.stream.incident or Incident(failure))
 
 
 def _put_off(step: Step, progress: Progress) -> Progress:

@@ -54,18 +54,18 @@ class _Base:
         return sum(block_size(output.layout.nbytes) for output in self.outputs)
 
 
-def abandon(step: Step, incident: Incident) -> None:
+def abandon(step: Step, failure: Failure, incident: Incident) -> None:
     """Leave the marks of a step that failed, or whose input did."""
     if isinstance(step, Fused):
-        step.salvage(incident)
+        step.salvage(failure, incident)
         return
-    _mark(step, incident)
+    _mark(step, failure, incident)
 
 
-def _mark(step: Step, incident: Incident) -> None:
+def _mark(step: Step, failure: Failure, incident: Incident) -> None:
     for output in step.outputs:
         output.release()
-        output.trouble = incident.failure
+        output.trouble = failure
     for target in step.targets:
         if target.buffer is not None and not isinstance(target.trouble, Failure):
             target.buffer.trouble = incident
@@ -188,12 +188,12 @@ class Fused(Compute):
             part.run(account)
         return None
 
-    def salvage(self, incident: Incident) -> None:
+    def salvage(self, failure: Failure, incident: Incident) -> None:
         """Run the parts that the failure does not reach: a skipped write keeps the old values."""
         if self._current is not None:
-            _mark(self._current, incident)
+            _mark(self._current, failure, incident)
         elif not any(part.targets for part in self._parts):
-            _mark(self, incident)
+            _mark(self, failure, incident)
             return
         while self._parts:
             part = self._parts.popleft()
@@ -201,11 +201,11 @@ class Fused(Compute):
             assert written.buffer is not None
             try:
                 if any(isinstance(source.trouble, Failure) for source in part.inputs):
-                    _mark(part, incident)
+                    _mark(part, failure, incident)
                 else:
                     part.run(written.buffer.account)
             except Exception:  # the stream reports only its first failure
-                _mark(part, incident)
+                _mark(part, failure, incident)
 
 
 class WatchedCompute(Compute):
