@@ -15,7 +15,8 @@ class Directory:
         self._file = TenantsFile(engine.settings.state_dir)
         self._operator = {token_hash(operator_token): OPERATOR}
         self._tenants: dict[str, Tenant] = {}
-        self._stamp = self._file.stamp()
+        self._stamp: object = None
+        self._complaint = ""
         self._adopt(self._file.read())
 
     def authenticate(self, token: str) -> Tenancy | None:
@@ -30,14 +31,18 @@ class Directory:
         return tenancy
 
     def refresh(self) -> None:
-        """Take up changes to the file. If it cannot be read, the tenants stay as they were."""
+        """Take up changes to the file. While it is away or unreadable, the tenants stay."""
         try:
             if (stamp := self._file.stamp()) != self._stamp:
-                self._stamp = stamp
-                self._adopt(self._file.read())
+                self._adopt(self._file.read(missing_ok=False))
+                # Only now, so that a read that failed is tried again.
+                self._stamp, self._complaint = stamp, ""
                 log.info("tenants read", extra={"tenants": len(self._tenants)})
         except (OSError, ValueError) as error:
-            log.error("tenants not read", extra={"reason": str(error)})
+            never_had_any = isinstance(error, FileNotFoundError) and not self._tenants
+            if not never_had_any and str(error) != self._complaint:
+                self._complaint = str(error)
+                log.error("tenants not read", extra={"reason": self._complaint})
 
     def _adopt(self, tenants: dict[str, Tenant]) -> None:
         for name, before in self._tenants.items():

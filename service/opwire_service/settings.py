@@ -13,6 +13,9 @@ from pydantic import Field, FilePath, SecretStr, field_validator, model_validato
 from opwire.wire.messages import DEFAULT_PORT
 from opwire_service.engine.settings import EngineSettings
 
+# Nothing slows a guesser down, so the token has to be too long to guess.
+_LEAST_TOKEN_LENGTH = 16
+
 
 class ServerSettings(EngineSettings):
     host: str = Field("127.0.0.1", description="The address to listen on; 0.0.0.0 for all.")
@@ -64,6 +67,11 @@ class ServerSettings(EngineSettings):
             token, source = self.token_file.read_text("utf-8-sig").strip(), str(self.token_file)
         if not (token and token.isascii() and token.isprintable()):
             raise ValueError(f"{source} does not hold a token; expected one line of ASCII")
+        if len(token) < _LEAST_TOKEN_LENGTH:
+            raise ValueError(
+                f"the token in {source} has {len(token)} characters; expected at least "
+                f"{_LEAST_TOKEN_LENGTH}, as from `openssl rand -hex 32`"
+            )
         return token
 
     def _create_token_file(self) -> None:

@@ -97,7 +97,7 @@ def test_token_is_private_and_lasts(tmp_path):
     assert len(token.strip()) >= 32
     assert run("token", OPWIRE_STATE_DIR=str(state)).output == token
     assert [x.stat().st_mode & 0o777 for x in (state, *state.iterdir())] == [0o700, 0o600]
-    assert run("token", OPWIRE_TOKEN="chosen").output == "chosen\n"
+    assert run("token", OPWIRE_TOKEN="sixteen-letters!").output == "sixteen-letters!\n"
 
 
 def test_an_empty_token_file_is_refused(tmp_path):

@@ -82,7 +82,7 @@ def test_a_refused_publish_leaves_the_old_value(tenant):
     assert opwire.lookup("w")["w"].min().item() == 2
 
 
-def test_a_file_of_format_1_is_read_and_others_are_named(shared, tenant):
+def test_a_later_format_and_a_short_file_are_named(shared, tenant):
     header = (
         b'{"__metadata__":{"opwire_format":"1","name":"old","version":"00"},'
         b'"w":{"dtype":"I16","shape":[2],"data_offsets":[0,4]}}'

@@ -25,3 +25,12 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         draft.chmod(mode)
         draft.replace(target)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's entries, are on the disk. Not on Windows."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -2,19 +2,22 @@
 
 import fcntl
 import hashlib
-import math
+import logging
 import os
 import shutil
 import threading
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import safetensors
-import safetensors.numpy
+import numpy as np
+from blake3 import blake3
 
+from opwire.files import safetensors_file
+from opwire.files.atomic import sync
+from opwire.files.safetensors_file import METADATA_KEY, Reader
 from opwire.prims import dtypes
 from opwire.wire.errors import InvalidRequestError, LimitError, NotFoundError, OpwireError
 from opwire.wire.messages import Published
@@ -23,7 +26,10 @@ from opwire_kernels.arrays import Array
 from opwire_service.engine.account import Account
 from opwire_service.engine.buffers import Buffer, ReadOnlyBuffer
 
+log = logging.getLogger("opwire")
+
 # The version of what a file's metadata means. A later one must go on reading this one's files.
+# `checksums` is optional in it, so the nodes of a pool can be upgraded one at a time.
 FORMAT_VERSION = "1"
 
 _SUFFIX = ".safetensors"
@@ -47,17 +53,22 @@ class Weights:
         """Store contiguous arrays. They are on disk once this returns; if not, the old ones are."""
         path = self._path(name)
         for key, array in arrays.items():
-            if key == "__metadata__" or array.dtype == dtypes.complex128:
+            if key == METADATA_KEY or array.dtype == dtypes.complex128:
                 raise InvalidRequestError(
                     f"safetensors cannot hold a {array.dtype} tensor named {key!r}"
                 )
         size = sum(array.nbytes for array in arrays.values())
-        metadata = {"opwire_format": FORMAT_VERSION, "name": name, "version": os.urandom(16).hex()}
+        metadata = {
+            "opwire_format": FORMAT_VERSION,
+            "name": name,
+            "version": os.urandom(16).hex(),
+            "checksums": " ".join(_checksum(key, arrays[key]) for key in sorted(arrays)),
+        }
         with self._changing() as drafts:
             self._require_room(size, replacing=path)
             draft = drafts / path.name
-            safetensors.numpy.save_file(dict(arrays), draft, metadata)
-            _sync(draft)
+            safetensors_file.write(draft, arrays, metadata)
+            sync(draft)
             size = draft.stat().st_size
             self._require_room(size, replacing=path)
             draft.replace(path)
@@ -65,12 +76,16 @@ class Weights:
 
     def lookup(self, name: str, keys: Collection[str] | None = None) -> dict[str, Buffer]:
         with self._loading, self._open(self._path(name), name) as file:
-            version, known = file.metadata()["version"], file.offset_keys()
-            if missing := set(keys or ()).difference(known):
+            version, sizes, checksums = file.metadata["version"], file.sizes, _checksums(file)
+            if missing := set(keys or ()).difference(sizes):
                 raise NotFoundError(f"{name!r} has no tensor named {missing.pop()!r}")
-            return {
-                key: self._load(file, version, key) for key in (known if keys is None else keys)
-            }
+            found = {}
+            for key in sizes if keys is None else keys:
+                if (buffer := self._loaded.get((version, key))) is None:
+                    read = partial(_read, file, key, checksums.get(key))
+                    buffer = ReadOnlyBuffer(self._account, sizes[key], read)
+                found[key] = self._loaded[version, key] = buffer
+            return found
 
     def names(self) -> list[Published]:
         listed = []
@@ -78,7 +93,7 @@ class Weights:
             # One that is damaged, or was deleted just now, does not hide the others.
             with suppress(OpwireError), self._open(path, path.stem) as file:
                 listed.append(
-                    Published(file.metadata()["name"], len(file.keys()), path.stat().st_size)
+                    Published(file.metadata["name"], len(file.sizes), path.stat().st_size)
                 )
         return sorted(listed, key=lambda published: published.name)
 
@@ -120,42 +135,59 @@ class Weights:
                 finally:
                     shutil.rmtree(drafts)  # with whatever a killed server left there
                 for folder in (self._folder, *self._folder.parents[:2]):
-                    _sync(folder)
-        except (OSError, safetensors.SafetensorError) as error:
-            reason = getattr(error, "strerror", None) or "the write failed"
-            raise OpwireError(f"the server could not store it: {reason}") from error
+                    sync(folder)
+        except OSError as error:
+            raise self._fault(f"the server could not store it: {_cause(error)}", error) from error
 
     @contextmanager
-    def _open(self, path: Path, name: str) -> Iterator[Any]:
+    def _open(self, path: Path, name: str) -> Iterator[Reader]:
         try:
-            with safetensors.safe_open(path, "numpy", backend="pread") as file:
-                if (found := (file.metadata() or {}).get("opwire_format")) != FORMAT_VERSION:
+            with path.open("rb") as opened:
+                file = Reader(opened)
+                if (found := file.metadata["opwire_format"]) != FORMAT_VERSION:
                     raise OpwireError(f"{name!r} is in format {found}; it needs a newer server")
                 yield file
+        except OpwireError:
+            raise
         except FileNotFoundError:
             raise _unknown(name) from None
-        except (OSError, safetensors.SafetensorError) as error:
-            raise OpwireError(f"the file of {name!r} is damaged; publish it again") from error
+        except OSError as error:
+            message = f"the server could not read {name!r}: {_cause(error)}"
+            raise self._fault(message, error) from error
+        except (KeyError, TypeError, ValueError) as error:
+            message = f"the file of {name!r} is damaged; publish it again"
+            raise self._fault(message, f"{path}: {error}") from error
 
-    def _load(self, file: Any, version: str, key: str) -> Buffer:
-        buffer = self._loaded.get((version, key))
-        if buffer is None:
-            part = file.get_slice(key)
-            # Counted before it is read. A dtype's name ends with its width in bits, but for BOOL.
-            bits = int("".join(filter(str.isdigit, part.get_dtype())) or 8)
-            nbytes = math.prod(part.get_shape()) * bits // 8
-            buffer = ReadOnlyBuffer(self._account, nbytes, lambda: file.get_tensor(key))
-            self._loaded[version, key] = buffer
-        return buffer
+    def _fault(self, message: str, detail: object) -> OpwireError:
+        """The tenant's error. Only the operator can mend a disk, so it is logged too."""
+        facts = {"tenant": self._folder.name, "reason": str(detail)}
+        log.error("published tensors not stored or read", extra=facts)
+        return OpwireError(message)
+
+
+def _checksum(key: str, array: Array) -> str:
+    digest = blake3(f"{key}\0{array.dtype.name}\0{list(array.shape)}\0".encode())
+    digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest(16)
+
+
+def _checksums(file: Reader) -> dict[str, str]:
+    if (listed := file.metadata.get("checksums")) is None:
+        return {}
+    return dict(zip(sorted(file.sizes), listed.split(), strict=True))
+
+
+def _read(file: Reader, key: str, checksum: str | None) -> Array:
+    array = file.read(key)
+    if checksum is not None and checksum != _checksum(key, array):
+        raise ValueError("a tensor does not match its checksum")
+    return array
+
+
+def _cause(error: OSError) -> str:
+    """Without the paths, which are the operator's business."""
+    return error.strerror or "the write failed"
 
 
 def _unknown(name: str) -> NotFoundError:
     return NotFoundError(f"nothing is published as {name!r}")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
