@@ -27,8 +27,7 @@ USER 10001
 VOLUME /var/lib/opwire
 EXPOSE 8470
 HEALTHCHECK --interval=15s --timeout=5s --start-period=20s \
-    CMD no_proxy=127.0.0.1 python3 -c \
-    "import urllib.request; urllib.request.urlopen('http://127.0.0.1:$OPWIRE_PORT/health/ready')"
+    CMD ["/opt/opwire/bin/python", "-m", "opwire_service.probe"]
 ENTRYPOINT ["opwire"]
 CMD ["serve"]
 

@@ -34,9 +34,9 @@ class Share(NamedTuple):
 class Node:
     """An actor that lives exactly as long as its server, which needs a process to itself."""
 
-    def __init__(self, port: int, environment: dict[str, str]) -> None:
+    def __init__(self, port: int, environment: dict[str, str], gpus: float) -> None:
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        flags = (f"--host={host}", f"--port={port}")
+        flags = (f"--host={host}", f"--port={port}", *_gpu_flags(gpus))
         self._running = ExitStack()
         self._server = self._running.enter_context(local_server(*flags, env=environment))
         threading.Thread(target=self._die_with_server, daemon=True).start()
@@ -47,6 +47,17 @@ class Node:
     def _die_with_server(self) -> None:
         self._server.process.wait()
         os._exit(1)  # Ray restarts an actor that crashes, and not one that exits cleanly
+
+
+def _gpu_flags(share: float) -> list[str]:
+    """Ray does not enforce a share of a card, and a server would take most of what is free."""
+    if not 0 < share < 1:
+        return []
+    from cupy.cuda import runtime  # noqa: PLC0415
+
+    # Unlike asking what is free, this puts no context of the actor's own on the card.
+    total = runtime.getDeviceProperties(0)["totalGlobalMem"]
+    return [f"--memory-limit={int(total * share) * 9 // 10}"]
 
 
 def run(address: str, count: int, share: Share, settings: ServerSettings) -> None:
@@ -67,7 +78,7 @@ def run(address: str, count: int, share: Share, settings: ServerSettings) -> Non
             max_restarts=-1,
             max_task_retries=-1,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-        ).remote(settings.port and settings.port + index, environment)
+        ).remote(settings.port and settings.port + index, environment, share.gpus)
 
     token_source = "OPWIRE_TOKEN" if settings.token else settings.token_file
     with suppress(KeyboardInterrupt):
@@ -75,8 +86,8 @@ def run(address: str, count: int, share: Share, settings: ServerSettings) -> Non
 
 
 def _environment(share: Share, settings: ServerSettings) -> dict[str, str]:
-    passed_on = {"lease", "max_lease", "disk_quota", "work_limit", "log_level", "allow_origin"}
-    values = settings.model_dump(include=passed_on) | {
+    each_nodes_own = {"host", "port", "tls_cert", "tls_key", "drain"}
+    values = settings.model_dump(exclude=each_nodes_own, exclude_none=True) | {
         "token": settings.resolve_token(),
         "state_dir": settings.state_dir.absolute(),
         "threads": share.cpus,

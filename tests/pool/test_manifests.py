@@ -45,6 +45,11 @@ def test_manifests_fit_the_kubernetes_schema(overlay):
     assert configuration["data"]["haproxy.cfg"] == (ROOT / "deploy/haproxy/haproxy.cfg").read_text()
     node, proxy = (x["spec"]["template"]["spec"] for x in objects if x["kind"] == "Deployment")
     assert proxy["volumes"][0]["configMap"]["name"] == configuration["metadata"]["name"]
+    (owner,) = (x["spec"]["template"]["spec"] for x in objects if x["kind"] == "Job")
+    assert owner["volumes"][0] == node["volumes"][0]
+    assert str(node["securityContext"]["runAsUser"]) in owner["containers"][0]["command"]
+    nodes = next(x["spec"] for x in objects if x["kind"] == "Deployment")
+    assert nodes["minReadySeconds"] > 2 * 30  # two layers of DNS caches
     (container,) = node["containers"]
     on_gpu = overlay == "gpu"
     assert container["image"].endswith(":gpu") == on_gpu

@@ -4,6 +4,9 @@ metadata:
   name: opwire-node
 spec:
   replicas: 3
+  # The proxy finds a new pod through DNS, which may be cached for 30 seconds in the cluster and as
+  # long again on its machine. Until then an old pod must not drain.
+  minReadySeconds: 75
   strategy:
     rollingUpdate: {maxUnavailable: 0}
   selector:
