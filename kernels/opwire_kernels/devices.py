@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout
 from opwire_kernels import reference  # noqa: F401  (fills the table)
+from opwire_kernels.cancellation import Flag
 from opwire_kernels.device_names import DEVICE_NAME
 from opwire_kernels.fusion import Fusion
 from opwire_kernels.lanes import Lane
@@ -53,6 +54,9 @@ class Device:
 
     def runner(self, schedule: Schedule) -> Runner:
         return HostRunner(schedule)
+
+    def abandon(self, flag: Flag) -> None:
+        """A kernel ignores `flag`. Put the threads that help it at the lowest priority."""
 
 
 def open_device(name: str) -> Device:

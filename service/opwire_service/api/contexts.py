@@ -16,11 +16,13 @@ from opwire.wire.messages import (
     OpenContext,
     Replies,
 )
+from opwire.wire.processes import PROCESS_HEADER
 from opwire_service.api import intake, pool
 from opwire_service.api.codec import declared_size, read_message, respond
 from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.loop import on_this_loop
 from opwire_service.api.openapi import described
+from opwire_service.engine.owners import Owner
 from opwire_service.engine.session import Session
 
 router = APIRouter(prefix="/v1/contexts", tags=["contexts"])
@@ -42,6 +44,7 @@ async def open_context(request: Request) -> Response:
     if not pool.takes_contexts(request):
         raise ServerUnreachableError("the server is drained or stopping, and opens no new contexts")
     session = tenancy_of(request).open(wanted.lease, pool.id_suffix(request))
+    session.context.owner = Owner.named(request.headers.get(PROCESS_HEADER, ""))
     info = engine_of(request).describe(session.context)
     info.ring = request.app.state.rings.name(request.scope["server"][1])
     return respond(request.headers, info, 201)

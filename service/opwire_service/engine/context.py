@@ -10,7 +10,8 @@ from opwire.wire.messages import MAX_STREAMS, Batch, Failure, MemoryStats
 from opwire_service.engine.account import BOOKKEEPING_BYTES, Account
 from opwire_service.engine.admission import admit
 from opwire_service.engine.instructions import refuse_if_malformed
-from opwire_service.engine.jobs import Job, Stream
+from opwire_service.engine.jobs import Job, Running, Stream
+from opwire_service.engine.owners import Owner
 from opwire_service.engine.plans import Planned, Plans
 from opwire_service.engine.programs import Program
 from opwire_service.engine.registry import Registry
@@ -36,7 +37,13 @@ class Context:
         # The handle that such work reports overflow to, once some of it has asked for that.
         self.overflow_flag: int | None = None
         self.last_seen = time.monotonic()
+        # When bytes of a batch last arrived, which tells a slow link from a dead one.
+        self.batch_bytes_at = self.last_seen
+        # The client's process, if that is on this host.
+        self.owner: Owner | None = None
         self.closed = False
+        # What its client is told once it is closed.
+        self.farewell = LOST
         # Held while a batch is admitted, so that its checks and its place in the order agree.
         self.lock = threading.RLock()
         self._scheduler = scheduler
@@ -50,6 +57,9 @@ class Context:
     @property
     def queued_batches(self) -> int:
         return len(self._unfinished)
+
+    def running(self) -> list[Running]:
+        return [running for job in list(self._unfinished) if (running := job.running)]
 
     def renew(self) -> None:
         self.last_seen = time.monotonic()
@@ -143,10 +153,11 @@ class Context:
             self.registry.tally.peak = self.registry.tally.allocated
         return self.memory_stats()
 
-    def close(self) -> None:
+    def close(self, farewell: str = LOST) -> None:
         with self.lock:
-            self.closed = True
+            if not self.closed:
+                self.closed, self.farewell = True, farewell
             for job in self._unfinished:
-                job.cancelled = True
+                job.cancel()
             self.registry.clear()
             self.free([])

@@ -31,7 +31,10 @@ class Engine:
         self._version = version("opwire")
         self._started = self._busy_at = time.monotonic()
         self._stopped = threading.Event()
-        threading.Thread(target=self._keep_house, name="opwire-housekeeping", daemon=True).start()
+        self._housekeeper = threading.Thread(
+            target=self._keep_house, name="opwire-housekeeping", daemon=True
+        )
+        self._housekeeper.start()
 
     def tenancy(self, name: str = OPERATOR) -> Tenancy:
         with self._lock:
@@ -87,14 +90,18 @@ class Engine:
 
     def shut_down(self) -> None:
         self._stopped.set()
+        self._housekeeper.join()
         for tenancy in self.tenancies.values():
-            tenancy.scheduler.close()
+            tenancy.scheduler.stop()
+        for tenancy in self.tenancies.values():
+            tenancy.scheduler.join()
 
     def _keep_house(self) -> None:
         allocations, idle_since = 0, float("inf")
         while not self._stopped.wait(_TICK_SECONDS):
             for tenancy in self.tenancies.values():
                 tenancy.close_expired()
+                tenancy.scheduler.replace_stuck_workers()
             if allocations != self.allocator.allocations or self.is_busy:
                 allocations, idle_since = self.allocator.allocations, time.monotonic()
             elif (

@@ -8,16 +8,18 @@ from collections.abc import Callable
 from enum import Enum, auto
 from functools import cached_property
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
 from opwire.wire import errors
 from opwire.wire.messages import NULL_SIGNATURES, Batch, Failure, Operand, Timing
+from opwire_kernels.cancellation import Flag, current_flag
 from opwire_kernels.lanes import Lane, Mark, Postponed
 from opwire_service.engine.account import Account
 from opwire_service.engine.buffers import Incident
 from opwire_service.engine.replays import Replay
-from opwire_service.engine.steps import Step, abandon
+from opwire_service.engine.steps import Step, mark_failed
 
 log = logging.getLogger("opwire")
 
@@ -28,6 +30,20 @@ _ERROR_OF_KERNEL: dict[type[Exception], type[errors.OpwireError]] = {
     np.linalg.LinAlgError: errors.LinAlgError,
     ValueError: errors.InvalidValueError,
 }
+_CANCELLED = Failure(errors.OpwireError.code, "the call that makes this tensor was cancelled")
+# Decides whether a step ended first, or was abandoned first.
+_parting = threading.Lock()
+
+
+class Abandoned(BaseException):
+    """Ends a worker whose job has gone on without it."""
+
+
+class Running(NamedTuple):
+    """An operator that is running. Its seconds are not yet in the tenant's usage."""
+
+    name: str
+    seconds: float
 
 
 class Progress(Enum):
@@ -84,7 +100,13 @@ class Job:
         self.stream = stream
         self.steps = deque(steps)
         self.on_finish = on_finish
-        self.cancelled = False
+        self.cancelled_at: float | None = None
+        # The thread that is running its first step, and since when.
+        self.thread = 0
+        self._began: float | None = None
+        self._flag = Flag()
+        # How long its steps have run.
+        self.seconds = 0.0
         self.timings: list[Timing] = []
         # By the device's own clock, if it has one.
         self.finished_at: float | None = None
@@ -126,13 +148,63 @@ class Job:
         (touched, changed), (other_touched, other_changed) = self.footprint, other.footprint
         return not (touched.isdisjoint(other_changed) and changed.isdisjoint(other_touched))
 
+    @property
+    def running(self) -> Running | None:
+        began, step = self._began, self._first_step()
+        return None if began is None or step is None else Running(step.name, perf_counter() - began)
+
+    def cancel(self, *, finish_write: bool = False) -> None:
+        """Drop the steps that have not begun, and stop the one that is running."""
+        self.cancelled_at = self.cancelled_at or perf_counter()
+        # No step starts after the line above, so this is the only one that can be running.
+        step = self._first_step()
+        if not (finish_write and step is not None and step.targets):
+            self._flag.set()
+
+    def abandon(self, patience: float, dismiss: Callable[[int, Flag], None]) -> bool:
+        """Go on without a step that has ignored its cancellation for `patience` seconds.
+
+        `dismiss` is given its thread, which raises Abandoned once the step ends.
+        """
+        with _parting:
+            began, now = self._began, perf_counter()
+            if began is None or not self._flag.is_set():
+                return False
+            if now - (self.cancelled_at or now) < patience:
+                return False
+            # The thread keeps the step, and so the memory that the kernel is still using.
+            stuck, self.steps = self.steps, deque()
+            self._began = None
+            for step in stuck:
+                _mark_cancelled(step)
+            if stuck:
+                stuck[0].pace.usage.seconds += now - began
+            dismiss(self.thread, self._flag)
+            return True
+
     def advance(self, account: Account, deadline: float, scope: Scope) -> Progress:
+        if scope is not Scope.ALL:  # so its steps are over before anyone could stop them
+            return self._advance(account, deadline, scope)
+        steps, self.thread = self.steps, threading.get_ident()
+        watching = current_flag.set(self._flag)
+        try:
+            return self._advance(account, deadline, scope)
+        finally:
+            current_flag.reset(watching)
+            with _parting:
+                self._began = None
+                if self.steps is not steps:
+                    raise Abandoned
+
+    def _advance(self, account: Account, deadline: float, scope: Scope) -> Progress:
         steps, profiled, now = self.steps, self.batch.profile, perf_counter()
-        while steps and not self.cancelled:
+        while steps and self.cancelled_at is None:
             step, completed = steps[0], False
             allowed = step.small or scope is Scope.ALL or (scope is Scope.QUICK and step.pace.quick)
             if not allowed or now > deadline:
                 return Progress.PAUSED
+            if scope is Scope.ALL:
+                self._began = now
             try:
                 for source in step.inputs:
                     if source.trouble is not None and self._inherits_failure(step):
@@ -143,23 +215,43 @@ class Job:
             except Postponed:
                 return _put_off(step, Progress.PAUSED)
             except Exception as error:
-                if isinstance(error, MemoryError) and self._starved is not step:
-                    self._starved = step
-                    return _put_off(step, Progress.STARVED)
-                self._fail(step, _failure(step.name, step.site, error))
+                if self.cancelled_at is None:
+                    if isinstance(error, MemoryError) and self._starved is not step:
+                        self._starved = step
+                        return _put_off(step, Progress.STARVED)
+                    self._fail(step, _failure(step.name, step.site, error))
+            if self.cancelled_at is not None:
+                return self._drop(steps, step, now)
             began, now, pace = now, perf_counter(), step.pace
             # A step that fails early says nothing of how long it would take.
             if not step.small and (completed or pace.quick):
                 pace.note(now - began, on_arrival=scope is Scope.QUICK)
             pace.usage.calls += 1
             pace.usage.seconds += now - began
+            self.seconds += now - began
             if profiled:
                 now = self._note_timing(step, began, now)
             # Dropping the step is what frees the buffers it was the last to use.
             steps.popleft()
             self._starved = None
+        return self._drop(steps) if steps else Progress.FINISHED
+
+    def _drop(self, steps: deque[Step], begun: Step | None = None, began: float = 0.0) -> Progress:
+        with _parting:
+            self._began = None
+            if steps is self.steps:
+                if begun is not None:
+                    begun.pace.usage.seconds += perf_counter() - began
+                for step in steps:
+                    _mark_cancelled(step)
         steps.clear()
         return Progress.FINISHED
+
+    def _first_step(self) -> Step | None:
+        try:
+            return self.steps[0]
+        except IndexError:  # a worker may take the last at any moment
+            return None
 
     def abort(self, error: Exception) -> None:
         """The device itself has failed."""
@@ -192,7 +284,12 @@ class Job:
     def _fail(self, step: Step, failure: Failure) -> None:
         self.stream.report(Incident(failure))
         # The stream raises only its first failure, and that stands for every write skipped since.
-        abandon(step, failure, self.stream.incident or Incident(failure))
+        mark_failed(step, failure, self.stream.incident or Incident(failure))
+
+
+def _mark_cancelled(step: Step) -> None:
+    for output in step.outputs:
+        output.trouble = _CANCELLED
 
 
 def _put_off(step: Step, progress: Progress) -> Progress:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from opwire import prims
+from opwire.prims.work import work_of
 from opwire.wire.calls import Call
 from opwire.wire.errors import InvalidRequestError, LimitError
 from opwire.wire.messages import MAX_SIGNATURE_BYTES, Signature
 from opwire_kernels.devices import Device
 from opwire_kernels.fusion import Fusion
 from opwire_kernels.table import Plan
-from opwire_kernels.work import work_of
 from opwire_service.engine.account import Account
 
 # Work this small finishes sooner than it could be handed to a worker.

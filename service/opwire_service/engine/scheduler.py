@@ -7,19 +7,26 @@ running too, a tenant runs one stream at a time, and the system shares the cores
 import math
 import threading
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import suppress
 from queue import SimpleQueue
 from time import perf_counter
 
 import numpy as np
 
+from opwire_kernels.cancellation import Flag
+from opwire_kernels.devices import Device
 from opwire_kernels.host import usable_cpus
 from opwire_service.engine.account import Account
-from opwire_service.engine.jobs import Job, Progress, Scope, Stream
+from opwire_service.engine.jobs import Abandoned, Job, Progress, Scope, Stream
+from opwire_service.engine.stuck_threads import exit_without_waiting, lower_priority
 
 SLICE_SECONDS = 0.001
 _MOST_WORKERS = 16
 _ALONE_SECONDS = 0.1
+# A cancelled step that is still running after this long is abandoned.
+_PATIENCE_SECONDS = 0.4
+# While a tenant has this many abandoned workers still running, it gets no more in their place.
+_MOST_ABANDONED = 16
 
 
 class Traffic:
@@ -40,23 +47,22 @@ class Traffic:
 
 
 class Scheduler:
-    def __init__(self, account: Account, traffic: Traffic) -> None:
+    def __init__(self, account: Account, traffic: Traffic, device: Device) -> None:
+        self._device = device
         self._traffic = traffic
         self._running = traffic.running
         self._turn = threading.Lock()
+        self._turn_holder = 0
         # One to spare, so that small calls get through while large ones fill the cores.
-        workers = min(usable_cpus(), _MOST_WORKERS) + 1
+        self._wanted_workers = min(usable_cpus(), _MOST_WORKERS) + 1
         self._account = account
         self._lock = threading.Lock()
         self._ready: SimpleQueue[Stream | None] = SimpleQueue()
         # In order of arrival. A job only ever waits for earlier ones, so none can deadlock.
         self.unfinished: dict[Job, None] = {}
-        self._workers = [
-            threading.Thread(target=self._work, name=f"opwire-worker-{number}", daemon=True)
-            for number in range(workers)
-        ]
-        for worker in self._workers:
-            worker.start()
+        self._workers: dict[int | None, threading.Thread] = {}
+        self._abandoned: list[threading.Thread] = []
+        self._start_workers()
 
     def enqueue(self, job: Job, after: Iterable[Job]) -> bool:
         """Queue a job behind `after`. If this returns True, the caller must call `start`."""
@@ -80,30 +86,72 @@ class Scheduler:
             if more:
                 self._ready.put(stream)
 
-    def close(self) -> None:
-        """Drop the queued work, and wait for the kernels that are running."""
-        with self._lock:
-            for job in self.unfinished:
-                job.cancelled = True
-        for _ in self._workers:
+    def replace_stuck_workers(self) -> None:
+        """Abandon the steps that have not stopped when cancelled. One thread calls this, often."""
+        for job in list(self.unfinished):
+            if job.thread in self._workers and job.abandon(_PATIENCE_SECONDS, self._dismiss):
+                self._resume(job)
+        self._abandoned = [thread for thread in self._abandoned if thread.is_alive()]
+        if len(self._abandoned) < _MOST_ABANDONED:
+            self._start_workers()
+
+    def stop(self) -> None:
+        """Cancel all work, and have the workers end."""
+        for job in list(self.unfinished):
+            job.cancel()
+        for _ in list(self._workers):
             self._ready.put(None)
-        # A kernel that ran on into the process's exit would find its BLAS buffers unmapped.
-        for worker in self._workers:
-            worker.join()
+
+    def join(self) -> None:
+        """Wait for the workers after `stop`, but not for a kernel that cannot be stopped."""
+        deadline, workers = perf_counter() + _PATIENCE_SECONDS, list(self._workers.values())
+        for worker in workers:
+            worker.join(max(deadline - perf_counter(), 0))
+        if any(thread.is_alive() for thread in (*workers, *self._abandoned)):
+            exit_without_waiting()
+
+    def _start_workers(self) -> None:
+        while len(self._workers) < self._wanted_workers:
+            worker = threading.Thread(target=self._work, name="opwire-worker", daemon=True)
+            worker.start()
+            self._workers[worker.ident] = worker
+
+    def _dismiss(self, thread: int, flag: Flag) -> None:
+        self._abandoned.append(worker := self._workers.pop(thread))
+        self._running.pop(thread, None)
+        self._end_turn(thread)
+        lower_priority(worker)
+        self._device.abandon(flag)
+
+    def _resume(self, job: Job) -> None:
+        """Have another worker take up the stream of a job whose step was abandoned."""
+        self._ready.put(job.stream)
 
     def _work(self) -> None:
-        while (stream := self._ready.get()) is not None:
-            self._running[threading.get_ident()] = self
-            while self._take_turn(stream):
-                if not self._ready.empty():
-                    self._ready.put(stream)
-                    break
-            del self._running[threading.get_ident()]
+        with suppress(Abandoned):
+            while (stream := self._ready.get()) is not None:
+                self._running[threading.get_ident()] = self
+                while self._take_turn(stream):
+                    if not self._ready.empty():
+                        self._ready.put(stream)
+                        break
+                del self._running[threading.get_ident()]
 
     def _take_turn(self, stream: Stream) -> bool:
         crowded = any(other is not self for other in list(self._running.values()))
-        with self._turn if crowded else nullcontext():
+        if not crowded or stream.jobs[0].cancelled_at is not None:
             return self._run_slice(stream, Scope.ALL)
+        self._turn.acquire()
+        thread = self._turn_holder = threading.get_ident()
+        try:
+            return self._run_slice(stream, Scope.ALL)
+        finally:
+            self._end_turn(thread)
+
+    def _end_turn(self, thread: int) -> None:
+        if self._turn_holder == thread:
+            self._turn_holder = 0
+            self._turn.release()
 
     @np.errstate(all="ignore")
     def _run_slice(self, stream: Stream, scope: Scope) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 from opwire.wire.errors import ContextLostError, InvalidRequestError, LimitError, NotFoundError
 from opwire.wire.messages import MAX_INLINE_BYTES, MAX_UNFINISHED_BATCHES, Batch, Failure, Reply
 from opwire_service.engine.account import BOOKKEEPING_BYTES
-from opwire_service.engine.context import LOST, Context
+from opwire_service.engine.context import Context
 from opwire_service.engine.jobs import Job
 from opwire_service.engine.plans import Planned
 from opwire_service.engine.programs import Program
@@ -18,6 +18,7 @@ Watcher = Callable[[Reply], None]
 _MAX_KEPT_REPLIES = 4 * MAX_UNFINISHED_BATCHES
 _TIMING_BYTES = 128
 _MAX_KEPT_BYTES = MAX_UNFINISHED_BATCHES * MAX_INLINE_BYTES
+_CANCELLED = "the call was cancelled"
 
 
 class Session:
@@ -28,6 +29,7 @@ class Session:
         self._scheduler = scheduler
         self._lock = context.lock
         self._next_number = 0
+        self._cancelled = False
         self._unfinished: dict[int, Job] = {}
         self._watchers: dict[int, list[Watcher]] = {}
         self._replies: dict[int, Reply] = {}
@@ -48,7 +50,9 @@ class Session:
         with self._lock:
             self.context.renew()
             if self.context.closed:
-                raise ContextLostError(LOST)
+                raise ContextLostError(self.context.farewell)
+            if self._cancelled:
+                raise ContextLostError(_CANCELLED)
             if batch.number < self._next_number:
                 return
             for number in batch.acknowledge:
@@ -85,6 +89,13 @@ class Session:
             if watcher in (watchers := self._watchers.get(number, [])):
                 watchers.remove(watcher)
 
+    def cancel(self) -> None:
+        """Stop this session's work, and refuse more. A write that has begun is finished."""
+        with self._lock:
+            self._cancelled = True
+            for job in self._unfinished.values():
+                job.cancel(finish_write=True)
+
     def close(self) -> None:
         """Let go of the replies of a session that leaves its context open."""
         with self._lock:
@@ -114,8 +125,9 @@ class Session:
         with self._lock:
             self.context.account.charge(0, -queued)
             error = self.context.retire(job)
-            if job.cancelled:
-                error = Failure(ContextLostError.code, LOST)
+            if job.cancelled_at is not None:
+                reason = self.context.farewell if self.context.closed else _CANCELLED
+                error = Failure(ContextLostError.code, reason)
             failed = job.stream.incident is not None
             data = [] if error else data
             finished_at = job.finished_at or time.perf_counter()

@@ -54,7 +54,7 @@ class _Base:
         return sum(block_size(output.layout.nbytes) for output in self.outputs)
 
 
-def abandon(step: Step, failure: Failure, incident: Incident) -> None:
+def mark_failed(step: Step, failure: Failure, incident: Incident) -> None:
     """Leave the marks of a step that failed, or whose input did."""
     if isinstance(step, Fused):
         step.salvage(failure, incident)

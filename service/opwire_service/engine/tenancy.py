@@ -2,7 +2,9 @@
 
 import logging
 import threading
+from collections import OrderedDict
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from opwire.wire.errors import ContextLostError, LimitError
 from opwire_kernels.devices import Device
@@ -20,6 +22,8 @@ log = logging.getLogger("opwire")
 
 # The name of whoever holds the server's own token.
 OPERATOR = "operator"
+_MOST_FAREWELLS = 1024
+_REVOKED = "the context is gone: its tenant's token was revoked"
 
 
 class Limits(NamedTuple):
@@ -42,13 +46,15 @@ class Tenancy:
         self.name = name
         self.account = Account(pool)
         self.plans = Plans(device, self.account, settings.work_limit)
-        self.scheduler = (
-            LaneScheduler(self.account, traffic, device)
-            if device.has_lanes
-            else Scheduler(self.account, traffic)
-        )
+        scheduler = LaneScheduler if device.has_lanes else Scheduler
+        self.scheduler = scheduler(self.account, traffic, device)
         self.weights = Weights(settings.state_dir / "published" / name, self.account)
         self.sessions: dict[str, Session] = {}
+        # Those of `sessions`, and those that last for one call by name.
+        self._contexts: WeakValueDictionary[str, Context] = WeakValueDictionary()
+        # Why contexts were closed, where their clients would not know.
+        self._farewells: OrderedDict[str, str] = OrderedDict()
+        self._revoked = False
         # Requests that are being served on threads: calls by name, publishing and planning.
         self.errands = 0
         self._settings = settings
@@ -56,14 +62,22 @@ class Tenancy:
         self.allow(Limits())
 
     def allow(self, limits: Limits) -> None:
-        self.limits = limits
+        self.limits, self._revoked = limits, False
         self.account.set_quota(limits.quota)
         self.weights.disk_quota = limits.disk_quota or int(self._settings.disk_quota)
 
     def new_session(self, context: Context | None = None) -> Session:
         """A session that no lease applies to, on `context` or on a context of its own."""
-        context = context or Context(self.account, self.scheduler, self.plans, self._settings.lease)
+        if context is None:
+            context = Context(self.account, self.scheduler, self.plans, self._settings.lease)
+            self._contexts[context.id] = context
+            if self._revoked:  # while the request was on its way here
+                context.close(_REVOKED)
         return Session(context, self.scheduler)
+
+    def contexts(self) -> list[Context]:
+        """All that are open, with those of calls by name."""
+        return [x for ref in self._contexts.valuerefs() if (x := ref()) and not x.closed]
 
     def open(self, lease: float | None = None, id_suffix: str = "") -> Session:
         """A session that the tenant reaches by its context's id, until its lease runs out."""
@@ -83,21 +97,31 @@ class Tenancy:
     def find(self, context_id: str) -> Session:
         session = self.sessions.get(context_id)
         if session is None:
-            raise ContextLostError(LOST)
+            raise ContextLostError(self._farewells.get(context_id, LOST))
         session.context.renew()
         return session
 
-    def close(self, context_id: str, reason: str = "asked") -> None:
-        if session := self.sessions.pop(context_id, None):
-            session.context.close()
-            facts = {"tenant": self.name, "context": session.context.label, "reason": reason}
+    def close(self, context_id: str, reason: str = "asked", farewell: str = LOST) -> None:
+        """Stop a context's work and free its tensors. The log gets `reason`."""
+        session = self.sessions.pop(context_id, None)
+        if context := session.context if session else self._contexts.get(context_id):
+            if farewell != LOST:
+                self._farewells[context_id] = farewell
+                if len(self._farewells) > _MOST_FAREWELLS:
+                    self._farewells.popitem(last=False)
+            context.close(farewell)
+            facts = {"tenant": self.name, "context": context.label, "reason": reason}
             log.info("context closed", extra=facts)
 
     def close_all(self, reason: str) -> None:
-        for context_id in list(self.sessions):
-            self.close(context_id, reason)
+        """The tenant's token is revoked. New contexts are closed at once, until `allow`."""
+        self._revoked = True
+        for context in self.contexts():
+            self.close(context.id, reason, _REVOKED)
 
     def close_expired(self) -> None:
         for context_id, session in list(self.sessions.items()):
             if session.context.expired:
                 self.close(context_id, "lease ran out")
+            elif (owner := session.context.owner) is not None and owner.has_ended:
+                self.close(context_id, "client process ended")
