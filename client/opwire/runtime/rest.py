@@ -24,6 +24,7 @@ from opwire.wire.errors import (
     error_from,
 )
 from opwire.wire.messages import DEFAULT_PORT, MSGPACK, ContextInfo, ErrorBody
+from opwire.wire.processes import own_process
 
 Answer = TypeVar("Answer")
 
@@ -120,7 +121,9 @@ class Rest:
         deadline = time.monotonic() + _SETTLING_SECONDS
         while True:
             try:
-                return self.call("POST", "/v1/contexts", ContextInfo, content=opening)
+                return self.call(
+                    "POST", "/v1/contexts", ContextInfo, content=opening, headers=own_process()
+                )
             except ServerUnreachableError as error:
                 if not error.may_pass or time.monotonic() > deadline:
                     raise

@@ -162,6 +162,8 @@ class Reply(Struct, omit_defaults=True):
     failed: bool = False
     refused: bool = False
     timings: list[Timing] = []
+    # How long its steps ran.
+    seconds: float = 0.0
 
 
 class Replies(Struct):
