@@ -45,15 +45,15 @@ def entries(dtype=torch.float32):
     }
 
 
-def _moved(x):
+def moved(x):
     """`x` on the device, over a copy of its whole storage, so with the same strides and offset."""
     if isinstance(x, torch.Tensor):
         if x.layout is not torch.strided:
             return x.to("npu")
         count = x.untyped_storage().nbytes() // x.itemsize
         whole = x.detach().as_strided((count,), (1,), 0).to("npu")
-        moved = whole.as_strided(x.shape, x.stride(), x.storage_offset())
-        return moved.detach().requires_grad_(x.requires_grad)
+        view = whole.as_strided(x.shape, x.stride(), x.storage_offset())
+        return view.detach().requires_grad_(x.requires_grad)
     return "npu" if isinstance(x, str | torch.device) and str(x) == "cpu" else x
 
 
@@ -69,20 +69,21 @@ def _up_to_signs(name, result):
     return result
 
 
-def _results(op, arguments, gradients):
+def results(op, arguments, gradients):
     x, args, kwargs = arguments
     result = _up_to_signs(op.name, op(x, *args, **kwargs))
     if not gradients:
         return result
     inputs = [t for t in tree_leaves(arguments) if torch.is_tensor(t) and t.requires_grad]
     outputs = [t for t in tree_leaves(result) if torch.is_tensor(t) and t.requires_grad]
-    weights = [torch.arange(t.numel()).cos().view(t.shape).to(t) for t in outputs]
+    # Every dtype holds these exactly.
+    weights = [torch.arange(t.numel()).cos().bfloat16().view(t.shape).to(t) for t in outputs]
     if not inputs or not outputs:
         return []
     return torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)
 
 
-def _on_cpu(result):
+def on_cpu(result):
     return [x.detach().cpu() if torch.is_tensor(x) else x for x in tree_leaves(result)]
 
 
@@ -96,16 +97,16 @@ def _difference(actual, expected, dtype):
     return None
 
 
-def _converted(tree, old, new):
+def converted(tree, old, new):
     return tree_map(lambda x: x.to(new) if torch.is_tensor(x) and x.dtype is old else x, tree)
 
 
 def _matches_float64(op, sample, gradients, actual, dtype):
     """Whether it is the CPU that is off, by its own rounding."""
-    arguments = _converted((sample.input, sample.args, sample.kwargs), dtype, torch.float64)
+    arguments = converted((sample.input, sample.args, sample.kwargs), dtype, torch.float64)
     with contextlib.suppress(RuntimeError):
-        exact = _on_cpu(_results(op, arguments, gradients))
-        return not _difference(actual, _converted(exact, torch.float64, dtype), dtype)
+        exact = on_cpu(results(op, arguments, gradients))
+        return not _difference(actual, converted(exact, torch.float64, dtype), dtype)
     return False
 
 
@@ -113,22 +114,22 @@ def check(op, dtype=torch.float32, gradients=False, most=None):
     """The entry's verdict and the reason for it, or None if it draws random numbers."""
     verdict = PASSES, ""
     samples = list(op.sample_inputs("cpu", dtype, requires_grad=gradients))[:most]
-    if _draws(op, samples):
+    if draws(op, samples):
         return None
     for sample in samples:
         arguments = sample.input, sample.args, sample.kwargs
         try:
-            moved = tree_map(_moved, arguments)
+            on_device = tree_map(moved, arguments)
         except NotImplementedError as error:
             return RAISES, str(error)
         if op.name == "tensor_split":  # PyTorch wants these on the CPU
-            moved = moved[0], sample.args, sample.kwargs
+            on_device = on_device[0], sample.args, sample.kwargs
         try:
-            expected = _on_cpu(_results(op, arguments, gradients))
+            expected = on_cpu(results(op, arguments, gradients))
         except (RuntimeError, AssertionError):
             continue
         try:
-            actual = _on_cpu(_results(op, moved, gradients))
+            actual = on_cpu(results(op, on_device, gradients))
             opwire.synchronize()
         except Exception as error:
             verdict = RAISES, f"{type(error).__name__}: {error}"
@@ -153,7 +154,7 @@ class _Watch(TorchDispatchMode):
         return result
 
 
-def _draws(op, samples):
+def draws(op, samples):
     watch = _Watch()
     for sample in samples:
         with watch, contextlib.suppress(RuntimeError, AssertionError):
