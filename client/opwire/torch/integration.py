@@ -5,7 +5,7 @@ import torch
 from opwire import torch_npu
 from opwire.launch.aliases import alias
 from opwire.runtime.sites import pass_over
-from opwire.torch import adam, custom_operators, facilities, npu, optim, storages
+from opwire.torch import adam, custom_operators, facilities, generic_streams, npu, optim, storages
 from opwire.torch.compiling import backend
 
 # Programs compare this with PyTorch's, whose releases the vendor's follow.
@@ -16,6 +16,7 @@ def register() -> None:
     pass_over(torch.__path__[0])
     storages.register()
     facilities.register()
+    generic_streams.register()
     adam.register()
     backend.register()
     custom_operators.register()

@@ -4,8 +4,6 @@ import contextlib
 import contextvars
 from typing import Any, Self
 
-import torch
-
 from opwire.runtime import streams
 from opwire.runtime.context import choose_stream, leave_stream
 from opwire.runtime.current import current_context
@@ -76,9 +74,8 @@ class Stream:
     def wait_event(self, event: "Event") -> None:
         event.wait(self)
 
-    def wait_stream(self, stream: "Stream | torch.Stream") -> None:
-        if not isinstance(stream, torch.Stream):  # which never holds any work
-            self._stream.wait_stream(stream._stream)
+    def wait_stream(self, stream: "Stream") -> None:
+        self._stream.wait_stream(stream._stream)
 
     def is_capturing(self) -> bool:
         return False
