@@ -98,7 +98,12 @@ def _difference(actual, expected, dtype):
 
 
 def converted(tree, old, new):
-    return tree_map(lambda x: x.to(new) if torch.is_tensor(x) and x.dtype is old else x, tree)
+    def convert(x):
+        if torch.is_tensor(x):
+            return x.to(new) if x.dtype is old else x
+        return new if x is old else x
+
+    return tree_map(convert, tree)
 
 
 def _matches_float64(op, sample, gradients, actual, dtype):

@@ -1,6 +1,6 @@
 """Measures the rounding error of 16-bit operators on the device and on the CPU, against float64.
 
-    python -m tests.torch_device.rounding [--dtype NAME] [--samples COUNT] [NAME ...]
+    python -m tests.torch_device.rounding [--dtype NAME] [--samples COUNT] [--scale X] [NAME ...]
 
 It lists each entry of PyTorch's OpInfo database whose values or gradients are further off here.
 """
@@ -14,14 +14,24 @@ from torch.utils._pytree import tree_map
 from tests.torch_device import opinfo
 from tests.torch_device.accuracy import error, is_as_accurate
 
+# Sixteen bits make many equal values, among which these may name another position.
+PICK_AMONG_EQUALS = {"argsort", "kthvalue", "mode", "msort", "sort", "topk"}
 
-def errors(op, dtype, gradients, most):
+
+def _scaled(x, dtype, scale):
+    if scale == 1 or not torch.is_tensor(x) or x.dtype is not dtype:
+        return x
+    return (x.detach() * scale).requires_grad_(x.requires_grad)
+
+
+def errors(op, dtype, gradients, most, scale=1):
     """The total errors of the device and the CPU, over the samples that both take."""
     totals = torch.zeros(2, dtype=torch.float64)
     samples = list(op.sample_inputs("cpu", dtype, requires_grad=gradients))
     samples = samples[:: len(samples) // most + 1]
     for sample in [] if opinfo.draws(op, samples) else samples:
         arguments = sample.input, sample.args, sample.kwargs
+        arguments = tree_map(lambda x: _scaled(x, dtype, scale), arguments)
         try:
             exact, *rounded = [
                 opinfo.on_cpu(opinfo.results(op, given, gradients))
@@ -48,14 +58,15 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--dtype", default="bfloat16", type=lambda name: getattr(torch, name))
     parser.add_argument("--samples", default=8, type=int)
+    parser.add_argument("--scale", default=1, type=float, help="a factor for every input")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     checked = worse = 0
     for name, op in opinfo.entries(options.dtype).items():
-        if name not in (options.names or [name]):
+        if name not in (options.names or [name]) or name in PICK_AMONG_EQUALS:
             continue
         for gradients in (False, True)[: 1 + op.supports_autograd]:
-            ours, theirs = errors(op, options.dtype, gradients, options.samples)
+            ours, theirs = errors(op, options.dtype, gradients, options.samples, options.scale)
             checked += 1
             if not is_as_accurate(ours, theirs):
                 worse += 1

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from opwire.torch.aten.gradients import PLAIN_TYPES
 from opwire.torch.aten.optimizers import adam
 from opwire.torch.aten.table import call_lowering
 from opwire.torch.device import NAME
+from opwire.torch.tensors import PLAIN_TYPES, write_lock
 
 _module: Any = importlib.import_module("torch.optim.adam")
 _usual_step = _module._multi_tensor_adam
@@ -35,7 +35,9 @@ def _step(*lists: list[torch.Tensor], **options: Any) -> None:
     torch._foreach_add_(steps, 1)
     chosen = {name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize")}
     chosen["decoupled"] = options["decoupled_weight_decay"]
-    call_lowering(adam, (*lists[:-1], torch.stack(steps).to(NAME)), chosen)
+    counts = torch.stack(steps).to(NAME)
+    with write_lock(parameters[0]):
+        call_lowering(adam, (*lists[:-1], counts), chosen)
     torch.autograd.graph.increment_version([*parameters, *means, *squares])
 
 

@@ -6,9 +6,11 @@ A storage from `torch.empty` gets its buffer at first use, so that it can adopt 
 
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from opwire import prims
@@ -20,6 +22,7 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, dense, memory_order, strided
 from opwire.runtime.buffers import Buffer
+from opwire.runtime.current import current_context
 from opwire.torch.device import NAME
 from opwire.wire.pieces import Array
 
@@ -27,6 +30,7 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
     dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()
 }
 _OPWIRE_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 # The CPU's kernels for views touch no element, so they serve this device too.
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -41,6 +45,18 @@ class _Addresses:
 
     next = 2**56
     lock = threading.RLock()
+
+
+class _Exported:
+    """A DLPack capsule as NumPy takes it. `Tensor.__dlpack__` would cost four times as long."""
+
+    __slots__ = ("capsule",)
+
+    def __init__(self, capsule: Any) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.capsule
 
 
 def dtype_of(dtype: torch.dtype | None) -> DType:
@@ -125,9 +141,16 @@ def write(target: torch.Tensor, source: Tensor) -> None:
         if storage.nbytes() == layout.nbytes and not layout.overlaps_itself():
             if source.layout is not layout or not is_whole(source):
                 source = bind(prims.copy, source, order=memory_order(layout))
-            storage.opwire_buffer = source.buffer
-            return
+            if _settled(storage, source.buffer) is source.buffer:
+                return
     copy_into([_stored(target)], [source])
+
+
+def write_lock(target: torch.Tensor) -> AbstractContextManager[object]:
+    """`writing`, for a tensor that may have no buffer yet."""
+    buffer = getattr(target.untyped_storage(), "opwire_buffer", None)
+    context = None if buffer is None else buffer.context
+    return (current_context() if context is None else context).batcher.write_lock
 
 
 def is_whole(x: Tensor) -> bool:
@@ -139,10 +162,15 @@ def is_whole(x: Tensor) -> bool:
 
 
 def host_array(x: torch.Tensor) -> Array:
-    """The values of a CPU tensor, without a copy."""
-    if x.dtype is torch.bfloat16:
-        return x.detach().resolve_neg().view(torch.int16).numpy().view(dtypes.bfloat16)
-    return x.numpy(force=True)
+    """The values of a CPU tensor, to be read at once.
+
+    `Tensor.numpy` would leave the storage unresizable for good, so that is used only on a copy.
+    """
+    if dtype_of(x.dtype) is dtypes.bfloat16:
+        return host_array(x.detach().resolve_neg().view(torch.int16)).view(dtypes.bfloat16)
+    if type(x) not in PLAIN_TYPES or x.is_conj() or x.is_neg() or x._is_zerotensor():
+        return x.detach().clone().numpy(force=True)
+    return np.from_dlpack(_Exported(torch._C._to_dlpack(x)))
 
 
 def host_tensor(array: Array) -> torch.Tensor:
@@ -161,11 +189,19 @@ def _storage_of(x: torch.Tensor) -> Any:
     return storage
 
 
+def _settled(storage: Any, offered: Buffer) -> Buffer:
+    """The storage's buffer: the one offered, unless another thread has just given it one."""
+    with _Addresses.lock:
+        if storage.opwire_buffer is None:
+            storage.opwire_buffer = offered
+        return storage.opwire_buffer  # type: ignore[no-any-return]
+
+
 def _stored(x: torch.Tensor) -> Tensor:
     buffer = getattr(x.untyped_storage(), "opwire_buffer", None)
     if buffer is None:
         storage = _storage_of(x)
-        buffer = storage.opwire_buffer = zeros(storage.nbytes(), dtype=dtypes.uint8).buffer
+        buffer = _settled(storage, zeros(storage.nbytes(), dtype=dtypes.uint8).buffer)
     layout = layout_of(x.dtype, x.shape, x.stride())
     offset: Any = x.storage_offset() if layout.size else 0
     # The server would refuse the whole batch, which ends the context.

@@ -1,5 +1,6 @@
 """The activations that models use most, and their derivatives."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,8 @@ from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive, require_dtype
-from opwire.torch.aten.operands import pointwise, widened
+from opwire.torch.aten.memory import filler
+from opwire.torch.aten.operands import held, is_exact_in, pointwise, widened
 from opwire.torch.aten.table import lowering
 from opwire.transforms.forward import JVP_RULES
 
@@ -26,9 +28,24 @@ def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return pointwise(_gelu_primitive(approximate), x)
 
 
+def _comparable(x: Tensor, bound: float) -> Tensor:
+    """`x` in a dtype that does not round the bound to 16 bits."""
+    return widened(x) if x.dtype in dtypes.HALF and not is_exact_in(x.dtype, bound) else x
+
+
+def _is_below(x: Tensor, threshold: float) -> Tensor:
+    threshold = threshold if x.dtype in dtypes.INEXACT else held(threshold, x.dtype)
+    return pointwise(prims.less_equal, _comparable(x, threshold), threshold)
+
+
+@lowering("threshold", direct=True)
+def _threshold(x: Tensor, threshold: float, value: float) -> Tensor:
+    return xp.where(_is_below(x, threshold), filler(value, x.dtype), x)
+
+
 @lowering("threshold_backward", direct=True)
 def _threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
-    return xp.where(pointwise(prims.less_equal, x, threshold), 0, grad)
+    return xp.where(_is_below(x, threshold), 0, grad)
 
 
 @lowering("leaky_relu", direct=True)
@@ -38,7 +55,7 @@ def _leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
 
 def _times_slope(primitive: Primitive, grad: Tensor, x: Tensor) -> Any:
     """For a primitive whose rule needs no result, so that it is not computed a second time."""
-    return JVP_RULES[primitive]([grad], x, out=None)
+    return cast(JVP_RULES[primitive]([widened(grad)], widened(x), out=None), grad.dtype)
 
 
 @lowering("gelu_backward", direct=True)
@@ -47,6 +64,7 @@ def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Any
 
 
 lowering("silu_backward", direct=True)(partial(_times_slope, prims.silu))
+lowering("mish_backward", direct=True)(partial(_times_slope, prims.mish))
 
 
 def _chained(grad: Tensor, slope: Tensor) -> Tensor:
@@ -67,9 +85,18 @@ def _sigmoid_backward(grad: Tensor, y: Tensor) -> Tensor:
 @lowering("softshrink")
 def _softshrink(x: Tensor, bound: float = 0.5) -> Tensor:
     require_dtype("input", x.layout.spec, dtypes.FLOATING)
-    return x - xp.clip(x, -bound, bound)
+    wide = _comparable(x, bound)
+    return cast(wide - xp.clip(wide, -bound, bound), x.dtype)
 
 
 @lowering("hardshrink_backward softshrink_backward")
 def _shrink_backward(grad: Tensor, x: Tensor, bound: float) -> Tensor:
     return xp.where(abs(x) <= bound, 0, grad)
+
+
+@lowering("logit_backward")
+def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor:
+    low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+    wide = widened(x)
+    slopes = widened(grad) / (wide * (1 - wide))
+    return cast(xp.where((wide < low) | (wide > 1 - low), outside, slopes), grad.dtype)

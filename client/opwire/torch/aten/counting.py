@@ -7,7 +7,7 @@ import opwire.array_api as xp
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch.aten.operands import axis_of
+from opwire.torch.aten.operands import axis_of, widened
 from opwire.torch.aten.table import lowering
 
 
@@ -84,7 +84,11 @@ def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tenso
         low, high = low - 1, high + 1
     if bins < 1 or not -math.inf < low < high < math.inf:
         raise ValueError(f"got {bins} bins from {low} to {high}; expected some, in a finite range")
-    values = x.reshape(-1)
+    values = (
+        widened(x).reshape(-1)
+        if x.dtype in dtypes.FLOATING
+        else cast(x, dtypes.float64).reshape(-1)
+    )
     places = xp.minimum(cast((values - low) * bins / (high - low), dtypes.int64), bins - 1)
     places = xp.where((values >= low) & (values <= high), places, bins)
     return cast(xp.bincount(places, minlength=bins)[:bins], x.dtype)

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch.utils._pytree import tree_map_only
 
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
 from opwire.torch.aten.memory import resize
-from opwire.torch.aten.schemas import functional_form, in_place_form, out_names
+from opwire.torch.aten.schemas import first_written, functional_form, in_place_form, out_names
 from opwire.torch.aten.table import (
     BORROWED,
     DIRECT,
@@ -21,17 +23,20 @@ from opwire.torch.aten.table import (
     LOWERINGS,
     Function,
     Operator,
+    aten,
     call_lowering,
     raised,
 )
 from opwire.torch.device import NAME
 from opwire.torch.frames import never_compiled
-from opwire.torch.tensors import TORCH_DTYPES, dtype_of, to_opwire, write
+from opwire.torch.tensors import TORCH_DTYPES, dtype_of, to_opwire, write, write_lock
 from opwire.wire.errors import OpwireError
 
 _KEY = "PrivateUse1"
 # A decomposition may call its own operator on simpler arguments, but not this many times over.
 _MAX_NESTING = 6
+# These fill an output of any shape that has the right number of elements.
+_SEQUENCES = frozenset(("arange", "range", "linspace", "logspace"))
 
 # Registrations last as long as these do.
 _libraries: list[torch.library.Library] = []
@@ -51,7 +56,8 @@ def install() -> None:
     _libraries.extend((library, everything))
     direct = [op for op in LOWERINGS if op in DIRECT or not _checks_then_calls_out(op)]
     in_place = filter(None, map(in_place_form, DIRECT))
-    for op in {*KERNELS, *direct, *in_place}:
+    # PyTorch would compose `addr.out` of steps that each round.
+    for op in {*KERNELS, *direct, *in_place, aten.addr.out}:
         library.impl(op, KERNELS[op] if op in BORROWED else _implementation(op), _KEY)
     for (op, key), function in LAYERED.items():
         library.impl(op, _as_kernel(op, function), key)
@@ -77,9 +83,17 @@ def _implementation(op: Operator) -> Function:
 
 
 def _as_kernel(op: Operator, function: Function, *, lowers: bool = False) -> Function:
+    # A copy never reads its target, and its transfer should not hold up other threads' writes.
+    written = None if op is aten.copy_.default else first_written(op)
+
     @never_compiled
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
+            if written is not None:
+                with _lock_of(args[written] if type(written) is int else kwargs[written]):
+                    if lowers:
+                        return raised(call_lowering(function, args, kwargs))
+                    return function(*args, **kwargs)
             if lowers:
                 return raised(call_lowering(function, args, kwargs))
             return function(*args, **kwargs)
@@ -90,6 +104,13 @@ def _as_kernel(op: Operator, function: Function, *, lowers: bool = False) -> Fun
             raise RuntimeError(f"{op}: {error}") from error
 
     return run
+
+
+def _lock_of(target: Any) -> AbstractContextManager[object]:
+    """Held from reading a target to writing it, or another thread's write could be lost."""
+    if type(target) is list:
+        target = target[0] if target else None
+    return nullcontext() if target is None else write_lock(target)
 
 
 def _derived(op: Operator) -> Function:
@@ -142,6 +163,10 @@ def _into_out(op: Operator, values: Function, /, *args: Any, **kwargs: Any) -> A
     for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
         if result is None:
             continue
+        if op._opname in _SEQUENCES and target.numel() == result.size:
+            result = result.reshape(tuple(target.shape))  # noqa: PLW2901
+        if op._opname in ("all", "any") and target.dtype is torch.bool:
+            result = cast(result, dtypes.bool_)  # noqa: PLW2901  (those of uint8 are uint8)
         if target.shape != result.shape:
             if target.numel():
                 warnings.warn(

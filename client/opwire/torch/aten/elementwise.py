@@ -13,14 +13,18 @@ from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive, require_dtype
+from opwire.prims.dtypes import DType
 from opwire.prims.layout import Spec
 from opwire.torch.aten.memory import filler
 from opwire.torch.aten.operands import (
     Operand,
     common_dtype,
+    held,
+    is_exact_in,
     number,
     pointwise,
     promoted,
+    range_of,
     widened,
 )
 from opwire.torch.aten.table import kernel, lowering
@@ -52,7 +56,6 @@ for _names, _primitive in {
     "logaddexp": prims.logaddexp,
     "nextafter": prims.nextafter,
     "complex": prims.make_complex,
-    "floor_divide": prims.floor_divide,
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": prims.remainder,
     "bitwise_not": prims.bitwise_invert,
     "bitwise_and.Tensor": prims.bitwise_and,
@@ -84,7 +87,7 @@ def _scaling(primitive: Primitive, x: Operand, y: Operand, inexact: bool = False
     if type(x) is Tensor and x.layout.dtype is dtypes.float32 and x.layout.shape:
         return pointwise(primitive, x, y)
     dtype = common_dtype(x, y, inexact=inexact)
-    if dtype in dtypes.HALF and not all(isinstance(z, Tensor) and z.dtype is dtype for z in (x, y)):
+    if dtype in dtypes.HALF and not (is_exact_in(dtype, x) and is_exact_in(dtype, y)):
         wide = (number(z, dtypes.float32) for z in (x, y))
         return number(pointwise(primitive, *wide), dtype)
     return pointwise(primitive, x, y, inexact=inexact)
@@ -115,16 +118,24 @@ def _rsub(x: Operand, y: Operand, alpha: Any = 1) -> Tensor:
     return _combined(prims.subtract, y, x, alpha)
 
 
+lowering("floor_divide", direct=True)(partial(_scaling, prims.floor_divide))
+
+
 @lowering("div.Tensor div.Scalar div.Tensor_mode", direct=True)
 def _divide(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return _scaling(prims.divide, x, y, inexact=True)
     if rounding_mode == "floor":
-        return pointwise(prims.floor_divide, x, y)
+        return _scaling(prims.floor_divide, x, y)
     if rounding_mode != "trunc":
         raise ValueError(f"rounding_mode is {rounding_mode!r}; expected None, 'trunc' or 'floor'")
-    x, y = promoted(x, y)
-    return xp.trunc(x / y) if x.dtype in dtypes.INEXACT else (x - _fmod(x, y)) // y
+    dtype = common_dtype(x, y)
+    if dtype not in dtypes.INEXACT:
+        x, y = promoted(x, y)
+        return (x - _fmod(x, y)) // y
+    # A 16-bit quotient could round up to the next integer.
+    x, y = (number(z, dtypes.accumulator(dtype)) for z in (x, y))
+    return number(xp.trunc(pointwise(prims.divide, x, y)), dtype)
 
 
 @lowering("fmod.Tensor")
@@ -148,6 +159,7 @@ def _power(x: Operand, y: Operand) -> Tensor:
     x = number(x, dtype)
     if dtype in dtypes.INTEGRAL and y.real < 0:
         raise ValueError("Integers to negative integer powers are not allowed.")
+    y = held(y, dtype) if dtype in dtypes.INTEGRAL else y
     if y == 3 and dtype not in dtypes.HALF:
         return pointwise(prims.multiply, pointwise(prims.square, x), x)
     special = {2: prims.square, 0.5: prims.sqrt, -0.5: prims.rsqrt, -1: prims.reciprocal}
@@ -173,7 +185,7 @@ def _addcdiv(x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
 @lowering("lerp.Scalar lerp.Tensor", direct=True)
 def _lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
     dtype = common_dtype(start, end, weight)
-    start, end = widened(start), widened(end)
+    start, end = (number(x, dtypes.accumulator(dtype)) for x in (start, end))
     gap = pointwise(prims.subtract, end, start)
     # Going from the nearer end makes weights of 0 and 1 exact.
     if isinstance(weight, Tensor):
@@ -204,17 +216,34 @@ def _clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) -
     if not bounds:
         raise ValueError("min and max are both None; expected at least one")
     x = number(x, common_dtype(x, *bounds))
+    if x.dtype in dtypes.INTEGRAL:
+        low, high = _integer_bounds(low, high, x.dtype)
     x = x if low is None else pointwise(prims.maximum, x, low)
     return x if high is None else pointwise(prims.minimum, x, high)
 
 
-lowering("clamp_min clamp_min.Tensor", direct=True)(partial(pointwise, prims.maximum))
-lowering("clamp_max clamp_max.Tensor", direct=True)(partial(pointwise, prims.minimum))
+def _integer_bounds(low: Any, high: Any, dtype: DType) -> tuple[Any, Any]:
+    """A bound that no element can pass does nothing. One that all pass has no result that fits."""
+    least, most = range_of(dtype)
+
+    def fitted(bound: Any, loose: Any) -> Any:
+        if isinstance(bound, Tensor):  # of shape (), if it has a wider dtype
+            wider = dtypes.promote_types(bound.dtype, dtype)
+            return bound if wider is dtype else xp.clip(cast(bound, wider), least, most)
+        if bound is not None and not least <= (bound := loose(bound)) <= most:
+            raise OverflowError(f"the bound {bound} cannot be converted to type {dtype}")
+        return bound
+
+    return fitted(low, partial(max, least)), fitted(high, partial(min, most))
+
+
+lowering("clamp_min clamp_min.Tensor", direct=True)(_clamp)
+lowering("clamp_max clamp_max.Tensor", direct=True)(lambda x, high: _clamp(x, None, high))
 
 
 @lowering("hardtanh", direct=True)
 def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
-    return _clamp(x, number(low, x.dtype), number(high, x.dtype))
+    return _clamp(x, low, high) if x.dtype in dtypes.INEXACT else _clamp(x, int(low), int(high))
 
 
 @lowering("fmax")

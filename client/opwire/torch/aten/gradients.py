@@ -9,13 +9,12 @@ from torch.autograd import forward_ad
 
 from opwire.array_api.tensor import Tensor
 from opwire.torch.aten.table import Function, call_lowering, composite, operators, raised
+from opwire.torch.tensors import PLAIN_TYPES
 from opwire.transforms import vjp
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 # From the gradients of a step's results, and the tensors that it saved, to those of its inputs.
 Pull: TypeAlias = Callable[[Tensors, Tensors], Tensors]
-
-PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 class _Step(torch.autograd.Function):

@@ -10,14 +10,14 @@ import torch
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import DEFAULT_DTYPES, cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import broadcast_shapes, require_dtype, require_rank, require_same_dtype
 from opwire.prims.indexing import ScatterMode
 from opwire.prims.layout import Shape
 from opwire.torch.aten.memory import filler, uploaded
-from opwire.torch.aten.operands import Operand, axes_of, axis_of, lanes, widened
+from opwire.torch.aten.operands import Operand, axes_of, axis_of, lanes, pointwise, widened
 from opwire.torch.aten.table import kernel, lowering, raised
 from opwire.torch.tensors import TORCH_DTYPES, dtype_of, to_opwire, write
 
@@ -27,6 +27,8 @@ _MODES: dict[str, ScatterMode] = {
 }  # fmt: skip
 # Among PyTorch's numbers for a loss's reduction.
 _MEAN = 1
+# Among this many elements, PyTorch's `isin` compares a number without rounding it to their dtype.
+_LEAST_SORTED = 10
 
 
 def checked(index: Tensor, count: int) -> Tensor:
@@ -199,6 +201,11 @@ def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
+    if reduce == "mean" and x.dtype in dtypes.HALF and source.dtype is x.dtype:
+        wide = _scatter_reduce(
+            widened(x), dim, index, widened(source), reduce, include_self=include_self
+        )
+        return cast(wide, x.dtype)
     if not include_self:
         # Any one of a place's updates is a neutral start for its extreme.
         x = _scatter(x, dim, index, {"sum": 0, "mean": 0, "prod": 1}.get(reduce, source))
@@ -206,8 +213,10 @@ def _scatter_reduce(
     if reduce != "mean":
         return result
     counts = xp.full(x.shape, int(include_self), device=x.device)
-    counts = cast(xp.maximum(_scatter(counts, dim, index, 1, reduce="sum"), 1), x.dtype)
-    return result / counts if x.dtype in dtypes.INEXACT else result // counts
+    counts = xp.maximum(_scatter(counts, dim, index, 1, reduce="sum"), 1)
+    if x.dtype in dtypes.INEXACT:
+        return result / cast(counts, x.dtype)
+    return cast(result // counts, x.dtype)
 
 
 @lowering("index_reduce")
@@ -225,8 +234,11 @@ def _into_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, mode: Scatt
 
 @lowering("index_add")
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
-    scaled = source if alpha == 1 else source * filler(alpha, source.dtype)
-    return _into_slices(x, dim, index, scaled, "add")
+    if alpha == 1:
+        return _into_slices(x, dim, index, source, "add")
+    require_same_dtype(input=x.layout.spec, source=source.layout.spec)
+    scaled = widened(source) * filler(alpha, dtypes.accumulator(source.dtype))
+    return cast(_into_slices(widened(x), dim, index, scaled, "add"), x.dtype)
 
 
 @lowering("index_copy")
@@ -334,3 +346,12 @@ def _triu(x: Tensor, diagonal: int = 0) -> Tensor:
 @lowering("isin.Tensor_Tensor")
 def _isin(x: Tensor, among: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     return xp.isin(x, among, invert=invert)
+
+
+@lowering("isin.Scalar_Tensor")
+def _is_among(value: Any, among: Tensor, *, invert: bool = False, **_: Any) -> Tensor:
+    if among.size >= _LEAST_SORTED:
+        both = (TORCH_DTYPES[dtype] for dtype in (among.dtype, DEFAULT_DTYPES[type(value)]))
+        among = cast(among, dtype_of(torch.promote_types(*both)))
+    found = xp.any(pointwise(prims.equal, among, value))
+    return ~found if invert else found

@@ -42,8 +42,12 @@ def _grid_sample(x: Any, grid: Any, mode: int, padding: int, corners: bool) -> A
     return differentiated(sample, x, grid).contiguous()
 
 
+def _wide(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
 def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return gates if bias is None else gates + bias
+    return _wide(gates) if bias is None else _wide(gates) + bias
 
 
 @composite("_thnn_fused_lstm_cell")
@@ -51,9 +55,12 @@ def _lstm_cell(
     of_input: Any, of_state: Any, cell: Any, input_bias: Any = None, state_bias: Any = None
 ) -> Any:
     gates = _biased(of_input, input_bias) + _biased(of_state, state_bias)
-    admit, keep, candidate, emit = gates.chunk(4, -1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
+    admit, keep, _, emit = gates.sigmoid().chunk(4, -1)
+    candidate = gates.chunk(4, -1)[2].tanh()
+    new = keep * cell + admit * candidate
+    results = emit * new.tanh(), new, torch.cat((admit, keep, candidate, emit), -1)
+    dtype = torch.promote_types(of_input.dtype, cell.dtype)
+    return tuple(x.to(dtype) for x in results)
 
 
 @composite("_thnn_fused_gru_cell")
@@ -65,12 +72,14 @@ def _gru_cell(
     )
     reset, keep = (fresh[0] + old[0]).sigmoid(), (fresh[1] + old[1]).sigmoid()
     candidate = (fresh[2] + reset * old[2]).tanh()
-    return candidate + keep * (state - candidate), candidate
+    workspace = torch.cat((reset, keep, candidate, state, old[2]), -1)
+    dtype = torch.promote_types(of_input.dtype, state.dtype)
+    return (candidate + keep * (state - candidate)).to(dtype), workspace.to(dtype)
 
 
 @composite("_weight_norm")
 def _weight_norm(direction: torch.Tensor, length: torch.Tensor, dim: int = 0) -> Any:
-    wide = direction.to(torch.promote_types(direction.dtype, torch.float32))
+    wide = _wide(direction)
     scaled = wide * (length / torch.norm_except_dim(wide, 2, dim))
     return scaled.to(torch.result_type(direction, length))
 
@@ -112,7 +121,7 @@ def _embedding_bag(
     bags = (torch.searchsorted(offsets, places, right=True) - 1).masked_fill(
         ids == padding_idx, count
     )
-    rows = torch.embedding(weight, ids, padding_idx, by_frequency, sparse)
+    rows = _wide(torch.embedding(weight, ids, padding_idx, by_frequency, sparse))
     rows = rows if sample_weights is None else rows * sample_weights[:, None]
     pooled = rows.new_zeros(count + 1, rows.shape[1])
     if mode == _MAX:
@@ -124,13 +133,14 @@ def _embedding_bag(
         sizes = bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags))
         pooled = pooled / sizes.clamp(min=1)[:, None]
     # The rest only serve PyTorch's own backward operator.
-    return pooled[:count].clone(), *(bags.new_empty(0) for _ in range(3))
+    return pooled[:count].to(weight.dtype, copy=True), *(bags.new_empty(0) for _ in range(3))
 
 
 @composite("embedding_renorm_")
 def _embedding_renorm(weight: torch.Tensor, ids: torch.Tensor, limit: float, p: float) -> Any:
     with torch.no_grad():
-        rows = weight[ids]
+        rows = _wide(weight[ids])
         norms = torch.linalg.vector_norm(rows, p, -1, keepdim=True)
-        weight[ids] = torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
+        rows = torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
+        weight[ids] = rows.to(weight.dtype)
     return weight

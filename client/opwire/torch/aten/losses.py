@@ -1,6 +1,7 @@
 """Margin losses and distances, in PyTorch's own operators, so that autograd differentiates them."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,19 @@ from torch._decomp import decomposition_table
 from torch.linalg import vector_norm
 from torch.nn.functional import pad
 
-from opwire.torch.aten.table import aten, composite
+from opwire.torch.aten.table import KERNELS, aten, composite, operators
 
 # PyTorch decomposes it, but not its backward operator.
 composite("multi_margin_loss")(decomposition_table[aten.multi_margin_loss.default])
+
+
+def _unless_empty(backward: Any, grad: Any, x: torch.Tensor, *rest: Any) -> Any:
+    """PyTorch's decompositions of these divide by the number of elements."""
+    return backward(grad, x, *rest) if x.numel() else torch.zeros_like(x)
+
+
+for _op in operators("mse_loss_backward huber_loss_backward smooth_l1_loss_backward"):
+    KERNELS[_op] = partial(_unless_empty, decomposition_table[_op])
 
 
 @composite("multilabel_margin_loss_forward")
@@ -44,7 +54,13 @@ def _at_once(differences: int) -> int:
 
 
 def _all_pairs(x1: torch.Tensor, x2: torch.Tensor, p: float) -> Any:
-    return vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+    differences = x1[..., :, None, :] - x2[..., None, :, :]
+    if p not in (0, math.inf) or not differences.requires_grad:
+        return vector_norm(differences, p, -1)
+    # A norm would share its slope among equal largest gaps, and have none at all for p = 0.
+    distances, gaps = vector_norm(differences.detach(), p, -1), differences.abs()
+    sloped = gaps.where((gaps == distances[..., None]) & gaps.isfinite() & bool(p), 0)
+    return distances + (sloped - sloped.detach()).sum(-1)
 
 
 @composite("_cdist_forward")

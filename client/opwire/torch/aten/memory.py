@@ -15,7 +15,7 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, dense, memory_order
-from opwire.torch.aten.operands import Operand
+from opwire.torch.aten.operands import Operand, held
 from opwire.torch.aten.table import BORROWED, KERNELS, composite, kernel, lowering, operators
 from opwire.torch.device import NAME, require_index
 from opwire.torch.tensors import (
@@ -200,7 +200,7 @@ def filler(value: Operand, dtype: DType) -> Tensor:
 @kernel("fill_.Scalar fill_.Tensor zero_")
 def fill_(x: torch.Tensor, value: Any = 0) -> torch.Tensor:
     value = to_opwire(value) if isinstance(value, torch.Tensor) else value
-    # Filling is the one write that PyTorch allows into a broadcast.
+    # Filling is the one write that PyTorch allows into a view that holds an element twice.
     target = x
     if 0 in x.stride():
         shape = [n if step else min(n, 1) for n, step in zip(x.shape, x.stride(), strict=True)]
@@ -208,7 +208,16 @@ def fill_(x: torch.Tensor, value: Any = 0) -> torch.Tensor:
     values = filler(value, dtype_of(x.dtype))
     if values.buffer.writable:
         values = bind(prims.copy, values)
+    if not target.is_contiguous() and to_opwire(target).layout.overlaps_itself():
+        return _fill_overlapping(x, from_opwire(values))
     write(target, xp.broadcast_to(values, target.shape))
+    return x
+
+
+def _fill_overlapping(x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    span = layout_of(x.dtype, x.shape, x.stride()).highest + 1
+    places = torch.arange(span, device=x.device).as_strided(x.shape, x.stride())
+    x.as_strided((span,), (1,)).index_fill_(0, places.reshape(-1), value)
     return x
 
 
@@ -226,6 +235,20 @@ def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options:
     return bind(prims.arange, scalar(start, exact), scalar(step, exact), length=length, dtype=dtype)
 
 
+@lowering("range range.step")
+def _range(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
+    """`arange` with the end included."""
+    require_options(**options)
+    dtype = dtype_of(dtype)
+    exact = dtypes.int64 if dtype in dtypes.INTEGRAL else dtypes.float64
+    if exact is dtypes.int64:
+        start, end, step = int(start), int(end), int(step)
+    if not step or (end - start) * step < 0:
+        raise ValueError(f"step is {step}; expected one that leads from {start} to {end}")
+    length = int((end - start) / step + 1)
+    return bind(prims.arange, scalar(start, exact), scalar(step, exact), length=length, dtype=dtype)
+
+
 @lowering("linspace")
 def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
     require_options(**options)
@@ -235,7 +258,7 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options:
         dtype = torch.get_default_dtype().to_complex()
     dtype = dtype_of(dtype)
     if dtype in dtypes.INTEGRAL:
-        start, end = int(start), int(end)
+        start, end = held(start, dtype), held(end, dtype)
     # Each half counts from its own end, so that both ends are exact.
     step, first = (end - start) / max(steps - 1, 1), min(max(steps // 2, 1), steps)
     exact = dtypes.complex128 if isinstance(step, complex) else dtypes.float64
@@ -245,6 +268,18 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options:
         for origin, pace, length in ((start, step, first), (end, -step, steps - first))
     )
     return cast(xp.concat([rising, falling[::-1]]), dtype)
+
+
+@lowering("logspace")
+def _logspace(
+    start: Any, end: Any, steps: int, base: float = 10, *, dtype: Any = None, **options: Any
+) -> Tensor:
+    is_complex = complex in (type(start), type(end))
+    dtype = dtype_of(dtype or (torch.get_default_dtype().to_complex() if is_complex else None))
+    if dtype in dtypes.INTEGRAL:
+        start, end = int(start), int(end)
+    exact = torch.complex128 if dtype in dtypes.COMPLEX else torch.float64
+    return cast(base ** _linspace(start, end, steps, dtype=exact, **options), dtype)
 
 
 @kernel("record_stream")

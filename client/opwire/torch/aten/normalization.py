@@ -6,7 +6,7 @@ from typing import Any
 
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.dispatch import bind, bind_all, copy_into
+from opwire.array_api.dispatch import bind, bind_all, copy_into, writing
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
@@ -206,8 +206,9 @@ def _batch_norm(
         (running_var, variance, count / (count - 1) if count > 1 else math.nan),
     ):
         if running is not None:
-            moved = widened(running) * (1 - momentum) + seen * (momentum * factor)
-            copy_into([running], [cast(moved, running.dtype)])
+            with writing(running):
+                moved = widened(running) * (1 - momentum) + seen * (momentum * factor)
+                copy_into([running], [cast(moved, running.dtype)])
     return y, mean, rstd
 
 

@@ -38,7 +38,7 @@ def held(value: Any, dtype: DType) -> Any:
     """The number as an element of `dtype` takes it. Like PyTorch, this refuses one out of range."""
     if dtype is dtypes.bool_:
         return bool(value)
-    least, most = _range_of(dtype)
+    least, most = range_of(dtype)
     # A negative integer stands for an unsigned one, as in C.
     least = -most if type(value) is int and not least else least
     parts = (value.real, value.imag) if isinstance(value, complex) else (value,)
@@ -55,9 +55,21 @@ def held(value: Any, dtype: DType) -> Any:
 
 
 @cache
-def _range_of(dtype: DType) -> tuple[float, float]:
+def range_of(dtype: DType) -> tuple[Any, Any]:
     limits: Any = (torch.iinfo if dtype in dtypes.INTEGRAL else torch.finfo)(TORCH_DTYPES[dtype])
     return limits.min, limits.max
+
+
+def is_exact_in(dtype: DType, value: Operand) -> bool:
+    """Whether the operand is known to lose nothing as a 16-bit float of `dtype`."""
+    if isinstance(value, Tensor):
+        return value.layout.dtype is dtype
+    return type(value) in (int, float) and _survives(value, dtype)
+
+
+@lru_cache(maxsize=1024)
+def _survives(value: float, dtype: DType) -> bool:
+    return abs(value) <= range_of(dtype)[1] and float(dtype.type(float(value))) == value
 
 
 def common_dtype(*operands: Operand, inexact: bool = False) -> DType:

@@ -15,7 +15,7 @@ from opwire.prims import dtypes
 from opwire.prims.core import require_rank, require_same_dtype
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout
-from opwire.torch.aten.operands import held, number, reshaped, widened
+from opwire.torch.aten.operands import held, number, promoted, reshaped, widened
 from opwire.torch.aten.table import call_lowering, kernel, lowering, raised
 
 
@@ -63,6 +63,14 @@ def _addbmm(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
 @lowering("addmv")
 def _addmv(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
     return _addmm(2, addend[..., None], x, y[:, None], **scales)[:, 0]
+
+
+@lowering("addr", direct=True)
+def _addr(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
+    require_rank("vec1", x.layout.spec, 1, 1)
+    require_rank("vec2", y.layout.spec, 1, 1)
+    addend, x, y = promoted(addend, x, y)
+    return scaled_sum(widened(x)[:, None] * widened(y), addend, **_scales(x.dtype, scales))
 
 
 @lowering("dot")

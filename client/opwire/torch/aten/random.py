@@ -1,6 +1,7 @@
 """Random operators. They draw on the server, from the source that `torch.manual_seed` seeds."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
+from opwire.prims.dtypes import DType
 from opwire.random.keys import next_key
+from opwire.torch.aten.operands import held, widened
 from opwire.torch.aten.table import Function, call_lowering, kernel, lowering
 from opwire.torch.tensors import dtype_of, write
 
@@ -68,12 +71,33 @@ def _exponential(rate: float = 1, **options: Any) -> Tensor:
     return random.exponential(1 / rate, **options)
 
 
+def _digits(dtype: DType) -> int:
+    return round(1 - math.log2(xp.finfo(dtype).eps))
+
+
+def _unrounded_ends(low: int, high: int, dtype: DType) -> tuple[int, int]:
+    """The widest part of the range whose ends `dtype` holds, so that no draw rounds out of it."""
+
+    def floor(n: int) -> int:
+        lost = max(held(n, dtype).bit_length() - _digits(dtype), 0)
+        return n >> lost << lost
+
+    first, last = -floor(-low), floor(high - 1)
+    if first > last:
+        raise ValueError(f"from is {low} and to is {high}; {dtype} has no number between them")
+    return first, last + 1
+
+
 @_fills("random_.from")
 def _integers(low: int = 0, high: int | None = None, *, dtype: Any, **options: Any) -> Tensor:
     if high is None and dtype in dtypes.FLOATING:  # as far as every integer is exact
-        high = round(2 / xp.finfo(dtype).eps) + 1
+        high = 2 ** _digits(dtype) + 1
     elif high is None:
         high = 2 if dtype is dtypes.bool_ else xp.iinfo(dtype).max + 1
+    if dtype in dtypes.FLOATING and low < high:
+        low, high = _unrounded_ends(low, high, dtype)
+    elif dtype is dtypes.bool_ and not (low >= 0 and high <= 2):
+        raise ValueError(f"from is {low} and to is {high}; expected 0 to 2 for booleans")
     drawn = dtype if dtype in dtypes.INTEGRAL else dtypes.int64
     return random.integers(low, high, dtype=drawn, **options)
 
@@ -85,7 +109,11 @@ def _naturals(high: int | None = None, **options: Any) -> Tensor:
 
 @kernel("randperm.generator_out")
 def _randperm(n: int, *, generator: Any, out: torch.Tensor) -> torch.Tensor:
-    write(out.resize_(n), cast(random.permutation(n, seed=_seed(generator)), dtype_of(out.dtype)))
+    dtype = dtype_of(out.dtype)
+    if dtype in dtypes.FLOATING and n - 1 > 2 ** _digits(dtype):
+        raise ValueError(f"n is {n}; {dtype} holds the integers only up to {2 ** _digits(dtype)}")
+    held(max(n - 1, 0), dtype)
+    write(out.resize_(n), cast(random.permutation(n, seed=_seed(generator)), dtype))
     return out
 
 
@@ -95,7 +123,9 @@ def _normal_about(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Any:
     if not isinstance(std, torch.Tensor) and std < 0:
         raise ValueError(f"std is {std}; expected 0 or more")
     shape = xp.broadcast_shapes(*(tuple(x.shape) for x in given))
-    return given[0].new_empty(shape).normal_(generator=generator) * std + mean
+    dtype = reduce(torch.promote_types, (x.dtype for x in given))
+    noise = given[0].new_empty(shape, dtype=torch.promote_types(dtype, torch.float32))
+    return (noise.normal_(generator=generator) * std + mean).to(dtype)
 
 
 @lowering("multinomial")
@@ -121,12 +151,16 @@ def _gamma(shape: Tensor, generator: Any = None) -> Tensor:
 @lowering("_sample_dirichlet")
 def _dirichlet(concentration: Tensor, generator: Any = None) -> Tensor:
     draws = _gamma(cast(concentration, dtypes.float64), generator)
-    return cast(draws / xp.sum(draws, -1, keepdims=True), concentration.dtype)
+    shares = cast(draws / xp.sum(draws, -1, keepdims=True), concentration.dtype)
+    limits = xp.finfo(shares.dtype)
+    return xp.clip(shares, limits.smallest_normal, 1 - limits.eps / 2)
 
 
 @lowering("native_dropout_backward")
 def _kept(x: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return x * xp.where(mask, scalar(scale, x.dtype), 0)
+    # In 16 bits the scale itself would round, and shift every mean by up to 0.4%.
+    wide = widened(x)
+    return cast(wide * xp.where(cast(mask, dtypes.bool_), scalar(scale, wide.dtype), 0), x.dtype)
 
 
 @lowering("native_dropout")

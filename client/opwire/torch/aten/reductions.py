@@ -10,8 +10,9 @@ from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.prims.core import Primitive, require_dtype
+from opwire.prims.core import Primitive, require_dtype, require_shape
 from opwire.prims.layout import Shape
+from opwire.torch.aten.indexing import checked
 from opwire.torch.aten.operands import (
     Dims,
     Operand,
@@ -193,7 +194,7 @@ def _sort(x: Tensor, *, stable: Any, dim: int = -1, descending: bool = False) ->
 
 @lowering("topk", direct=True)
 def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, _: bool = True) -> Any:
-    return _first(x, dim, largest, k)
+    return _first(x, dim, largest, k if x.ndim or k else 1)  # shape () cannot be made empty
 
 
 @lowering("kthvalue")
@@ -255,7 +256,9 @@ def _searchsorted(
     if right and side == "left":
         raise ValueError("side is 'left' and right is True; expected them to agree")
     if sorter is not None:
-        ordered = xp.take_along_axis(ordered, sorter)
+        require_shape("sorter", sorter.layout.spec, ordered.shape)
+        require_dtype("sorter", sorter.layout.spec, frozenset({dtypes.int64}))
+        ordered = xp.take_along_axis(ordered, checked(sorter, ordered.shape[-1]))
     ordered, values = promoted(ordered, values)
     rows = values.reshape(-1) if ordered.ndim == 1 else values
     places = bind(prims.searchsorted, ordered, rows, side=side or ("right" if right else "left"))

@@ -16,6 +16,14 @@ def out_names(op: Operator) -> tuple[str, ...]:
     return tuple(x.name for x in op._schema.arguments if x.is_out)
 
 
+def first_written(op: Operator) -> int | str | None:
+    """The position, or else the keyword, of the first argument that the operator writes to."""
+    for place, x in enumerate(op._schema.arguments):
+        if x.is_write:
+            return x.name if x.kwarg_only else place
+    return None
+
+
 @cache
 def functional_form(op: Operator) -> Any:
     """The pure operator whose results an in-place or `out=` one writes, or None."""

@@ -9,6 +9,7 @@ import torch
 import opwire.array_api as xp
 from opwire import nn, prims
 from opwire.array_api.dispatch import bind
+from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.nn.geometry import over_batch, padding_pairs, per_axis
 from opwire.nn.pooling import adaptive_max_pool_with_places, maxima_places, pooling_attrs
@@ -17,6 +18,7 @@ from opwire.prims.core import require_dtype, require_rank, require_same_dtype
 from opwire.prims.layout import Shape, memory_order
 from opwire.torch.aten.gradients import differentiated, is_transformed, pulled_back
 from opwire.torch.aten.indexing import checked
+from opwire.torch.aten.operands import widened
 from opwire.torch.aten.table import Function, aten, composite, lowering
 
 
@@ -152,6 +154,9 @@ def _average(
     divisor: int | None = None,
 ) -> Tensor:
     """Average pooling of `x`, or given a gradient, its transpose."""
+    dtype = x.dtype
+    if divisor:  # the result is scaled again
+        x, grad = (widened(x), None) if grad is None else (x, widened(grad))
     batch = x if x.ndim == rank + 2 else x[None]
     attrs = _pooling(batch, window, stride, padding, 1, ceil_mode)
     counted = padding_pairs(padding if count_include_pad else 0, rank)
@@ -161,7 +166,7 @@ def _average(
     else:
         grad = grad if grad.ndim == rank + 2 else grad[None]
         result = bind(prims.avg_pool_transpose, grad, extents=batch.shape[2:], **attrs)
-    result = result * (math.prod(attrs["window"]) / divisor) if divisor else result
+    result = cast(result * (math.prod(attrs["window"]) / divisor), dtype) if divisor else result
     return result if batch is x else result[0]
 
 
@@ -216,7 +221,9 @@ for _mode, _names in {
 
 
 def _pad_backward(pad: Function, grad: Tensor, x: Tensor, amounts: Shape) -> Any:
-    return pulled_back(lambda x: pad(x, amounts), grad, x)[0]
+    wide = widened(grad)  # a corner sums along each axis in turn
+    like = xp.broadcast_to(scalar(0, wide.dtype), x.shape)
+    return cast(pulled_back(lambda x: pad(x, amounts), wide, like)[0], grad.dtype)
 
 
 for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
