@@ -21,12 +21,11 @@ _MOST_WATCHERS = 64
 
 class LaneScheduler(Scheduler):
     def __init__(self, account: Account, traffic: Traffic, device: Device) -> None:
-        super().__init__(account, traffic)
-        self._device = device
+        super().__init__(account, traffic, device)
         self._watchers = ThreadPoolExecutor(_MOST_WATCHERS, "opwire-watcher")
 
-    def close(self) -> None:
-        super().close()
+    def join(self) -> None:
+        super().join()
         self._watchers.shutdown()
 
     def _take_turn(self, stream: Stream) -> bool:
