@@ -21,13 +21,18 @@ class Memory:
     array_over: Callable[[Array, Layout, int], Array] = staticmethod(array_over)
     # As `array_over`, for bytes that came in a message.
     constant: Callable[[Any, Layout, int], Array] = staticmethod(array_over)
+    _new: Callable[..., Array] = staticmethod(np.empty)
+
+    def share(self) -> None:
+        """From now on new blocks are cleared, since their memory may have been another tenant's."""
+        self._new = np.zeros
 
     def default_limit(self) -> int:
         return usable_memory() * 3 // 4
 
     def block(self, size: int) -> Array:
         """Raises MemoryError."""
-        memory = np.empty(size + ALIGNMENT, np.uint8)
+        memory = self._new(size + ALIGNMENT, np.uint8)
         start = -memory.__array_interface__["data"][0] % ALIGNMENT
         return memory[start : start + size]
 

@@ -10,9 +10,7 @@ from cupy.cuda import runtime
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array
 from opwire_kernels.cuda.lanes import CudaLane
-
-_OUT_OF_MEMORY = 2
-
+from opwire_kernels.cuda.shortage import raising_memory_error
 
 # The serial of each lane's latest use.
 _Uses = dict[CudaLane, int]
@@ -41,12 +39,8 @@ class Allocation(cupy.cuda.UnownedMemory):  # type: ignore[misc]
     """Memory from the driver's pool. Taking it and freeing it never wait for the card."""
 
     def __init__(self, size: int, lane: CudaLane) -> None:
-        try:
+        with raising_memory_error():
             address = runtime.mallocAsync(max(size, 1), lane.stream.ptr)
-        except runtime.CUDARuntimeError as error:
-            if error.status != _OUT_OF_MEMORY:
-                raise
-            raise MemoryError from None
         self.uses = {lane: lane.serial}
         # A buffer that dies in a cycle hands its block back to the allocator, alive. The collector
         # would still finalize the claim, if it could see into the array that holds it.
@@ -58,12 +52,24 @@ class Allocation(cupy.cuda.UnownedMemory):  # type: ignore[misc]
 
 
 def new_block(size: int, lane: CudaLane) -> Array:
-    block: Array = cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(Allocation(size, lane), 0))
+    pointer = cupy.cuda.MemoryPointer(Allocation(size, lane), 0)
+    if lane.lanes.clears:
+        pointer.memset_async(0, size, lane.stream)
+    block: Array = cupy.ndarray(size, np.uint8, pointer)
     return block
 
 
+@raising_memory_error()
+def temporary(lane: CudaLane, size: int) -> cupy.cuda.MemoryPointer:
+    """Memory for one of CuPy's own functions, while the lane's stream is the current one."""
+    pointer = cupy.cuda.malloc_async(size)
+    if lane.lanes.clears:
+        pointer.memset_async(0, size, lane.stream)
+    return pointer
+
+
 def addresses(arrays: Iterable[cupy.ndarray], lane: CudaLane) -> list[int]:
-    """Where the arrays start, for work that is about to be launched on the lane."""
+    """Where the arrays start, for work that is launched on the lane before it next waits."""
     found = []
     for array in arrays:
         pointer = array.data

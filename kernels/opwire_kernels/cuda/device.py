@@ -68,7 +68,7 @@ class Cuda(Device):
                 PLANNERS[primitive](recipe, *recipe.inputs, out=out, **attrs)
                 return recipe.plan()
         if is_portable(primitive, operands):
-            return on_cupy(super().plan(primitive, inputs, outputs, attrs))
+            return on_cupy(primitive, super().plan(primitive, inputs, outputs, attrs))
         return on_host(self._cpu, self.memory, primitive, inputs, outputs, attrs)
 
     def is_term(self, primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:

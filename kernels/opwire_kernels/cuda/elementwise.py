@@ -59,13 +59,16 @@ def _arange(recipe: Recipe, start: View, step: View, *, out: View, **_: object) 
     if start.dtype.itemsize < 4 or {start.dtype, out.dtype} & dtypes.COMPLEX:
         raise Declined
     operands: Operands = {"start": start, "step": step, "i": counter(out.shape, {0: 1})}
-    evaluate(recipe, operands, [(out, "i ? (real)i * step + start : start")], real=start.dtype)
+    value = "i ? plus<real>(times<real>(i, step), start) : start"
+    evaluate(recipe, operands, [(out, value)], real=start.dtype)
 
 
 @planner(prims.addr)
 def _addr(recipe: Recipe, *inputs: View, out: View) -> None:
     operands = dict(zip(("column", "line", "alpha", "base", "beta"), inputs, strict=False))
-    value = "alpha * column * line" + (" + beta * base" if "base" in operands else "")
+    value = "modular(alpha) * modular(column) * modular(line)"
+    if "base" in operands:
+        value += " + modular(beta) * modular(base)"
     evaluate(recipe, operands, [(out, value)])
 
 

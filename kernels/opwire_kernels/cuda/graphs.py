@@ -17,6 +17,7 @@ from opwire_kernels.arrays import Array
 from opwire_kernels.cuda.blocks import addresses, array_over
 from opwire_kernels.cuda.lanes import CudaLane, current_lane
 from opwire_kernels.cuda.recipes import Launches
+from opwire_kernels.cuda.shortage import raising_memory_error
 from opwire_kernels.schedule import ARENA, Move, MoveError, Place, Schedule
 
 # Graphs are kept for this many pairs of a lane and an arena.
@@ -59,8 +60,7 @@ class GraphRunner:
             self._moving |= moved
             self._captured = dict.fromkeys(self._captured)
         self._addresses, self._starts = found, starts
-        if None in self._launches:
-            self._blocks = list(map(weakref.ref, blocks))
+        self._blocks, self._serial = list(map(weakref.ref, blocks)), lane.serial
         # The first replay compiles the kernels, which cannot be done during a capture.
         self._stretches = self._captured.pop(key) or {} if key in self._captured else None
         self._captured[key] = self._stretches
@@ -72,9 +72,19 @@ class GraphRunner:
             calls = self._one_by_one(range(first, stop))
         elif not (calls := self._stretches.get(first, [])):
             calls = self._stretches[first] = self._capture(first, stop)
-        for call in calls:
-            call(self)
+        try:
+            for call in calls:
+                call(self)
+        finally:
+            self._note_uses()
         self._raise_any_fault()
+
+    def _note_uses(self) -> None:
+        """Once the lane has been waited for, the blocks seem idle to whoever wants them next."""
+        lane = self._lane
+        if lane.serial != self._serial:
+            self._serial = lane.serial
+            addresses([block() for block in self._blocks], lane)
 
     @staticmethod
     def _one_by_one(positions: Sequence[int]) -> list[Callable[["GraphRunner"], object]]:
@@ -94,39 +104,54 @@ class GraphRunner:
             if not is_fixed or len(positions) == 1:
                 calls += self._one_by_one(positions)
                 continue
-            # Other threads free blocks on the lane's own stream, which would join the graph.
-            recorder = copy.copy(self._lane)
-            recorder.stream = cupy.cuda.Stream(non_blocking=True)
-            recorder.stream.begin_capture()
             try:
-                checks = [self._launch(position, recorder) for position in positions]
-            finally:
-                graph = recorder.stream.end_capture()
-            calls.append(partial(GraphRunner._run_graph, graph=graph, checks=any(checks)))
+                graph = self._record(positions)
+            except Exception as error:
+                raise MoveError(first) from error
+            checks = any(x and x.checks for x in self._launches[positions[0] : positions[-1] + 1])
+            calls.append(
+                partial(GraphRunner._run_graph, position=positions[0], graph=graph, checks=checks)
+            )
         return calls
 
-    def _run_graph(self, graph: cupy.cuda.Graph, checks: bool) -> None:
-        graph.launch(self._lane.stream)
-        self._unchecked |= checks
-
-    def _run_move(self, position: int) -> None:
-        if self._launches[position] is None:
-            self._raise_any_fault()  # only our own kernels hold back after one
+    @raising_memory_error()
+    def _record(self, positions: Sequence[int]) -> cupy.cuda.Graph:
+        # Other threads free blocks on the lane's own stream, which would join the graph.
+        recorder = copy.copy(self._lane)
+        recorder.stream = cupy.cuda.Stream(non_blocking=True)
+        recorder.stream.begin_capture()
         try:
-            if self._launches[position] is None:
-                self._run_plan(self._schedule.moves[position])
-            else:
-                self._unchecked |= self._launch(position, self._lane)
+            for position in positions:
+                self._launch(position, recorder)
+        finally:
+            graph = recorder.stream.end_capture()
+        return graph
+
+    def _run_graph(self, position: int, graph: cupy.cuda.Graph, checks: bool) -> None:
+        self._unchecked |= checks
+        try:
+            graph.launch(self._lane.stream)
         except Exception as error:
             self._raise_any_fault()
             raise MoveError(position) from error
 
-    def _launch(self, position: int, lane: CudaLane) -> bool:
-        """Returns whether the move may report a fault."""
+    def _run_move(self, position: int) -> None:
+        if (launches := self._launches[position]) is None:
+            self._raise_any_fault()  # only our own kernels hold back after one
+        try:
+            if launches is None:
+                self._run_plan(self._schedule.moves[position])
+            else:
+                self._unchecked |= launches.checks
+                self._launch(position, self._lane)
+        except Exception as error:
+            self._raise_any_fault()
+            raise MoveError(position) from error
+
+    def _launch(self, position: int, lane: CudaLane) -> None:
         launches, lane.move = self._launches[position], position
         assert launches is not None
         launches.launch(lane, [self._addresses[x.slot] + x.offset for x in self._places[position]])
-        return launches.checks
 
     def _run_plan(self, move: Move) -> None:
         def array(place: Place) -> Array:
@@ -140,5 +165,5 @@ class GraphRunner:
         if self._unchecked:
             self._unchecked = False
             self._lane.wait()
-            if failure := self._lane.fault.take(self._lane.stream):
-                raise MoveError(failure[0]) from failure[1]
+            if report := self._lane.fault.take(self._lane.stream):
+                raise MoveError(report.move) from report.error()

@@ -80,7 +80,6 @@ def _scatter(
     elif x.dtype in dtypes.COMPLEX or count > _MOST_REPEATS * targets:
         raise Declined
     recipe.checks = True
-    _copy_unless_in_place(recipe, x, out)
     target = _unindexed(out, axis, len(indices), (count,))
     if updates.layout.reshaped(target.shape) is None:
         updates = densely(recipe, updates)
@@ -102,6 +101,8 @@ def _scatter(
     else:
         order = ascending_order(recipe, keys.reshaped(1, count))
         operands["order"] = Address(order.strided((), ()))
+    # `out` may be a tensor's own memory, so it is written once nothing more can fail.
+    _copy_unless_in_place(recipe, x, out)
     evaluate(recipe, operands, (), prelude=prelude, shape=target.shape)
 
 

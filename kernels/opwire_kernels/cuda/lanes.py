@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
+from typing import NamedTuple
 
 import cupy
 import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
+from opwire_kernels.cuda.shortage import raising_memory_error
 from opwire_kernels.errors import id_error, image_error, index_error
 from opwire_kernels.lanes import Postponed
 
@@ -36,8 +38,23 @@ def lane_if_any() -> "CudaLane | None":
     return _thread.lane
 
 
+class Report(NamedTuple):
+    """Not the error itself: a frame that held the error it raises would keep its buffers alive."""
+
+    kind: int
+    value: int
+    bound: int
+    move: int
+
+    def error(self) -> Exception:
+        return _ERRORS[self.kind](self.value, self.bound)
+
+
 class Fault:
-    """`struct Fault` of include/base.cuh. Once it is set, our kernels write nothing more."""
+    """`struct Fault` of include/base.cuh. Once it is set, our kernels write nothing more.
+
+    So whoever launches a kernel that checks must `take` it, even if a later launch fails.
+    """
 
     def __init__(self, stream: cupy.cuda.Stream) -> None:
         self._report = cupyx.zeros_pinned(4, np.int64)
@@ -47,14 +64,14 @@ class Fault:
         self._memory.copy_from_host_async(fields.ctypes.data, fields.nbytes, stream)
         self.address: int = self._memory.ptr
 
-    def take(self, stream: cupy.cuda.Stream) -> tuple[int, Exception] | None:
-        """The number and the error of the move that set it, once the stream has drained."""
-        kind, value, bound, move = self._report.tolist()
-        if not kind:
+    def take(self, stream: cupy.cuda.Stream) -> Report | None:
+        """What set it, once the stream has drained."""
+        if not self._report[0]:
             return None
+        report = Report(*self._report.tolist())
         self._report[0] = 0
         self._memory.memset_async(0, 8, stream)
-        return move, _ERRORS[kind](value, bound)
+        return report
 
 
 class CudaMark:
@@ -104,12 +121,15 @@ class CudaLane:
             _thread.lane = outer
 
     def hold(self, source: object) -> None:
-        """Keep the host's memory for a copy that has been launched."""
-        while self._held and self._held[0][0] <= self.landed:
-            self._held.popleft()
+        """Keep the host's memory for a copy that has already been launched. It may wait."""
+        self._let_go()
         self._held.append((self.serial, source))
         if len(self._held) > _MOST_HELD:
             self.wait()
+
+    def _let_go(self) -> None:
+        while self._held and self._held[0][0] <= self.landed:
+            self._held.popleft()
 
     def require_time(self) -> None:
         """Called before work that may keep the thread for long."""
@@ -138,7 +158,7 @@ class CudaLane:
         return mark
 
     def release(self) -> None:
-        self._held.clear()
+        self._let_go()
         self.lanes.idle.append(self)
 
 
@@ -148,13 +168,16 @@ class Lanes:
     def __init__(self, index: int) -> None:
         self.index = index
         self.idle: list[CudaLane] = []
+        # Whether memory is cleared as it comes from the driver, whose pool all tenants share.
+        self.clears = False
 
     def acquire(self) -> CudaLane:
         runtime.setDevice(self.index)
         try:
             lane = self.idle.pop()
         except IndexError:
-            lane = CudaLane(self)
+            with raising_memory_error():
+                lane = CudaLane(self)
         lane.origin = (lane.stream.record(lane.origin[0]), perf_counter())
         return lane
 

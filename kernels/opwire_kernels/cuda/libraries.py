@@ -1,7 +1,7 @@
 """cuBLAS and cuDNN. CuPy has no cuDNN, and refuses cuBLAS calls while a graph is being captured."""
 
 import ctypes
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,10 +20,17 @@ class LibraryError(RuntimeError):
     pass
 
 
+class LibraryMemoryError(LibraryError, MemoryError):
+    pass
+
+
 class Library:
     """Its functions are attributes, named without its prefix. They raise on any bad status."""
 
-    def __init__(self, name: str, suffix: str, signatures: Mapping[str, str]) -> None:
+    def __init__(
+        self, name: str, suffix: str, out_of_memory: Container[int], signatures: Mapping[str, str]
+    ) -> None:
+        self._out_of_memory = out_of_memory
         self._library = ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
         self._idle: dict[int, list[ctypes.c_void_p]] = {}
         self._create = self._function(f"{name}Create{suffix}", "p")
@@ -51,14 +58,15 @@ class Library:
     def _function(self, name: str, letters: str) -> Any:
         function = self._library[name]
         function.argtypes = [_TYPES[letter] for letter in letters]
-        function.errcheck = _require_success
+        function.errcheck = self._require_success
         return function
 
-
-def _require_success(status: Any, function: Any, _arguments: Any) -> Any:
-    if status:
-        raise LibraryError(f"{function.__name__} gave status {status}")
-    return status
+    def _require_success(self, status: Any, function: Any, _arguments: Any) -> Any:
+        if status in self._out_of_memory:
+            raise LibraryMemoryError(f"the GPU is out of memory ({function.__name__})")
+        if status:
+            raise LibraryError(f"{function.__name__} gave status {status}")
+        return status
 
 
 def one_and_zero(dtype: DType) -> tuple[bytes, bytes]:
@@ -70,6 +78,7 @@ def one_and_zero(dtype: DType) -> tuple[bytes, bytes]:
 cublas = Library(
     "cublas",
     "_v2",
+    {3},  # CUBLAS_STATUS_ALLOC_FAILED
     {
         "SetMathMode": "pi",
         "SetWorkspace_v2": "ppl",
@@ -79,6 +88,7 @@ cublas = Library(
 cudnn = Library(
     "cudnn",
     "",
+    {4003, 4004},  # CUDNN_STATUS_INTERNAL_ERROR_{HOST,DEVICE}_ALLOCATION_FAILED
     {
         **{f"Create{kind}Descriptor": "p" for kind in ("Tensor", "Filter", "Convolution")},
         **{f"Destroy{kind}Descriptor": "p" for kind in ("Tensor", "Filter", "Convolution")},

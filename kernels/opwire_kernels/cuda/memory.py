@@ -16,6 +16,7 @@ from opwire_kernels.cuda.blocks import addresses, array_over, new_block
 from opwire_kernels.cuda.copying import copy
 from opwire_kernels.cuda.lanes import CudaLane, Lanes, current_lane, lane_if_any
 from opwire_kernels.cuda.recipes import Launches, Recipe
+from opwire_kernels.cuda.shortage import raising_memory_error
 from opwire_kernels.memory import Memory
 
 _STAGED_BYTES = 4 * PIECE_BYTES
@@ -43,6 +44,9 @@ class CudaMemory(Memory):
         free: int = cupy.cuda.Device(self._lanes.index).mem_info[0]
         return free * 9 // 10
 
+    def share(self) -> None:
+        self._lanes.clears = True
+
     def block(self, size: int) -> Array:
         if (lane := lane_if_any()) is not None:
             return new_block(size, lane)
@@ -63,11 +67,15 @@ class CudaMemory(Memory):
         if (block := lane.constants.get(data)) is None:
             block = new_block(len(data), lane)
             source = np.frombuffer(data, np.uint8)
-            if len(data) > _UNPINNED_BYTES:
+            if is_pinned := len(data) > _UNPINNED_BYTES:
                 lane.catch_up()
-                lane.hold(source := _pinned(source))
+                staged = _pinned(len(data))
+                staged[...] = source
+                source = staged
             pointer: cupy.cuda.MemoryPointer = block.data
             pointer.copy_from_host_async(source.ctypes.data, len(data), lane.stream)
+            if is_pinned:
+                lane.hold(source)
             if len(data) <= _KEPT_CONSTANT_BYTES:
                 if len(lane.constants) >= _KEPT_CONSTANTS:
                     del lane.constants[next(iter(lane.constants))]
@@ -79,6 +87,8 @@ class CudaMemory(Memory):
         copiers = [self._copier(x.dtype, x.shape, x.strides, out.strides) for x, out in pairs]
         if not all(copier.has_run for copier in copiers):
             lane.require_time()
+            for copier in copiers:
+                copier.load(lane)
         for copier, pair in zip(copiers, pairs, strict=True):
             copier.launch(lane, addresses(pair, lane))
 
@@ -102,11 +112,14 @@ class CudaMemory(Memory):
 
     def write(self, target: Array, piece: Array) -> None:
         with self._lanes.borrowed() as lane:
-            (address,) = addresses([target], lane)
+            # One for all the parts, so that memory cannot run out after the first is written.
+            staged = _pinned(min(len(piece), _STAGED_BYTES))
             for at in range(0, len(piece), _STAGED_BYTES):
-                staged = _pinned(piece[at : at + _STAGED_BYTES])
+                count = min(_STAGED_BYTES, len(piece) - at)
+                staged[:count] = piece[at : at + count]
+                (address,) = addresses([target], lane)
                 kind, stream = runtime.memcpyHostToDevice, lane.stream.ptr
-                runtime.memcpyAsync(address + at, staged.ctypes.data, len(staged), kind, stream)
+                runtime.memcpyAsync(address + at, staged.ctypes.data, count, kind, stream)
                 lane.wait()
 
     def to_host(self, array: Array) -> Array:
@@ -135,15 +148,16 @@ class CudaMemory(Memory):
         return recipe.launches()
 
 
-def _pinned(data: Array) -> Array:
-    staged: Array = cupyx.empty_pinned(len(data), np.uint8)
-    staged[...] = data
+@raising_memory_error()
+def _pinned(count: int) -> Array:
+    """It goes back to a pool that all lanes share as soon as it is dropped."""
+    staged: Array = cupyx.empty_pinned(count, np.uint8)
     return staged
 
 
 def _fetch(array: cupy.ndarray, start: int, count: int, lane: CudaLane) -> Array:
     """Pinned memory that holds these bytes of a row-major array once the lane has drained."""
-    staged: Array = cupyx.empty_pinned(count, np.uint8)
+    staged = _pinned(count)
     (address,) = addresses([array], lane)
     kind, stream = runtime.memcpyDeviceToHost, lane.stream.ptr
     runtime.memcpyAsync(staged.ctypes.data, address + start, count, kind, stream)

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import cupy
 import cupyx
 import cupyx.scipy.fft
 import scipy.fft
 
+from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array
-from opwire_kernels.cuda.blocks import addresses
+from opwire_kernels.cuda.blocks import addresses, temporary
 from opwire_kernels.cuda.lanes import CudaLane, current_lane
+from opwire_kernels.cuda.shortage import raising_memory_error
 from opwire_kernels.table import Plan
 
 _BUILT_IN = dtypes.ALL - {dtypes.bfloat16}
@@ -40,8 +43,9 @@ def is_portable(primitive: Primitive, operands: Sequence[Layout]) -> bool:
 def on_lane(lane: CudaLane) -> Iterator[None]:
     """CuPy's own pool would keep its temporaries for good, unseen by the memory limit."""
     with (
+        raising_memory_error(),
         lane.stream,
-        cupy.cuda.using_allocator(cupy.cuda.malloc_async),
+        cupy.cuda.using_allocator(partial(temporary, lane)),
         cupyx.errstate(linalg="raise"),
         scipy.fft.set_backend(cupyx.scipy.fft, only=True),
     ):
@@ -50,12 +54,17 @@ def on_lane(lane: CudaLane) -> Iterator[None]:
         yield
 
 
-def on_cupy(plan: Plan) -> Plan:
+def on_cupy(primitive: Primitive, plan: Plan) -> Plan:
     def run(*inputs: Array, out: Array | tuple[Array, ...]) -> None:
         lane = current_lane()
         lane.require_time()  # CuPy compiles its kernels at their first use, and some of them wait
         addresses(inputs + out if isinstance(out, tuple) else (*inputs, out), lane)
         with on_lane(lane):
-            plan.run(*inputs, out=out)
+            plan.run(*(map(_paired, inputs) if primitive is prims.rfft else inputs), out=out)
 
     return plan._replace(run=run)
+
+
+def _paired(x: cupy.ndarray) -> cupy.ndarray:
+    """cuFFT wants real numbers aligned as complex ones are."""
+    return x.copy() if x.data.ptr % (2 * x.itemsize) else x

@@ -43,9 +43,9 @@ def transposed_matrices(matrices: View) -> View:
     return matrices.permuted(*range(rank - 2), rank - 1, rank - 2)
 
 
-@planner(prims.matmul, prims.int8_matmul)
-def product(recipe: Recipe, a: View, b: View, *, out: View) -> None:
-    """`out` may be float32 where the operands have 16 bits."""
+@planner(prims.matmul, prims.biased_matmul, prims.int8_matmul)
+def product(recipe: Recipe, a: View, b: View, bias: View | None = None, *, out: View) -> None:
+    """`out` may be float32 where the operands have 16 bits. A bias is for floats' columns."""
     if out.dtype not in _DATA_TYPES:
         return _by_sums(recipe, a, b, out)
     if math.prod(b.shape[:-2]) == 1:  # one tall product is faster than many short ones
@@ -57,16 +57,19 @@ def product(recipe: Recipe, a: View, b: View, *, out: View) -> None:
     with recipe.scope():
         a, b = (x if _fits(x) else densely(recipe, x) for x in (a, b))
         result = out if _fits(out) else recipe.temporary(out.dtype, out.shape)
+        adds = bias is not None
+        if bias is not None:  # cuBLAS adds what is there before it rounds
+            copy(recipe, bias, out=result)
         if blas_form(result.layout)[0]:  # type: ignore[index]
-            _gemm(recipe, *map(transposed_matrices, (b, a, result)))
+            _gemm(recipe, *map(transposed_matrices, (b, a, result)), adds=adds)
         else:
-            _gemm(recipe, a, b, result)
+            _gemm(recipe, a, b, result, adds=adds)
         if result is not out:
             copy(recipe, result, out=out)
     return None
 
 
-def _gemm(recipe: Recipe, a: View, b: View, out: View) -> None:
+def _gemm(recipe: Recipe, a: View, b: View, out: View, *, adds: bool) -> None:
     """cuBLAS is column-major, so it is asked for the transpose: bᵀ times aᵀ."""
     sizes, count = (*out.shape[:-3:-1], a.shape[-1]), math.prod(out.shape[:-2])
     forms = [blas_form(x.layout) for x in (b, a, out)]
@@ -79,6 +82,7 @@ def _gemm(recipe: Recipe, a: View, b: View, out: View) -> None:
         if form
     )
     one, zero = one_and_zero(out.dtype)
+    beta = one if adds else zero
     exact = _FLOAT64 if dtypes.real_part(out.dtype) is dtypes.float64 else _FLOAT32
     rounding = _TF32 if a.dtype is dtypes.float32 else exact
     room = min(max(256 * out.layout.size, _LEAST_WORKSPACE), _MOST_WORKSPACE)
@@ -89,7 +93,7 @@ def _gemm(recipe: Recipe, a: View, b: View, out: View) -> None:
             cublas.SetWorkspace_v2(handle, workspace, room)
             cublas.GemmStridedBatchedEx(
                 handle,
-                *(*flags, *sizes, one, right, *first, left, *second, zero, result, *third),
+                *(*flags, *sizes, one, right, *first, left, *second, beta, result, *third),
                 *(count, rounding if lane.tf32 else exact, _ANY_ALGORITHM),
             )
 
@@ -102,6 +106,7 @@ def _by_sums(recipe: Recipe, a: View, b: View, out: View) -> None:
     shape = (*out.shape[:-1], a.shape[-1], out.shape[-1])
     operands = {"a": a.with_axis(len(a.shape)), "b": b.with_axis(len(b.shape) - 2)}
     fold = "larger" if out.dtype is dtypes.bool_ else "plus"
-    total = Statistic("total", fold, "a * b", accumulator(out.dtype))  # type: ignore[arg-type]
+    term = "modular(a) * modular(b)"
+    total = Statistic("total", fold, term, accumulator(out.dtype))  # type: ignore[arg-type]
     results = [(out.with_axis(rank - 1), "total")]
     reduce_rows(recipe, row_major(shape), (rank - 1,), operands, [total], each_row=results)

@@ -88,7 +88,7 @@ class Launches:
     """A plan's `run`. All but those that wait can be captured in a CUDA graph."""
 
     def __init__(self, recipe: "Recipe") -> None:
-        self._steps = recipe.steps
+        self._steps, self._loads = recipe.steps, recipe.loads
         self.checks, self.waits = recipe.checks, recipe.waits
         # The first run compiles our kernels, and loads those of the libraries.
         self.has_run = False
@@ -104,14 +104,23 @@ class Launches:
         if self.checks:
             lane.catch_up()
         arrays = inputs + out if isinstance(out, tuple) else (*inputs, out)
-        self.launch(lane, addresses(arrays if scratch is None else (*arrays, scratch), lane))
-        if self.checks:
-            lane.wait()
-            if failure := lane.fault.take(lane.stream):
-                raise failure[1]
+        try:
+            self.launch(lane, addresses(arrays if scratch is None else (*arrays, scratch), lane))
+        finally:
+            if self.checks:
+                lane.wait()
+                if report := lane.fault.take(lane.stream):
+                    raise report.error()
+
+    def load(self, lane: CudaLane) -> None:
+        """Compile our kernels. That can fail, so it comes before any of them writes."""
+        for load in self._loads:
+            load(lane)
 
     def launch(self, lane: CudaLane, starts: Sequence[int]) -> None:
         """`starts` has the address of each input, each output and the scratch."""
+        if not self.has_run:
+            self.load(lane)
         for launch, places in self._steps:
             launch(lane, *[starts[slot] + offset for slot, offset in places])
         self.has_run = True
@@ -125,6 +134,7 @@ class Recipe:
         views = [View(slot, 0, layout) for slot, layout in enumerate((*inputs, *outputs))]
         self.inputs, self.outputs = views[: len(inputs)], views[len(inputs) :]
         self.steps: list[tuple[Launch, list[tuple[int, int]]]] = []
+        self.loads: list[Callable[[CudaLane], None]] = []
         # Whether a kernel may report a fault, and whether a launch waits for the card after all.
         self.checks = self.waits = False
         # Bytes that the launches take from CuPy.

@@ -18,6 +18,7 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, merge_axes, strided
 from opwire_kernels.cuda.lanes import CudaLane
 from opwire_kernels.cuda.recipes import Declined, Recipe, View
+from opwire_kernels.cuda.shortage import raising_memory_error
 
 # A product and a sum round apart, so that a fused chain has the bits of its single calls.
 _OPTIONS = ("--std=c++17", "--fmad=false")
@@ -158,7 +159,9 @@ class Source:
                 "}",
             ]
         )
-        recipe.add(_Kernel(header, text, grid, threads, numbers), *self._views)
+        kernel = _Kernel(header, text, grid, threads, numbers)
+        recipe.add(kernel, *self._views)
+        recipe.loads.append(kernel.load)
 
     def _declare(self, name: str, operand: Operand) -> None:
         if isinstance(operand, Counter):
@@ -186,7 +189,7 @@ def _division(divisor: int) -> tuple[int, int]:
 
 
 class _Kernel:
-    """Compiled at its first launch, since plans are made on a thread that must not wait."""
+    """Compiled before its first launch, since plans are made on a thread that must not wait."""
 
     def __init__(
         self, header: str, text: str, grid: tuple[int, ...], threads: int, numbers: Any
@@ -197,9 +200,11 @@ class _Kernel:
         self._numbers = numbers.view(f"V{numbers.nbytes}")
         self._function: Any = None
 
-    def __call__(self, lane: CudaLane, *addresses: int) -> None:
+    def load(self, lane: CudaLane) -> None:
         if self._function is None:
             self._function = _compiled(lane.lanes.index, *self._source)
+
+    def __call__(self, lane: CudaLane, *addresses: int) -> None:
         arguments = (*addresses, self._numbers, lane.fault.address, lane.move)
         self._function(self._grid, self._block, arguments, 0, lane.stream)
 
@@ -210,6 +215,7 @@ def _header(name: str) -> str:
 
 
 @lru_cache(maxsize=4096)
+@raising_memory_error()
 def _compiled(_card: int, header: str, text: str) -> Any:
     # CuPy's `RawKernel` would compile it to flush subnormal numbers to zero.
     whole = "\n".join([_header("base.cuh"), _header(header), text])

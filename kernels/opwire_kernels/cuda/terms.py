@@ -37,7 +37,16 @@ _ANY = {
     "bitwise_xor": "{0} ^ {1}",
 }
 _BOOLEAN = {**_ANY, "bitwise_invert": "!{0}"}
-_INTEGRAL = {**_ANY, "bitwise_invert": "~{0}", "abs": "{0} < 0 ? -{0} : {0}"}
+_INTEGRAL = {
+    **_ANY,
+    "add": "modular({0}) + modular({1})",
+    "subtract": "modular({0}) - modular({1})",
+    "multiply": "modular({0}) * modular({1})",
+    "negative": "-modular({0})",
+    "square": "modular({0}) * modular({0})",
+    "abs": "{0} < 0 ? -modular({0}) : modular({0})",
+    "bitwise_invert": "~{0}",
+}
 _IN_CUDA_MATH = (
     "sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh "
     "acosh atanh erf erfc ceil floor trunc isfinite isinf isnan signbit"

@@ -58,11 +58,19 @@ template <class T, class V> DEVICE auto rounded(V x) {
     return widen(stored);
 }
 
+/* An integer in a type whose arithmetic wraps. The compiler takes it that a signed one never
+ * overflows, and the narrow unsigned ones are promoted to `int`. */
+template <class T> DEVICE uint32 modular(T x) { return x; }
+DEVICE uint64 modular(int64 x) { return x; }
+DEVICE uint64 modular(uint64 x) { return x; }
+DEVICE float modular(float x) { return x; }
+DEVICE double modular(double x) { return x; }
+
 /* NaN wins. */
 template <class T> DEVICE T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> DEVICE T smaller(T a, T b) { return a < b || a != a ? a : b; }
-template <class T> DEVICE T plus(T a, T b) { return a + b; }
-template <class T> DEVICE T times(T a, T b) { return a * b; }
+template <class T> DEVICE T plus(T a, T b) { return modular(a) + modular(b); }
+template <class T> DEVICE T times(T a, T b) { return modular(a) * modular(b); }
 
 template <class T> DEVICE T logistic(T x) { return 1 / (1 + exp(-x)); }
 template <class T> DEVICE T softplus(T x) { return larger<T>(x, 0) + log1p(exp(-fabs(x))); }

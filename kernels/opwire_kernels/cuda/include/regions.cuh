@@ -6,8 +6,9 @@ template <class T> struct Pixels {
 
     DEVICE Pixels(T start, T size, int64 bins, int64 bin, int64 extent) {
         T step = size / bins;
-        first = fmin(fmax(floor(start + bin * step), (T)0), (T)extent);
-        end = fmin(fmax(ceil(start + (bin + 1) * step), (T)0), (T)extent);
+        /* Bounded in double, since a float may round the extent up. */
+        first = fmin(fmax((double)floor(start + bin * step), 0.0), (double)extent);
+        end = fmin(fmax((double)ceil(start + (bin + 1) * step), 0.0), (double)extent);
     }
 };
 
