@@ -1,0 +1,1 @@
+from simulated.libraries import load_nvidia_dynamic_lib as load_nvidia_dynamic_lib
