@@ -28,9 +28,15 @@ class Lane(Protocol):
     tf32: bool
     # Set by a step that ran on the host's CPU.
     used_host: bool
+    # While such a step is in its kernel. The lane is idle, and if the step is cancelled meanwhile,
+    # its thread does not come back to the lane.
+    is_unattended: bool
 
     def running(self, deadline: float | None) -> AbstractContextManager[object]:
         """Send this thread's steps here. One that would wait past `deadline` is `Postponed`."""
+
+    def require_time(self) -> None:
+        """Called before work that may keep the thread for long. Raises `Postponed`."""
 
     def drain(self) -> None:
         """Wait for everything that has been launched."""

@@ -12,6 +12,7 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import PRIMITIVES, Attrs, Primitive
 from opwire.prims.layout import Layout, dense
+from opwire_kernels.cancellation import Flag
 from opwire_kernels.cuda.elementwise import fuse
 from opwire_kernels.cuda.graphs import GraphRunner
 from opwire_kernels.cuda.lanes import CudaLane, Lanes
@@ -84,3 +85,6 @@ class Cuda(Device):
 
     def runner(self, schedule: Schedule) -> Runner:
         return GraphRunner(schedule)
+
+    def abandon(self, flag: Flag) -> None:
+        self._cpu.abandon(flag)

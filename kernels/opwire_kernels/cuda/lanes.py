@@ -102,7 +102,7 @@ class CudaLane:
         self.fault = Fault(self.stream)
         # The number under which kernels report to `fault`.
         self.move = 0
-        self.tf32 = self.used_host = False
+        self.tf32 = self.used_host = self.is_unattended = False
         # Work belongs to the serial under which it was launched. That of `landed` is all done.
         self.serial, self.landed = 1, 0
         # An event at a known time.
@@ -115,6 +115,7 @@ class CudaLane:
     def running(self, deadline: float | None) -> Iterator["CudaLane"]:
         runtime.setDevice(self.lanes.index)
         outer, _thread.lane, self._deadline = _thread.lane, self, deadline
+        self.is_unattended = False
         try:
             yield self
         finally:
@@ -132,7 +133,6 @@ class CudaLane:
             self._held.popleft()
 
     def require_time(self) -> None:
-        """Called before work that may keep the thread for long."""
         if self._deadline is not None:
             raise Postponed
 

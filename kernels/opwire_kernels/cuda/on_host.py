@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout, dense
 from opwire.wire.units import format_bytes
+from opwire_kernels import cancellation
 from opwire_kernels.arrays import Array, array_over
 from opwire_kernels.cuda.lanes import current_lane
 from opwire_kernels.devices import Device
@@ -36,11 +37,14 @@ def on_host(
         blocks = [cpu.memory.block(x.nbytes) for x in outputs]
         results = tuple(map(array_over, blocks, outputs))
         scratch = {"scratch": cpu.memory.block(plan.scratch)} if plan.scratch else {}
-        plan.run(
-            *map(memory.to_host, arrays),
-            out=results if isinstance(out, tuple) else results[0],
-            **scratch,
-        )
+        copies = list(map(memory.to_host, arrays))
+        lane.wait()
+        lane.is_unattended = True
+        try:
+            plan.run(*copies, out=results if isinstance(out, tuple) else results[0], **scratch)
+        finally:
+            cancellation.check()  # the lane may have gone to another stream
+            lane.is_unattended = False
         for target, block in zip(out if isinstance(out, tuple) else (out,), blocks, strict=True):
             memory.write(target, block)
 
