@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from opwire.array_api.conversion import asarray
-from opwire.torch.aten.gradients import PLAIN_TYPES, is_observed
-from opwire.torch.compiling.operands import Operands, is_on_device
+from opwire.torch.aten.gradients import is_observed
+from opwire.torch.compiling.operands import Operands, is_on_device, is_weight
 from opwire.torch.compiling.programs import Programs
+from opwire.torch.compiling.recordable import unknown_calls
+from opwire.torch.compiling.regions import keep_functions_out_of_transforms, make_eager
 from opwire.torch.device import NAME
 from opwire.torch.frames import never_compiled
 from opwire.transforms.compiling import can_replay
@@ -19,6 +21,8 @@ from opwire.transforms.compiling import can_replay
 BACKEND = "opwire"
 
 _log = logging.getLogger("opwire.torch")
+_UNCOMPILED = "a compiled graph runs operator by operator: %s"
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class _Graph:
@@ -27,18 +31,19 @@ class _Graph:
     def __init__(self, module: Any, examples: Sequence[Any]) -> None:
         self._module = module
         places = range(len(examples))
-        self._weights = [place for place in places if _is_weight(examples[place])]
+        self._weights = [place for place in places if is_weight(examples[place])]
         self._others = sorted({*places} - {*self._weights})
         self._programs = Programs()
 
     def __call__(self, *inputs: Any) -> Any:
-        if can_replay() and not is_observed():
+        # Hooks on saved tensors, such as those of a checkpoint around this call, must see each one.
+        if can_replay() and not is_observed() and not _saving_hooks(False):
             fetch = inputs.__getitem__
             try:
                 operands = Operands([*map(fetch, self._weights)], [*map(fetch, self._others)])
                 forward = self._programs.find(self._run, operands)
             except Exception as error:  # Nothing has run yet. A real error comes again below.
-                _log.info("a compiled graph runs operator by operator: %s", error)
+                _log.info(_UNCOMPILED, error)
             else:
                 if forward:
                     return tuple(forward.replay(operands))
@@ -49,30 +54,18 @@ class _Graph:
         return self._module.forward(*[inputs[place] for place in sorted(inputs)])
 
 
-def _is_weight(x: Any) -> bool:
-    """A parameter, a buffer, or a tensor given to `torch._dynamo.mark_static_address`."""
-    is_static = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
-    return is_static and type(x) in PLAIN_TYPES and is_on_device(x) and not x.is_conj()
-
-
 def _uses_device(module: Any) -> bool:
     return any(is_on_device(node.meta.get("example_value")) for node in module.graph.nodes)
 
 
-def _has_control_flow(module: Any) -> bool:
-    """Such as activation checkpointing, which keeps state of its own between the two passes."""
-    return any(
-        isinstance(node.target, torch._ops.HigherOrderOperator)
-        and node.target.name() != "autograd_function_apply"  # type: ignore[no-untyped-call]
-        for node in module.graph.nodes
-    )
-
-
 def backend(module: Any, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
     """Inductor's modes and options are ignored."""
+    make_eager(module)
     if _uses_device(module):
-        return module.forward if _has_control_flow(module) else _Graph(module, examples)
-    if any(isinstance(x, torch.nn.Parameter) for x in examples):
+        if not (unknown := unknown_calls(module)):
+            return _Graph(module, examples)
+        _log.info(_UNCOMPILED, f"it calls {', '.join(unknown)}")
+    elif any(isinstance(x, torch.nn.Parameter) for x in examples):
         warnings.warn(
             f"torch.compile: the model is not on {NAME}, so it runs in this process, uncompiled; "
             f'to run it in opwire, move it and its inputs with .to("{NAME}")',
@@ -85,6 +78,7 @@ def backend(module: Any, examples: Sequence[Any], **_: Any) -> Callable[..., Any
 def _join_dynamo() -> None:
     dynamo: Any = torch._dynamo
     dynamo.register_backend(backend, name=BACKEND)
+    keep_functions_out_of_transforms()
     # A call of opwire's own ends a graph. All public functions have one code object, a wrapper's.
     never_compiled(asarray)
     for package in ("opwire", "opwire_service", "opwire_kernels"):

@@ -5,7 +5,7 @@ puts a replay's own in their places, and records what autograd then does.
 """
 
 import threading
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from operator import attrgetter
 from typing import Any
@@ -14,40 +14,37 @@ import torch
 
 from opwire.array_api.tensor import Tensor
 from opwire.torch.aten.table import call_lowering
-from opwire.torch.compiling.operands import UnrecordableError, is_on_device
+from opwire.torch.compiling.effects import without_side_effects
+from opwire.torch.compiling.operands import UnrecordableError, is_on_device, modes
+from opwire.torch.compiling.saved import Held, Saved, Source
 from opwire.torch.tensors import from_opwire, to_opwire
 from opwire.transforms.compiling import Program, can_replay, record
 
 _MOST_PROGRAMS = 8
 
 
-class _Saved:
-    """The place of one tensor that autograd saves."""
-
-    def __init__(self, x: torch.Tensor) -> None:
-        self.tensor: Any = x.detach()
-        self.version = x._version
-
-
 class Backward:
     def __init__(self, captured: Collection[int]) -> None:
         """`captured` holds the ids of the weights' buffers."""
         self._captured = captured
-        self._saved: list[_Saved] = []
+        self._saved: list[Saved] = []
+        self._sources: dict[Saved, Source] = {}
         # The places of the inputs that have gradients.
         self.wanted: list[int] = []
         self._programs: dict[Hashable, tuple[Program, list[bool]]] = {}
         self._lock = threading.Lock()
 
     def saving(self) -> AbstractContextManager[None]:
-        def pack(x: torch.Tensor) -> _Saved:
-            saved.append(place := _Saved(x))
+        def pack(x: torch.Tensor) -> Saved:
+            saved.append(place := Saved(x))
             return place
 
         saved = self._saved  # the graph keeps `pack`, which must not keep the graph
         return torch.autograd.graph.saved_tensors_hooks(pack, attrgetter("tensor"))
 
-    def finish(self, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> list[int]:
+    def finish(
+        self, inputs: list[torch.Tensor], results: list[torch.Tensor], written: Sequence[int]
+    ) -> list[int]:
         """Take the graph. Returns the places, among the inputs and then the results, it needs."""
         self._results = results
         if not any(x.requires_grad for x in results):
@@ -58,30 +55,41 @@ class Backward:
         if len(self.wanted) < len(leaves):
             raise UnrecordableError("a tensor that is no input or parameter requires a gradient")
         self._inputs = [inputs[place] for place in self.wanted]
-        # Autograd leaves this check to whoever saves for it.
-        if any(place.tensor._version != place.version for place in self._saved):
-            raise UnrecordableError("the code writes to a tensor that a gradient may need")
+        known = [*inputs, *results]
+        owners: dict[int, list[int]] = {}
+        for place, x in enumerate(known):
+            owners.setdefault(id(to_opwire(x).buffer), []).append(place)
         buffers = {x: id(to_opwire(x.tensor).buffer) for x in self._saved if is_on_device(x.tensor)}
+        needed = [owners[buffer] for buffer in set(buffers.values()) & owners.keys()]
+        # Autograd leaves this check to whoever saves for it. Inputs count their writes apart.
+        if any(place.tensor._version != place.version for place in self._saved) or any(
+            sum(n < len(inputs) for n in places) > 1 and not set(places).isdisjoint(written)
+            for places in needed
+        ):
+            raise UnrecordableError("the code writes to a tensor that a gradient may need")
+        held = sorted(place for places in needed for place in places if known[place].numel())
+        numbers, tensors = {place: n for n, place in enumerate(held)}, [known[n] for n in held]
+        for saved, buffer in buffers.items():
+            if sharing := [numbers[n] for n in owners.get(buffer, ()) if n in numbers]:
+                self._sources[saved] = saved.source(tensors, sharing)
         self._saved = [x for x, buffer in buffers.items() if buffer not in self._captured]
-        needed = set(buffers.values())
-        known = enumerate([*inputs, *results])
-        return [place for place, x in known if id(to_opwire(x).buffer) in needed]
+        return held
 
     def take_saved(self) -> list[Tensor]:
         """What a replay has to keep for its backward pass."""
         saved = [to_opwire(place.tensor) for place in self._saved]
-        self._fill([None] * len(saved))
+        _fill(dict.fromkeys(self._saved))
         return saved
 
-    def replay(self, kept: list[Tensor], grads: Sequence[torch.Tensor | None]) -> list[Any]:
+    def replay(self, kept: list[Tensor], grads: Sequence[Any], held: Held) -> list[Any]:
         lowered = [None if x is None else to_opwire(x) for x in grads]
         arguments = [*kept, *(x for x in lowered if x is not None)]
         layouts = tuple(None if x is None else x.layout for x in lowered)
-        program, present = self._program(
-            (layouts, len({id(x.buffer) for x in arguments})), arguments
-        )
+        key = (layouts, len({id(x.buffer) for x in arguments}), modes())
+        moved = {x: held.now(at) for x, at in self._sources.items()} if held.has_moved else {}
+        program, present = (None, []) if moved else self._program(key, arguments)
         if program is None:
-            gradients = self._gradients(layouts, arguments)
+            gradients = self._gradients(layouts, arguments, moved)
         else:
             supply = iter(program.send(arguments))
             gradients = [next(supply) if is_present else None for is_present in present]
@@ -102,30 +110,35 @@ class Backward:
         present: list[bool] = []
 
         def run(*given: Tensor) -> list[Tensor]:
-            gradients = self._gradients(layouts, given)
+            with without_side_effects((), ()):
+                gradients = self._gradients(layouts, given, {})
             present.extend(x is not None for x in gradients)
             return [x for x in gradients if x is not None]
 
         return record(run, arguments), present
 
-    def _gradients(self, layouts: Any, arguments: Sequence[Tensor]) -> Any:
+    def _gradients(
+        self, layouts: Any, arguments: Sequence[Tensor], moved: Mapping[Saved, torch.Tensor]
+    ) -> Any:
         """Run autograd. Each gradient has its own buffer, since it may be added to in place."""
         given, count = list(map(from_opwire, arguments)), len(self._saved)
         outputs = [x for x, layout in zip(self._results, layouts, strict=True) if layout]
         with self._lock:
-            self._fill(given[:count])
+            usual = {x: x.tensor for x in (*self._saved, *moved)}
+            _fill({**dict(zip(self._saved, given, strict=False)), **moved})
             try:
                 gradients = torch.autograd.grad(
                     outputs, self._inputs, given[count:], retain_graph=True, allow_unused=True
                 )
             finally:
-                self._fill([None] * count)
+                _fill(usual)
         lowered = [None if x is None else to_opwire(x) for x in gradients]
         return call_lowering(lambda *_: lowered, given, {})
 
-    def _fill(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        for place, x in zip(self._saved, tensors, strict=True):
-            place.tensor = x
+
+def _fill(tensors: Mapping[Saved, torch.Tensor | None]) -> None:
+    for place, x in tensors.items():
+        place.tensor = x
 
 
 def _leaves(results: Sequence[torch.Tensor]) -> set[int]:

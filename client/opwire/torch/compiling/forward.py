@@ -1,14 +1,16 @@
 """One recording of PyTorch code, and its replay as a single step of autograd's graph."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from opwire.array_api.tensor import Tensor
 from opwire.torch.compiling.backward import Backward
-from opwire.torch.compiling.operands import Operands, UnrecordableError, is_on_device, modes
+from opwire.torch.compiling.effects import without_side_effects
+from opwire.torch.compiling.operands import Operands, UnrecordableError, is_on_device
+from opwire.torch.compiling.regions import NO_SECOND_DERIVATIVE
+from opwire.torch.compiling.saved import Held
 from opwire.torch.device import NAME
 from opwire.torch.tensors import from_opwire, new_storage, tensor_over, to_opwire
 from opwire.transforms.compiling import record
@@ -44,11 +46,11 @@ class Forward:
 
         def run(*_: Tensor) -> list[Tensor]:
             versions = [x._version for x in inputs]
-            with _without_side_effects(inputs, others), self._backward.saving():
+            with without_side_effects(inputs, others), self._backward.saving():
                 outputs = code(weights, others)
             self._written = [n for n, x in enumerate(inputs) if x._version != versions[n]]
             results = self._sort_outputs(inputs, outputs)
-            self._checked = self._backward.finish(inputs, results)
+            self._checked = self._backward.finish(inputs, results, self._written)
             return [*map(to_opwire, results), *self._backward.take_saved()]
 
         self._program = record(run, operands.passed)
@@ -122,7 +124,8 @@ class _Replay(torch.autograd.Function):
         ctx.backward_pass = forward._backward
         known = operands.inputs + results
         # PyTorch then refuses a second backward, or one after any of these has changed.
-        ctx.save_for_backward(*[known[place] for place in forward._checked])
+        ctx.save_for_backward(*(checked := [known[place] for place in forward._checked]))
+        ctx.held = Held(checked)
         described = zip(results, forward._results, strict=True)
         ctx.mark_non_differentiable(*[x for x, result in described if not result.requires_grad])
         ctx.set_materialize_grads(False)
@@ -131,13 +134,13 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         if torch.is_grad_enabled():
-            raise RuntimeError("compiled code has no second derivative; run this part uncompiled")
-        _, kept = ctx.saved_tensors, ctx.kept
+            raise RuntimeError(NO_SECOND_DERIVATIVE)
+        _, kept, held = ctx.saved_tensors, ctx.kept, ctx.held
         if kept is None:
             raise RuntimeError("Trying to backward through the graph a second time")
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.kept = None
-        return None, None, *ctx.backward_pass.replay(kept, grads)
+            ctx.kept = ctx.held = None
+        return None, None, *ctx.backward_pass.replay(kept, grads, held)
 
 
 def _stand_in(x: torch.Tensor) -> torch.Tensor:
@@ -151,33 +154,3 @@ def _stand_in(x: torch.Tensor) -> torch.Tensor:
 def _private(x: Any) -> Any:
     with torch.inference_mode(False):
         return x.clone() if isinstance(x, torch.Tensor) else x
-
-
-@contextmanager
-def _without_side_effects(inputs: list[torch.Tensor], others: list[Any]) -> Iterator[None]:
-    """Refuse, and undo, whatever the code does that is not the device's work."""
-    on_the_cpu = [x for x in others if isinstance(x, torch.Tensor) and x.is_cpu]
-
-    def facts() -> dict[str, Any]:
-        return {
-            "changes the shape or history of an input": [
-                (x.data_ptr(), x.shape, x.stride(), x.requires_grad, x.grad is None) for x in inputs
-            ],
-            "writes to a tensor on the CPU": [(x._version, repr(x.item())) for x in on_the_cpu],
-            "draws random numbers on the CPU": torch.get_rng_state().numpy().tobytes(),
-            "leaves gradients or autocast switched": modes(),
-        }
-
-    before, drawn = facts(), torch.get_rng_state()
-    autocast = torch.is_autocast_enabled(NAME), torch.get_autocast_dtype(NAME)
-    try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
-            yield
-            after = facts()
-    finally:
-        torch.set_rng_state(drawn)
-        torch.set_autocast_enabled(NAME, autocast[0])
-        torch.set_autocast_dtype(NAME, autocast[1])
-    for effect, fact in before.items():
-        if after[effect] != fact:
-            raise UnrecordableError(f"the code {effect}")

@@ -7,9 +7,8 @@ import torch
 
 from opwire.array_api.tensor import Tensor
 from opwire.runtime.current import current_context
-from opwire.torch.aten.gradients import PLAIN_TYPES
 from opwire.torch.device import NAME
-from opwire.torch.tensors import to_opwire
+from opwire.torch.tensors import PLAIN_TYPES, to_opwire
 
 _FIXED = (int, float, complex, str, type(None), torch.dtype, torch.device)
 _address = torch.Tensor.data_ptr
@@ -21,6 +20,12 @@ class UnrecordableError(TypeError):
 
 def is_on_device(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.device.type == NAME
+
+
+def is_weight(x: Any) -> bool:
+    """A parameter, a buffer, or a tensor given to `torch._dynamo.mark_static_address`."""
+    is_static = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
+    return is_static and type(x) in PLAIN_TYPES and is_on_device(x) and not x.is_conj()
 
 
 class Operands:
