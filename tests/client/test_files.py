@@ -17,7 +17,8 @@ from opwire.array_api.catalog import served_functions
 from opwire.prims import dtypes
 
 SUFFIXES = (".safetensors", ".npz", ".npy")
-CANNOT_HOLD = {".safetensors": "complex128", ".npz": "bfloat16", ".npy": "bfloat16"}
+NOT_NUMPYS = {"bfloat16", "float8_e4m3fn", "float8_e5m2"}
+CANNOT_HOLD = {".safetensors": {"complex128"}, ".npz": NOT_NUMPYS, ".npy": NOT_NUMPYS}
 GRID = np.arange(12).reshape(3, 4)
 
 pytestmark = pytest.mark.usefixtures("embedded")
@@ -41,7 +42,7 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize("dtype", dtypes.BY_NAME)
 def test_each_dtype_comes_back_or_is_refused(tmp_path, suffix, dtype):
     path, array = tmp_path / f"t{suffix}", GRID.astype(dtypes.BY_NAME[dtype])
-    if dtype == CANNOT_HOLD[suffix]:
+    if dtype in CANNOT_HOLD[suffix]:
         with pytest.raises(TypeError, match=f"opwire.save: .* {dtype}, .* cannot hold; save to"):
             save_one(path, opwire.asarray(array))
         assert not list(tmp_path.iterdir())
@@ -75,6 +76,15 @@ def test_compressed_npz_of_other_layouts(tmp_path):
     loaded = opwire.load(tmp_path / "t.npz")
     assert_same(loaded["arr_0"].numpy(), GRID)
     assert_same(loaded["big"].numpy(), GRID.astype(np.int16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_is_exchanged_with_pytorch(tmp_path, dtype):
+    path = tmp_path / "t.safetensors"
+    safetensors.torch.save_file({"x": torch.tensor([1.5, -448]).to(dtype)}, path)
+    opwire.save(path, {"x": opwire.load(path)["x"][::-1]})
+    saved = safetensors.torch.load_file(path)["x"]
+    assert (saved.dtype, saved.tolist()) == (dtype, [-448, 1.5])
 
 
 def test_bfloat16_is_exchanged_with_pytorch(tmp_path):
@@ -144,14 +154,14 @@ def test_foreign_elements_are_refused(tmp_path):
     np.savez(tmp_path / "pickle.npz", x=np.array([{}]))
     np.savez(tmp_path / "text.npz", x=np.array(["a"]))
     np.save(tmp_path / "void.npy", np.ones(2, dtypes.bfloat16))
-    eight_bits = {"x": torch.ones(2).to(torch.float8_e4m3fn)}
+    eight_bits = {"x": torch.ones(2).to(torch.float8_e4m3fnuz)}
     safetensors.torch.save_file(eight_bits, tmp_path / "f8.safetensors")
     for name, cause in {
         "pickle.npy": "Object arrays",
         "pickle.npz": "Object arrays",
         "text.npz": "'x' has dtype <U1",
         "void.npy": "as NumPy writes bfloat16",
-        "f8.safetensors": "F8_E4M3",
+        "f8.safetensors": "F8_E4M3FNUZ.*pass keys",
         "model.pt": "ends in one of .safetensors",
     }.items():
         with pytest.raises((TypeError, ValueError), match=f"opwire.load: .*{name}.*{cause}"):

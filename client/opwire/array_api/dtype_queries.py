@@ -48,7 +48,7 @@ class IntegerLimits:
     dtype: DType
 
 
-def _dtype_of(value: Any, allowed: frozenset[DType] = dtypes.ALL) -> DType:
+def _dtype_of(value: Any, allowed: frozenset[DType] = dtypes.STORED) -> DType:
     dtype = as_dtype(value.dtype if isinstance(value, Tensor | np.ndarray | np.generic) else value)
     if dtype not in allowed:
         raise TypeError(f"the dtype is {dtype}; expected {dtypes.describe(allowed)}")
@@ -58,7 +58,7 @@ def _dtype_of(value: Any, allowed: frozenset[DType] = dtypes.ALL) -> DType:
 @api(served=False)
 def finfo(type: Any, /) -> FloatLimits:
     """The limits of a floating-point dtype or tensor, or of the parts of a complex one."""
-    dtype = real_part(_dtype_of(type, dtypes.INEXACT))
+    dtype = real_part(_dtype_of(type, dtypes.INEXACT | dtypes.FLOAT8))
     limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     eps, largest, smallest = map(float, (limits.eps, limits.max, limits.smallest_normal))
     return FloatLimits(limits.bits, eps, largest, -largest, smallest, dtype)
@@ -97,4 +97,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 @api(served=False)
 def can_cast(from_: Any, to: Any, /) -> bool:
     """Whether promotion takes a dtype, or a tensor's, to `to`."""
-    return promote_types(_dtype_of(from_), as_dtype(to)) is as_dtype(to)
+    source, target = _dtype_of(from_), as_dtype(to)
+    if not dtypes.FLOAT8.isdisjoint((source, target)):
+        return source is target
+    return promote_types(source, target) is target

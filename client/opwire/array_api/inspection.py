@@ -5,7 +5,7 @@ from typing import Any
 from opwire.array_api.arguments import context_for
 from opwire.array_api.dtype_queries import isdtype
 from opwire.array_api.promotion import DEFAULT_DTYPES
-from opwire.prims.dtypes import BY_NAME, HALF, DType
+from opwire.prims.dtypes import BY_NAME, FLOAT8, HALF, DType
 from opwire.prims.layout import MAX_RANK
 from opwire.runtime.context import Context
 from opwire.runtime.current import current_context
@@ -34,12 +34,12 @@ class NamespaceInfo:
         }
 
     def dtypes(self, *, device: Context | None = None, kind: Any = None) -> dict[str, DType]:
-        """The standard's dtypes, which leave out float16 and bfloat16."""
+        """The standard's dtypes, which leave out the floats of under 32 bits."""
         context_for(device)
         return {
             name: dtype
             for name, dtype in BY_NAME.items()
-            if dtype not in HALF and (kind is None or isdtype(dtype, kind))
+            if dtype not in HALF | FLOAT8 and (kind is None or isdtype(dtype, kind))
         }
 
 

@@ -159,6 +159,7 @@ def nan_to_num(
 ) -> Tensor:
     """A copy with numbers for NaN and the infinities: by default 0 and the finite extremes."""
     x = tensor(x)
+    dtypes.refuse_float8(x.dtype)
     if x.dtype in dtypes.COMPLEX:
         parts = (
             nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)

@@ -5,6 +5,7 @@ import numpy as np
 from opwire.array_api.reading import to_numpy
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.tracing import UnreadableError
+from opwire.prims.dtypes import FLOAT8, bfloat16
 from opwire.prims.layout import strided
 from opwire.wire.errors import ContextLostError
 from opwire.wire.pieces import Array
@@ -21,7 +22,7 @@ def describe(x: Tensor) -> str:
         values = _edges(x, options["edgeitems"]) if summarize else to_numpy([x], as_array=False)[0]
     except (ContextLostError, UnreadableError) as error:
         return f"{_PREFIX}shape={x.shape}, dtype={x.dtype}: {error})"
-    if values.dtype.kind == "V":  # NumPy has no formatter for bfloat16
+    if x.dtype is bfloat16 or x.dtype in FLOAT8:  # NumPy has no formatter for these
         values = values.astype(np.float32)
     threshold = 0 if summarize else None
     text = np.array2string(values, separator=", ", prefix=_PREFIX, threshold=threshold)

@@ -63,7 +63,11 @@ def number_or_tensor(value: TensorLike, *beside: object) -> Any:
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     """`x` itself if it has `dtype`, else a converted copy."""
-    return x if x.layout.dtype is dtype else bind(prims.cast, x, dtype=dtype, **following(x))
+    if x.layout.dtype is dtype:
+        return x
+    # A caller would take it for an integer, as it does whatever is not among the floats.
+    dtypes.refuse_float8(x.layout.dtype)
+    return bind(prims.cast, x, dtype=dtype, **following(x))
 
 
 def inexact(dtype: DType) -> DType:

@@ -1,8 +1,9 @@
 """`load` and `save`."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from opwire.array_api.catalog import api
 from opwire.array_api.conversion import asarray
 from opwire.array_api.tensor import Tensor
 from opwire.files.atomic import replacing
-from opwire.files.formats import DAMAGED, FORMATS, Entry, Format, format_of
+from opwire.files.formats import DAMAGED, FORMATS, SAFETENSORS, Entry, Format, format_of
+from opwire.files.shards import checkpoint_in, is_index, read_index
 from opwire.prims import dtypes
 from opwire.prims.dtypes import as_dtype
 from opwire.runtime.context import Context
@@ -25,41 +27,56 @@ from opwire.wire.pieces import Array
 
 Savable = Tensor | Array
 
+_AS_NUMPY_WRITES = {"V1": ", as NumPy writes an 8-bit float", "V2": ", as NumPy writes bfloat16"}
+
 
 # Neither is served: a path would be read on the server's disk.
 @api(served=False)
-def load(path: str | os.PathLike[str], *, device: Context | None = None) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    keys: Iterable[str] | None = None,
+    device: Context | None = None,
+) -> Any:
     """The tensor of a .npy file, or the dict of tensors of a .safetensors or .npz file.
 
-    The file is on the client's disk. One tensor at a time passes through the client's memory.
+    `path` may also be a sharded checkpoint's .safetensors.index.json, or its folder. With `keys`,
+    only those are read. The files are on the client's disk, and one tensor at a time passes
+    through the client's memory.
     """
-    file = Path(path).expanduser()
-    kind, context = format_of(file), context_for(device)
-    file.open("rb").close()  # the usual OSError, which safetensors would reword
-    try:
-        tensors = _upload_all(file, kind, context)
-    except OpwireError:
-        raise
-    except DAMAGED as error:
-        raise ValueError(
-            f"{file} is cut short, damaged or not a {kind.suffix} file of numbers: {error}"
-        ) from None
-    except TypeError as error:
-        raise TypeError(f"in {file}, {error}") from None
-    except MemoryError as error:
-        raise MemoryError(f"opwire.load: a tensor of {file} is too large: {error}") from None
+    source, context = Path(path).expanduser(), context_for(device)
+    files = checkpoint_in(source) if source.is_dir() else [source]
+    kind = SAFETENSORS if is_index(files[0]) else format_of(files[0])
+    if keys is not None and not kind.named:
+        raise TypeError(f"keys was given, but a {kind.suffix} file holds one tensor with no name")
+    homes = read_index(files[0]) if is_index(files[0]) else _homes(files, kind)
+    if keys is not None:
+        homes = _chosen(homes, keys, source)
+    shares = _shares(homes, kind)  # before anything is sent
+    tensors: dict[str, Tensor] = {}
+    total = sum(sum(sizes.values()) for sizes in shares.values())
+    with transfer_progress(source.name, total) as advance:
+        for file, names in shares.items():
+            tensors |= _upload_each(file, names, kind, context, advance)
     current_stream(context).synchronize()  # if they do not fit, this call is the one to say so
-    return tensors if kind.named else tensors[file.stem]
+    return {name: tensors[name] for name in homes} if kind.named else tensors[source.stem]
 
 
 @api(served=False)
-def save(path: str | os.PathLike[str], tensors: Savable | Mapping[str, Savable]) -> None:
+def save(
+    path: str | os.PathLike[str],
+    tensors: Savable | Mapping[str, Savable],
+    *,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """Write one tensor to a .npy file, or a dict of them to a .safetensors or .npz file.
 
-    The file is on the client's disk. If the save fails, an earlier file stays as it was.
+    A .safetensors file also takes `metadata`, a dict of strings. The file is on the client's disk.
+    If the save fails, an earlier file stays as it was.
     """
     file = Path(path).expanduser()
     kind = format_of(file)
+    options = {} if metadata is None else {"metadata": _checked_metadata(metadata, kind)}
     if isinstance(tensors, Mapping) != kind.named:
         expected = "a dict of tensors by name" if kind.named else "one tensor"
         raise TypeError(
@@ -71,7 +88,7 @@ def save(path: str | os.PathLike[str], tensors: Savable | Mapping[str, Savable])
     total = sum(x.nbytes for x in named.values() if isinstance(x, Tensor))
     with replacing(file) as draft, transfer_progress(file.name, total) as advance:
         try:
-            kind.write(draft, _download_each(named, advance))
+            kind.write(draft, _download_each(named, advance), **options)
         except OpwireError:
             raise
         except OSError as error:
@@ -79,15 +96,73 @@ def save(path: str | os.PathLike[str], tensors: Savable | Mapping[str, Savable])
             raise (OSError(error.errno, reason) if error.errno else OSError(reason)) from None
 
 
-def _upload_all(file: Path, kind: Format, context: Context) -> dict[str, Tensor]:
+@contextmanager
+def _reading(file: Path, kind: Format) -> Iterator[None]:
+    file.open("rb").close()  # the usual OSError, which is no sign of damage
+    try:
+        yield
+    except OpwireError:
+        raise
+    except DAMAGED as error:
+        raise ValueError(
+            f"{file} is cut short, damaged or not a {kind.suffix} file of numbers: {error}"
+        ) from None
+    except TypeError as error:
+        hint = ". To read only the others, pass keys" if kind.named else ""
+        raise TypeError(f"in {file}, {error}{hint}") from None
+    except MemoryError as error:
+        raise MemoryError(f"opwire.load: a tensor of {file} is too large: {error}") from None
+
+
+def _sizes(file: Path, kind: Format) -> dict[str, int]:
+    with _reading(file, kind):
+        return kind.sizes(file)
+
+
+def _homes(files: list[Path], kind: Format) -> dict[str, Path]:
+    """The file of each tensor."""
+    homes: dict[str, Path] = {}
+    for file in files:
+        for name in _sizes(file, kind):
+            if homes.setdefault(name, file) != file:
+                raise ValueError(f"{name!r} is in both {homes[name]} and {file}; load each by name")
+    return homes
+
+
+def _chosen(homes: dict[str, Path], keys: Iterable[str], source: Path) -> dict[str, Path]:
+    if isinstance(keys, str):
+        raise TypeError(f"keys is the string {keys!r}; expected a list of names")
+    try:
+        return {key: homes[key] for key in keys}
+    except KeyError as error:
+        raise ValueError(
+            f"{source} has no tensor named {error}; it has {reprlib.repr(list(homes))}"
+        ) from None
+
+
+def _shares(homes: dict[str, Path], kind: Format) -> dict[Path, dict[str, int]]:
+    """For each file, the sizes of the tensors to take from it."""
+    held = {file: _sizes(file, kind) for file in dict.fromkeys(homes.values())}
+    shares: dict[Path, dict[str, int]] = {file: {} for file in held}
+    for name, file in homes.items():
+        if name not in held[file]:
+            raise ValueError(f"{file} has no tensor named {name!r}, though its index says so")
+        shares[file][name] = held[file][name]
+    return shares
+
+
+def _upload_each(
+    file: Path,
+    names: Collection[str],
+    kind: Format,
+    context: Context,
+    advance: Callable[[int], object],
+) -> dict[str, Tensor]:
     tensors = {}
-    with (
-        transfer_progress(file.name, kind.size(file)) as advance,
-        closing(kind.read(file)) as entries,
-    ):
+    with _reading(file, kind), closing(kind.read(file, names)) as entries:
         for name, array in entries:
-            if array.dtype.newbyteorder("=") not in dtypes.ALL:
-                hint = ", as NumPy writes bfloat16" if array.dtype == "V2" else ""
+            if array.dtype.newbyteorder("=") not in dtypes.STORED:
+                hint = _AS_NUMPY_WRITES.get(array.dtype.str[1:], "")
                 raise TypeError(
                     f"{name!r} has dtype {array.dtype}{hint}; "
                     f"expected {dtypes.describe(kind.dtypes)}"
@@ -111,6 +186,17 @@ def _download_each(
 def _unreported_bytes(x: Savable) -> int:
     """Small tensors travel inside batches. Large ones report their own progress."""
     return x.nbytes if x.nbytes <= MAX_INLINE_BYTES else 0
+
+
+def _checked_metadata(metadata: object, kind: Format) -> Mapping[str, str]:
+    if kind is not SAFETENSORS:
+        raise TypeError(f"a {kind.suffix} file cannot hold metadata; save to .safetensors")
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata is a {type(metadata).__name__}; expected a dict of strings")
+    for key, value in metadata.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(f"metadata has {key!r}: {value!r}; expected strings, as from str()")
+    return metadata
 
 
 def _require_savable(name: object, x: object, kind: Format) -> None:

@@ -1,15 +1,15 @@
-"""The file formats, each read and written one host array at a time by its own library."""
+"""The file formats, each read and written one host array at a time."""
 
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple, TypeAlias
 
-import safetensors.numpy
 from numpy.lib.format import read_array, write_array
 
+from opwire.files import safetensors_file
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.wire.pieces import Array
@@ -25,7 +25,6 @@ DAMAGED = (
     RuntimeError,
     SyntaxError,
     ValueError,
-    safetensors.SafetensorError,
     tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
@@ -34,36 +33,32 @@ DAMAGED = (
 
 class Format(NamedTuple):
     suffix: str
-    read: Callable[[Path], Generator[Entry, None, None]]
-    write: Callable[[Path, Iterable[Entry]], None]
-    # About how many bytes of tensors a file holds.
-    size: Callable[[Path], int]
+    # The names of a file's tensors, with about how many bytes each has.
+    sizes: Callable[[Path], dict[str, int]]
+    read: Callable[[Path, Collection[str]], Generator[Entry, None, None]]
+    write: Callable[..., None]
     dtypes: frozenset[DType]
     # Whether it holds tensors by name, or one alone.
     named: bool = True
 
 
-def _file_size(path: Path) -> int:
-    return path.stat().st_size
+def _safetensors_sizes(path: Path) -> dict[str, int]:
+    with path.open("rb") as file:
+        return safetensors_file.Reader(file).sizes
 
 
-def _read_safetensors(path: Path) -> Generator[Entry, None, None]:
-    # A mapped file would stay resident, and kill the process if it shrank meanwhile.
-    with safetensors.safe_open(path, "numpy", backend="pread") as file:
-        for name in file.offset_keys():
-            try:
-                yield name, file.get_tensor(name)
-            except (AttributeError, TypeError):  # NumPy has no 8-bit floats
-                raise TypeError(
-                    f"{name!r} has dtype {file.get_slice(name).get_dtype()}, which is not supported"
-                ) from None
+def _read_safetensors(path: Path, names: Collection[str]) -> Generator[Entry, None, None]:
+    with path.open("rb") as file:
+        reader = safetensors_file.Reader(file)
+        for name in reader.sizes:
+            if name in names:
+                yield name, reader.read(name)
 
 
-def _write_safetensors(path: Path, entries: Iterable[Entry]) -> None:
-    try:
-        safetensors.numpy.save_file(dict(entries), path)
-    except safetensors.SafetensorError as error:  # a full disk, for one
-        raise OSError(str(error)) from None
+def _write_safetensors(
+    path: Path, entries: Iterable[Entry], metadata: Mapping[str, str] | None = None
+) -> None:
+    safetensors_file.write(path, dict(entries), metadata or {})
 
 
 def _read_whole(file: IO[bytes]) -> Array:
@@ -73,7 +68,11 @@ def _read_whole(file: IO[bytes]) -> Array:
     return array
 
 
-def _read_npy(path: Path) -> Generator[Entry, None, None]:
+def _npy_sizes(path: Path) -> dict[str, int]:
+    return {path.stem: path.stat().st_size}
+
+
+def _read_npy(path: Path, _names: Collection[str]) -> Generator[Entry, None, None]:
     with path.open("rb") as file:
         yield path.stem, _read_whole(file)
 
@@ -85,14 +84,27 @@ def _write_npy(path: Path, entries: Iterable[Entry]) -> None:
 
 
 # numpy.savez takes names as keywords, so "file" clashes, and numpy.load mistakes "a.npy" for "a".
-def _read_npz(path: Path) -> Generator[Entry, None, None]:
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    for member in archive.infolist():
+        if _ZIP_ENTRY_MARK in member.comment:  # zipfile does not count a directory's entries
+            raise ValueError(f"the entries after {member.filename!r} are unreadable")
+    return {x.filename.removesuffix(".npy"): x for x in archive.infolist() if not x.is_dir()}
+
+
+def _npz_sizes(path: Path) -> dict[str, int]:
     with zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            if _ZIP_ENTRY_MARK in member.comment:  # zipfile does not count a directory's entries
-                raise ValueError(f"the entries after {member.filename!r} are unreadable")
-            if not member.is_dir():
+        members = _members(archive)
+        for member in archive.infolist():  # which compares each name with its second copy
+            archive.open(member).close()
+        return {name: member.file_size for name, member in members.items()}
+
+
+def _read_npz(path: Path, names: Collection[str]) -> Generator[Entry, None, None]:
+    with zipfile.ZipFile(path) as archive:
+        for name, member in _members(archive).items():
+            if name in names:
                 with archive.open(member) as file:
-                    yield member.filename.removesuffix(".npy"), _read_whole(file)
+                    yield name, _read_whole(file)
 
 
 def _write_npz(path: Path, entries: Iterable[Entry]) -> None:
@@ -102,17 +114,18 @@ def _write_npz(path: Path, entries: Iterable[Entry]) -> None:
                 write_array(file, array, allow_pickle=False)
 
 
-def _npz_size(path: Path) -> int:
-    with zipfile.ZipFile(path) as archive:
-        return sum(member.file_size for member in archive.infolist())
-
-
 _NUMPY_DTYPES = dtypes.ALL - {dtypes.bfloat16}
-_SAFETENSORS_DTYPES = dtypes.ALL - {dtypes.complex128}
+SAFETENSORS = Format(
+    ".safetensors",
+    _safetensors_sizes,
+    _read_safetensors,
+    _write_safetensors,
+    frozenset(safetensors_file.DTYPES.values()),
+)
 FORMATS = (
-    Format(".safetensors", _read_safetensors, _write_safetensors, _file_size, _SAFETENSORS_DTYPES),
-    Format(".npz", _read_npz, _write_npz, _npz_size, _NUMPY_DTYPES),
-    Format(".npy", _read_npy, _write_npy, _file_size, _NUMPY_DTYPES, named=False),
+    SAFETENSORS,
+    Format(".npz", _npz_sizes, _read_npz, _write_npz, _NUMPY_DTYPES),
+    Format(".npy", _npy_sizes, _read_npy, _write_npy, _NUMPY_DTYPES, named=False),
 )
 
 

@@ -21,6 +21,8 @@ from opwire.wire.pieces import Array
 DTYPES = {
     "BOOL": dtypes.bool_,
     **{f"{x.kind.upper()}{8 * x.itemsize}": x for x in dtypes.INTEGRAL},
+    "F8_E4M3": dtypes.float8_e4m3fn,
+    "F8_E5M2": dtypes.float8_e5m2,
     "F16": dtypes.float16,
     "BF16": dtypes.bfloat16,
     "F32": dtypes.float32,

@@ -16,6 +16,22 @@ ShapeRule: TypeAlias = Callable[..., Spec | tuple[Spec, ...]]
 
 PRIMITIVES: dict[str, "Primitive"] = {}
 
+# These only move or convert elements, and so are all that take 8-bit floats.
+_MOVERS = frozenset(
+    (
+        "cast",
+        "concat",
+        "copy",
+        "copy_into",
+        "frozen",
+        "gather",
+        "scatter",
+        "update_view",
+        "view",
+        "where",
+    )
+)
+
 
 class Primitive:
     """An operator that the server runs: a name and a shape rule.
@@ -36,8 +52,14 @@ class Primitive:
         return f"<primitive {self.name}>"
 
     def infer(self, inputs: Sequence[Spec], attrs: Attrs) -> tuple[Spec, ...]:
-        outputs = self.rule(*inputs, **attrs)
-        return (outputs,) if isinstance(outputs, Spec) else outputs
+        computes = self.name not in _MOVERS
+        if computes:
+            dtypes.refuse_float8(*[x.dtype for x in inputs])
+        result = self.rule(*inputs, **attrs)
+        outputs = (result,) if isinstance(result, Spec) else result
+        if computes:
+            dtypes.refuse_float8(*[x.dtype for x in outputs])
+        return outputs
 
     @cached_property
     def attrs_type(self) -> type[msgspec.Struct]:

@@ -17,6 +17,8 @@ uint8: DType = np.dtype(np.uint8)
 uint16: DType = np.dtype(np.uint16)
 uint32: DType = np.dtype(np.uint32)
 uint64: DType = np.dtype(np.uint64)
+float8_e4m3fn: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+float8_e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
 float16: DType = np.dtype(np.float16)
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype(np.float32)
@@ -36,6 +38,9 @@ REAL = INTEGRAL | FLOATING
 NUMERIC = REAL | COMPLEX
 ORDERED = BOOLEAN | REAL
 ALL = BOOLEAN | NUMERIC
+# These are stored, moved and converted. Nothing computes in them, so no group above has them.
+FLOAT8 = frozenset({float8_e4m3fn, float8_e5m2})
+STORED = ALL | FLOAT8
 
 _GROUP_NAMES = (
     (BOOLEAN, "bool"),
@@ -43,9 +48,9 @@ _GROUP_NAMES = (
     (FLOATING, "real floating-point"),
     (COMPLEX, "complex"),
 )
-BY_NAME = {dtype.name: dtype for dtype in sorted(ALL, key=lambda d: (d.kind, d.itemsize))}
+BY_NAME = {x.name: x for x in sorted(STORED, key=lambda x: (x.kind, x.itemsize, x.name))}
 # Equal dtypes need not be one object (long and long long); everything past `as_dtype` uses `is`.
-_CANONICAL = {dtype: dtype for dtype in ALL}
+_CANONICAL = {dtype: dtype for dtype in STORED}
 
 
 def as_dtype(value: Any) -> DType:
@@ -70,7 +75,16 @@ def describe(dtypes: frozenset[DType]) -> str:
             words.append(name)
         else:
             words += sorted(dtype.name for dtype in group & dtypes)
-    return " or ".join(words)
+    return " or ".join(words + sorted(dtype.name for dtype in FLOAT8 & dtypes))
+
+
+def refuse_float8(*found: DType) -> None:
+    for dtype in found:
+        if dtype in FLOAT8:
+            raise TypeError(
+                f"{dtype} is only for storage; compute in a wider float, converting to and from "
+                "it with astype, or with `to` in PyTorch"
+            )
 
 
 def accumulator(dtype: DType) -> DType:
@@ -87,6 +101,7 @@ def promote_types(first: DType, second: DType) -> DType:
     """NumPy's promotion, in which bfloat16 ranks as float16 does and the two meet in float32."""
     if first is second:
         return first
+    refuse_float8(first, second)
     if bfloat16 not in (first, second):
         return as_dtype(np.promote_types(first, second))
     other = second if first is bfloat16 else first

@@ -44,6 +44,8 @@ def scatter(x: Spec, updates: Spec, *indices: Spec, axis: int, mode: ScatterMode
     """
     require_same_dtype(x=x, updates=updates)
     require_shape("updates", updates, _selected_shape(x, indices, axis))
+    if mode != "set":
+        dtypes.refuse_float8(x.dtype)
     if mode in ("min", "max"):
         require_dtype("x", x, dtypes.ORDERED)
     return x

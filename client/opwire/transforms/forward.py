@@ -117,6 +117,7 @@ class ForwardTrace(DerivativeTrace):
         primals: list[Any] = [x.primal if type(x) is Dual else x for x in inputs]
         results = bind_all(primitive, primals, attrs)
         if dtypes.INEXACT.isdisjoint([spec.dtype for spec in outputs]):
+            require_no_float8(outputs)
             return results
         tangents = [x.tangent if type(x) is Dual else None for x in inputs]
         found = output_tangents(primitive, tangents, primals, results, attrs)
@@ -156,3 +157,12 @@ def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fa
             rebuild(copy_or_zeros(tangent, x) for x, tangent in pairs),
             *trace.primals_of(aux),
         )
+
+
+def require_no_float8(outputs: Sequence[Spec | Tensor]) -> None:
+    """Taken for integers, they would give a derivative of zero."""
+    for x in outputs:
+        if x.dtype in dtypes.FLOAT8:
+            raise TypeError(
+                f"a conversion to {x.dtype} has no derivative; convert stop_gradient(x) instead"
+            )

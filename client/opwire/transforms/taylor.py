@@ -29,7 +29,14 @@ from opwire.transforms.boundary import (
     row_major,
     tensors_like,
 )
-from opwire.transforms.forward import BILINEAR, LINEAR, DerivativeTrace, Varying, output_tangents
+from opwire.transforms.forward import (
+    BILINEAR,
+    LINEAR,
+    DerivativeTrace,
+    Varying,
+    output_tangents,
+    require_no_float8,
+)
 from opwire.transforms.rules.families import difference, or_zero, total
 
 # Gives a series' derivative of one order, from 1 up. None stands for zero.
@@ -116,6 +123,7 @@ class TaylorTrace(DerivativeTrace):
         if key not in self._calls:
             primals: list[Any] = [_term(x, 0) for x in inputs]
             values = bind_all(primitive, primals, attrs)
+            require_no_float8(values)
             results = [Series(self, x) if x.dtype in dtypes.INEXACT else x for x in values]
             terms = cache(self._expansion(primitive, inputs, results, attrs))
             for place, result in enumerate(results):

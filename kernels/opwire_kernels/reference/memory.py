@@ -15,7 +15,7 @@ def copy(x: Array, *, out: Array) -> None:
 
 @kernel(prims.cast)
 def cast(x: Array, *, out: Array, dtype: DType) -> None:
-    drops_imaginary = x.dtype in dtypes.COMPLEX and dtype in dtypes.REAL
+    drops_imaginary = x.dtype in dtypes.COMPLEX and dtype in dtypes.REAL | dtypes.FLOAT8
     store(out, x.real if drops_imaginary else x)
 
 
