@@ -16,6 +16,8 @@ from opwire.array_api.recording import thread
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout, Shape, strided
+from opwire.prims.work import work_of
+from opwire.runtime.backlog import Cost, cost_of
 from opwire.runtime.batcher import INLINE_BYTE_WEIGHT, INSTRUCTION_WEIGHT
 from opwire.runtime.buffers import Buffer
 from opwire.runtime.context import Context
@@ -33,6 +35,7 @@ class Prepared(NamedTuple):
     signature: Raw
     outputs: tuple[Layout, ...]
     weight: int
+    cost: Cost | None
 
 
 @lru_cache(maxsize=8192, typed=True)
@@ -45,7 +48,9 @@ def prepare(
     call = Call(primitive, inputs, attrs, order)
     signature = encode(call.signature())
     weight = sum(layout.nbytes for layout in call.outputs) + len(signature) * INLINE_BYTE_WEIGHT
-    return Prepared(call, Raw(signature), call.outputs, INSTRUCTION_WEIGHT + weight)
+    work = work_of(primitive, inputs, call.outputs, call.attrs)
+    cost = cost_of(work, primitive.name, inputs[0].dtype if inputs else None)
+    return Prepared(call, Raw(signature), call.outputs, INSTRUCTION_WEIGHT + weight, cost)
 
 
 def bind(primitive: Primitive, /, *inputs: Tensor, **attrs: Any) -> Tensor:
@@ -78,7 +83,7 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
             inline_bytes += len(handle)
         operands.append((handle, x.offset) if x.offset else handle)
         layouts.append(x.layout)
-    _, signature, outputs, weight = prepare(primitive, *layouts, **attrs)
+    _, signature, outputs, weight, cost = prepare(primitive, *layouts, **attrs)
     if context is None:
         context = current_context()
     if primitive.name not in context.primitives:
@@ -92,6 +97,7 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
         context.stream_number(),
         Instruction(signature, operands, handles, calling_site(3)),
         weight + inline_bytes * INLINE_BYTE_WEIGHT,
+        cost,
     )
     return results
 

@@ -1,4 +1,7 @@
-"""Roughly how many multiply-adds a call costs, so that a server can refuse an endless one."""
+"""Roughly how many multiply-adds a call costs.
+
+A server refuses an endless call by it, and a client bounds its backlog.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from opwire.runtime.backlog import MOST_SECONDS, Backlog, Cost
 from opwire.runtime.chains import is_link
 from opwire.runtime.sites import describe_site
 from opwire.runtime.transport import Ticket, Transport
@@ -28,8 +29,12 @@ from opwire.wire.messages import (
 _FULL = 64 * 2**20
 INSTRUCTION_WEIGHT = _FULL // 128
 INLINE_BYTE_WEIGHT = 64
+# Its estimated time weighs too, so that a full backlog is several batches and never runs dry.
+_SECOND_WEIGHT = 4 * _FULL / MOST_SECONDS
 # A batch whose instructions weigh this much more on average grows to `_LONGEST` to finish a chain.
 _LARGE_WEIGHT, _LONGEST = 32 * 2**10, 192
+# A chain up to this long is not cut for its time until that has been measured.
+_SHORT_CHAIN = 16
 # The most batches in flight, well within what a server takes.
 _CREDIT = 64
 _POLL_SECONDS = 5.0
@@ -77,6 +82,7 @@ class Batcher:
         self._instructions: list[Instruction] = []
         self._stream = 0
         self._weight = 0
+        self._backlog = Backlog()
         self._next_number = 0
         self._options: dict[str, Any] = {}
         self._abandoned: list[Ticket] = []
@@ -87,7 +93,12 @@ class Batcher:
     def has_unsent(self) -> bool:
         return bool(self._instructions or self.freed)
 
-    def queue(self, stream: int, instruction: Instruction, weight: int) -> None:
+    def queue(
+        self, stream: int, instruction: Instruction, weight: int, cost: Cost | None = None
+    ) -> None:
+        """Waits first, if the stream's backlog has no room for `cost`."""
+        while cost is not None and (earlier := self._in_the_way(stream, instruction, cost)):
+            self.reply_to(earlier)
         with self._lock:
             if stream != self._stream or (
                 self._weight + weight > _FULL and not self._can_wait_for(instruction)
@@ -95,6 +106,8 @@ class Batcher:
                 self._start_batch(stream)
             self._instructions.append(instruction)
             self._weight += weight
+            if cost is not None:
+                self._weight += int(self._backlog.add(cost) * _SECOND_WEIGHT)
         if self.dozing:
             self.dozing = False
             self.wake.set()
@@ -179,15 +192,31 @@ class Batcher:
             lost = refusal.code == ContextLostError.code
             raise ContextLostError(f"{'' if lost else 'a batch was refused: '}{refusal.message}")
 
+    def _in_the_way(self, stream: int, instruction: Instruction, cost: Cost) -> Ticket | None:
+        with self._lock:
+            if stream != self._stream:
+                self._start_batch(stream)
+            if self._backlog.has_room(stream, cost) or self._may_write_directly(instruction):
+                return None
+            is_short = len(self._instructions) < _SHORT_CHAIN
+            if is_short and self._backlog.is_guessing and is_link(instruction):
+                return None
+            self._start_batch(stream)
+            return self._backlog.oldest(stream)
+
+    def _may_write_directly(self, instruction: Instruction) -> bool:
+        """Whether the engine may merge it with the call before, as it can only within a batch."""
+        queued = self._instructions
+        return not instruction.outputs and bool(queued and queued[-1].outputs)
+
     def _can_wait_for(self, instruction: Instruction) -> bool:
         """Whether a full batch takes one more, since the engine fuses only within a batch."""
         queued = self._instructions
         if not queued:
             return False
-        may_write_directly = not instruction.outputs and bool(queued[-1].outputs)
         has_large_work = self._weight > len(queued) * (INSTRUCTION_WEIGHT + _LARGE_WEIGHT)
-        is_wanted = may_write_directly or (has_large_work and len(queued) < _LONGEST)
-        return is_wanted and is_link(instruction)
+        is_wanted = has_large_work and len(queued) < _LONGEST
+        return (is_wanted or self._may_write_directly(instruction)) and is_link(instruction)
 
     def _start_batch(self, stream: int) -> None:
         self.require_usable()
@@ -225,6 +254,7 @@ class Batcher:
         self._instructions = []
         self._weight = 0
         self.last_sent = time.monotonic()
+        self._backlog.note_sent(ticket)
         if self.recorded is not None:
             self.recorded.append(ticket)
         self.transport.send(ticket)

@@ -226,6 +226,7 @@ class Job:
             # A step that fails early says nothing of how long it would take.
             if not step.small and (completed or pace.quick):
                 pace.note(now - began, on_arrival=scope is Scope.QUICK)
+            self._began = None
             pace.usage.calls += 1
             pace.usage.seconds += now - began
             self.seconds += now - began

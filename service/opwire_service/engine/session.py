@@ -131,7 +131,9 @@ class Session:
             failed = job.stream.incident is not None
             data = [] if error else data
             finished_at = job.finished_at or time.perf_counter()
-            reply = Reply(number, finished_at, data, error, failed, timings=job.timings)
+            reply = Reply(
+                number, finished_at, data, error, failed, timings=job.timings, seconds=job.seconds
+            )
             self._replies[number] = reply
             self.context.kept_bytes += _size(reply)
             del self._unfinished[number]
