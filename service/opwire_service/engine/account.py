@@ -37,7 +37,7 @@ class Account:
         # Memory that does not come from the allocator, and the part of it that is queued work.
         self.overhead = 0
         self.queued = 0
-        self._lock = pool.lock
+        self._lock, self._owner = pool.lock, pool.new_owner()
 
     def set_quota(self, quota: int | None) -> None:
         self.quota = _NO_QUOTA if quota is None else quota
@@ -66,7 +66,7 @@ class Account:
         with self._lock:
             if self.allocated + self.overhead + size > self.quota:
                 raise self._over_quota(size)
-            block = self.pool.allocate(size)
+            block = self.pool.allocate(size, self._owner)
             self.allocated += size
             if self.allocated > self.peak:
                 self.peak = self.allocated
@@ -82,7 +82,7 @@ class Account:
             self.allocated -= size
             if tally is not None:
                 tally.allocated -= size
-            self.pool.release(block)
+            self.pool.release(block, self._owner)
 
     def reserve(self, size: int) -> None:
         """Count `size` bytes, which the caller takes elsewhere, until `unreserve`."""

@@ -31,6 +31,9 @@ class Forms:
 class Allocator:
     """Hands out uint8 arrays, and keeps returned ones so that their pages stay mapped.
 
+    A returned block is kept for its own tenant. Another gets that memory only in a new block, and
+    those are cleared, so that a kernel which failed to fill its result would show nobody's values.
+
     Callers hold `lock`. It is reentrant, because a finalizer may release a block at any point.
     """
 
@@ -42,15 +45,26 @@ class Allocator:
         self.cached = 0
         self.allocations = 0
         self.lock = threading.RLock()
-        self._free: dict[int, list[Array]] = {}
+        self._owners = 0
+        # By owner and size.
+        self._free: dict[tuple[int, int], list[Array]] = {}
         # Bytes in forms. Like cached blocks, they fill spare room and give way to tensors.
         self.derived = 0
         self._derived_in: weakref.WeakSet[Forms] = weakref.WeakSet()
 
-    def allocate(self, size: int) -> Array:
+    def new_owner(self) -> int:
+        """The number under which a tenant takes and returns its blocks."""
+        with self.lock:
+            self._owners += 1
+            if self._owners > 1:
+                self.memory.share()
+            return self._owners
+
+    def allocate(self, size: int, owner: int) -> Array:
         """A block with arbitrary contents. `size` comes from `block_size`."""
         self.allocations += 1
-        if (blocks := self._free.get(size)) and (block := self.memory.reuse(blocks)) is not None:
+        blocks = self._free.get((owner, size))
+        if blocks and (block := self.memory.reuse(blocks)) is not None:
             self.cached -= size
             self.allocated += size
             if self.allocated > self.peak:
@@ -82,11 +96,11 @@ class Allocator:
         with self.lock:
             self.derived -= size
 
-    def release(self, block: Array) -> None:
+    def release(self, block: Array, owner: int) -> None:
         size = len(block)
         self.allocated -= size
         self.cached += size
-        self._free.setdefault(size, []).append(block)
+        self._free.setdefault((owner, size), []).append(block)
 
     def reserve(self, size: int) -> None:
         """Count `size` bytes, which the caller takes elsewhere, against the limit."""
@@ -109,9 +123,9 @@ class Allocator:
     def trim(self, keep: int = 0) -> None:
         """Give cached blocks back to the host, oldest size first, until `keep` bytes remain."""
         while self.cached > keep:
-            size = next(iter(self._free))
-            if blocks := self._free[size]:
+            key = next(iter(self._free))
+            if blocks := self._free[key]:
                 blocks.pop()
-                self.cached -= size
+                self.cached -= key[1]
             else:
-                del self._free[size]
+                del self._free[key]

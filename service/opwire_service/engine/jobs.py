@@ -70,6 +70,8 @@ class Flight:
         self.marks: deque[Mark | None] = deque()
         self.watched = False
         self.landing = threading.Lock()
+        # When the device finished the latest job.
+        self.landed_at = 0.0
 
 
 class Stream:
@@ -110,6 +112,9 @@ class Job:
         self.timings: list[Timing] = []
         # By the device's own clock, if it has one.
         self.finished_at: float | None = None
+        # On a device that has lanes: when it got one, and the name of its last large step.
+        self.launched_at: float | None = None
+        self.last_large: str | None = None
         # How many jobs on other streams must finish first, and the jobs that wait for this one.
         self.blockers = 0
         self.dependents: list[Job] = []
@@ -151,7 +156,16 @@ class Job:
     @property
     def running(self) -> Running | None:
         began, step = self._began, self._first_step()
+        if self.last_large and (began is None or step is None or step.small):
+            return self._running_on_device(self.last_large)
         return None if began is None or step is None else Running(step.name, perf_counter() - began)
+
+    def _running_on_device(self, name: str) -> Running | None:
+        """A device tells only when a whole job has ended, so one step stands for them all."""
+        flight, jobs = self.stream.flight, self.stream.jobs.copy()
+        if flight is None or not jobs or jobs[0] is not self or self.blockers:
+            return None
+        return Running(name, perf_counter() - max(self.launched_at or 0, flight.landed_at))
 
     def cancel(self, *, finish_write: bool = False) -> None:
         """Drop the steps that have not begun, and stop the one that is running."""
@@ -273,6 +287,8 @@ class Job:
     def _inherits_failure(self, step: Step) -> bool:
         for source in step.inputs:
             if isinstance(source.trouble, Failure):
+                if flight := self.stream.flight:
+                    flight.lane.require_time()  # a fused step's other parts cannot be put off
                 self._fail(step, source.trouble)
                 return True
         for source in step.inputs:

@@ -110,18 +110,24 @@ class Replay:
             self.name, self.site = schedule.moves[first].name, schedule.moves[first].site
         try:
             self._runner.run(first, stop)
+            if self._flag is not None and first < stop:
+                self._watch(self._flag, first)
         except MoveError as error:
             self._blame(error.position)
             raise _cause_of(error) from None
         self._position, self._turn, self.inputs = stop, self._turn + 1, ()
-        if self._flag is not None and first < stop:
-            move = schedule.moves[first]
-            note_overflow(self._flag, map(self._array, move.inputs), map(self._array, move.outputs))
         if stop < len(schedule.moves):
             self.queue.appendleft(self)
         else:
             program.runners.append(self._runner)
             self._give_back()
+
+    def _watch(self, flag: Source, position: int) -> None:
+        move = self.program.schedule.moves[position]
+        try:
+            note_overflow(flag, map(self._array, move.inputs), map(self._array, move.outputs))
+        except MemoryError as error:
+            raise MoveError(position) from error
 
     def _begin(self) -> None:
         self._give_back()  # an earlier try may have run out of memory
@@ -196,7 +202,7 @@ def _cause_of(error: MoveError) -> BaseException:
     """Taken out of `error`, since a cycle of the two would keep the replay's buffers alive."""
     cause, error.__cause__, error.__context__ = error.__cause__, None, None
     if isinstance(cause, MemoryError):  # the job would try again, and write twice
-        return LimitError("the server's host ran out of memory")
+        return LimitError("the server ran out of memory partway through the program")
     return cause or error
 
 

@@ -89,8 +89,8 @@ class Scheduler:
     def replace_stuck_workers(self) -> None:
         """Abandon the steps that have not stopped when cancelled. One thread calls this, often."""
         for job in list(self.unfinished):
-            if job.thread in self._workers and job.abandon(_PATIENCE_SECONDS, self._dismiss):
-                self._resume(job)
+            if self._can_abandon(job) and job.abandon(_PATIENCE_SECONDS, self._dismiss):
+                self._ready.put(job.stream)  # for another worker
         self._abandoned = [thread for thread in self._abandoned if thread.is_alive()]
         if len(self._abandoned) < _MOST_ABANDONED:
             self._start_workers()
@@ -123,9 +123,8 @@ class Scheduler:
         lower_priority(worker)
         self._device.abandon(flag)
 
-    def _resume(self, job: Job) -> None:
-        """Have another worker take up the stream of a job whose step was abandoned."""
-        self._ready.put(job.stream)
+    def _can_abandon(self, job: Job) -> bool:
+        return job.thread in self._workers
 
     def _work(self) -> None:
         with suppress(Abandoned):
