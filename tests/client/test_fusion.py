@@ -27,8 +27,8 @@ def whole_batches(monkeypatch):
 def unfused(monkeypatch):
     queue = Batcher.queue
 
-    def alone(self, stream, instruction, weight):
-        queue(self, stream, instruction, weight)
+    def alone(self, stream, *arguments):
+        queue(self, stream, *arguments)
         self.send(stream)
 
     monkeypatch.setattr(Batcher, "queue", alone)
