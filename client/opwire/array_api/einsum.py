@@ -106,7 +106,11 @@ def einsum(subscripts: str, /, *operands: Any, optimize: object = True) -> Tenso
     terms, output, extents, steps = _plan(subscripts, *(x.shape for x in tensors))
     dtype = tensors[0].dtype
     # 16-bit floats are rounded once, at the end.
-    summed_early = any(c not in output and "".join(terms).count(c) == 1 for c in extents)
+    spanned = [
+        {c for c, extent in zip(term, x.shape, strict=True) if extent == extents[c]}
+        for x, term in zip(tensors, terms, strict=True)
+    ]
+    summed_early = any(c not in output and sum(c in s for s in spanned) == 1 for c in extents)
     working = dtypes.accumulator(dtype) if len(tensors) > 2 or summed_early else dtype
     pending = [_labelled(cast(x, working), t, extents) for x, t in zip(tensors, terms, strict=True)]
     for step in steps:

@@ -10,7 +10,7 @@ from opwire.array_api.gathering import take, take_along_axis
 from opwire.array_api.promotion import promoted, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.array_api.views import along, reshape
-from opwire.prims.core import require_rank
+from opwire.prims.core import require_rank, require_shape
 from opwire.prims.sorting import Side
 
 __all__ = ["argsort", "searchsorted", "sort", "top_k"]
@@ -62,5 +62,7 @@ def searchsorted(
     ordered, wanted = promoted(x1, x2)
     require_rank("x1", ordered.layout.spec, 1, 1)
     if sorter is not None:
-        ordered = take(ordered, sorter)
+        sorter = tensor(sorter, ordered)
+        require_shape("sorter", sorter.layout.spec, ordered.shape)
+        ordered = take(ordered, bind(prims.checked_ids, sorter, count=len(ordered)))
     return reshape(bind(prims.searchsorted, ordered, reshape(wanted, -1), side=side), wanted.shape)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from opwire import prims
+from opwire.array_api.affine import product_plus, wide_product
 from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
@@ -19,7 +20,6 @@ from opwire.kdnn.operands import (
     result_dtype,
     summed,
     wide,
-    working,
 )
 from opwire.prims.core import require_dtype
 from opwire.prims.dtypes import DType
@@ -35,8 +35,10 @@ _RANKS = range(2, 6)
 def _product(left: Tensor, right: Tensor, dtype: DType, bias: Tensor | None = None) -> Tensor:
     """A result that is in `dtype`, or else has yet to be rounded."""
     if bias is None:
-        return bind(prims.matmul, *working(dtype, left, right))
-    return bind(prims.add, bind(prims.matmul, wide(left), wide(right)), wide(bias))
+        return bind(prims.matmul, left, right) if dtype is left.dtype else wide_product(left, right)
+    if bias.dtype is left.dtype is dtype and bias.size == bias.shape[-1] == right.shape[-1]:
+        return product_plus(left, right, bias.reshape(-1))
+    return bind(prims.add, wide_product(left, right), wide(bias))
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -96,8 +96,12 @@ def smooth_l1_loss(
 def binary_cross_entropy(
     x: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: Reduction = "mean"
 ) -> Tensor:
-    """-target · log(x) - (1 - target) · log(1 - x), with each logarithm at least -100."""
-    dtype, (x, target) = _paired(x, target)
+    """-target · log(x) - (1 - target) · log(1 - x), with each logarithm at least -100.
+
+    A value of either outside 0 to 1 raises `ValueError` at the next wait.
+    """
+    dtype, operands = _paired(x, target)
+    x, target = (bind(prims.checked_probabilities, operand) for operand in operands)
     # The logarithms never see their poles, where the derivative would be NaN.
     never, always = x == 0, x == 1
     yes = xp.where(never, _LEAST_LOGARITHM, xp.log(xp.where(never, 1, x)))

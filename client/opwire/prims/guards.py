@@ -13,6 +13,13 @@ def checked_ids(ids: Spec, *, count: int) -> Spec:
 
 
 @primitive
+def checked_probabilities(x: Spec) -> Spec:
+    """A copy of `x`. A value outside 0 to 1 fails the call, and so does NaN."""
+    require_dtype("x", x, dtypes.FLOATING)
+    return x
+
+
+@primitive
 def frozen(x: Spec) -> Spec:
     """A copy of `x` that is a constant to every derivative."""
     return x

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import opwire.array_api as xp
+from opwire.array_api.affine import product_plus
 from opwire.array_api.arguments import integer, integers
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
-from opwire.torch_npu.operands import of_kind, only_defaults, shaped, wide, wide_as, zero_or_one
+from opwire.torch_npu.operands import of_kind, only_defaults, shaped, wide, zero_or_one
 
 __all__ = [
     "npu_bmmV2",
@@ -26,7 +27,10 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x · weight + bias, rounded once."""
     if bias is None:
         return cast(x @ weight, x.dtype)
-    return cast(wide(x) @ wide(weight) + wide_as(x, "bias", bias, weight.shape[1]), x.dtype)
+    bias = shaped("bias", bias, weight.shape[1], beside=x)
+    if x.dtype is weight.dtype is bias.dtype:
+        return product_plus(x, weight, bias)
+    return cast(wide(x) @ wide(weight) + cast(bias, dtypes.accumulator(x.dtype)), x.dtype)
 
 
 @api("torch_npu")

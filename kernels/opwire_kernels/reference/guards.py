@@ -12,6 +12,14 @@ def checked_ids(ids: Array, *, out: Array, count: int) -> None:
     store(out, ids)
 
 
+@kernel(prims.checked_probabilities)
+def checked_probabilities(x: Array, *, out: Array) -> None:
+    for value in (float(x.min()), float(x.max())):
+        if not 0 <= value <= 1:
+            raise ValueError(f"got {value} for a probability; expected 0 to 1")
+    store(out, x)
+
+
 @kernel(prims.frozen)
 def frozen(x: Array, *, out: Array) -> None:
     store(out, x)

@@ -83,6 +83,10 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     return xp.where(negative & (xp.abs(x) != 1), 0, x ** xp.where(negative, y & 1, y))
 
 
+def _xlogy(x: Tensor, y: Tensor) -> Tensor:
+    return cast(wide(x) * xp.log(wide(y)), x.dtype)
+
+
 def _fast_gelu(x: Tensor) -> Tensor:
     return cast(nn.silu(wide(x) * 1.702) / 1.702, x.dtype)
 
@@ -116,7 +120,7 @@ _binary("floor_mod", REAL, xp.remainder, "The remainder, with the sign of `y`.")
 _binary("truncate_mod", REAL, _truncate_mod, "The remainder, with the sign of `x`.")
 _binary("pow", NUMERIC, _power, "x to the power y. A negative power of an integer truncates.")
 _binary("atan2", FLOATING, xp.atan2, "The angle whose tangent is x / y.")
-_binary("xlogy", INEXACT, lambda x, y: x * xp.log(y), "x · log(y), which is NaN at (0, 0).")
+_binary("xlogy", INEXACT, _xlogy, "x · log(y), which is NaN at (0, 0).")
 _binary("maximum", ORDERED, lambda x, y: xp.where(x > y, x, y), "The larger; `y` on a tie or NaN.")
 _binary("minimum", ORDERED, lambda x, y: xp.where(x < y, x, y), "The smaller; `y` on a tie or NaN.")
 _binary("equal", ALL, xp.equal, "Where x equals y.")
@@ -177,6 +181,18 @@ def isclose(
     return xp.isclose(*promoted(x1, x2), rtol, atol, equal_nan)
 
 
+def _can_bind(name: str, bound: Operand, dtype: dtypes.DType, outward: int) -> bool:
+    """An integer past the dtype's range would wrap. On its own side it limits nothing."""
+    if dtype not in INTEGRAL or not isinstance(bound, int | np.integer):
+        return True
+    limits = np.iinfo(dtype)
+    if limits.min <= bound <= limits.max:
+        return True
+    if int(bound) * outward < 0:
+        raise ValueError(f"{name} is {bound}; expected {limits.min} to {limits.max} for {dtype}")
+    return False
+
+
 @operator("clamp", "clip")
 def clip_by_value(
     x: Tensor, clip_value_min: Operand | None = None, clip_value_max: Operand | None = None
@@ -184,8 +200,11 @@ def clip_by_value(
     """`x` held between the bounds. If they cross, the lower one wins."""
     if clip_value_min is None and clip_value_max is None:
         raise ValueError("clip_value_min and clip_value_max are both None; expected at least one")
-    for reaches, bound in ((xp.greater_equal, clip_value_max), (xp.less_equal, clip_value_min)):
-        if bound is not None:
+    for name, reaches, bound, outward in (
+        ("clip_value_max", xp.greater_equal, clip_value_max, 1),
+        ("clip_value_min", xp.less_equal, clip_value_min, -1),
+    ):
+        if bound is not None and _can_bind(name, bound, x.dtype, outward):
             x, limit = promoted(x, bound, REAL)
             x = xp.where(reaches(x, limit), limit, x)  # a tie's gradient all goes to the bound
     return x
@@ -206,7 +225,8 @@ def hardshrink(x: Floats, lambd: float = 0.5) -> Tensor:
 @operator("softshrink")
 def soft_shrink(x: Floats, lambd: float = 0.5) -> Tensor:
     """x moved toward zero by `lambd`, and no further than zero."""
-    return x - xp.clip(x, -_threshold(lambd), _threshold(lambd))
+    exact, limit = wide(x), _threshold(lambd)
+    return cast(exact - xp.clip(exact, -limit, limit), x.dtype)
 
 
 @operator()

@@ -227,9 +227,10 @@ def lrn(
     require_choice("norm_region", norm_region, ("ACROSS_CHANNELS",))
     require_ndim("x", x, 4)
     radius = at_least(0, "depth_radius", depth_radius)
-    means, count = neighbour_means(xp.square(wide(x)), radius, across_channels=True)
+    exact = wide(x)
+    means, count = neighbour_means(xp.square(exact), radius, across_channels=True)
     base = bias + alpha * count * means
-    return cast(x * (xp.rsqrt(base) if beta == 0.5 else base**-beta), x.dtype)
+    return cast(exact * (xp.rsqrt(base) if beta == 0.5 else base**-beta), x.dtype)
 
 
 @operator()

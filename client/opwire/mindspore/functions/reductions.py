@@ -184,8 +184,9 @@ def renorm(input_x: Floats, p: int, dim: int, maxnorm: float) -> Tensor:
         raise ValueError(f"maxnorm is {maxnorm}; expected zero or more")
     dim = wrap_axis(dim, input_x.shape, name="dim")
     others = tuple(axis for axis in range(input_x.ndim) if axis != dim)
-    sums = _power_sum(input_x, at_least(1, "p", p), others, True)
-    return cast(input_x * _shrinking(sums, p, maxnorm), input_x.dtype)
+    x = wide(input_x)
+    sums = _power_sum(x, at_least(1, "p", p), others, True)
+    return cast(x * _shrinking(sums, p, maxnorm), input_x.dtype)
 
 
 @operator()
@@ -202,9 +203,10 @@ def clip_by_global_norm(
         require_tensor("x", part, dtypes.FLOATING)
     if not parts:
         return ()
-    total = reduce(xp.add, (_power_sum(part, 2, _axes((), part), False) for part in parts))
+    exact = list(map(wide, parts))
+    total = reduce(xp.add, (_power_sum(y, 2, _axes((), y), False) for y in exact))
     factor = _shrinking(total, 2, clip_norm)
-    clipped = tuple(cast(part * factor, part.dtype) for part in parts)
+    clipped = tuple(cast(y * factor, part.dtype) for y, part in zip(exact, parts, strict=True))
     return clipped[0] if isinstance(x, Tensor) else clipped
 
 

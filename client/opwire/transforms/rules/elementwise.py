@@ -25,6 +25,7 @@ from opwire.transforms.rules.families import (
     piecewise_linear,
     total,
     unbroadcast,
+    wide_jvp_rule,
     zero,
 )
 
@@ -37,16 +38,14 @@ for _primitive in (prims.negative, prims.conj, prims.real, prims.imag, prims.mak
 bilinear(prims.multiply)
 
 
-def _unary(primitive: Primitive, formula: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+def _unary(primitive: Primitive, formula: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Give a jvp rule as `formula(dx, x)`."""
+    wide_jvp_rule(primitive, out_for=())(lambda tangents, x, *, out: formula(tangents[0], x))
+
+
+def _by_result(primitive: Primitive, formula: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
     """Give a jvp rule as `formula(dx, x, out)`."""
-    jvp_rule(primitive)(lambda tangents, x, *, out: formula(tangents[0], x, out))
-
-
-def _wide_slope(primitive: Primitive, slope: Callable[[Tensor], Tensor]) -> None:
-    """Give a jvp rule by a slope whose steps would overflow or cancel in 16 bits."""
-    _unary(
-        primitive, lambda dx, x, _: dx * cast(slope(cast(x, dtypes.accumulator(x.dtype))), x.dtype)
-    )
+    wide_jvp_rule(primitive)(lambda tangents, x, *, out: formula(tangents[0], x, out))
 
 
 def _nonzero(x: Tensor) -> Tensor:
@@ -83,36 +82,36 @@ def _mish_slope(x: Tensor) -> Tensor:
     return gate + x * nn.sigmoid(x) * (1 - xp.square(gate))
 
 
-_unary(prims.square, lambda dx, x, _: dx * (x + x))
-_unary(prims.reciprocal, lambda dx, _, out: dx * -out * out)
-_unary(prims.sqrt, lambda dx, _, out: dx / (out + out))
-_unary(prims.rsqrt, lambda dx, x, out: dx * (out * -0.5) / x)
-_unary(prims.exp, lambda dx, _, out: dx * out)
-_unary(prims.expm1, lambda dx, x, _: dx * xp.exp(x))
-_unary(prims.log, lambda dx, x, _: dx / x)
-_unary(prims.log1p, lambda dx, x, _: dx / (1 + x))
-_unary(prims.log2, lambda dx, x, _: dx / x / math.log(2))
-_unary(prims.log10, lambda dx, x, _: dx / x / math.log(10))
-_unary(prims.sin, lambda dx, x, _: dx * xp.cos(x))
-_unary(prims.cos, lambda dx, x, _: dx * -xp.sin(x))
-_unary(prims.tan, lambda dx, _, out: dx * (1 + xp.square(out)))
-_unary(prims.asin, lambda dx, x, _: dx * xp.rsqrt((1 - x) * (1 + x)))
-_unary(prims.acos, lambda dx, x, _: dx * -xp.rsqrt((1 - x) * (1 + x)))
-_unary(prims.sinh, lambda dx, x, _: dx * xp.cosh(x))
-_unary(prims.cosh, lambda dx, x, _: dx * xp.sinh(x))
-_unary(prims.tanh, lambda dx, _, out: dx * (1 - xp.square(out)))
-_unary(prims.acosh, lambda dx, x, _: dx * (xp.rsqrt(x - 1) * xp.rsqrt(x + 1)))
-_unary(prims.atanh, lambda dx, x, _: dx / ((1 - x) * (1 + x)))
-_unary(prims.sigmoid, lambda dx, _, out: dx * (out * (1 - out)))
-_unary(prims.softplus, lambda dx, x, _: dx * nn.sigmoid(x))
-_wide_slope(prims.atan, lambda x: xp.reciprocal(1 + xp.square(x)))
-_wide_slope(prims.asinh, _asinh_slope)
-_wide_slope(prims.erf, _bell)
-_wide_slope(prims.erfc, lambda x: -_bell(x))
-_wide_slope(prims.silu, _silu_slope)
-_wide_slope(prims.gelu, _gelu_slope)
-_wide_slope(prims.gelu_tanh, _gelu_tanh_slope)
-_wide_slope(prims.mish, _mish_slope)
+_unary(prims.square, lambda dx, x: dx * (x + x))
+_by_result(prims.reciprocal, lambda dx, _, out: dx * -out * out)
+_by_result(prims.sqrt, lambda dx, _, out: dx / (out + out))
+_by_result(prims.rsqrt, lambda dx, x, out: dx * (out * -0.5) / x)
+_by_result(prims.exp, lambda dx, _, out: dx * out)
+_unary(prims.expm1, lambda dx, x: dx * xp.exp(x))
+_unary(prims.log, lambda dx, x: dx / x)
+_unary(prims.log1p, lambda dx, x: dx / (1 + x))
+_unary(prims.log2, lambda dx, x: dx / x / math.log(2))
+_unary(prims.log10, lambda dx, x: dx / x / math.log(10))
+_unary(prims.sin, lambda dx, x: dx * xp.cos(x))
+_unary(prims.cos, lambda dx, x: dx * -xp.sin(x))
+_by_result(prims.tan, lambda dx, _, out: dx * (1 + xp.square(out)))
+_unary(prims.asin, lambda dx, x: dx * xp.rsqrt((1 - x) * (1 + x)))
+_unary(prims.acos, lambda dx, x: dx * -xp.rsqrt((1 - x) * (1 + x)))
+_unary(prims.sinh, lambda dx, x: dx * xp.cosh(x))
+_unary(prims.cosh, lambda dx, x: dx * xp.sinh(x))
+_by_result(prims.tanh, lambda dx, _, out: dx * (1 - xp.square(out)))
+_unary(prims.acosh, lambda dx, x: dx * (xp.rsqrt(x - 1) * xp.rsqrt(x + 1)))
+_unary(prims.atanh, lambda dx, x: dx / ((1 - x) * (1 + x)))
+_by_result(prims.sigmoid, lambda dx, _, out: dx * (out * (1 - out)))
+_unary(prims.softplus, lambda dx, x: dx * nn.sigmoid(x))
+_unary(prims.atan, lambda dx, x: dx * xp.reciprocal(1 + xp.square(x)))
+_unary(prims.asinh, lambda dx, x: dx * _asinh_slope(x))
+_unary(prims.erf, lambda dx, x: dx * _bell(x))
+_unary(prims.erfc, lambda dx, x: dx * -_bell(x))
+_unary(prims.silu, lambda dx, x: dx * _silu_slope(x))
+_unary(prims.gelu, lambda dx, x: dx * _gelu_slope(x))
+_unary(prims.gelu_tanh, lambda dx, x: dx * _gelu_tanh_slope(x))
+_unary(prims.mish, lambda dx, x: dx * _mish_slope(x))
 piecewise_linear(prims.relu)(lambda tangents, x, *, out: masked(out > 0, tangents[0]))
 piecewise_linear(prims.nextafter)(lambda tangents, x1, x2, *, out: tangents[0])
 
@@ -131,10 +130,12 @@ def _sign_jvp(tangents: list[Tensor], x: Tensor, *, out: Tensor) -> Tensor | Non
     return xp.imag(tangents[0] / _nonzero(x)) * (out * 1j)
 
 
-def _binary(primitive: Primitive, *formulas: Callable[..., Tensor] | None) -> None:
+def _binary(
+    primitive: Primitive, *formulas: Callable[..., Tensor] | None, out_for: tuple[int, ...] = ()
+) -> None:
     """Give a jvp rule as a `formula(dx, x1, x2, out)` for each input that matters."""
 
-    @jvp_rule(primitive)
+    @wide_jvp_rule(primitive, out_for)
     def rule(tangents: Tangents, x1: Tensor, x2: Tensor, *, out: Tensor) -> Tensor | None:
         pairs = zip(formulas, tangents, strict=True)
         return total(*(f(dx, x1, x2, out) for f, dx in pairs if f and dx is not None))
@@ -156,9 +157,13 @@ def _share(x: Tensor, other: Tensor) -> Tensor:
     return nn.sigmoid(xp.where(xp.isinf(x) & (x == other), 0, x - other))
 
 
-_binary(prims.pow, _pow_base, lambda dx, x1, _, out: dx * (out * xp.log(_nonzero(x1))))
+_binary(
+    prims.pow, _pow_base, lambda dx, x1, _, out: dx * (out * xp.log(_nonzero(x1))), out_for=(1,)
+)
 _binary(prims.remainder, lambda dx, *_: dx, lambda dx, x1, x2, _: dx * -(x1 // x2))
-_binary(prims.copysign, lambda dx, x1, _, out: dx * (xp.sign(x1) * xp.sign(out)), None)
+_binary(
+    prims.copysign, lambda dx, x1, _, out: dx * (xp.sign(x1) * xp.sign(out)), None, out_for=(0,)
+)
 _binary(
     prims.atan2,
     lambda dx, x1, x2, _: dx * _angle_slope(x1, x2),
@@ -168,6 +173,7 @@ _binary(
     prims.hypot,
     lambda dx, x1, _, out: dx * (x1 / _nonzero(out)),
     lambda dx, _, x2, out: dx * (x2 / _nonzero(out)),
+    out_for=(0, 1),
 )
 _binary(
     prims.logaddexp,
@@ -180,10 +186,10 @@ piecewise_linear(prims.add)(lambda tangents, x1, x2, *, out: total(*tangents))
 piecewise_linear(prims.subtract)(lambda tangents, x1, x2, *, out: difference(*tangents))
 
 
-@jvp_rule(prims.divide)
+@wide_jvp_rule(prims.divide, out_for=(1,))
 def _divide_jvp(tangents: Tangents, x1: Tensor, x2: Tensor, *, out: Tensor) -> Tensor:
     dx1, dx2 = tangents
-    return or_zero(difference(dx1, None if dx2 is None else dx2 * out), out) / x2
+    return or_zero(difference(dx1, None if dx2 is None else dx2 * out), x1) / x2
 
 
 def _extreme(primitive: Primitive, keeps: Callable[[Tensor, Tensor], Tensor]) -> None:

@@ -1,14 +1,15 @@
 """Rules and steps that whole families of primitives share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any, NoReturn, TypeAlias
 
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind, bind_all
-from opwire.array_api.promotion import scalar
+from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
@@ -51,6 +52,39 @@ def unbroadcast(cotangent: Tensor, shape: Shape) -> Tensor:
     added = cotangent.ndim - len(shape)
     axes = [a for a, n in enumerate(cotangent.shape) if a < added or shape[a - added] != n]
     return xp.reshape(xp.sum(cotangent, axes), shape)
+
+
+def wide(x: Tensor) -> Tensor:
+    return cast(x, dtypes.accumulator(x.dtype))
+
+
+def wide_jvp_rule(primitive: Primitive, out_for: Iterable[int] = (0,)) -> Callable[[Rule], Rule]:
+    """`jvp_rule`, for a rule of several steps. For 16-bit floats it runs in float32.
+
+    The result is then worked out again, unrounded, if an input at a place in `out_for` moves.
+    Otherwise the rule gets None for it.
+    """
+
+    def register(rule: Rule) -> Rule:
+        @jvp_rule(primitive)
+        def rounding_once(tangents: Tangents, *inputs: Tensor, out: Any, **attrs: Any) -> Any:
+            if (dtype := inputs[0].layout.dtype) not in dtypes.HALF:
+                return rule(tangents, *inputs, out=out, **attrs)
+            operands, exact = list(map(wide, inputs)), None
+            if any(tangents[place] is not None for place in out_for):
+                results = bind_all(primitive, operands, attrs)
+                exact = results if len(results) > 1 else results[0]
+            moved = [None if dx is None else wide(dx) for dx in tangents]
+            found = rule(moved, *operands, out=exact, **attrs)
+
+            def rounded(dy: Tensor | None) -> Tensor | None:
+                return cast(dy, dtype) if dy is not None and dy.dtype is dtypes.float32 else dy
+
+            return list(map(rounded, found)) if isinstance(found, Sequence) else rounded(found)
+
+        return rule
+
+    return register
 
 
 def linear(primitive: Primitive) -> None:

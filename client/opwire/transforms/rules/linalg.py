@@ -11,9 +11,15 @@ from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.layout import Spec
-from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents, along_axes, broadcasting, total, unbroadcast
+from opwire.transforms.rules.families import (
+    Tangents,
+    along_axes,
+    broadcasting,
+    total,
+    unbroadcast,
+    wide_jvp_rule,
+)
 
 broadcasting(prims.solve)
 for _primitive in (
@@ -57,7 +63,7 @@ def _paired(left: Tensor, right: Tensor) -> Tensor:
     return _real(xp.sum(conjugated(left) * right, -2))
 
 
-@jvp_rule(prims.solve)
+@wide_jvp_rule(prims.solve)
 def _solve_jvp(tangents: Tangents, x1: Tensor, x2: Tensor, *, out: Tensor) -> Tensor:
     dx1, dx2 = tangents
     change = total(dx2, None if dx1 is None else dx1 @ -out)
@@ -70,12 +76,12 @@ def _solve_transpose(cotangent: Tensor, x1: Tensor, x2: Spec) -> Tangents:
     return [None, unbroadcast(bind(prims.solve, x1.mT, cotangent), x2.shape)]
 
 
-@jvp_rule(prims.inv)
+@wide_jvp_rule(prims.inv)
 def _inv_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Tensor) -> Tensor:
     return -out @ tangents[0] @ out
 
 
-@jvp_rule(prims.pinv)
+@wide_jvp_rule(prims.pinv)
 def _pinv_jvp(tangents: Tangents, x: Tensor, rtol: Tensor, *, out: Tensor) -> Tensor | None:
     if (dx := tangents[0]) is None:
         return None
@@ -89,24 +95,24 @@ def _pinv_jvp(tangents: Tangents, x: Tensor, rtol: Tensor, *, out: Tensor) -> Te
     return result.mT if wide else result
 
 
-@jvp_rule(prims.cholesky)
+@wide_jvp_rule(prims.cholesky)
 def _cholesky_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Tensor) -> Tensor:
     whitened = _divided(linalg.solve(out, _hermitian(tangents[0])), adjoint(out))
     return out @ xp.where(_on_diagonal(x), whitened * 0.5, xp.tril(whitened))
 
 
-@jvp_rule(prims.det)
+@wide_jvp_rule(prims.det, out_for=())
 def _det_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Tensor) -> Tensor:
     return _trace_of_product(bind(prims.adjugate, x), tangents[0])
 
 
-@jvp_rule(prims.adjugate)
+@wide_jvp_rule(prims.adjugate)
 def _adjugate_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Tensor) -> Tensor:
     relative = linalg.solve(x, tangents[0])
     return linalg.trace(relative)[..., None, None] * out - relative @ out
 
 
-@jvp_rule(prims.slogdet)
+@wide_jvp_rule(prims.slogdet)
 def _slogdet_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Sequence[Tensor]) -> Tangents:
     d_log = _trace_of_product(linalg.inv(x), tangents[0])
     if x.dtype not in dtypes.COMPLEX:
@@ -114,7 +120,7 @@ def _slogdet_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Sequence[Tensor]
     return [(d_log - _real(d_log)) * out[0], _real(d_log)]
 
 
-@jvp_rule(prims.eigh)
+@wide_jvp_rule(prims.eigh)
 def _eigh_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Any, vectors: bool) -> Any:
     values, basis = out if vectors else linalg.eigh(x)
     moved = _hermitian(tangents[0]) @ basis
@@ -123,7 +129,7 @@ def _eigh_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Any, vectors: bool)
     return _paired(basis, moved), basis @ (_inverse_gaps(values) * (adjoint(basis) @ moved))
 
 
-@jvp_rule(prims.eig)
+@wide_jvp_rule(prims.eig)
 def _eig_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Any, vectors: bool) -> Any:
     values, basis = out if vectors else linalg.eig(x)
     mixing = linalg.solve(basis, tangents[0] @ basis)
@@ -139,7 +145,7 @@ def _eig_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Any, vectors: bool) 
     return d_values, turn - basis * (drift - _real(drift))
 
 
-@jvp_rule(prims.qr)
+@wide_jvp_rule(prims.qr)
 def _qr_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Sequence[Tensor], mode: str) -> Tangents:
     (dx,), (q, r), count = tangents, out, min(x.shape[-2:])
     if not x.size:
@@ -155,7 +161,7 @@ def _qr_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Sequence[Tensor], mod
     return [q @ (turn - inner) + scaled, xp.triu(adjoint(q) @ dx - turn @ r)]
 
 
-@jvp_rule(prims.svd)
+@wide_jvp_rule(prims.svd)
 def _svd_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Any, mode: str) -> Any:
     (dx,), (rows, columns) = tangents, x.shape[-2:]
     if mode == "full" and not x.size:

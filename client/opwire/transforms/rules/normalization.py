@@ -11,23 +11,18 @@ from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.tracing import innermost, tensor_of
 from opwire.prims.core import Primitive, broadcast_shapes
-from opwire.prims.dtypes import accumulator
 from opwire.prims.layout import Shape, Spec
 from opwire.prims.normalization import SoftmaxForm
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents, along_axes, or_zero, total, unbroadcast
+from opwire.transforms.rules.families import Tangents, along_axes, or_zero, total, unbroadcast, wide
 from opwire.transforms.tape import Tape
 
 _TRANSPOSED_FORMS = {"plain": "plain", "log": "log_transposed", "log_transposed": "log"}
 
 along_axes(prims.softmax)
 along_axes(prims.softmax_jacobian)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return cast(x, accumulator(x.dtype))
 
 
 def _rounded(tangent: Tensor | None, like: Tensor) -> Tensor | None:
@@ -60,7 +55,7 @@ def _softmax_jacobian_jvp(
     by_t = None if dt is None else bind(prims.softmax_jacobian, dt, y, axis=axis, form=form)
     if dy is None:
         return by_t
-    t, y, dy = _wide(t), _wide(y), _wide(dy)
+    t, y, dy = wide(t), wide(y), wide(dy)
     if form == "plain":
         by_y = dy * (t - summed(t * y)) - y * summed(t * dy)
     elif form == "log":
@@ -159,9 +154,9 @@ def _standardized_jvp(
     """`x` standardized and wide, with its tangent."""
     dx, dmean, dvariance = tangents
     one, nothing = scalar(1, mean.dtype), scalar(0, mean.dtype)
-    inputs = (_wide(x), mean, variance, one, nothing)
+    inputs = (wide(x), mean, variance, one, nothing)
     z = bind(prims.standardize, *inputs, eps=eps)
-    moved = [None if dx is None else _wide(dx), dmean, dvariance, None, None]
+    moved = [None if dx is None else wide(dx), dmean, dvariance, None, None]
     return z, _standardize_jvp(moved, *inputs, out=z, eps=eps)
 
 
@@ -178,7 +173,7 @@ def _standardize_transpose_jvp(
         x, mean, variance = inputs
         _, dz = _standardized_jvp(moved, x, mean, variance, eps)
         assert dz is not None
-        by_weight = total(by_weight, xp.sum(dz * _wide(t), axes, keepdims=True))
+        by_weight = total(by_weight, xp.sum(dz * wide(t), axes, keepdims=True))
     return [by_weight, by_bias]
 
 
@@ -267,10 +262,10 @@ def _normalize_jacobian_jvp(
 
     def jacobian(t: Tensor) -> Tensor:
         one = scalar(1, weight.dtype)
-        return bind(prims.normalize_jacobian, t, _wide(x), mean, variance, one, **attrs)
+        return bind(prims.normalize_jacobian, t, wide(x), mean, variance, one, **attrs)
 
     (dt, dx, dmean, dvariance, dweight), (x, mean, variance, weight) = tangents, inputs
-    eps, transposed, t = attrs["eps"], attrs["transposed"], _wide(t)
+    eps, transposed, t = attrs["eps"], attrs["transposed"], wide(t)
     by_t = None if dt is None else bind(prims.normalize_jacobian, dt, *inputs, **attrs)
     by_weight = None
     if dweight is not None:

@@ -4,8 +4,7 @@ from functools import reduce
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.tensor import Tensor
-from opwire.transforms.forward import jvp_rule
-from opwire.transforms.rules.families import Tangents, broadcasting, total
+from opwire.transforms.rules.families import Tangents, broadcasting, total, wide_jvp_rule
 
 broadcasting(prims.addr)
 
@@ -18,8 +17,7 @@ def _product_terms(tangents: Tangents, factors: Sequence[Tensor]) -> Iterator[Te
             yield reduce(xp.multiply, sorted(chosen, key=lambda x: x.size))
 
 
-@jvp_rule(prims.addr)
+@wide_jvp_rule(prims.addr, out_for=())
 def _addr_jvp(tangents: Tangents, *inputs: Tensor, out: Tensor) -> Tensor | None:
     outer = _product_terms(tangents[:3], inputs[:3])
-    tangent = total(*outer, *_product_terms(tangents[3:], inputs[3:]))
-    return None if tangent is None else xp.broadcast_to(tangent, out.shape)
+    return total(*outer, *_product_terms(tangents[3:], inputs[3:]))

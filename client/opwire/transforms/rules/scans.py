@@ -3,9 +3,8 @@ from opwire import prims
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.views import sliced
 from opwire.prims.layout import Spec
-from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents, along_axes, linear, or_zero
+from opwire.transforms.rules.families import Tangents, along_axes, linear, or_zero, wide_jvp_rule
 
 along_axes(prims.cumulative_sum)
 along_axes(prims.cumulative_prod)
@@ -17,7 +16,7 @@ def _cumulative_sum_transpose(cotangent: Tensor, x: Spec, *, axis: int) -> Tange
     return [xp.flip(xp.cumulative_sum(xp.flip(cotangent, axis), axis), axis)]
 
 
-@jvp_rule(prims.cumulative_prod)
+@wide_jvp_rule(prims.cumulative_prod, out_for=())
 def _cumulative_prod_jvp(tangents: Tangents, x: Tensor, *, out: Tensor, axis: int) -> Tensor:
     # The product rule over spans that double. Dividing `out` by `x` would fail at zeros.
     dx, span = or_zero(tangents[0], x), 1

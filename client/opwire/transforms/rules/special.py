@@ -6,8 +6,7 @@ from opwire import prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import PRIMITIVES
-from opwire.transforms.forward import jvp_rule
-from opwire.transforms.rules.families import along_axes
+from opwire.transforms.rules.families import along_axes, wide_jvp_rule
 
 along_axes(prims.running_extreme)
 
@@ -42,4 +41,4 @@ def _bessel_jvp(suffix: str, tangents: list[Tensor], x: Tensor, *, out: Tensor) 
 
 
 for _suffix in _SLOPES:
-    jvp_rule(PRIMITIVES[f"bessel_{_suffix}"])(partial(_bessel_jvp, _suffix))
+    wide_jvp_rule(PRIMITIVES[f"bessel_{_suffix}"])(partial(_bessel_jvp, _suffix))
