@@ -108,6 +108,39 @@ def test_an_argument_keeps_its_gaps_and_directions(key, transform):
     np.testing.assert_array_equal(got.numpy(), function(VALUES.copy()[key]))
 
 
+def random_key(rng, shape):
+    return tuple(
+        slice(rng.integers(n // 2 + 1), n - rng.integers(n // 2 + 1), rng.integers(1, 4))
+        for n in shape
+    )
+
+
+def test_the_reshapes_of_an_argument_s_slices_are_views_just_where_they_are_outside(embedded):
+    rng = np.random.default_rng(0)
+
+    def views(x, keys):
+        return [x[key].reshape(-1).buffer is x.buffer for key in keys]
+
+    for _ in range(60):
+        whole = opwire.zeros(rng.choice([4, 6, 12, 40], 3))
+        x = whole[:3, : rng.integers(2, 7) : rng.integers(1, 3), : rng.integers(2, 7)]
+        keys = [random_key(rng, x.shape) for _ in range(20)] + [np.s_[..., ::2], np.s_[0, :, ::2]]
+        inside = opwire.jvp(lambda y, keys=keys: (y, views(y, keys)), (x,), (x,), has_aux=True)[2]
+        assert inside == views(x, keys)
+
+
+@pytest.mark.parametrize("transform", ["vjp", "jvp", "jet", "compiled vjp"])
+def test_a_broadcast_argument_is_copied_by_a_reshape_and_takes_no_write(embedded, transform):
+    def write_to_a_copy(x):
+        x.reshape(-1)[1] = 100
+        return x * 1
+
+    x = opwire.broadcast_to(opwire.arange(3.0), (2, 3))
+    assert TRANSFORMS[transform](write_to_a_copy, x).tolist() == [[0, 1, 2]] * 2
+    with pytest.raises(ValueError, match="read-only"):
+        TRANSFORMS[transform](lambda x: x[0].fill(5), x)
+
+
 def test_a_result_can_be_read_during_its_transform_and_after():
     kept = []
 

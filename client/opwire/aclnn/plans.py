@@ -10,7 +10,7 @@ import numpy as np
 from opwire import prims
 from opwire.aclnn.descriptors import int_array_value, scalar_value
 from opwire.array_api.conversion import constant
-from opwire.array_api.dispatch import bind, copy_into
+from opwire.array_api.dispatch import bind, copy_into, writing
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.views import reshape, restrided
@@ -31,9 +31,10 @@ class Plan(NamedTuple):
     compute: Callable[..., Tensor]
 
     def write(self, out: Tensor, *inputs: Tensor) -> None:
-        result = cast(self.compute(*inputs), out.dtype)
-        # The target is reshaped, not the result, so that the engine can write it directly.
-        copy_into([reshape(out, result.shape, copy=False)], [result])
+        with writing(out):
+            result = cast(self.compute(*inputs), out.dtype)
+            # The target is reshaped, not the result, so that the engine can write it directly.
+            copy_into([reshape(out, result.shape, copy=False)], [result])
 
 
 def _pair(name: str, value: Any, least: int) -> Shape:

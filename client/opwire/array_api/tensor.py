@@ -113,11 +113,11 @@ class Tensor:
 
     @property
     def real(self) -> "Tensor":
-        return _read_only(xp.real(self)) if self.dtype in dtypes.COMPLEX else self
+        return read_only(xp.real(self)) if self.dtype in dtypes.COMPLEX else self
 
     @property
     def imag(self) -> "Tensor":
-        return _read_only(xp.imag(self))
+        return read_only(xp.imag(self))
 
     def numpy(self) -> Array:
         """Wait for the values and return a copy of them."""
@@ -290,7 +290,8 @@ class Tensor:
 
     def sort(self, axis: int = -1, *, descending: bool = False) -> None:
         """Sort in place."""
-        self[...] = xp.sort(self, axis, descending=descending)
+        with xp.dispatch.writing(self):
+            self[...] = xp.sort(self, axis, descending=descending)
 
     def nonzero(self) -> tuple["Tensor", ...]:
         return xp.nonzero(self)
@@ -330,8 +331,8 @@ class Tensor:
     conjugate = conj
 
 
-def _read_only(part: Tensor) -> Tensor:
-    """NumPy's `real` and `imag` are views. These are copies, so a write to one would be lost."""
+def read_only(part: Tensor) -> Tensor:
+    """A new tensor that stands for a view, as `z.real` does, so that a write would be lost."""
     buffer = ReadOnlyBuffer(part.buffer.context, None, part.buffer.layout)
     buffer.take_contents(part.buffer)
     return Tensor(buffer, part.layout, part.offset)

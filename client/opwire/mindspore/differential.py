@@ -1,7 +1,7 @@
 """The differential functions: opwire's transforms in MindSpore's calling conventions."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -36,15 +36,11 @@ def _bare_if_one(values: Sequence[Any]) -> Any:
 @contextmanager
 def _standing_in(weights: Sequence[Parameter], values: Sequence[xp.Tensor]) -> Iterator[None]:
     """Give the parameters other values for a while, so that a closure over them is traced."""
-    originals = [weight.to_opwire() for weight in weights]
     versions = [value.buffer.version for value in values]
-    try:
+    with ExitStack() as stack:
         for weight, value in zip(weights, values, strict=True):
-            weight._value = value
+            stack.enter_context(weight.standing_for(value))
         yield
-    finally:
-        for weight, original in zip(weights, originals, strict=True):
-            weight._value = original
     if versions != [value.buffer.version for value in values]:
         raise ValueError("fn updated one of its weights; update them after the gradient is taken")
 
@@ -76,7 +72,8 @@ def value_and_grad(
             place: id(args[place]) if any(args[place] is w for w in parameters) else place
             for place in places
         }
-        sources = {slots[place]: args[place] for place in places} | {id(w): w for w in parameters}
+        sources = {slots[place]: args[place] for place in places}
+        sources |= {id(weight): weight.differentiated_value() for weight in parameters}
         leaves, rebuild = flatten(unwrapped(sources))
         for leaf in leaves:
             require_tensor(f"{NAMESPACE}.grad: an argument at grad_position", leaf)

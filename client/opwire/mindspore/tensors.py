@@ -1,7 +1,9 @@
 """MindSpore's `Tensor` and `Parameter`, each a face on an opwire tensor."""
 
 import operator
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, Self
 
@@ -277,7 +279,14 @@ _NOT_METHODS = frozenset({"full", "select", "where", "eye", "ones", "zeros", "ra
 class Parameter(Tensor):
     """A named tensor that is updated in place, and that `grad` can take as a weight."""
 
-    __slots__ = ("layerwise_parallel", "name", "parallel_optimizer", "requires_grad")
+    __slots__ = (
+        "_own",
+        "_stand_ins",
+        "layerwise_parallel",
+        "name",
+        "parallel_optimizer",
+        "requires_grad",
+    )
 
     def __init__(
         self,
@@ -293,6 +302,40 @@ class Parameter(Tensor):
         self.name = "Parameter" if name is None else name
         self.requires_grad = requires_grad
         self.layerwise_parallel, self.parallel_optimizer = layerwise_parallel, parallel_optimizer
+
+    @property
+    def _value(self) -> xp.Tensor:
+        if not self._stand_ins:
+            return self._own
+        if (value := self._stand_ins.get(threading.get_ident())) is not None:
+            return value
+        # The thread may work for that function, whose gradient would then miss this use.
+        raise RuntimeError(
+            f"mindspore.Parameter: another thread is taking a gradient in {self.name}; "
+            "use it in that thread, or once that call has returned"
+        )
+
+    @_value.setter
+    def _value(self, value: xp.Tensor) -> None:
+        self._own = value
+        self._stand_ins: dict[int, xp.Tensor] = {}
+
+    @contextmanager
+    def standing_for(self, value: xp.Tensor) -> Iterator[None]:
+        """Be `value` to this thread for a while, so that a closure over the parameter is traced."""
+        thread = threading.get_ident()
+        outer, self._stand_ins[thread] = self._stand_ins.get(thread), value
+        try:
+            yield
+        finally:
+            if outer is None:
+                del self._stand_ins[thread]
+            else:
+                self._stand_ins[thread] = outer
+
+    def differentiated_value(self) -> xp.Tensor:
+        """What this thread takes a gradient at, whether or not others are taking theirs."""
+        return self._stand_ins.get(threading.get_ident(), self._own)
 
     def __repr__(self) -> str:
         return (

@@ -6,7 +6,7 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import integer, integers, wrap_axis
 from opwire.array_api.catalog import api
-from opwire.array_api.dispatch import bind, bind_all, copy_into
+from opwire.array_api.dispatch import bind, bind_all, copy_into, writing
 from opwire.array_api.ordering import following, following_channels
 from opwire.array_api.promotion import cast, floating, scalar, tensor
 from opwire.array_api.tensor import Tensor
@@ -115,13 +115,16 @@ def _by_channel(
     affine = _affine(x, weight, bias, shape, placed)
     given = {"running_mean": running_mean, "running_var": running_var}
     running = {name: value for name, value in given.items() if value is not None}
-    statistics = [_parameter(name, value, x, shape, placed) for name, value in running.items()]
+
+    def statistics() -> list[Tensor]:
+        return [_parameter(name, value, x, shape, placed) for name, value in running.items()]
+
     if len(running) == 1 or not (running or axes):
         raise ValueError(
             "running_mean or running_var is None; expected both, or neither in training"
         )
     if axes is None:
-        return bind(prims.standardize, x, *statistics, *affine, eps=eps, **following(x))
+        return bind(prims.standardize, x, *statistics(), *affine, eps=eps, **following(x))
 
     count = math.prod(x.shape[axis] for axis in axes)
     if count < 2:
@@ -133,11 +136,12 @@ def _by_channel(
             raise TypeError("the running statistics are updated in place; expected tensors")
         mean, variance = bind(prims.frozen, mean), bind(prims.frozen, variance)
         observed = (xp.mean(mean, 0), xp.mean(variance, 0) * (count / (count - 1)))
-        updated = [
-            cast(old + float(momentum) * (new - old), target.dtype).reshape(shape)
-            for target, old, new in zip(targets, statistics, observed, strict=True)
-        ]
-        copy_into(targets, updated)
+        with writing(targets[0]):
+            updated = [
+                cast(old + float(momentum) * (new - old), target.dtype).reshape(shape)
+                for target, old, new in zip(targets, statistics(), observed, strict=True)
+            ]
+            copy_into(targets, updated)
     return result
 
 

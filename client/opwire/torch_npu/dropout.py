@@ -6,7 +6,7 @@ import opwire.array_api as xp
 from opwire import prims, random
 from opwire.array_api.arguments import at_least, integer
 from opwire.array_api.catalog import api
-from opwire.array_api.dispatch import bind
+from opwire.array_api.dispatch import bind, writing
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
@@ -36,8 +36,11 @@ def _npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
 @api("torch_npu")
 def _npu_dropout_inplace(result: Tensor, p: float) -> tuple[Tensor, Tensor]:
     """`_npu_dropout`, written into `result`."""
-    y, mask = _npu_dropout(of_kind("result", target("result", result)), p)
-    return result.fill(y), mask
+    result, p = of_kind("result", target("result", result)), probability("p", p)
+    kept = random.bernoulli(1 - p, result.shape, device=result.device)
+    with writing(result):
+        result.fill(_dropped(result, kept, p))
+    return result, packed(kept, _MASK_BYTES_MULTIPLE)
 
 
 @api("torch_npu")
@@ -51,15 +54,17 @@ def npu_dropoutV2(self: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor,
         raise ValueError("p is 1; expected a probability below 1")
     if not of_kind("seed", target("seed", seed), frozenset({dtypes.float32})).size:
         raise ValueError(f"seed has shape {seed.shape}; expected at least one number")
-    count, lanes, state = self.size, seed.size, bind(prims.frozen, seed).reshape(-1)
-    walk = bind(prims.congruential_walk, state[:count], steps=-(-count // lanes), **_WALK)
-    draws = walk.reshape(walk.size)[:count]
-    kept = (draws >= _WALK["modulus"] * p).reshape(self.shape)
-    y = _dropped(self, kept, p)
-    # The latest number of each lane, starting with the lane that would go next.
-    latest = xp.concat([state[count:], draws[-lanes:]])
-    new_seed = xp.roll(latest, count - _STATE_ROTATION).reshape(seed.shape)
-    seed[...] = new_seed
+    count, lanes = self.size, seed.size
+    with writing(seed):
+        state = bind(prims.frozen, seed).reshape(-1)
+        walk = bind(prims.congruential_walk, state[:count], steps=-(-count // lanes), **_WALK)
+        draws = walk.reshape(walk.size)[:count]
+        kept = (draws >= _WALK["modulus"] * p).reshape(self.shape)
+        y = _dropped(self, kept, p)
+        # The latest number of each lane, starting with the lane that would go next.
+        latest = xp.concat([state[count:], draws[-lanes:]])
+        new_seed = xp.roll(latest, count - _STATE_ROTATION).reshape(seed.shape)
+        seed[...] = new_seed
     return y, cast(kept, self.dtype), new_seed
 
 

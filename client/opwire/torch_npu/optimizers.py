@@ -7,7 +7,7 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
-from opwire.array_api.dispatch import bind_all, copy_into
+from opwire.array_api.dispatch import bind_all, copy_into, writing
 from opwire.array_api.promotion import scalar, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims.dtypes import float64
@@ -52,7 +52,8 @@ def _step(
     numbers += [step_size, grad_scale, 0.0, decay]
     operands = [x if isinstance(x, Tensor) else scalar(x, float64) for x in numbers]
     operands = [var, m, v, tensor(grad, var), *operands]
-    copy_into(out, bind_all(prims.adam_step, operands, {"nesterov": nesterov}))
+    with writing(var):
+        copy_into(out, bind_all(prims.adam_step, operands, {"nesterov": nesterov}))
     return var, m, v
 
 

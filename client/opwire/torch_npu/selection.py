@@ -3,6 +3,7 @@
 import opwire.array_api as xp
 from opwire.array_api.arguments import at_least, wrap_axis
 from opwire.array_api.catalog import api
+from opwire.array_api.dispatch import writing
 from opwire.array_api.promotion import cast, tensor
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
@@ -109,10 +110,11 @@ def npu_sort_v2(
 ) -> Tensor:
     """The sorted values, without their indices. NaN counts as the largest."""
     self = of_kind("self", self, dtypes.ORDERED)
-    result = xp.sort(self, wrap_axis(dim, self.shape, name="dim"), descending=descending)
+    axis = wrap_axis(dim, self.shape, name="dim")
     if out is None:
-        return result
-    return _replacement("out", target("out", out), self, *self.shape).fill(result)
+        return xp.sort(self, axis, descending=descending)
+    with writing(_replacement("out", target("out", out), self, *self.shape)):
+        return out.fill(xp.sort(self, axis, descending=descending))
 
 
 def _extreme(x: Tensor, dim: int, keepdim: bool, *, largest: bool) -> tuple[Tensor, Tensor]:

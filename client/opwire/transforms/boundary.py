@@ -1,5 +1,6 @@
 """The checks and conversions on what goes into a transform and comes out of it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,7 @@ from opwire.array_api.conversion import asarray
 from opwire.array_api.creation import zeros
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import DEFAULT_DTYPES, common_dtype, tensor
-from opwire.array_api.tensor import Scalar, Tensor
+from opwire.array_api.tensor import Scalar, Tensor, read_only
 from opwire.array_api.tracing import Tracer, placed, tensor_of
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, memory_order, strided
@@ -110,26 +111,49 @@ def row_major(x: Tensor) -> Tensor:
 
 def argument(tracer: Tracer, context: Context | None, given: Layout) -> Tensor:
     """The tensor that a function gets for one that lay as `given`: the same reshapes are views."""
-    if given.contiguous or given.overlaps_itself():
+    if given.contiguous:
         return tensor_of(tracer, context)
-    layout = _with_least_gaps(given)
+    shares = given.overlaps_itself()
+    layout = _spread_out(given) if shares else _with_narrow_gaps(given)
     if layout.highest == layout.size - 1 and not layout.lowest:
-        return tensor_of(tracer, context, memory_order(layout))
-    memory = zeros(layout.highest - layout.lowest + 1, given.dtype, device=context)
-    place = {"strides": layout.strides, "offset": -layout.lowest}
-    filled = bind(prims.update_view, memory, tensor_of(tracer, context), **place)
-    return Tensor(filled.buffer, layout, -layout.lowest)
+        x = tensor_of(tracer, context, memory_order(layout))
+    else:
+        memory = zeros(layout.highest - layout.lowest + 1, given.dtype, device=context)
+        place = {"strides": layout.strides, "offset": -layout.lowest}
+        filled = bind(prims.update_view, memory, tensor_of(tracer, context), **place)
+        x = Tensor(filled.buffer, layout, -layout.lowest)
+    # Each element has a derivative of its own, so a write could not reach those that shared it.
+    return read_only(x) if shares else x
 
 
-def _with_least_gaps(given: Layout) -> Layout:
-    """A layout whose axes have the same order and directions, and merge where those do."""
+def _spread_out(given: Layout) -> Layout:
+    """Row-major, with a gap wherever two axes of `given` do not merge."""
     strides, step, next_if_adjacent = [0] * given.ndim, 1, None
-    for axis in reversed(memory_order(given) or range(given.ndim)):
+    for axis in reversed(range(given.ndim)):
         extent, stride = given.shape[axis], given.strides[axis]
         if extent > 1:
-            step += next_if_adjacent not in (None, abs(stride))
-            strides[axis] = step if stride > 0 else -step
-            step, next_if_adjacent = step * extent, abs(stride) * extent
+            strides[axis] = step = step + (next_if_adjacent not in (None, stride))
+            step, next_if_adjacent = step * extent, stride * extent
+    return strided(given.dtype, given.shape, tuple(strides))
+
+
+def _with_narrow_gaps(given: Layout) -> Layout:
+    """A layout in which the axes of every view merge just where they do in `given`.
+
+    Two axes merge if one's stride is the other's times its extent. Axes that span S elements add
+    at most S to the one side and 2S to the other, so all outer steps above 3S act alike.
+    """
+    strides = [step if n > 1 else 0 for step, n in zip(given.strides, given.shape, strict=True)]
+    inner_first = sorted(
+        (a for a, step in enumerate(strides) if step), key=lambda a: abs(strides[a])
+    )
+    span = 0
+    for place, axis in enumerate(inner_first):
+        outer, enough = inner_first[place:], 3 * span + 1
+        if (unit := math.gcd(*(strides[a] for a in outer))) > enough:
+            for a in outer:
+                strides[a] = strides[a] // unit * enough
+        span += abs(strides[axis]) * (given.shape[axis] - 1)
     return strided(given.dtype, given.shape, tuple(strides))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import at_least, integers, require_choice, wrap_axis
-from opwire.array_api.dispatch import bind, copy_into
+from opwire.array_api.dispatch import bind, copy_into, writing
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.mindspore.functions.elementwise import divide
@@ -80,9 +80,10 @@ def _combined(x: Tensor, key: list[Tensor], updates: Tensor, how: str, axis: int
     return bind(prims.scatter, x, updates, *key, axis=axis, mode=mode)
 
 
-def _written(target: Tensor, value: Tensor) -> Tensor:
-    copy_into([target], [value])
-    return target
+def _in_place(x: Tensor, key: list[Tensor], updates: Tensor, how: str, axis: int = 0) -> Tensor:
+    with writing(x):
+        copy_into([x], [_combined(x, key, updates, how, axis)])
+    return x
 
 
 def _publish_scatters(how: str, verb: str) -> None:
@@ -92,10 +93,10 @@ def _publish_scatters(how: str, verb: str) -> None:
     def by_coordinates(
         input_x: Tensor, indices: Integers, updates: Tensor, use_locking: bool = False
     ) -> Tensor:
-        return _written(input_x, copying(input_x, indices, updates))
+        return _in_place(input_x, _coordinates(input_x, indices), updates, how)
 
     def by_rows(input_x: Tensor, indices: Integers, updates: Tensor) -> Tensor:
-        return _written(input_x, _combined(input_x, _rows(input_x, indices), updates, how))
+        return _in_place(input_x, _rows(input_x, indices), updates, how)
 
     where = f"`updates` {verb} at the coordinates that the last axis of `indices` holds."
     publish(f"tensor_scatter_{how}", copying, f"A copy with {where}")
@@ -219,7 +220,7 @@ def index_add(
 ) -> Tensor:
     """In place: add `y` to the slices `indices` along `axis`. Indices are always checked."""
     require_ndim("indices", indices, 1)
-    return _written(x, _combined(x, _rows(x, indices, axis), y, "add", wrap_axis(axis, x.shape)))
+    return _in_place(x, _rows(x, indices, axis), y, "add", wrap_axis(axis, x.shape))
 
 
 @operator()
@@ -239,7 +240,8 @@ def _assignable(variable: Tensor, value: Operand) -> Tensor:
 @operator()
 def assign(variable: Tensor, value: Operand) -> Tensor:
     """In place: variable = value. The shapes must be equal."""
-    return _written(variable, _assignable(variable, value))
+    copy_into([variable], [_assignable(variable, value)])
+    return variable
 
 
 @operator()
