@@ -30,6 +30,11 @@ for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):  # they fill 
     importlib.import_module(f"{__package__}.{_module.name}")
 
 
+def _has_float8(operands: Sequence[Layout]) -> bool:
+    """The kernels have no type for these. A copy needs none, since it moves bits."""
+    return any(x.dtype in dtypes.FLOAT8 for x in operands)
+
+
 class Cuda(Device):
     alignment = ALIGNMENT
     has_lanes = True
@@ -62,6 +67,8 @@ class Cuda(Device):
         recipe, operands = Recipe(self._lanes, inputs, outputs), (*inputs, *outputs)
         if not any(x.size for x in outputs):
             return recipe.plan()
+        if primitive is not prims.copy and _has_float8(operands):
+            return on_host(self._cpu, self.memory, primitive, inputs, outputs, attrs)
         if primitive in PLANNERS and (primitive is prims.concat or all(x.size for x in operands)):
             out = recipe.outputs if len(outputs) > 1 else recipe.outputs[0]
             # A ValueError is a view that has too many axes, or reaches too far, to be described.
@@ -73,7 +80,7 @@ class Cuda(Device):
         return on_host(self._cpu, self.memory, primitive, inputs, outputs, attrs)
 
     def is_term(self, primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
-        return out.size > 0 and is_term(primitive, inputs, out)
+        return out.size > 0 and not _has_float8((*inputs, out)) and is_term(primitive, inputs, out)
 
     def plan_fusion(self, fusion: Fusion) -> Plan | None:
         out = fusion.tail.out if fusion.tail else fusion.result
