@@ -28,6 +28,11 @@ class LaneScheduler(Scheduler):
         super().join()
         self._watchers.shutdown()
 
+    def _can_abandon(self, job: Job) -> bool:
+        """Only a step on the host. Any other is waiting for work that later jobs must follow."""
+        flight = job.stream.flight
+        return super()._can_abandon(job) and flight is not None and flight.lane.is_unattended
+
     def _take_turn(self, stream: Stream) -> bool:
         """Tenants need not take turns, since the device shares itself among lanes."""
         return self._run_slice(stream, Scope.ALL)
@@ -40,10 +45,14 @@ class LaneScheduler(Scheduler):
             with self._lock:
                 launched = len(stream.flight.marks) if stream.flight else 0
                 job = stream.jobs[launched]
+            # A launch waits when its lane is full. The rest wait, or cannot be put off partway.
             if on_arrival and (
-                launched or job.batch.profile or job.batch.overflow_flag is not None
+                launched
+                or job.batch.profile
+                or job.batch.overflow_flag is not None
+                or job.was_starved
             ):
-                return True  # a launch waits when its lane is full, and those wait at every step
+                return True
             progress, mark = self._launch(job, deadline, on_arrival=on_arrival)
             if progress is Progress.PAUSED:
                 return True
@@ -75,11 +84,17 @@ class LaneScheduler(Scheduler):
             return Progress.PAUSED, None
         except Exception as error:
             job.abort(error)
+            if job.stream.flight is not None:  # what was launched must end before the job does
+                with suppress(Exception), job.stream.flight.lane.running(None):
+                    job.stream.flight.lane.drain()
             return Progress.FINISHED, None
 
     def _advance(self, job: Job, lane: Lane, deadline: float) -> tuple[Progress, Mark | None]:
         batch = job.batch
         lane.tf32, lane.used_host = batch.tf32, False
+        if job.launched_at is None:
+            job.launched_at = perf_counter()
+            job.last_large = next((x.name for x in reversed(job.steps) if not x.small), None)
         if batch.profile or job.was_starved:
             lane.drain()
         progress = job.advance(self._account, deadline, Scope.ALL)
@@ -111,10 +126,18 @@ class LaneScheduler(Scheduler):
                     job.finished_at = mark.time if mark else None
                 except Exception as error:
                     job.abort(error)
+                self._note_end(job, flight)
                 job.on_finish(job)
                 with self._lock:
                     flight.marks.popleft()
                     self._retire(job)
+
+    @staticmethod
+    def _note_end(job: Job, flight: Flight) -> None:
+        """A job takes as long as the device works on it, however quickly it was launched."""
+        ended = job.finished_at or perf_counter()
+        began = max(job.launched_at or ended, flight.landed_at)
+        job.seconds, flight.landed_at = max(job.seconds, ended - began), ended
 
     def _tend(self, stream: Stream) -> None:
         """Have the marks of a stream watched, or give its lane back. The caller has the lock."""

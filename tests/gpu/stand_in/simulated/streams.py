@@ -6,11 +6,10 @@ from collections import deque
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
-from weakref import WeakValueDictionary
 
 # Held while work runs. It is reentrant, since a finalizer may free memory at any point.
 card = threading.Condition(threading.RLock())
-by_pointer = WeakValueDictionary()
+by_pointer = {}
 _pointers = count(1)
 _current = threading.local()
 _lagging = threading.Event()
