@@ -1,4 +1,4 @@
-"""What a kernel raises for a position that is out of range, on any device."""
+"""What a kernel raises for a value that is out of range, on any device."""
 
 
 def index_error(value: int, extent: int) -> IndexError:
@@ -8,6 +8,10 @@ def index_error(value: int, extent: int) -> IndexError:
 
 def id_error(value: int, count: int) -> IndexError:
     return IndexError(f"id {value} is out of range; expected at least 0 and below {count}")
+
+
+def probability_error(value: float) -> ValueError:
+    return ValueError(f"got {value} for a probability; expected 0 to 1")
 
 
 def image_error(value: float, batch: int) -> IndexError:

@@ -89,10 +89,11 @@ def test_graphs(card, stand_in):
 
 @pytest.mark.parametrize(
     "waiting",
-    [lambda x, order: opwire.sort(x[order]), lambda x, _: x // 1],
+    [lambda x, order: x[order], lambda x, _: x // 1],
     ids=["an index check", "a step on the CPU"],
 )
-def test_a_program_keeps_its_memory_after_it_waits(card, stand_in, launch, waiting):
+def test_a_program_keeps_its_memory_after_it_waits(card, stand_in, launch, monkeypatch, waiting):
+    monkeypatch.setattr("opwire_service.engine.lowering._STRETCH_WORK", 1)  # checks end a stretch
     order = on_card(np.arange(64))
     program = opwire.compile(lambda x: waiting(x, order)[::-1] * 2)
     arguments = [on_card(np.full(64, value, float32)) for value in (1, 2)]
@@ -123,7 +124,6 @@ def test_a_bad_index_keeps_no_memory_until_the_collector_comes(card):
     try:
         with pytest.raises(IndexError):
             on_card(np.zeros(LARGE, float32))[on_card([LARGE])].numpy()
-        gc.collect(0)
         opwire.synchronize()
         assert card.transport.memory_stats().allocated_bytes < LARGE
     finally:
@@ -220,6 +220,15 @@ def test_a_biased_product_runs_on_the_card_and_rounds_once(card, dtype, result, 
     expected = a.astype(float) @ b.astype(float) + bias.astype(float)
     assert np.isfinite(sums).all()
     np.testing.assert_array_equal(sums, expected.astype(result))
+
+
+@pytest.mark.parametrize("bad", [1.5, -0.25, np.nan])
+def test_probabilities_are_checked_on_the_card(card, bad):
+    with opwire.profile() as profile:
+        assert bind(prims.checked_probabilities, on_card([0, 1], float16)).tolist() == [0, 1]
+    assert "checked_probabilities" in profile.operators()
+    with pytest.raises(ValueError, match=f"got {bad} for a probability"):
+        bind(prims.checked_probabilities, on_card([0, bad], float16)).numpy()
 
 
 @pytest.mark.parametrize("trimmed", [False, True], ids=["cached", "given back"])

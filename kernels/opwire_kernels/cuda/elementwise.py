@@ -54,6 +54,13 @@ def _saturate(recipe: Recipe, x: View, *, out: View, dtype: DType) -> None:
     evaluate(recipe, {"x": x, **bounds}, [(out, value)])
 
 
+@planner(prims.checked_probabilities)
+def _checked_probabilities(recipe: Recipe, x: View, *, out: View) -> None:
+    recipe.checks = True
+    report = "fault->raise(BAD_PROBABILITY, __double_as_longlong(x), 0, move);"
+    evaluate(recipe, {"x": x}, [(out, "x")], prelude=f"if (!(x >= 0 && x <= 1)) {report}")
+
+
 @planner(prims.arange)
 def _arange(recipe: Recipe, start: View, step: View, *, out: View, **_: object) -> None:
     if start.dtype.itemsize < 4 or {start.dtype, out.dtype} & dtypes.COMPLEX:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from typing import NamedTuple
@@ -13,11 +13,16 @@ import numpy as np
 from cupy.cuda import runtime
 
 from opwire_kernels.cuda.shortage import raising_memory_error
-from opwire_kernels.errors import id_error, image_error, index_error
+from opwire_kernels.errors import id_error, image_error, index_error, probability_error
 from opwire_kernels.lanes import Postponed
 
 # By `FaultKind` in include/base.cuh. Each takes the value, and the bound that it broke.
-_ERRORS = {1: index_error, 2: id_error, 3: image_error}
+_ERRORS: dict[int, Callable[[int, int], Exception]] = {
+    1: index_error,
+    2: id_error,
+    3: image_error,
+    4: lambda bits, _: probability_error(float(np.int64(bits).view(np.float64))),
+}
 _MOST_HELD = 16
 
 

@@ -16,6 +16,7 @@ template <class To, class From> To bits_as(From x) { return __builtin_bit_cast(T
 #define __uint_as_float bits_as<float, unsigned>
 #define __float_as_uint bits_as<unsigned, float>
 #define __longlong_as_double bits_as<double, long long>
+#define __double_as_longlong bits_as<long long, double>
 #define __ffsll __builtin_ffsll
 #define isfinite __builtin_isfinite
 #define isnan __builtin_isnan
