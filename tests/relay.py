@@ -15,7 +15,9 @@ class Relay:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        self.bytes_to_client = 0
+        self.bytes_to_client = self.bytes_to_server = 0
+        # For each connection, in each direction.
+        self.bytes_per_second = float("inf")
         # Every connection is cut once this many more bytes have passed.
         self.cut_after = float("inf")
         # The chance that a piece is delayed, is cut part-way, or is lost with all that follows.
@@ -77,6 +79,9 @@ class Relay:
                     self._held.append(data)
                     self._flowing.wait()
                 self.bytes_to_client += len(data) * to_client
+                self.bytes_to_server += len(data) * (not to_client)
+                if delay := len(data) / self.bytes_per_second:
+                    time.sleep(delay)
                 self.cut_after -= len(data)
                 if self.cut_after < 0:
                     self.cut_after = float("inf")

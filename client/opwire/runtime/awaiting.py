@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from opwire.runtime.batcher import Awaiter, current_awaiter
 from opwire.runtime.context import Context, choose_stream
+from opwire.runtime.errands import run_aside
 
 Result = TypeVar("Result")
 
@@ -55,7 +56,7 @@ def _waiters(_process: int) -> _Waiters:
 
 def to_its_end(call: Callable[[], Result]) -> Result:
     """Wait for a call on another thread, where Ctrl-C cannot cut it short."""
-    return _waiters(getpid()).submit(call).result()
+    return run_aside(call)
 
 
 async def awaited(context: Context, wait: Callable[[], Result]) -> Result:

@@ -1,19 +1,21 @@
 """The transport to a server: batches by WebSocket, bulk bytes by shared memory, or all by REST."""
 
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import NoneType
+from typing import Any
 
-import httpx
 import msgspec
 
 from opwire.runtime.downloads import DirectDownloads
-from opwire.runtime.rest import CONNECT_SECONDS, SILENCE_SECONDS, Answer, Rest
+from opwire.runtime.errands import run_aside, while_wanted
+from opwire.runtime.known_copies import KnownCopies
+from opwire.runtime.rest import SILENCE_SECONDS, WATCHED_TIMEOUT, Answer, Rest, Watch
 from opwire.runtime.retry import Patience
 from opwire.runtime.shared_memory import SharedMemory, is_wanted
 from opwire.runtime.transport import Landing, Ledger, Ticket
@@ -22,12 +24,14 @@ from opwire.wire.errors import (
     BusyError,
     LimitError,
     NotFoundError,
+    NotKeptError,
     OpwireError,
     ServerUnreachableError,
 )
 from opwire.wire.messages import (
     PROTOCOL_VERSION,
     Found,
+    KeptList,
     Lookup,
     MemoryStats,
     OpenContext,
@@ -36,6 +40,7 @@ from opwire.wire.messages import (
     PublishedList,
     Replies,
     Reply,
+    Silence,
     Status,
     UploadState,
     encode,
@@ -51,8 +56,6 @@ _CLOSE_SECONDS = 2.0
 _EARLY_SECONDS = 15
 # After this long with no word on the socket, REST is asked whether all is well.
 _DOUBT_SECONDS = 4.0
-# A server says nothing while it writes or reads a file, which may be huge.
-_DISK_TIMEOUT = httpx.Timeout(3600, connect=CONNECT_SECONDS)
 
 
 class RemoteTransport:
@@ -94,6 +97,8 @@ class RemoteTransport:
         self._shared = SharedMemory(
             self.info.ring if shared_memory else "", self._rest.port, self._rest.token, self.info.id
         )
+        if self.info.kept is not None and not self._shared.is_offered():
+            self.ledger.copies = KnownCopies(self.info.kept)
         self._reopen_at = float("inf")
         # Heartbeats wait behind a batch that is held up, so such waits end well within the lease.
         self._doubt_seconds = min(_DOUBT_SECONDS, self.info.lease / 4)
@@ -132,14 +137,28 @@ class RemoteTransport:
         if self._shared.upload(handle, pieces(0)):
             return
         path, start, patience = f"{self._path}/uploads/{handle}", 0, Patience()
+        keep, arrived = {"keep": True} if self.ledger.copies else {}, 0
+
+        def silence() -> float:
+            nonlocal arrived
+            before, arrived = arrived, self._rest.call("GET", path, UploadState).received
+            return 0 if arrived > before else math.inf
+
         while start < size:
             headers = {
                 "content-length": f"{size - start}",
                 "content-type": "application/octet-stream",
             }
-            request = {"params": {"offset": start}, "headers": headers, "content": pieces(start)}
             try:
-                start = self._rest.call("PUT", path, UploadState, **request).received
+                start = self._rest.call(
+                    "PUT",
+                    path,
+                    UploadState,
+                    Watch(silence, self._doubt_seconds),
+                    params={"offset": start, **keep},
+                    headers=headers,
+                    content=while_wanted(pieces(start)),
+                ).received
             except (ServerUnreachableError, BusyError, LimitError) as error:  # the last, if stalled
                 before, start = start, self._rest.persist("GET", path, UploadState).received
                 if start > before:
@@ -153,7 +172,7 @@ class RemoteTransport:
         def fill(first_attempt: Callable[[Landing], None], landing: Landing) -> None:
             first_attempt(landing)
             if landing.room:
-                self._finish_download(path, landing)
+                run_aside(partial(self._finish_download, path, landing))
 
         if self.is_near():
             yield partial(fill, partial(self._shared.download, handle))
@@ -205,7 +224,7 @@ class RemoteTransport:
         while True:
             try:
                 with self._rest.stream("GET", path, params={"offset": landing.filled}) as response:
-                    for piece in response.iter_raw():
+                    for piece in while_wanted(response.iter_raw()):
                         landing.write(piece)
                         patience.renew()
                 return
@@ -214,19 +233,10 @@ class RemoteTransport:
 
     def _ask_of_disk(self, path: str, request: Publish | Lookup, kind: type[Answer]) -> Answer:
         """Wait for as long as the server shows, on another connection, that it is still there."""
-        answer: Future[Answer] = Future()
-        options = {"content": encode(request), "timeout": _DISK_TIMEOUT}
-
-        def ask() -> None:
-            try:
-                answer.set_result(self._rest.persist("POST", self._path + path, kind, **options))
-            except Exception as error:
-                answer.set_exception(error)
-
-        threading.Thread(target=ask, name="opwire-disk", daemon=True).start()
-        while not wait([answer], _DOUBT_SECONDS).done:
-            self.status()
-        return answer.result()
+        # It says nothing while it writes or reads a file, which may be huge.
+        options = {"content": encode(request), "timeout": WATCHED_TIMEOUT}
+        ask = partial(self._rest.persist, "POST", self._path + path, kind, **options)
+        return run_aside(ask, self.status, _DOUBT_SECONDS)
 
     def _catch_up(self) -> None:
         if self._socket is None and time.monotonic() >= self._reopen_at and not self._closed:
@@ -237,22 +247,48 @@ class RemoteTransport:
                 self._send_by_socket(self._socket, ticket)
             elif encoded := ticket.encoded:
                 timeout = _POST_WAIT_SECONDS if ticket.urgent else 0
-                self._exchange("POST", "/batches", timeout, encoded)
-                self.ledger.sent = ticket.number + 1
+                try:
+                    self._exchange("POST", "/batches", timeout, encoded)
+                    self.ledger.sent = ticket.number + 1
+                except NotKeptError:
+                    self._make_good_a_miss()
 
     def _exchange(self, method: str, path: str, timeout: float, body: bytes | None = None) -> None:
-        request = {"params": {"timeout": timeout}, "content": body}
+        request: dict[str, Any] = {"params": {"timeout": timeout}, "content": body}
+        if body is not None:
+            request["watch"] = self._batch_watch()
         for reply in self._rest.persist(method, self._path + path, Replies, **request).replies:
             self.ledger.deliver(reply)
+
+    def _batch_watch(self) -> Watch:
+        """Its questions also renew the lease, while heartbeats wait behind a slow batch."""
+        return Watch(
+            lambda: self._rest.call("GET", f"{self._path}/silence", Silence).seconds,
+            self._doubt_seconds,
+        )
+
+    def _is_arriving(self) -> bool:
+        return self._batch_watch().seconds_silent() < self._doubt_seconds
+
+    def _make_good_a_miss(self) -> None:
+        """The server lacks a copy. It has refused that batch, and so all that came after it."""
+        assert self.ledger.copies is not None
+        self.ledger.copies.note_miss()
+        self.ledger.put_bytes_back()
+        with suppress(OpwireError):
+            kept = self._rest.call("GET", f"{self._path}/kept", KeptList)
+            self.ledger.copies.adopt(kept.prefixes)
 
     def _check_socket(self, socket: WebSocket, ticket: Ticket) -> None:
         """Drop a socket that has swallowed the batch or its reply without closing."""
         self._trusted_at = time.monotonic()
-        with suppress(NotFoundError):
+        try:
             self._exchange("GET", f"/batches/{ticket.number}", 0)
-            if ticket.reply is None:
-                return
-        self._drop_socket(socket)
+            is_working = ticket.reply is None
+        except NotFoundError:
+            is_working = self._is_arriving()
+        if not is_working:
+            self._drop_socket(socket)
 
     def _open_socket(self) -> bool:
         url = self._rest.url
@@ -268,17 +304,17 @@ class RemoteTransport:
         self.ledger.sent = 0
         return True
 
-    def _drop_socket(self, socket: WebSocket) -> None:
+    def _drop_socket(self, socket: WebSocket, *, at_fault: bool = True) -> None:
         socket.close()
         with self._sending:
             if self._socket is socket:
                 self._socket, self.ledger.sent = None, 0
-                self._reopen_at = time.monotonic() + _REOPEN_SECONDS
+                self._reopen_at = time.monotonic() + _REOPEN_SECONDS * at_fault
 
     def _send_by_socket(self, socket: WebSocket, ticket: Ticket) -> None:
         try:
             if encoded := ticket.encoded:
-                socket.send(encoded)
+                socket.send(encoded, self._is_arriving)
         except BaseException as error:  # Ctrl-C too may have left half a frame
             self._drop_socket(socket)
             if not isinstance(error, OSError):
@@ -317,9 +353,21 @@ class RemoteTransport:
     def _read(self, socket: WebSocket) -> None:
         try:
             for message in socket.read():
-                self.ledger.deliver(_decode_reply(message))
-            self._trusted_at = time.monotonic()
-        except BaseException as error:  # Ctrl-C too may have lost a reply
+                reply = _decode_reply(message)
+                if reply.refused and reply.error and reply.error.code == NotKeptError.code:
+                    break
+                self.ledger.deliver(reply)
+            else:
+                self._trusted_at = time.monotonic()
+                return
+            socket.close()  # with the refusals of the later batches in it
+        except OSError:
             self._drop_socket(socket)
-            if not isinstance(error, OSError):
-                raise
+            return
+        except BaseException:
+            # Ctrl-C may have lost a reply. Dropping the socket would wait for another's sending,
+            # so that is left to its next user.
+            socket.close()
+            raise
+        self._make_good_a_miss()
+        self._drop_socket(socket, at_fault=False)

@@ -1,25 +1,28 @@
 """Requests to a server's REST routes, with failures turned into opwire's errors."""
 
 import ipaddress
+import math
 import os
 import ssl
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import httpx
 import msgspec
 
+from opwire.runtime.errands import run_aside, while_wanted
 from opwire.runtime.local_token import local_server
 from opwire.runtime.retry import Patience
 from opwire.wire.errors import (
     AuthenticationError,
     BusyError,
     ContextLostError,
+    NotFoundError,
     ServerUnreachableError,
     error_from,
 )
@@ -35,6 +38,24 @@ SILENCE_SECONDS = 20.0
 KEEPALIVE_SECONDS = 20.0
 # A pool's proxy has noticed by then that a node has died or is drained.
 _SETTLING_SECONDS = 3.0
+# For a request whose caller has another way to tell that the server is still there.
+WATCHED_TIMEOUT = httpx.Timeout(3600, connect=CONNECT_SECONDS)
+
+
+class Watch(NamedTuple):
+    """How to ask the server for how many seconds none of a request's bytes has arrived.
+
+    The sender cannot tell by itself: sockets, tunnels and proxies on the way hold megabytes.
+    """
+
+    silence: Callable[[], float]
+    every: float
+
+    def seconds_silent(self) -> float:
+        try:
+            return self.silence()
+        except (ServerUnreachableError, NotFoundError):
+            return math.inf
 
 
 def parse_address(address: str) -> httpx.URL:
@@ -88,8 +109,7 @@ class Rest:
         if ca is not None and self.tls is None:
             raise ValueError(f"ca is given, but {self.address} does not start with https://")
         self._lock, self._users, self._closed = threading.RLock(), 0, False
-        self._new_client = partial(
-            httpx.Client,
+        self._client = httpx.Client(
             base_url=self.url,
             headers=headers,
             timeout=httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS),
@@ -98,15 +118,41 @@ class Rest:
             trust_env=not is_loopback(self.url.host),
             verify=self.tls or False,
         )
-        self._client = self._new_client()
-        self._interrupted: list[httpx.Client] = []
 
-    def call(self, method: str, path: str, answer: type[Answer], **request: Any) -> Answer:
-        with self.stream(method, path, **request) as response:
-            try:
-                return msgspec.msgpack.decode(response.read() or b"\xc0", type=answer)
-            except msgspec.DecodeError:
-                raise self._not_opwire(response) from None
+    def call(
+        self,
+        method: str,
+        path: str,
+        answer: type[Answer],
+        watch: Watch | None = None,
+        **request: Any,
+    ) -> Answer:
+        """With `watch`, the request may take any time so long as its bytes keep moving."""
+        alive_at = time.monotonic()
+
+        def ask() -> Answer:
+            nonlocal alive_at
+            with self.stream(method, path, **request) as response:
+                pieces = []
+                for piece in while_wanted(response.iter_bytes()):
+                    pieces.append(piece)
+                    alive_at = time.monotonic()
+                try:
+                    return msgspec.msgpack.decode(b"".join(pieces) or b"\xc0", type=answer)
+                except msgspec.DecodeError:
+                    raise self._not_opwire(response) from None
+
+        def require_life(watch: Watch) -> None:
+            nonlocal alive_at
+            silence = watch.seconds_silent()
+            alive_at = max(alive_at, time.monotonic() - silence)
+            if time.monotonic() - alive_at > SILENCE_SECONDS:
+                raise self._unreachable(f"no byte got through for {SILENCE_SECONDS:g} seconds")
+
+        if watch is not None:
+            request["timeout"] = WATCHED_TIMEOUT
+            return run_aside(ask, partial(require_life, watch), watch.every)
+        return run_aside(ask) if threading.current_thread() is threading.main_thread() else ask()
 
     def persist(self, method: str, path: str, answer: type[Answer], **request: Any) -> Answer:
         """`call`, again and again for a while if need be. The request must be safe to repeat."""
@@ -131,25 +177,19 @@ class Rest:
 
     @contextmanager
     def stream(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
+        """Not for the main thread: Ctrl-C inside httpx can leave it waiting for its own lock."""
         try:
             with self._in_use(), self._client.stream(method, path, **request) as response:
                 if not response.is_success:
                     raise self._refusal(response)
                 yield response
-        except KeyboardInterrupt:
-            self._replace_client()
-            raise
         except httpx.RequestError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise AuthenticationError(
                     f"the certificate of {self.address} is not trusted ({error}); give its "
                     "authority's PEM file to connect(ca=...) or in OPWIRE_CA"
                 ) from None
-            raise ServerUnreachableError(
-                f"no opwire server answers at {self.address} ({error or type(error).__name__}). "
-                "Start one there with `opwire serve`; to be reached from another machine it "
-                "needs `--host 0.0.0.0`. One that has a certificate answers only at https://."
-            ) from None
+            raise self._unreachable(str(error) or type(error).__name__) from None
 
     def close(self) -> None:
         """Take no more requests. The connections close once those under way have ended."""
@@ -169,17 +209,13 @@ class Rest:
                 self._users -= 1
                 if self._closed and not self._users:
                     self._client.close()
-                    while self._interrupted:  # on threads, since a held lock would stop them
-                        with suppress(RuntimeError):  # none starts once the program is exiting
-                            closer = self._interrupted.pop().close
-                            threading.Thread(target=closer, daemon=True).start()
 
-    def _replace_client(self) -> None:
-        """Ctrl-C can leave one of httpx's locks held, and every later request would wait for it."""
-        with self._lock:
-            if not self._closed:
-                self._interrupted.append(self._client)
-                self._client = self._new_client(cookies=self._client.cookies)
+    def _unreachable(self, cause: str) -> ServerUnreachableError:
+        return ServerUnreachableError(
+            f"no opwire server answers at {self.address} ({cause}). "
+            "Start one there with `opwire serve`; to be reached from another machine it "
+            "needs `--host 0.0.0.0`. One that has a certificate answers only at https://."
+        )
 
     def _refusal(self, response: httpx.Response) -> Exception:
         # A pool's proxy writes its own refusals in JSON, whatever was asked for.

@@ -39,6 +39,17 @@ class SharedMemory:
         self._fresh_until = 0.0
         self._retry_at = 0.0 if name and ring.AVAILABLE else float("inf")
 
+    def is_offered(self) -> bool:
+        """Whether the server is within reach. Unlike `is_ready`, this takes none of its rings."""
+        if self._retry_at == float("inf"):
+            return False
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
+                self._connect(peer)
+        except OSError:
+            return False
+        return True
+
     def is_ready(self) -> bool:
         return self._use(None)
 
@@ -87,12 +98,15 @@ class SharedMemory:
         """The server drops an idle ring, so one is not trusted for nearly that long."""
         self._fresh_until = time.monotonic() + ring.SILENCE_SECONDS / 2
 
+    def _connect(self, peer: socket.socket) -> None:
+        peer.settimeout(ring.SILENCE_SECONDS)
+        peer.connect(self._address)
+        ring.require_own_user(peer)  # before it is sent the token
+
     def _open(self) -> Ring:
         with ExitStack() as on_failure:
             peer = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            peer.settimeout(ring.SILENCE_SECONDS)
-            peer.connect(self._address)
-            ring.require_own_user(peer)  # before it is sent the token
+            self._connect(peer)
             peer.send(self._greeting)
             descriptors = socket.recv_fds(peer, 1, 1)[1]
             if not descriptors:

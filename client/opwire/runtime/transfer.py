@@ -2,37 +2,43 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import count
+from typing import TypeAlias
 
 import numpy as np
 from msgspec import Raw
 
 from opwire import prims
-from opwire.prims.dtypes import as_dtype
-from opwire.prims.layout import Layout, dense
+from opwire.prims.core import Primitive
+from opwire.prims.dtypes import as_dtype, uint8
+from opwire.prims.layout import Layout, dense, strided
 from opwire.runtime.batcher import INLINE_BYTE_WEIGHT
 from opwire.runtime.buffers import Buffer
 from opwire.runtime.context import Context
+from opwire.runtime.known_copies import KnownCopies
 from opwire.runtime.progress import transfer_progress
 from opwire.runtime.sites import calling_site
 from opwire.runtime.transport import Landing
 from opwire.wire.calls import Call, layout_message
+from opwire.wire.contents import CHUNK_BYTES, LEAST_KEPT_BYTES, chunks_of, digest_of
 from opwire.wire.errors import OpwireError
 from opwire.wire.messages import (
     MAX_INLINE_BYTES,
-    MAX_MESSAGE_BYTES,
     Instruction,
     Operand,
     Read,
     Upload,
     encode,
 )
-from opwire.wire.pieces import Array, bytes_of, pieces_of
+from opwire.wire.pieces import PIECE_BYTES, Array, bytes_of, pieces_of
 
-# Over a network, an array of up to this size goes in a batch, which saves two round trips.
-_MOST_BATCHED_BYTES = MAX_MESSAGE_BYTES - 2 * MAX_INLINE_BYTES
-# Batches are kept until they are answered, so that stops when they hold this much.
+Advance: TypeAlias = Callable[[int], object]
+
+# Batches are kept until they are answered, so they take no new bytes once they hold this much.
 _MOST_UNANSWERED_BYTES = 16 * 2**20
+# The same for bytes that the server should have already. So many go in each round trip.
+_MOST_RECALLED_BYTES = 64 * 2**20
 
 _layout_message = lru_cache(maxsize=1024)(layout_message)
 
@@ -41,42 +47,99 @@ def upload(context: Context, array: Array) -> Buffer:
     """Send an array of any strides and byte order into a new row-major buffer."""
     context.batcher.require_usable()
     buffer = Buffer(context, context.next_number(), dense(as_dtype(array.dtype), array.shape))
-    transport = context.transport
+    transport, copies = context.transport, context.transport.ledger.copies
     with transfer_progress("upload", array.nbytes) as advance:
+        # Over a network, going in a batch saves two round trips.
         if (
-            array.nbytes <= _MOST_BATCHED_BYTES
+            array.nbytes <= CHUNK_BYTES
             and not transport.is_near()
             and transport.ledger.unanswered_bytes() + array.nbytes <= _MOST_UNANSWERED_BYTES
         ):
-            _send_in_batch(context, array, buffer)
-            advance(array.nbytes)
+            _send_in_batches(context, array, buffer, advance)
+        elif copies is None:
+            _stream(context, buffer, partial(pieces_of, array), advance)
         else:
-            _stream(context, array, buffer, advance)
+            _send_unless_kept(context, array, buffer, copies, advance)
     return buffer
 
 
-def _send_in_batch(context: Context, array: Array, buffer: Buffer) -> None:
-    signature = Raw(encode(Call(prims.copy, [buffer.layout], {}, None).signature()))
-    data = b"".join(pieces_of(array))
-    copy = Instruction(signature, [data], [buffer.handle], calling_site(1))
-    context.batcher.queue(context.stream_number(), copy, len(data) * INLINE_BYTE_WEIGHT)
-    context.batcher.send(context.stream_number())
+def _send_unless_kept(
+    context: Context, array: Array, buffer: Buffer, copies: KnownCopies, advance: Advance
+) -> None:
+    """Its ends decide. The rest of a new array is hashed as it goes, while the link is busy."""
+    last = (array.nbytes - 1) // CHUNK_BYTES * CHUNK_BYTES
+    ends = {0, last} if array.flags.c_contiguous else {0}
+    digests = {start: digest_of(next(chunks_of(array, start))) for start in ends}
+    if any(digest in copies for digest in digests.values()):
+        _send_in_batches(context, array, buffer, advance)
+        return
+
+    def pieces_from(start: int) -> Iterator[memoryview]:
+        first = start - start % CHUNK_BYTES
+        for at, chunk in zip(count(first, CHUNK_BYTES), chunks_of(array, first)):
+            for offset in range(max(start - at, 0), len(chunk), PIECE_BYTES):
+                yield chunk[offset : offset + PIECE_BYTES]
+            if at not in digests:
+                digests[at] = digest_of(chunk)
+
+    _stream(context, buffer, pieces_from, advance)
+    for start, digest in list(digests.items()):
+        if array.nbytes - start >= LEAST_KEPT_BYTES:
+            copies.note_sent(digest)
+
+
+def _send_in_batches(context: Context, array: Array, buffer: Buffer, advance: Advance) -> None:
+    """As constants, with no wait. The batches leave out those that the server has kept."""
+    if array.nbytes <= CHUNK_BYTES:
+        data = b"".join(pieces_of(array))
+        _send_call(context, prims.copy, [buffer.layout], [data], [buffer.handle])
+        advance(array.nbytes)
+        return
+    _send_call(
+        context, prims.copy, [strided(uint8, (array.nbytes,), (0,))], [b"\0"], [buffer.handle]
+    )
+    for start, chunk in zip(count(0, CHUNK_BYTES), chunks_of(array)):
+        layouts = [dense(uint8, (len(chunk),))] * 2
+        _send_call(context, prims.copy_into, layouts, [(buffer.handle, start), bytes(chunk)], [])
+        advance(len(chunk))
+
+
+def _send_call(
+    context: Context,
+    primitive: Primitive,
+    layouts: list[Layout],
+    operands: list[Operand],
+    outputs: list[int],
+) -> None:
+    batcher, ledger, stream = context.batcher, context.transport.ledger, context.stream_number()
+    while ledger.unanswered_bytes() > _MOST_RECALLED_BYTES:
+        for oldest in [x for x in list(ledger.unanswered.values()) if x.size >= LEAST_KEPT_BYTES][
+            :1
+        ]:
+            batcher.reply_to(oldest)
+    signature = Raw(encode(Call(primitive, layouts, {}, None).signature()))
+    instruction = Instruction(signature, operands, outputs, calling_site(1))
+    batcher.queue(stream, instruction, layouts[-1].nbytes * INLINE_BYTE_WEIGHT)
+    batcher.send(stream)
 
 
 def _stream(
-    context: Context, array: Array, buffer: Buffer, advance: Callable[[int], object]
+    context: Context,
+    buffer: Buffer,
+    pieces: Callable[[int], Iterator[memoryview]],
+    advance: Advance,
 ) -> None:
     def pieces_from(start: int) -> Iterator[memoryview]:
-        for piece in pieces_of(array, start):
+        for piece in pieces(start):
             yield piece
             advance(len(piece))
 
     # On a stream of its own, so that the transfer overlaps the work already queued.
-    reserve = [Upload(buffer.handle, array.nbytes)]
+    reserve = [Upload(buffer.handle, buffer.layout.nbytes)]
     context.batcher.wait(
         context.batcher.send(context.next_number(), uploads=reserve, wait="stream")
     )
-    context.transport.upload(buffer.handle, array.nbytes, pieces_from)
+    context.transport.upload(buffer.handle, buffer.layout.nbytes, pieces_from)
 
 
 def download(context: Context, views: Sequence[tuple[Operand, Layout]]) -> list[Array]:

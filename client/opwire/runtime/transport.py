@@ -7,7 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
+from opwire.runtime.known_copies import KnownCopies
 from opwire.wire.messages import (
+    Batch,
     ContextInfo,
     Failure,
     Found,
@@ -17,13 +19,14 @@ from opwire.wire.messages import (
     Published,
     Reply,
     Status,
+    encode,
 )
 
 
 class Ticket:
     """A batch that has been numbered, and in time its reply."""
 
-    __slots__ = ("encoded", "number", "reply", "stream", "urgent")
+    __slots__ = ("encoded", "number", "recalled_bytes", "reply", "stream", "urgent", "whole")
 
     def __init__(self, number: int, stream: int, encoded: bytes, *, urgent: bool) -> None:
         self.number = number
@@ -32,6 +35,14 @@ class Ticket:
         # Whether the sender is about to wait for the reply.
         self.urgent = urgent
         self.reply: Reply | None = None
+        # If `encoded` recalls copies: the batch with their bytes, in case they have gone.
+        self.whole: Batch | None = None
+        self.recalled_bytes = 0
+
+    @property
+    def size(self) -> int:
+        """The bytes that are held for sending it again."""
+        return len(self.encoded) + self.recalled_bytes
 
 
 class Ledger:
@@ -44,19 +55,35 @@ class Ledger:
         self.to_acknowledge: deque[int] = deque()
         # Set if the server refused a batch, which a correct client never gives it cause to do.
         self.refusal: Failure | None = None
+        # Set if bytes cross a network to a server that keeps uploads.
+        self.copies: KnownCopies | None = None
+
+    def ticket_for(self, batch: Batch, urgent: bool) -> Ticket:
+        if self.copies is None or not (abridged := self.copies.abridge(batch)):
+            return Ticket(batch.number, batch.stream, encode(batch), urgent=urgent)
+        ticket = Ticket(batch.number, batch.stream, encode(abridged.brief), urgent=urgent)
+        if abridged.recalled_bytes:
+            ticket.whole, ticket.recalled_bytes = abridged.whole, abridged.recalled_bytes
+        return ticket
+
+    def put_bytes_back(self) -> None:
+        """Make the unanswered batches carry all that they recalled."""
+        for ticket in list(self.unanswered.values()):
+            if (whole := ticket.whole) is not None:
+                ticket.encoded, ticket.whole, ticket.recalled_bytes = encode(whole), None, 0
 
     def unsent(self) -> list[Ticket]:
         return [x for x in list(self.unanswered.values()) if x.number >= self.sent]
 
     def unanswered_bytes(self) -> int:
-        return sum(len(x.encoded) for x in list(self.unanswered.values()))
+        return sum(x.size for x in list(self.unanswered.values()))
 
     def deliver(self, reply: Reply) -> None:
         ticket = self.unanswered.get(reply.number)
         if ticket is not None:
             if reply.refused:
                 self.refusal = self.refusal or reply.error
-            ticket.reply, ticket.encoded = reply, b""
+            ticket.reply, ticket.encoded, ticket.whole = reply, b"", None
             self.to_acknowledge.append(reply.number)
             self.unanswered.pop(reply.number, None)
 

@@ -4,6 +4,7 @@ import os
 import selectors
 import socket
 import ssl
+from collections.abc import Callable
 from time import perf_counter
 
 import httpx
@@ -34,7 +35,7 @@ class WebSocket:
         self._protocol = ClientProtocol(uri, max_size=MAX_MESSAGE_BYTES)
         self._bypass = Bypass(masked=False)
         self._fragments: list[bytes] = []
-        self._answers_quickly = False
+        self._answers_quickly = self._closed = False
         self._memory = memoryview(bytearray(_READ_BYTES))
         self._socket = socket.create_connection((uri.host, uri.port), CONNECT_SECONDS)
         try:
@@ -54,15 +55,20 @@ class WebSocket:
         if hasattr(self, "_socket"):
             self._socket.close()
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: bytes, is_arriving: Callable[[], bool]) -> None:
+        """If the socket takes nothing for a while, `is_arriving` says whether it is only slow."""
         self._require_open()
         frame = frame_of(message, masked=True)
         if self._protocol.writes:  # answers to a proxy's pings
             frame = b"".join([*self._protocol.data_to_send(), frame])
         # Not `sendall`, whose time limit is for the whole, however slow the link.
-        sent = self._socket.send(frame)
+        sent = 0
         while sent < len(frame):
-            sent += self._socket.send(memoryview(frame)[sent:])
+            try:
+                sent += self._socket.send(memoryview(frame)[sent:] if sent else frame)
+            except TimeoutError:
+                if not is_arriving():
+                    raise
 
     def readable(self, timeout: float) -> bool:
         start = perf_counter()
@@ -77,6 +83,8 @@ class WebSocket:
 
     def read(self) -> list[bytes]:
         """The messages that the next bytes complete."""
+        if self._closed:  # what is left may begin in the middle of a frame
+            raise ConnectionError("the WebSocket has closed")
         data = bytes(self._memory[: self._socket.recv_into(self._memory)])
         if (message := self._bypass.message_in(data)) is not None:
             return [message]
@@ -99,6 +107,7 @@ class WebSocket:
 
     def close(self) -> None:
         """End the connection, which also wakes a thread that is waiting to read."""
+        self._closed = True
         try:
             self._socket.shutdown(socket.SHUT_RDWR)
         except OSError:

@@ -40,6 +40,10 @@ class NotFoundError(OpwireError, LookupError, code="not_found", status=404):
     """No such route, operator or handle."""
 
 
+class NotKeptError(OpwireError, code="not_kept", status=409):
+    """A batch recalls a copy that the server lacks. Nothing was applied; send it with the bytes."""
+
+
 class ContextLostError(OpwireError, code="context_lost", status=410):
     """The context and its tensors are gone: it was closed or expired, or the server restarted."""
 

@@ -127,6 +127,10 @@ class Batch(Message):
     # Whether a GPU may round the operands of float32 products to TensorFloat-32.
     tf32: bool = False
     programs: Annotated[list[Definition], Meta(max_length=MAX_PROGRAMS)] = []
+    # Positions of instructions whose last operand is a constant that the server may keep a copy of.
+    keep: Annotated[list[Count], Meta(max_length=MAX_INSTRUCTIONS)] = []
+    # Positions of instructions whose last operand is the digest of a copy, and stands for it.
+    recall: Annotated[list[Count], Meta(max_length=MAX_INSTRUCTIONS)] = []
 
 
 class Failure(Struct, omit_defaults=True, frozen=True):
@@ -189,6 +193,20 @@ class ContextInfo(Struct):
     primitives: frozenset[str]
     # The name under which a client on the server's host may ask for shared memory.
     ring: str = ""
+    # As `KeptList.prefixes`, or None if the server keeps no uploads.
+    kept: bytes | None = None
+
+
+class KeptList(Struct):
+    """The first 8 bytes of the digest of each copy that is kept for the tenant, end to end."""
+
+    prefixes: bytes
+
+
+class Silence(Struct):
+    """How long ago the last byte of one of a context's batches arrived."""
+
+    seconds: float
 
 
 class UploadState(Struct):

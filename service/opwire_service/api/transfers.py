@@ -1,6 +1,7 @@
 """The routes that stream bulk bytes straight into and out of buffers."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from opwire.wire.errors import InvalidRequestError
-from opwire.wire.messages import UploadState
+from opwire.wire.messages import KeptList, Silence, UploadState
 from opwire_service.api.codec import pieces_of_body, respond
 from opwire_service.api.connections import connection_of
 from opwire_service.api.gate import tenancy_of
@@ -19,18 +20,25 @@ from opwire_service.engine.registry import Downloads
 router = APIRouter(prefix="/v1/contexts/{context}", tags=["transfers"])
 
 Offset = Annotated[int, Query(ge=0, description="The first byte, for resuming.")]
+Keep = Annotated[bool, Query(description="Whether the server may keep a copy, to be recalled.")]
 Timeout = Annotated[float, Query(ge=0, le=30, description="Seconds to wait for the read.")]
 
 
 @router.put("/uploads/{handle}", **described(bytes, UploadState))
-async def upload(request: Request, context: str, handle: int, offset: Offset = 0) -> Response:
+async def upload(
+    request: Request, context: str, handle: int, offset: Offset = 0, keep: Keep = False
+) -> Response:
     """Fill a buffer that a batch has reserved."""
     tenancy = tenancy_of(request)
     state = tenancy.find(context).context.registry.upload(handle).state
     # If the request breaks off, what arrived is kept, and the client resumes from there.
     async for piece in pieces_of_body(request):
         # Looked up each time, so that a stalled upload holds no memory once it is freed.
-        tenancy.find(context).context.registry.upload(handle).write(offset, piece)
+        filling, before = tenancy.find(context).context.registry.upload(handle), state.received
+        filling.write(offset, piece)
+        if keep:
+            tenancy.kept.keep_chunks(filling, before, context)
+        del filling
         offset += len(piece)
     return respond(request.headers, state)
 
@@ -40,6 +48,21 @@ async def upload_state(request: Request, context: str, handle: int) -> Response:
     """How much of an upload has arrived."""
     registry = tenancy_of(request).find(context).context.registry
     return respond(request.headers, registry.upload(handle).state)
+
+
+@router.get("/kept", **described(answer=KeptList))
+async def kept(request: Request, context: str) -> Response:
+    """The copies of its tenant's uploads that a batch could recall now."""
+    tenancy = tenancy_of(request)
+    tenancy.find(context)
+    return respond(request.headers, KeptList(tenancy.kept.prefixes() or b""))
+
+
+@router.get("/silence", **described(answer=Silence))
+async def silence(request: Request, context: str) -> Response:
+    """How long ago a byte of a batch last arrived, which tells a slow link from a dead one."""
+    heard_at = tenancy_of(request).find(context).context.batch_bytes_at
+    return respond(request.headers, Silence(time.monotonic() - heard_at))
 
 
 @router.get("/downloads/{handle}", response_class=Response, **described(answer=bytes))

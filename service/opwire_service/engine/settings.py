@@ -41,6 +41,13 @@ class EngineSettings(BaseSettings):
     lease: float = Field(
         600, gt=0, le=10**7, description="Seconds for which a silent client keeps its tensors."
     )
+    keep_uploads: float = Field(
+        3600,
+        ge=0,
+        le=10**7,
+        description="Seconds for which uploads stay in spare memory, so that their tenant need "
+        "not send them again. 0 turns this off.",
+    )
 
     @field_validator("state_dir")
     @classmethod
