@@ -29,6 +29,10 @@ class Buffer:
         if type(self.handle) is int:
             self.context.freed.append(self.handle)  # type: ignore[union-attr]
 
+    def disown(self) -> None:
+        """Leave the handle to last as long as its context."""
+        self.handle = None
+
     def take_contents(self, other: "Buffer") -> None:
         """Swap contents with a new buffer of the same size, which then frees the old ones."""
         self.handle, other.handle = other.handle, self.handle
