@@ -148,6 +148,7 @@ def main():
     if not AVAILABLE or len(os.sched_getaffinity(0)) < 2:
         parser.error("this needs Linux, haproxy and two cores")
     os.environ["OPWIRE_SHARED_MEMORY"] = "0"  # or direct transfers would not use the network
+    os.environ["OPWIRE_KEEP_UPLOADS"] = "0"  # or an array would cross it only once
     with tempfile.TemporaryDirectory() as state, local_pool(Path(state)) as pool:
         pool.start_proxy()
         pool.await_ready("/health/live")

@@ -48,6 +48,10 @@ class Relay:
         """The present ones stay open and carry nothing, as when a router forgets them."""
         self._silenced = set(self._websockets)
 
+    def silence_requests(self):
+        """The same for the present connections that are not WebSockets."""
+        self._silenced = set(self._sockets) - self._websockets
+
     @contextmanager
     def holding_answers(self):
         """The client hears nothing. Yields a list of what the server has begun to say meanwhile."""

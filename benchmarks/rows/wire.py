@@ -48,8 +48,13 @@ def over_tcp() -> opwire.Context:
 
 
 def upload(device: Callable[[], opwire.Context]) -> Contenders:
-    send = partial(opwire.asarray, normal(peer.BULK), device=device())
-    return {OPWIRE: lambda: send()[-8:].numpy(), "torch RPC": peer.contender("upload")}
+    array, context = normal(peer.BULK).copy(), device()
+
+    def ours() -> object:
+        array[:: 2**16] += 1  # or a server that has kept it would not be sent it again
+        return opwire.asarray(array, device=context)[-8:].numpy()
+
+    return {OPWIRE: ours, "torch RPC": peer.contender("upload")}
 
 
 def download(device: Callable[[], opwire.Context]) -> Contenders:

@@ -60,7 +60,7 @@ def test_rest_takes_over_where_websockets_are_blocked(server):
 
 @pytest.mark.parametrize("transport", ["websocket", "rest"])
 def test_cut_connections_lose_nothing_and_repeat_nothing(server, transport):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(len(transport))  # new content, or it would not travel
     with Relay(server.url) as relay, opwire.connect(relay.url, server.token, transport=transport):
         total = opwire.zeros(())
         for _ in range(20):
