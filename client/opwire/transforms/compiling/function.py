@@ -58,7 +58,8 @@ def compile(fun: Function) -> Function:
 
     Each call sends one small message, however much `fun` does. Its Python code runs only while it
     is traced, and cannot read a tensor's values then. Tensors that it closes over are captured by
-    reference, and its writes to them and to its arguments are replayed.
+    reference, and its writes to them and to its arguments are replayed. It is traced again when a
+    global, closure variable or attribute that it names has changed.
     """
     if not callable(fun):
         raise TypeError(f"opwire.compile: fun is a {type(fun).__name__}; expected a function")

@@ -37,13 +37,16 @@ class Arguments:
         self._tree = (args, kwargs)
         self.tensors: list[Any] = []
         self.numbers: list[Any] = []
+        # The other arguments, which the key holds.
+        self.statics: list[Any] = []
+        # The positions of the tensors that are copies of NumPy arrays.
+        self.copied: list[int] = []
         self.are_traced = False
         self._parts: list[Any] = []
-        self._has_host_arrays = False
         self._describe(args)
         if kwargs:
             self._describe(kwargs)
-        if self._has_host_arrays:
+        if self.copied:
             self.tensors = [tensor(x, *self.tensors) for x in self.tensors]
         # New tensors go to the current context, and the overflow flag needs a program of its own.
         context = self.tensors[0].device if self.tensors else current_context()
@@ -68,10 +71,11 @@ class Arguments:
             elif isinstance(x, tuple | list | dict):
                 self._describe(x)
             elif isinstance(x, np.ndarray):
+                self.copied.append(len(self.tensors))
                 self.tensors.append(x)
-                self._has_host_arrays = True
                 parts += (np.ndarray, x.dtype.str, x.dtype.type, x.shape)
             else:
+                self.statics.append(x)
                 parts.append(_static(x))
 
     def rebuilt(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Any:

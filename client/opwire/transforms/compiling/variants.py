@@ -13,20 +13,33 @@ import numpy as np
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.traced_numbers import NumberTape, TracedNumber, exact
 from opwire.runtime.context import Context
+from opwire.transforms.compiling.guards import Guards
 from opwire.transforms.compiling.program import can_replay, recorded
 from opwire.transforms.compiling.recorder import GraphRecorder
 from opwire.transforms.compiling.signature import Arguments, Sharing
+from opwire.transforms.compiling.walk import guards_of
 from opwire.transforms.trees import flatten
 
 _MOST_PROGRAMS = 64
 # What a function may return besides tensors: nothing that could hold one.
 _PLAIN = (Number, str, bytes, range, slice, type, Enum, np.generic, np.dtype, np.ndarray, Context)
 
+_WRITES_ARRAY = (
+    "opwire.compile: the function writes to an argument that is a NumPy array, of which it has "
+    "only a copy; pass opwire.asarray(array), or write to x.copy()"
+)
+_REPLACES_ITEM = (
+    "opwire.compile: the function puts a new tensor in a list or dict argument, of which it has "
+    "only a copy; return the tensor, or write it into the old one with x[...] = value"
+)
+
 _tick = count().__next__
 
 
 class _Variant:
     """One trace. The numbers at the positions in `varying` are traced too, and the rest fixed."""
+
+    guards: Guards
 
     def __init__(
         self, fun: Callable[..., Any], arguments: Arguments, sharing: Sharing, varying: set[int]
@@ -42,8 +55,16 @@ class _Variant:
 
         def call() -> list[Tensor]:
             args, kwargs = arguments.rebuilt(given, numbers)
+            versions = {n: given[n].buffer.version for n in arguments.copied}
             returned = fun(*args, **kwargs)
             leaves, rebuild = flatten(returned)
+            if any(given[n].buffer.version != version for n, version in versions.items()):
+                raise TypeError(_WRITES_ARRAY)
+            known = set(map(id, (*given, *leaves)))
+            if any(
+                isinstance(x, Tensor) and id(x) not in known for x in flatten((args, kwargs))[0]
+            ):
+                raise TypeError(_REPLACES_ITEM)
             self._leaves = [None if isinstance(x, Tensor) else _plain(x) for x in leaves]
             self._rebuild = None if isinstance(returned, Tensor) else rebuild
             tape.finish(tensors := [x for x in leaves if isinstance(x, Tensor)])
@@ -75,6 +96,8 @@ class Variants:
         self._by_key: dict[Hashable, list[_Variant]] = {}
         self._lock = threading.Lock()
         self._has_warned = False
+        # How many traces have come to nothing because of what the function reads.
+        self._outdated = 0
 
     def call(self, fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not can_replay():
@@ -95,16 +118,26 @@ class Variants:
         self, key: Hashable, fun: Callable[..., Any], arguments: Arguments, sharing: Sharing
     ) -> tuple[_Variant, list[Any]]:
         known = self._by_key.get(key, ())
+        roots = fun, arguments.statics
         for variant in known:
             values = variant.tape.evaluate(arguments.numbers)
-            if values is not None and not variant.program.is_stale:
+            if values is not None and variant.guards.hold(roots) and not variant.program.is_stale:
                 variant.used_at = _tick()
                 return variant, values
-        variant = _traced(fun, arguments, sharing, known)
-        self._keep(key, variant)
+        before = guards_of(*roots)
+        variant = _traced(fun, arguments, sharing, () if before.tests_types else known)
+        variant.guards = guards_of(*roots)  # again, for the names that it has bound
+        if before.survived_tracing(roots):
+            programs = self._keep(key, variant)
+        else:
+            self._outdated += 1
+            programs = 0
+        if max(programs, self._outdated) > _MOST_PROGRAMS:
+            self._warn()
         return variant, variant.tape.values
 
-    def _keep(self, key: Hashable, newest: _Variant) -> None:
+    def _keep(self, key: Hashable, newest: _Variant) -> int:
+        """Returns how many programs there were to choose from."""
         with self._lock:
             kept = [(key, newest)] + [
                 (key, x)
@@ -112,16 +145,22 @@ class Variants:
                 for x in variants
                 if not x.program.context.closed and not x.program.is_stale
             ]
+            self._outdated += sum(bool(x.guards.lost) for _, x in kept)
+            kept = [(key, x) for key, x in kept if not x.guards.lost]
             kept.sort(key=lambda pair: -pair[1].used_at)
             by_key: dict[Hashable, list[_Variant]] = {}
             for its_key, variant in kept[:_MOST_PROGRAMS]:
                 by_key.setdefault(its_key, []).append(variant)
             self._by_key = by_key
-        if len(kept) > _MOST_PROGRAMS and not self._has_warned:
+        return len(kept)
+
+    def _warn(self) -> None:
+        if not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"opwire.compile: {self._name} has been traced over {_MOST_PROGRAMS} times; keep "
-                "its shapes and slices fixed, and pass the values that change as tensors",
+                "its shapes and slices fixed, pass the values that change as arguments, and keep "
+                "its own state in tensors",
                 RuntimeWarning,
                 stacklevel=5,
             )

@@ -1,0 +1,276 @@
+"""A compiled function follows the globals, closure variables and attributes that it reads."""
+
+import gc
+import itertools
+import random
+import sys
+import types
+import weakref
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import opwire
+from opwire.transforms.compiling import variants
+
+pytestmark = pytest.mark.usefixtures("remote")
+
+RATE = 1.0
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Has an item for each trace."""
+    found, recorded = [], variants.recorded
+    monkeypatch.setattr(variants, "recorded", lambda *args: found.append(1) or recorded(*args))
+    return found
+
+
+def scaled(x):
+    return x * RATE
+
+
+@cache
+def scaler():
+    return lambda x: x * RATE
+
+
+class Base:
+    shift = 0
+
+    def __call__(self, x):
+        return self.shifted(x) * self.scale
+
+    def shifted(self, x):
+        return x + self.shift
+
+
+class Layer(Base):
+    def __init__(self):
+        self.size, self.weight = 2, opwire.ones(2)
+
+    @property
+    def scale(self):
+        return self.size
+
+    def __call__(self, x):
+        return super().__call__(x) * self.weight
+
+
+class Slotted:
+    __slots__ = ("rate",)
+
+
+class Builder:
+    def __init__(self):
+        self.rate = RATE
+
+
+def assert_follows(function, changes, traces, *statics):
+    """Each change shows in the next result, and nothing else causes a trace."""
+    compiled, x, results = opwire.compile(function), opwire.ones(2), []
+    for count, change in enumerate([lambda: None, *changes], 1):
+        change()
+        results.append(expected := function(x, *statics).numpy())
+        for _ in range(2):
+            assert_array_equal(compiled(x, *statics).numpy(), expected, strict=True)
+        assert len(traces) == count
+    assert all(a.tobytes() != b.tobytes() for a, b in itertools.pairwise(results))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        scaled,
+        lambda x: scaled(x) + 1,
+        lambda x: opwire.stack([x * RATE for _ in range(2)]),
+        opwire.grad(lambda x: scaled(x).sum()),
+        opwire.vmap(opwire.grad(scaled)),
+        lambda x, inner=opwire.compile(scaled): inner(x),  # noqa: B008
+        partial(lambda f, x: f(x), scaled),
+        lambda x: scaler()(x),
+        lambda x: x * Builder().rate,
+    ],
+)
+def test_a_rebound_global(function, traces, monkeypatch):
+    compiled, x = opwire.compile(function), opwire.ones(2)
+    for rate in (1.0, 5.0, 0.0, -0.0, opwire.asarray(3.0), np.float64(7), 5.0):
+        monkeypatch.setitem(globals(), "RATE", rate)
+        assert compiled(x).numpy().tobytes() == opwire.vmap(function)(x[None])[0].numpy().tobytes()
+    assert len(traces) == 6
+
+
+def test_a_rebound_closure_variable_keeps_its_type(traces):
+    compiled, x = opwire.compile(lambda x: x * rate), opwire.ones(1, "int8")
+    for rate in (1, 1.0, 1, float("nan"), float("nan")):
+        assert_array_equal(compiled(x).numpy(), (x * rate).numpy(), strict=True)
+    assert len(traces) == 3
+
+
+def test_arrays_and_containers(traces):
+    array, table = np.ones(2), {"sizes": [1, 2], "weights": [opwire.ones(2)], "options": set()}
+    table["itself"] = table
+
+    def function(x):
+        return x * array * sum(table["sizes"]) + sum(table["weights"]) + len(table["options"])
+
+    changes = [
+        lambda: array.__setitem__(1, 3),
+        lambda: setattr(array, "shape", (2, 1)),
+        lambda: table["sizes"].append(4),
+        lambda: table["sizes"].__setitem__(0, 2),
+        lambda: table["weights"].__setitem__(0, opwire.zeros(2)),
+        lambda: table["options"].add("fast"),
+        lambda: table.update(sizes=(9,)),
+    ]
+    assert_follows(function, changes, traces)
+
+
+@pytest.mark.parametrize("route", ["closure", "argument", "itself", "method"])
+def test_attributes(route, traces, monkeypatch):
+    layers = [layer := Layer()]
+    function, *statics = {
+        "closure": [lambda x: sum(f(x) for f in layers)],
+        "argument": [lambda x, f: f(x), layer],
+        "itself": [layer],
+        "method": [layer.__call__],
+    }[route]
+    changes = [
+        lambda: setattr(layer, "size", 3),
+        lambda: setattr(layer, "weight", opwire.full(2, 2.0)),
+        lambda: monkeypatch.setattr(Base, "shift", 1),
+        lambda: setattr(layer, "shift", 2),
+        lambda: monkeypatch.setattr(Layer, "shifted", lambda self, x: -x, raising=False),
+    ]
+    assert_follows(function, changes, traces, *statics)
+
+
+def test_modules_slots_and_computed_names(traces, monkeypatch):
+    module, slotted, options = types.ModuleType("settings"), Slotted(), types.SimpleNamespace(a0=1)
+    module.rate = slotted.rate = 1
+    monkeypatch.setitem(sys.modules, "settings", module)
+
+    def function(x):
+        from settings import rate  # noqa: PLC0415
+
+        chosen = getattr(options, f"a{x.ndim - 1}") * getattr(options, "b", 1)
+        return x * rate * slotted.rate * chosen
+
+    owners = [(module, "rate"), (slotted, "rate"), (options, "a0"), (options, "b")]
+    assert_follows(function, [partial(setattr, *pair, 2) for pair in owners], traces)
+
+
+def test_what_is_not_read_causes_no_trace(traces):
+    @dataclass(frozen=True)
+    class Settings:
+        inner: object
+
+    count, log, counts, layer = 0, [], {"calls": 0}, Layer()
+    layer.calls = 0
+
+    @opwire.compile
+    def function(x, settings):
+        nonlocal count
+        count += 1
+        counts["calls"] += 1
+        layer.calls += 1
+        layer.last = x
+        log.append(x)
+        return layer(x) * settings.inner.inner
+
+    for step in range(3):
+        layer.history = step
+        layer.weight += 1
+        assert function(opwire.ones(2), Settings(Settings(2)))[0].item() == 4 * (2 + step)
+    assert len(traces) == count == counts["calls"] == layer.calls == len(log) == 1
+
+
+def counting():
+    count = 0
+
+    def function(x):
+        nonlocal count
+        count = (count + 1) % 2
+        return x * count
+
+    return function
+
+
+def drawing():
+    random.seed(0)
+    np.random.seed(0)
+    return lambda x: x * random.random() + np.random.rand()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        counting,
+        drawing,
+        lambda: partial(lambda rng, x: x * rng.random(), np.random.default_rng(0)),
+        lambda: partial(lambda draw, x: x * draw(), random.Random(0).random),
+        lambda: partial(lambda numbers, x: x * next(numbers), itertools.count()),
+        lambda: partial(lambda numbers, x: x * numbers.pop(), [1, 2, 3, 4]),
+    ],
+)
+def test_a_function_that_changes_what_it_reads_is_traced_at_each_call(make):
+    def results(function):
+        return [function(opwire.ones(())).item() for _ in range(4)]
+
+    assert results(opwire.compile(make())) == results(make())
+
+
+def test_a_name_that_keeps_changing_warns_and_keeps_no_old_tensors():
+    compiled, x = opwire.compile(lambda x: x * weight), opwire.ones(1)
+    with pytest.warns(RuntimeWarning, match="pass the values that change as arguments"):
+        for n in range(70):
+            weight = opwire.full(1, n)
+            assert compiled(x).item() == n
+    assert opwire.memory_stats()["buffers"] == 3
+
+
+def test_guards_keep_no_object_alive():
+    class Tree:
+        @opwire.compile
+        def __call__(self, x):
+            return x * self.children[0].parent.rate
+
+    tree = Tree()
+    tree.rate, tree.children = 2, [types.SimpleNamespace(parent=tree)]
+    assert tree(opwire.ones(())).item() == 2
+    tree = weakref.ref(tree)
+    gc.collect()
+    assert tree() is None
+
+
+def test_too_much_to_check_is_refused():
+    table, rows = np.zeros(2**17 + 1), [[n] for n in range(20_000)]
+    with pytest.raises(TypeError, match=r"with `table`.* over 1 MiB.*pass it as an argument"):
+        opwire.compile(lambda x: x + table)(opwire.ones(1))
+    with pytest.raises(TypeError, match=r"with `rows`.* over 32768 values"):
+        opwire.compile(lambda x: x + rows[0][0])(opwire.ones(1))
+
+
+def test_writes_that_would_be_lost_are_refused():
+    def replace(state):
+        state["weight"] = state["weight"] + 1
+
+    with pytest.raises(TypeError, match="writes to an argument that is a NumPy array"):
+        opwire.compile(lambda x: x.__iadd__(1))(np.ones(2))
+    with pytest.raises(TypeError, match="puts a new tensor in a list or dict argument"):
+        opwire.compile(replace)({"weight": opwire.ones(1)})
+    returned = opwire.compile(lambda state: replace(state) or state)({"weight": opwire.ones(1)})
+    assert returned["weight"].item() == 2
+    layer = Layer()
+    compiled = opwire.compile(lambda: setattr(layer, "weight", layer.weight + 1))
+    compiled()
+    with pytest.raises(TypeError, match="write it into an existing tensor"):
+        compiled()
+
+
+def test_a_test_of_a_number_s_very_type():
+    compiled = opwire.compile(lambda x, n: x * n if type(n) is int else -x)
+    assert [compiled(opwire.ones(()), n).item() for n in (1, 2, 3, 1.0)] == [1, 2, 3, -1]
