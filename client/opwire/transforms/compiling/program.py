@@ -9,6 +9,7 @@ from opwire.array_api import recording, tracing
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense
+from opwire.runtime.backlog import cost_of
 from opwire.runtime.batcher import INLINE_BYTE_WEIGHT, INSTRUCTION_WEIGHT
 from opwire.runtime.buffers import Buffer
 from opwire.runtime.sites import calling_site
@@ -87,6 +88,8 @@ class Program:
         with recording.recording_to(None):
             self._buffer = define(self.context, nodes, captured, windows, made)
         self._alignments = [window.alignment for window in windows.values()]
+        costs = [cost for node in nodes if (cost := node.prepared.cost)]
+        self._cost = cost_of(sum(cost.work for cost in costs), "replay", len(nodes), len(costs))
         self._weight = (
             min(sum(node.prepared.weight for node in nodes) + INSTRUCTION_WEIGHT, _MOST_WEIGHT)
             # Constants that were stored count too, and there may be one for each operand.
@@ -206,6 +209,7 @@ class Program:
                 NULL_SIGNATURES[0], [self._buffer.handle, *operands], handles, calling_site(2)
             ),
             weight,
+            self._cost,
         )
         for number in self._written:
             buffers[number].version += 1
