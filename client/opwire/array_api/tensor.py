@@ -332,7 +332,7 @@ class Tensor:
 
 
 def read_only(part: Tensor) -> Tensor:
-    """A new tensor that stands for a view, as `z.real` does, so that a write would be lost."""
+    """For a fresh copy that stands for a view, as `z.real` does: a write to it must raise."""
     buffer = ReadOnlyBuffer(part.buffer.context, None, part.buffer.layout)
     buffer.take_contents(part.buffer)
     return Tensor(buffer, part.layout, part.offset)
