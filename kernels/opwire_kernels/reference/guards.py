@@ -1,6 +1,6 @@
 from opwire import prims
 from opwire_kernels.arrays import Array, store
-from opwire_kernels.errors import id_error
+from opwire_kernels.errors import id_error, probability_error
 from opwire_kernels.table import kernel
 
 
@@ -16,7 +16,7 @@ def checked_ids(ids: Array, *, out: Array, count: int) -> None:
 def checked_probabilities(x: Array, *, out: Array) -> None:
     for value in (float(x.min()), float(x.max())):
         if not 0 <= value <= 1:
-            raise ValueError(f"got {value} for a probability; expected 0 to 1")
+            raise probability_error(value)
     store(out, x)
 
 
