@@ -37,7 +37,7 @@ def _flag(context: Context) -> Tensor:
         with _making_flag:
             if context.overflow_flag is None:
                 context.watch_overflow(made.handle)
-                made.handle = None
+                made.disown()
     return Tensor(_Kept(context, context.overflow_flag, _STATUS), _STATUS, 0)
 
 
