@@ -33,7 +33,6 @@ from opwire.wire.messages import (
     encode,
 )
 from opwire_kernels.work import WORK
-from opwire_service.api.inline_tensors import write_tensor
 from opwire_service.process import local_server
 from tests.helpers import http_client
 from tests.operators.table import all_cases, convert, leaves
@@ -131,7 +130,7 @@ def odd_call(rng, function):
 
 def spelled(value):
     if isinstance(value, np.ndarray):
-        return write_tensor(value, "base64")
+        return {"dtype": value.dtype.name, "shape": value.shape, "base64": value.tobytes()}
     return {"dtype": value.name} if isinstance(value, np.dtype) else None
 
 

@@ -14,13 +14,14 @@ from opwire.wire.errors import InvalidRequestError, NotFoundError, OpwireError
 from opwire.wire.messages import Status
 from opwire_service.api import (
     contexts,
+    handles,
     metrics,
     ops,
     overview,
+    pages,
     pool,
     published,
     socket,
-    status_page,
     transfers,
 )
 from opwire_service.api.codec import refusal, respond
@@ -56,11 +57,13 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, OpwireError):
         return refusal(request.headers, error)
     if isinstance(error, RequestValidationError):
-        return refusal(request.headers, InvalidRequestError(ops.describe_problems(error.errors())))
+        # pydantic's findings, without the input that they would echo.
+        found = (f"{'.'.join(map(str, x['loc']))}: {x['msg']}" for x in error.errors()[:5])
+        return refusal(request.headers, InvalidRequestError("; ".join(found)))
     if not isinstance(error, HTTPException):  # the server logs it after this
         return refusal(request.headers, OpwireError("the server failed; its log has the cause"))
     kind = NotFoundError if error.status_code == NotFoundError.status else InvalidRequestError
-    message = f"{error.detail}; /openapi.json lists the routes"
+    message = f"{error.detail}; /docs lists the routes"
     response = refusal(request.headers, kind(message), error.status_code)
     response.headers.update(error.headers or {})
     return response
@@ -69,6 +72,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def create_app(engine: Engine, directory: Directory, origins: Sequence[str]) -> FastAPI:
     app = FastAPI(
         title="opwire",
+        description="Tensor operators as a service. The page /docs has calls to copy.",
         version=opwire.__version__,
         # These pages load scripts from a CDN, and the hooks would export users' error text.
         docs_url=None,
@@ -82,7 +86,9 @@ def create_app(engine: Engine, directory: Directory, origins: Sequence[str]) -> 
     app.state.rings = Rings(directory)
     app.state.stopping = app.state.drained = False
     app.state.census_turns = defaultdict(asyncio.Lock)
-    for routes in (contexts, socket, transfers, ops, published, metrics, overview, status_page):
+    for routes in (ops, handles, contexts, socket, transfers, published):
+        app.include_router(routes.router)
+    for routes in (metrics, overview, pages):
         app.include_router(routes.router)
     app.include_router(health)
     app.include_router(pool.router)

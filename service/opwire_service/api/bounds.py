@@ -1,7 +1,8 @@
 """Bounds on the time and memory that a call by name takes in Python, outside the engine."""
 
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Annotated, Any
@@ -9,13 +10,18 @@ from typing import Annotated, Any
 import msgspec
 
 from opwire import Tensor
-from opwire.wire.errors import LimitError
+from opwire.wire.errors import ContextLostError, LimitError
 
 MAX_VALUES = 2**24
+# Values outside any tensor's `data`. A function takes a list whole, and others wait meanwhile.
+MAX_BARE_VALUES = 2**21
+# So many elements are converted in well under a millisecond.
+PIECE_VALUES = 4096
 # About what a number or an empty list takes once it is a Python object, with its copies.
 VALUE_BYTES = 80
 MAX_LINES = 2_000_000
 
+_TURN_SECONDS = 0.0003
 _FEW_BYTES = 4096
 _FEW_VALUES, _FEW_LEVELS = 4096, 8
 _Few = msgspec.Meta(max_length=_FEW_VALUES)
@@ -29,6 +35,44 @@ _MAPS = frozenset({*range(0x80, 0x90), 0xDE, 0xDF})
 _UNCOUNTED = ("opwire.runtime.", "opwire.wire.")
 _ITERATE = Tensor.__iter__.__code__
 _TOO_LONG = "the call takes too many steps, or makes too many views; split it"
+
+
+class Budget:
+    """The memory and the interpreter's time that one call takes, until its caller hangs up."""
+
+    def __init__(self, reserve: Callable[[int], None]) -> None:
+        self.reserve = reserve
+        # What to stop besides the call's own thread.
+        self.on_cancel: Callable[[], object] = lambda: None
+        self._cancelled = False
+        self._values = 0
+        self._turn_began = time.perf_counter()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self.on_cancel()
+
+    def require_wanted(self) -> None:
+        if self._cancelled:
+            raise ContextLostError("the caller hung up")
+
+    def pause(self) -> None:
+        """Call between pieces of work, so that other threads need not wait to be switched to."""
+        self.require_wanted()
+        if time.perf_counter() - self._turn_began > _TURN_SECONDS:
+            time.sleep(0)
+            self._turn_began = time.perf_counter()
+
+    def count(self, values: int) -> None:
+        """Note values that are to be held as Python objects."""
+        self._values += values
+        if self._values > MAX_BARE_VALUES:
+            raise LimitError(
+                f"the call has over {MAX_BARE_VALUES} values outside tensors; send a long list "
+                'as a tensor: {"dtype": "float32", "data": [...]}'
+            )
+        if self._values > _FEW_VALUES:
+            self.reserve(VALUE_BYTES * values)
 
 
 def decoded_bytes(body: bytearray, *, msgpack: bool) -> int:

@@ -88,10 +88,14 @@ def decode(body: bytes | bytearray | str, kind: type[Message], *, msgpack: bool)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         if msgpack:
             raise InvalidRequestError(f"the msgpack body is not valid: {error}") from None
-        bare = isinstance(body, str) and ("NaN" in body or "Infinity" in body)
-        hint = '; JSON has no NaN or Infinity, so write "nan", "inf" or "-inf"' if bare else ""
-        raise InvalidRequestError(f"the JSON body is not valid: {error}{hint}") from None
+        raise invalid_json(str(error), body if isinstance(body, str) else "") from None
     return message
+
+
+def invalid_json(reason: str, text: str) -> InvalidRequestError:
+    bare = "NaN" in text or "Infinity" in text
+    hint = '; JSON has no NaN or Infinity, so write "nan", "inf" or "-inf"' if bare else ""
+    return InvalidRequestError(f"the JSON body is not valid: {reason}{hint}")
 
 
 def respond(headers: Headers, message: object, status: int = 200) -> Response:

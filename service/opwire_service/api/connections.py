@@ -2,11 +2,14 @@
 
 import asyncio
 import os
-from contextlib import suppress
+import select
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from starlette.requests import HTTPConnection
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from opwire_service.api.shortcut import ShortcutSocket
 
@@ -15,6 +18,9 @@ MAX_HEAD_BYTES = 64 * 1024
 HEAD_SECONDS = 10.0
 
 _EXTENSION = "opwire.connection"
+_WATCH_SECONDS = 0.25
+# Only Linux tells of a peer's closing while there are still bytes to read.
+_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
 class BoundedHttp(HttpToolsProtocol):
@@ -23,6 +29,10 @@ class BoundedHttp(HttpToolsProtocol):
     # None between a head's end and the next request's start.
     _head_bytes: int | None = None
     _head_timer: asyncio.TimerHandle | None = None
+    # The request that is being answered. `cycle` is a later one if the client pipelines.
+    _answering: RequestResponseCycle | None = None
+    _on_hang_up: Callable[[], object] | None = None
+    _watch_timer: asyncio.TimerHandle
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -82,10 +92,49 @@ class BoundedHttp(HttpToolsProtocol):
                 return sent
         return 0
 
+    @contextmanager
+    def on_hang_up(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Call back if the client goes during the block. Enter it once the body has been read."""
+        if self._answering is None:
+            callback()
+        self._on_hang_up = callback
+        self._watch_timer = self.loop.call_later(_WATCH_SECONDS, self._watch)
+        try:
+            yield
+        finally:
+            self._on_hang_up = None
+            self._watch_timer.cancel()
+
+    def drop(self) -> None:
+        """End the connection in the middle of an answer."""
+        self.transport.abort()
+        self._forget_requests()
+
+    def _watch(self) -> None:
+        """After a large body or a pipelined request nothing is read, so no end would be seen."""
+        if self._answering is None or self.transport.is_closing():
+            return
+        poller = select.poll()
+        poller.register(self.transport.get_extra_info("socket").fileno(), _PEER_CLOSED)
+        if poller.poll(0):
+            self.drop()
+        else:
+            self._watch_timer = self.loop.call_later(_WATCH_SECONDS, self._watch)
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle
+        super()._start_asgi_task(cycle, app)
+
     def _forget_requests(self) -> None:
         """Each of these refers back to the connection, and would keep it until a collection."""
+        # uvicorn tells only the last request to arrive, and this one would write to a dead socket.
+        if (answering := self._answering) is not None and not answering.response_complete:
+            answering.disconnected = True
+            answering.message_event.set()
+            if self._on_hang_up is not None:
+                self._on_hang_up()
         self.pipeline.clear()
-        self.parser = self.cycle = self.scope = None  # type: ignore[assignment]
+        self.parser = self.cycle = self.scope = self._answering = None  # type: ignore[assignment]
 
     def _expect_head(self) -> None:
         self._head_bytes = self._head_bytes or 0

@@ -1,28 +1,31 @@
 """Runs one public function for an HTTP caller, through the same client code as Python callers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
 
 import opwire
-from opwire.array_api.reading import to_numpy
+from opwire.array_api.reading import operand_of, to_numpy
 from opwire.runtime.buffers import Buffer, ReadOnlyBuffer
 from opwire.runtime.current import using
 from opwire.runtime.transport import Landing
-from opwire.wire.calls import dtype_named, layout_from
+from opwire.wire.calls import dtype_named, layout_from, layout_message
 from opwire.wire.errors import LimitError
-from opwire.wire.messages import Message, TensorLayout
-from opwire_service.api.bounds import MAX_VALUES, VALUE_BYTES, bounded_loops
-from opwire_service.api.inline_tensors import (
-    NON_FINITE,
-    Encoding,
-    read_tensor,
-    write_float,
-    write_tensor,
+from opwire.wire.messages import TensorLayout, View
+from opwire.wire.pieces import Array
+from opwire_service.api.answers import Writer, values_in, write_float
+from opwire_service.api.bounds import MAX_VALUES, Budget, bounded_loops
+from opwire_service.api.inline_tensors import NON_FINITE, Float, read_tensor
+from opwire_service.api.long_json import LongList
+from opwire_service.api.spellings import (
+    FunctionCall,
+    HeldTensor,
+    InlineTensor,
+    PublishedTensor,
+    key_of,
 )
 from opwire_service.embedded import EmbeddedTransport
 from opwire_service.engine.context import Context
@@ -33,50 +36,19 @@ MAX_CALL_BYTES = 256 * 2**20
 _MAX_HANDLES = 100_000
 
 
-class FunctionCall(BaseModel):
-    """The arguments of a function, and where its results go."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    args: list[Any] = []
-    kwargs: dict[str, Any] = {}
-    context: str | None = Field(None, description="The context that handles belong to.")
-    keep: bool = Field(False, description="Leave tensor results in the context, as handles.")
-    encoding: Literal["data", "base64"] = Field("data", description="How tensors come back.")
-
-
-class _HeldTensor(Message):
-    """A buffer of the context, read as it was made unless a layout is given."""
-
-    handle: int
-    dtype: str | None = None
-    shape: tuple[int, ...] | None = None
-    strides: tuple[int, ...] | None = None
-    offset: int = 0
-
-
-class _PublishedTensor(Message):
-    """The tensor with this key among those that are published under this name."""
-
-    published: str
-    key: str
-
-
 class _MeteredTransport(EmbeddedTransport):
     """What a call reads lands in the server's own memory, and so counts against the quota."""
 
-    def __init__(
-        self, engine: Engine, tenancy: Tenancy, shared: Context, reserve: Callable[[int], None]
-    ) -> None:
+    def __init__(self, engine: Engine, tenancy: Tenancy, shared: Context, budget: Budget) -> None:
         super().__init__(engine, tenancy, shared)
-        self._reserve = reserve
+        self._budget = budget
         self._room = MAX_CALL_BYTES
 
     def download(self, handle: int, size: int) -> AbstractContextManager[Callable[[Landing], None]]:
         self._room -= size
         if self._room < 0:
             raise LimitError(f"the call reads over {MAX_CALL_BYTES} bytes of tensors")
-        self._reserve(size)
+        self._budget.reserve(size)
         return super().download(handle, size)
 
 
@@ -84,19 +56,22 @@ class Invocation:
     """The tensors of one call. Leaving the `with` block frees all but the results that it keeps."""
 
     def __init__(
-        self, engine: Engine, tenancy: Tenancy, call: FunctionCall, reserve: Callable[[int], None]
+        self, engine: Engine, tenancy: Tenancy, call: FunctionCall, budget: Budget
     ) -> None:
+        if not isinstance(call.args, tuple | list | LongList):
+            raise ValueError("`args` is not a list; write a single argument as [ARGUMENT]")
         if call.keep and call.context is None:
             raise ValueError("`keep` needs a `context` to keep the results in")
         self._call = call
-        self._reserve = reserve
+        self._budget = budget
         self._weights = tenancy.weights
         session = tenancy.new_session() if call.context is None else tenancy.find(call.context)
         self._owner = session.context
         self._made: set[int] = set()
         # The caller's handles and the kept results, which their finalizers would otherwise free.
         self._held: dict[int, Buffer] = {}
-        transport = _MeteredTransport(engine, tenancy, self._owner, reserve)
+        self._viewed: dict[str, opwire.Tensor] = {}
+        transport = _MeteredTransport(engine, tenancy, self._owner, budget)
         self._client = opwire.Context(transport, self._numbers(), tended=False)
         flag = self._owner.overflow_flag
         if flag is not None and flag in self._owner.registry.buffers:
@@ -111,23 +86,31 @@ class Invocation:
             self._owner.close()
         self._owner.free(list(self._made))
 
-    def run(self, function: Callable[..., Any], encoding: Encoding) -> list[Any]:
+    def run(self, function: Callable[..., Any], writer: Writer) -> list[Any]:
+        """The results as plain data, with an array for each tensor that is not kept."""
         with using(self._client):
             kwargs = {name: self._argument(value) for name, value in self._call.kwargs.items()}
-            args = list(map(self._argument, self._call.args))
+            args = self._argument(self._call.args)
             with bounded_loops():
                 result = function(*args, **kwargs)
             tensors: list[opwire.Tensor] = []
-            slots: list[dict[str, Any]] = []
-            outputs = [
-                _document(value, tensors, slots)
-                for value in (result if isinstance(result, tuple | list) else (result,))
-            ]
-            spelled = self._keep(tensors) if self._call.keep else self._fetch(tensors, encoding)
+            slots: list[tuple[list[Any], int]] = []
+            outputs = _document(
+                result if isinstance(result, tuple | list) else (result,), tensors, slots
+            )
+            spelled = self._keep(tensors) if self._call.keep else self._fetch(tensors, writer)
         self._hand_over_state()
-        for slot, tensor in zip(slots, spelled, strict=True):
-            slot.update(tensor)
+        for (holder, position), tensor in zip(slots, spelled, strict=True):
+            holder[position] = tensor
         return outputs
+
+    def views(self) -> dict[str, View]:
+        """The keyword arguments, which are tensors. They last until the block ends."""
+        with using(self._client):
+            self._viewed = {key: self._argument(x) for key, x in self._call.kwargs.items()}
+            if self._viewed:
+                opwire.current_stream().synchronize()
+        return {k: View(layout_message(x.layout), operand_of(x)) for k, x in self._viewed.items()}
 
     def _hand_over_state(self) -> None:
         """Leave with the context what a Python client would remember from call to call."""
@@ -149,30 +132,42 @@ class Invocation:
             yield number
 
     def _argument(self, value: Any) -> Any:
-        if isinstance(value, list):
+        if isinstance(value, list | tuple | LongList):
+            self._budget.count(len(value))
             return [self._argument(item) for item in value]
         if isinstance(value, str):
             return NON_FINITE.get(value, value)
         if not isinstance(value, dict):
             return value
-        if "handle" in value:
-            return self._borrow(msgspec.convert(value, _HeldTensor))
-        if "published" in value:
-            return self._look_up(msgspec.convert(value, _PublishedTensor))
         if value.keys() == {"dtype"}:
             return dtype_named(value["dtype"])
+        if value.keys() == {"float"}:
+            return float(msgspec.convert(value["float"], Float))
         if value.keys() == {"real", "imag"}:
             return complex(self._argument(value["real"]), self._argument(value["imag"]))
-        return opwire.asarray(read_tensor(value))
+        tensor, index = self._tensor(value), value.get("index")
+        return tensor if index is None else tensor[key_of(index, self._argument)]
 
-    def _look_up(self, wanted: _PublishedTensor) -> opwire.Tensor:
+    def _tensor(self, spelling: dict[str, Any]) -> opwire.Tensor:
+        if "handle" in spelling:
+            return self._borrow(msgspec.convert(spelling, HeldTensor))
+        if "published" in spelling:
+            return self._look_up(msgspec.convert(spelling, PublishedTensor))
+        if "dtype" not in spelling:
+            raise ValueError(
+                f"an argument has the fields {str(list(spelling)[:4])[:80]}; expected a tensor, "
+                'such as {"dtype": "float32", "data": [1, 2]} or {"handle": -1}'
+            )
+        return opwire.asarray(read_tensor(msgspec.convert(spelling, InlineTensor), self._budget))
+
+    def _look_up(self, wanted: PublishedTensor) -> opwire.Tensor:
         buffer = self._weights.lookup(wanted.published, [wanted.key])[wanted.key]
         handle = self._client.next_number()
         with self._owner.lock:
             self._owner.registry.buffers[handle] = buffer
         return opwire.Tensor(ReadOnlyBuffer(self._client, handle, buffer.layout), buffer.layout, 0)
 
-    def _borrow(self, held: _HeldTensor) -> opwire.Tensor:
+    def _borrow(self, held: HeldTensor) -> opwire.Tensor:
         registry = self._owner.registry
         if held.handle in self._made:
             raise opwire.NotFoundError(f"handle {held.handle} is not known")
@@ -202,30 +197,34 @@ class Invocation:
         self._made -= kept.keys()
         return [{"handle": n, "dtype": x.dtype.name, "shape": x.shape} for n, x in kept.items()]
 
-    def _fetch(self, tensors: list[opwire.Tensor], encoding: Encoding) -> list[dict[str, Any]]:
-        nbytes = sum(x.nbytes for x in tensors)
-        values = sum(x.size for x in tensors) if encoding == "data" else 0
-        if nbytes > MAX_CALL_BYTES:
+    def _fetch(self, tensors: list[opwire.Tensor], writer: Writer) -> list[Array]:
+        values = sum(values_in(x.shape, writer.encoding) for x in tensors)
+        if (nbytes := sum(x.nbytes for x in tensors)) > MAX_CALL_BYTES:
             raise LimitError(f"the results are over {MAX_CALL_BYTES} bytes; use `keep`")
-        if values > MAX_VALUES:
+        if writer.writes_lists and values > MAX_VALUES:
             raise LimitError(f"the results have over {MAX_VALUES} elements; use base64")
-        self._reserve(2 * nbytes + VALUE_BYTES * values)  # to spell them out
+        self._budget.reserve(nbytes)
         if not tensors:
             opwire.current_stream().synchronize()
             return []
-        return [write_tensor(array, encoding) for array in to_numpy(tensors)]
+        return to_numpy(tensors)
 
 
-def _document(value: Any, tensors: list[opwire.Tensor], slots: list[dict[str, Any]]) -> Any:
-    """`value` as plain data, with an empty slot where each tensor goes."""
-    if isinstance(value, opwire.Tensor | np.ndarray):
-        tensors.append(opwire.asarray(value))
-        slots.append({})
-        return slots[-1]
-    if isinstance(value, list | tuple):
-        return [_document(item, tensors, slots) for item in value]
-    if isinstance(value, np.dtype):
-        return {"dtype": value.name}
-    if isinstance(value, complex):
-        return {"real": write_float(value.real), "imag": write_float(value.imag)}
-    return write_float(value) if isinstance(value, float) else value
+def _document(
+    values: Sequence[Any], tensors: list[opwire.Tensor], slots: list[tuple[list[Any], int]]
+) -> list[Any]:
+    """`values` as plain data. Each tensor is noted, with the place where it goes."""
+    plain: list[Any] = list(values)
+    for position, value in enumerate(values):
+        if isinstance(value, opwire.Tensor | np.ndarray):
+            tensors.append(opwire.asarray(value))
+            slots.append((plain, position))
+        elif isinstance(value, list | tuple):
+            plain[position] = _document(value, tensors, slots)
+        elif isinstance(value, np.dtype):
+            plain[position] = {"dtype": value.name}
+        elif isinstance(value, complex):
+            plain[position] = {"real": write_float(value.real), "imag": write_float(value.imag)}
+        elif isinstance(value, float):
+            plain[position] = write_float(value)
+    return plain

@@ -18,7 +18,9 @@ from opwire_service.engine.tenancy import Tenancy
 log = logging.getLogger("opwire")
 
 # These carry no data and no figures.
-PUBLIC_PATHS = frozenset({"/", "/health/live", "/health/ready", "/health/pool", "/openapi.json"})
+PUBLIC_PATHS = frozenset(
+    {"/", "/docs", "/openapi.json", "/health/live", "/health/ready", "/health/pool"}
+)
 
 # Each context may hold a WebSocket and a request; these are for everything else.
 _SPARE_CONNECTIONS = 64
@@ -75,7 +77,8 @@ class Gate:
             raise AuthenticationError(
                 f"{'the token is wrong or revoked' if token else 'no token was sent'}; `opwire "
                 "token` prints one on the server's machine. Give it to connect(), set "
-                "OPWIRE_TOKEN, or send the header 'Authorization: Bearer TOKEN'."
+                "OPWIRE_TOKEN, or send the header 'Authorization: Bearer TOKEN'. The page /docs "
+                "describes the API."
             )
         most = 2 * tenancy.limits.contexts + _SPARE_CONNECTIONS
         if self._under_way[tenancy.name] >= most:

@@ -1,89 +1,118 @@
-"""Tensors spelled out inside a JSON or msgpack document."""
+"""Reads a tensor that is spelled out inside a JSON or msgpack document."""
 
-import base64
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 import numpy as np
 
 from opwire.prims import dtypes
-from opwire.prims.layout import dense
+from opwire.prims.layout import MAX_RANK, Shape, dense
 from opwire.wire.calls import dtype_named
-from opwire.wire.messages import Message
-from opwire.wire.pieces import Array, bytes_of
-
-Encoding: TypeAlias = Literal["data", "base64", "bytes"]
+from opwire.wire.pieces import Array
+from opwire_service.api.bounds import PIECE_VALUES, Budget
+from opwire_service.api.long_json import LongList
+from opwire_service.api.spellings import InlineTensor
 
 NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
-_Float: TypeAlias = float | Literal["nan", "inf", "-inf"]
+Float: TypeAlias = float | Literal["nan", "inf", "-inf"]
 _Bit: TypeAlias = bool | Annotated[int, msgspec.Meta(ge=0, le=1)]
 
 
-class InlineTensor(Message):
-    """`data` is a list in row-major order or raw bytes; `base64` is the raw bytes as text."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    data: Any = None
-    base64: bytes | None = None
-
-
-def read_tensor(document: dict[str, Any]) -> Array:
-    tensor = msgspec.convert(document, InlineTensor)
-    layout = dense(dtype_named(tensor.dtype), tensor.shape)
+def read_tensor(tensor: InlineTensor, budget: Budget) -> Array:
+    dtype = dtype_named(tensor.dtype)
     if (tensor.data is None) == (tensor.base64 is None):
         raise ValueError("a tensor needs exactly one of `data` and `base64`")
-    raw = tensor.data if tensor.base64 is None else tensor.base64
-    if isinstance(raw, bytes):
-        if len(raw) != layout.nbytes:
-            raise ValueError(
-                f"got {len(raw)} bytes for a {layout.dtype} tensor of shape {layout.shape}; "
-                f"expected {layout.nbytes}"
-            )
-        return np.frombuffer(raw, layout.dtype).reshape(layout.shape)
-    values = _read_numbers(raw, layout.dtype)
-    if values.size != layout.size:
+    if isinstance(tensor.base64, bytearray):  # a long one, which is decoded already
+        return _from_bytes(tensor.base64, dtype, tensor.shape)
+    if tensor.base64 is not None:
+        return _from_bytes(msgspec.convert(tensor.base64, bytes), dtype, tensor.shape)
+    if isinstance(tensor.data, bytes):
+        return _from_bytes(tensor.data, dtype, tensor.shape)
+    if isinstance(tensor.data, dict):
         raise ValueError(
-            f"`data` has {values.size} elements; expected {layout.size} for shape {layout.shape}"
+            "`data` is an object; expected a list. In JavaScript, Array.from makes one of a "
+            "typed array"
         )
-    return values.reshape(layout.shape)
+    nesting = _nesting(tensor.data, dtype)
+    shape = dense(dtype, nesting if tensor.shape is None else tensor.shape).shape
+    if len(nesting) <= 1 and (found := math.prod(nesting)) != (size := math.prod(shape)):
+        raise ValueError(f"`data` has {found} elements; expected {size} for shape {shape}")
+    # Nothing nests inside an empty list, so the axes after it cannot be seen.
+    if len(nesting) > 1 and nesting != (shape[: len(nesting)] if 0 in nesting else shape):
+        raise ValueError(f"`data` nests as {nesting}; expected shape {shape}, or a flat list")
+    pieces, elements = [], []
+    for run in _runs_of_elements(tensor.data, nesting) if nesting else [[tensor.data]]:
+        elements += run
+        if len(elements) >= PIECE_VALUES:
+            budget.pause()
+            budget.reserve(2 * len(elements) * dtype.itemsize)
+            pieces.append(_read_numbers(elements, dtype))
+            elements = []
+    last = _read_numbers(elements, dtype)
+    return (np.concatenate([*pieces, last]) if pieces else last).reshape(shape)
 
 
-def write_tensor(array: Array, encoding: Encoding) -> dict[str, Any]:
-    head = {"dtype": array.dtype.name, "shape": array.shape}
-    if encoding == "base64":
-        return {**head, "base64": base64.b64encode(bytes_of(array)).decode()}
-    return {**head, "data": bytes_of(array) if encoding == "bytes" else _write_numbers(array)}
+def _from_bytes(raw: bytes | bytearray, dtype: dtypes.DType, shape: Shape | None) -> Array:
+    if shape is None:
+        raise ValueError("a tensor that is given as bytes needs a `shape`")
+    layout = dense(dtype, shape)
+    if len(raw) != layout.nbytes:
+        raise ValueError(
+            f"got {len(raw)} bytes for a {dtype} tensor of shape {shape}; expected {layout.nbytes}"
+        )
+    return np.frombuffer(raw, dtype).reshape(shape)
 
 
-def write_float(value: float) -> float | str:
-    return value if math.isfinite(value) else str(value)
+def _nesting(data: Any, dtype: dtypes.DType) -> Shape:
+    """The shape that `data` has if every list is as long as the first at its depth."""
+    extents: list[int] = []
+    while isinstance(data, list | LongList) and len(extents) <= MAX_RANK + 1:
+        extents.append(len(data))
+        data = next(iter(data), None)
+    if dtype in dtypes.COMPLEX and 0 not in extents:
+        if extents[-1:] != [2]:
+            raise ValueError(f"`data` has a {dtype} element that is not a pair [real, imag]")
+        extents.pop()
+    return tuple(extents)
 
 
-def _read_numbers(data: Any, dtype: dtypes.DType) -> Array:
+def _runs_of_elements(data: Any, nesting: Shape) -> Iterator[list[Any]]:
+    is_list = isinstance(data, list | LongList)
+    if not is_list or len(data) != nesting[0]:
+        found = f"a list of {len(data)}" if is_list else "an element"
+        raise ValueError(f"`data` is ragged: it has {found} where a list of {nesting[0]} belongs")
+    if len(nesting) > 1:
+        inner = nesting[1:]
+        for row in data:
+            yield from _runs_of_elements(row, inner)
+    elif isinstance(data, LongList):
+        yield from data.runs()
+    else:
+        for start in range(0, len(data), PIECE_VALUES):
+            yield data[start : start + PIECE_VALUES]
+
+
+def _read_numbers(elements: list[Any], dtype: dtypes.DType) -> Array:
     """Checked element by element, since NumPy would read null as NaN and 1.5 as 1."""
     try:
         if dtype in dtypes.COMPLEX:
-            pairs = msgspec.convert(data, list[tuple[_Float, _Float]])
-            return _read_numbers([x for pair in pairs for x in pair], dtypes.real_part(dtype)).view(
-                dtype
-            )
-        if dtype in dtypes.FLOATING:
-            with np.errstate(over="ignore"):
-                return np.array(msgspec.convert(data, list[_Float]), np.float64).astype(dtype)
+            pairs = msgspec.convert(elements, list[tuple[Float, Float]])
+            parts = [x for pair in pairs for x in pair]
+            return _read_numbers(parts, dtypes.real_part(dtype)).view(dtype)
         if dtype is dtypes.bool_:
-            return np.array(msgspec.convert(data, list[_Bit]), dtype)
-        return np.array(msgspec.convert(data, list[int], strict=False), dtype)
+            return np.array(msgspec.convert(elements, list[_Bit]), dtype)
+        if dtype.kind in "iu":
+            return np.array(msgspec.convert(elements, list[int], strict=False), dtype)
+        with np.errstate(over="ignore"):
+            return np.array(msgspec.convert(elements, list[Float]), np.float64).astype(dtype)
     except msgspec.ValidationError as error:
-        raise ValueError(f"`data` is not a flat list of {dtype} elements: {error}") from None
-
-
-def _write_numbers(array: Array) -> list[Any]:
-    flat = array.reshape(-1)
-    if array.dtype in dtypes.COMPLEX:
-        return list(zip(_write_numbers(flat.real), _write_numbers(flat.imag), strict=True))
-    numbers: list[Any] = flat.tolist()
-    for position in np.flatnonzero(~np.isfinite(flat)):
-        numbers[position] = write_float(numbers[position])
-    return numbers
+        reason, _, where = str(error).partition(" - at `$[")
+        element = elements[int(where.partition("]")[0])]
+        shown = "a list" if isinstance(element, LongList) else f"{element!r:.40}"
+        hint = '. For NaN or an infinity, write "nan", "inf" or "-inf"' if element is None else ""
+        raise ValueError(
+            f"`data` has {'null' if element is None else shown} among its {dtype} elements: "
+            f"{reason}{hint}"
+        ) from None
