@@ -22,6 +22,7 @@ from opwire.array_api.catalog import served_functions
 from opwire.prims import dtypes
 from opwire.prims.core import PRIMITIVES
 from opwire.prims.layout import dense, strided
+from opwire.prims.work import WORK
 from opwire.wire.calls import Call
 from opwire.wire.messages import (
     MSGPACK,
@@ -32,7 +33,11 @@ from opwire.wire.messages import (
     Slot,
     encode,
 )
+<<<<<<<
 from opwire_kernels.work import WORK
+=======
+from opwire_service.api.inline_tensors import write_tensor
+>>>>>>>
 from opwire_service.process import local_server
 from tests.helpers import http_client
 from tests.operators.table import all_cases, convert, leaves
