@@ -61,6 +61,7 @@ def _stop_when_stdin_closes() -> None:
 @click.command()
 @_flags("host", "port", "device", "memory_limit", "state_dir", "lease", "max_lease")
 @_flags("disk_quota", "work_limit", "tls_cert", "tls_key", "allow_origin", "drain", "log_level")
+@_flags("keep_uploads")
 @click.option("--until-stdin-closes", is_flag=True, hidden=True)
 def serve(until_stdin_closes: bool, **flags: Any) -> None:
     """Run a server.
@@ -167,6 +168,7 @@ def list_tenants(state_dir: str | None) -> None:
     "--gpus", type=click.FloatRange(0, 1), default=0, help="Each node's GPU: 1, or a share of one."
 )
 @_flags("port", "state_dir", "lease", "max_lease", "disk_quota", "work_limit", "log_level")
+@_flags("keep_uploads")
 def pool(address: str, nodes: int, cpus: int, memory: int, gpus: float, **flags: Any) -> None:
     """Run nodes on a Ray cluster until SIGINT or SIGTERM, and print what to give `connect`.
 
