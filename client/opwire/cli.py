@@ -4,7 +4,9 @@ import importlib
 import importlib.util
 import time
 from contextlib import closing
+from types import NoneType
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import click
 import msgspec
@@ -15,6 +17,7 @@ from opwire.launch.command import launch
 from opwire.runtime.current import EMBEDDED
 from opwire.runtime.rest import Rest
 from opwire.wire.errors import OpwireError
+from opwire.wire.listing import LABEL_LENGTH, ContextList, ContextRow
 from opwire.wire.messages import DEFAULT_PORT, FunctionList, Status
 from opwire.wire.units import format_bytes
 
@@ -100,6 +103,50 @@ def drain(url: str, wait: bool, undo: bool) -> None:
     click.echo(f"{url} takes {'' if undo else 'no '}new contexts, and has {contexts} open")
     while wait and _ask(url, "/v1/status", Status).contexts:
         time.sleep(1)
+
+
+@main.group(invoke_without_command=True)
+@_url_option
+@click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
+@click.pass_context
+def contexts(command: click.Context, url: str, as_json: bool) -> None:
+    """List a server's contexts. The operator's token sees all, and a tenant's its own."""
+    if command.invoked_subcommand is not None:
+        command.obj = url
+        return
+    answer = _ask(url, "/v1/contexts", ContextList)
+    if as_json:
+        click.echo(msgspec.json.encode(answer))
+        return
+    rows = [
+        ("ID", "TENANT", "MEMORY", "QUEUED", "SILENT", "RUNNING"),
+        *map(_cells, answer.contexts),
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _cells(row: ContextRow) -> tuple[str, ...]:
+    running = ", ".join(f"{x.name} for {x.seconds:.1f} s" for x in row.running)
+    memory, silent = format_bytes(row.allocated_bytes), f"{row.silent_seconds:.0f} s"
+    return row.label, row.tenant, memory, str(row.queued_batches), silent, running or "-"
+
+
+# An ID may begin with a dash.
+@contexts.command(context_settings={"ignore_unknown_options": True})
+@click.argument("label", metavar="ID")
+@click.option("--url", help="The server, as for `opwire contexts`.")
+@click.pass_obj
+def close(group_url: str, label: str, url: str | None) -> None:
+    """End the context that is listed under ID. Its work stops, and its tensors are lost."""
+    start, dot, node = label.strip().partition(".")
+    if not start:
+        raise click.BadParameter("expected one that `opwire contexts` lists", param_hint="ID")
+    # A whole id is cut to its label, so that one which is not open is reported.
+    label = start[:LABEL_LENGTH] + dot + node
+    _ask(url or group_url, f"/v1/contexts/{quote(label, safe='')}", NoneType, "DELETE")
+    click.echo(f"closed {label}")
 
 
 @main.command()

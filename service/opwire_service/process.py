@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from opwire.wire.errors import ServerUnreachableError
 
@@ -18,7 +18,9 @@ class RunningServer(NamedTuple):
 
 
 @contextmanager
-def local_server(*flags: str, env: Mapping[str, str] | None = None) -> Iterator[RunningServer]:
+def local_server(
+    *flags: str, env: Mapping[str, str] | None = None, stderr: IO[str] | None = None
+) -> Iterator[RunningServer]:
     """Run `opwire serve` on a free loopback port. It stops with the block, or with this process."""
     token = secrets.token_urlsafe()
     command = [sys.executable, "-P", "-m", "opwire", "serve", "--host=127.0.0.1", "--port=0"]
@@ -33,6 +35,7 @@ def local_server(*flags: str, env: Mapping[str, str] | None = None) -> Iterator[
         },
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        stderr=stderr,
         text=True,
     ) as process:
         try:

@@ -5,6 +5,7 @@ import pytest
 
 from opwire_service.process import local_server
 from opwire_service.tenants import TenantsFile
+from tests.service.browser import browser as browser
 
 
 @pytest.fixture(scope="session")

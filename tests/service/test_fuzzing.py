@@ -33,11 +33,6 @@ from opwire.wire.messages import (
     Slot,
     encode,
 )
-<<<<<<<
-from opwire_kernels.work import WORK
-=======
-from opwire_service.api.inline_tensors import write_tensor
->>>>>>>
 from opwire_service.process import local_server
 from tests.helpers import http_client
 from tests.operators.table import all_cases, convert, leaves

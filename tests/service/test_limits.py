@@ -137,7 +137,7 @@ def impatient_port(private_environment):
     engine.shut_down()
 
 
-POST = b"POST /v1/contexts HTTP/1.1\r\ncontent-length: 9\r\n"
+POST = b"POST /v1/contexts HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n"
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ POST = b"POST /v1/contexts HTTP/1.1\r\ncontent-length: 9\r\n"
         (POST, b"", b""),
         (POST + b"\r\n", b"401", b"x"),
         (POST + b"authorization: Bearer token\r\n\r\nx", b"413", b"x"),
-        (b"GET /health/live HTTP/1.1\r\n\r\n", b"200", b"\r\n"),
+        (b"GET /health/live HTTP/1.1\r\nhost: a\r\n\r\n", b"200", b"\r\n"),
     ],
     ids=["silent", "half a head", "refused body", "stalled body", "blank line"],
 )

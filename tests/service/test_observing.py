@@ -1,8 +1,6 @@
 """The metrics, the overview and the status page."""
 
-import os
 import re
-import shutil
 from types import SimpleNamespace
 
 import httpx
@@ -13,6 +11,7 @@ import opwire
 from opwire_service.process import local_server
 from opwire_service.tenants import TenantsFile
 from tests.helpers import eventually
+from tests.service.browser import enter, text_of
 from tests.test_docs import PAGES
 
 MIB = 2**20
@@ -115,36 +114,6 @@ def test_the_page_is_public_and_self_contained(shared):
     assert page.headers["content-security-policy"].startswith("default-src 'none'")
     assert "unsafe" not in page.headers["content-security-policy"]
     assert not re.search("alice|https?://", page.text)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (binary and driver):
-        pytest.skip("chromium and chromedriver are not installed")
-    webdriver = pytest.importorskip("selenium.webdriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    for flag in (
-        *("headless", "disable-gpu", "disable-quic", "disable-dev-shm-usage", "disable-sync"),
-        *("disable-background-networking", "disable-component-update", "no-proxy-server"),
-        "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        *(["no-sandbox"] if os.geteuid() == 0 else []),
-    ):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        yield opened
-
-
-def text_of(browser, name):
-    return browser.find_element("id", name).text
-
-
-def enter(browser, url, token):
-    browser.get(url)
-    browser.find_element("id", "token").send_keys(token + "\n")
-    eventually(lambda: text_of(browser, "summary") or text_of(browser, "problem"))
 
 
 def test_the_page_shows_the_figures(shared, browser, tmp_path):

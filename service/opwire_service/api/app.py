@@ -13,6 +13,7 @@ import opwire
 from opwire.wire.errors import InvalidRequestError, NotFoundError, OpwireError
 from opwire.wire.messages import Status
 from opwire_service.api import (
+    context_list,
     contexts,
     handles,
     metrics,
@@ -86,7 +87,7 @@ def create_app(engine: Engine, directory: Directory, origins: Sequence[str]) -> 
     app.state.rings = Rings(directory)
     app.state.stopping = app.state.drained = False
     app.state.census_turns = defaultdict(asyncio.Lock)
-    for routes in (ops, handles, contexts, socket, transfers, published):
+    for routes in (ops, handles, context_list, contexts, socket, transfers, published):
         app.include_router(routes.router)
     for routes in (metrics, overview, pages):
         app.include_router(routes.router)

@@ -44,6 +44,9 @@ class _MeteredTransport(EmbeddedTransport):
         self._budget = budget
         self._room = MAX_CALL_BYTES
 
+    def cancel(self) -> None:
+        self._session.cancel()
+
     def download(self, handle: int, size: int) -> AbstractContextManager[Callable[[Landing], None]]:
         self._room -= size
         if self._room < 0:
@@ -72,6 +75,8 @@ class Invocation:
         self._held: dict[int, Buffer] = {}
         self._viewed: dict[str, opwire.Tensor] = {}
         transport = _MeteredTransport(engine, tenancy, self._owner, budget)
+        # A context that only this call has goes whole, so even a write to it need not finish.
+        budget.on_cancel = self._owner.close if call.context is None else transport.cancel
         self._client = opwire.Context(transport, self._numbers(), tended=False)
         flag = self._owner.overflow_flag
         if flag is not None and flag in self._owner.registry.buffers:
@@ -81,6 +86,7 @@ class Invocation:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._budget.on_cancel = lambda: None
         self._client.close()
         if self._call.context is None:
             self._owner.close()
@@ -91,6 +97,7 @@ class Invocation:
         with using(self._client):
             kwargs = {name: self._argument(value) for name, value in self._call.kwargs.items()}
             args = self._argument(self._call.args)
+            self._budget.require_wanted()  # the caller may have gone before there was a session
             with bounded_loops():
                 result = function(*args, **kwargs)
             tensors: list[opwire.Tensor] = []
@@ -194,6 +201,7 @@ class Invocation:
             kept[result.buffer.handle] = result
             self._held[result.buffer.handle] = result.buffer
         opwire.current_stream().synchronize()
+        self._budget.require_wanted()  # nobody would learn of these handles
         self._made -= kept.keys()
         return [{"handle": n, "dtype": x.dtype.name, "shape": x.shape} for n, x in kept.items()]
 

@@ -1,24 +1,29 @@
 """`/v1/overview`: who holds what, and what is running. The status page shows it."""
 
 import asyncio
-import time
+import secrets
 from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
+from opwire.wire.listing import ContextRow
 from opwire.wire.messages import Status
+from opwire_service.api import pool
 from opwire_service.api.codec import respond
+from opwire_service.api.context_list import context_row, visible_contexts
 from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.openapi import described
 from opwire_service.engine.census import Census
-from opwire_service.engine.context import Context
 from opwire_service.engine.tenancy import Tenancy
 
 router = APIRouter(tags=["health"])
 
 _MOST_CONTEXTS = 100
 _MOST_TENSORS = 20
+_RUN = secrets.token_hex(4)
 
 
 class TenantRow(Struct):
@@ -32,16 +37,13 @@ class TenantRow(Struct):
     queued_bytes: int
 
 
-class ContextRow(Struct):
-    """`label` is the start of the context's id, as in the log."""
+class RunningRow(Struct):
+    """An operator that is running now. `context` is a label."""
 
     tenant: str
-    label: str
-    allocated_bytes: int
-    buffers: int
-    queued_batches: int
-    silent_seconds: float
-    lease: float
+    context: str
+    name: str
+    seconds: float
 
 
 class TensorRow(Struct):
@@ -56,7 +58,7 @@ class TensorRow(Struct):
 
 
 class OperatorRow(Struct):
-    """Totals since the server started."""
+    """Totals since the server started. `seconds` includes those of calls that are running."""
 
     name: str
     calls: int
@@ -64,38 +66,55 @@ class OperatorRow(Struct):
 
 
 class Overview(Struct):
-    """Each list has its largest first. A tenant sees only its own share."""
+    """Each list has its largest first. A tenant sees only its own share.
+
+    `run` is different after each start of the server.
+    """
 
     status: Status
+    state: Literal["serving", "drained", "stopping"]
+    run: str
     tenants: list[TenantRow]
     contexts: list[ContextRow]
+    running: list[RunningRow]
     tensors: list[TensorRow]
     operators: list[OperatorRow]
 
 
 @router.get("/v1/overview", **described(answer=Overview))
 async def overview(request: Request) -> Response:
-    """Memory by tenant, the largest contexts and tensors, the queues and the operators' totals."""
-    engine, viewer = engine_of(request), tenancy_of(request)
+    """Memory by tenant, the largest contexts and tensors, and what runs and has run."""
+    engine, viewer, state = engine_of(request), tenancy_of(request), request.app.state
     seen, census = engine.visible_to(viewer), Census(_MOST_TENSORS)
-    contexts = [(x.name, session.context) for x in seen for session in list(x.sessions.values())]
     # One count at a time for each viewer, or many at once would add up to a long pause.
-    async with request.app.state.census_turns[viewer.name]:
-        for tenant, context in contexts:
-            for _ in census.count(tenant, context):
+    async with state.census_turns[viewer.name]:
+        for tenancy, context in visible_contexts(request):
+            for _ in census.count(tenancy.name, context):
                 await asyncio.sleep(0)
-    contexts.sort(key=lambda pair: -census.allocated[pair[1]])
+    contexts, suffix = [], pool.id_suffix(request)
+    for tenancy, context in visible_contexts(request):
+        contexts.append(row := context_row(tenancy, context, suffix))
+        row.allocated_bytes = census.allocated.get(context, row.allocated_bytes)
+    running = [
+        RunningRow(row.tenant, row.label, x.name, x.seconds)
+        for row in contexts
+        for x in row.running
+    ]
+    operators = operator_rows(seen, running)
     answer = Overview(
         engine.status(viewer),
+        "stopping" if state.stopping else "drained" if state.drained else "serving",
+        _RUN,
         sorted(map(tenant_row, seen), key=lambda row: -row.allocated_bytes),
-        [_context_row(name, x, census.allocated[x]) for name, x in contexts[:_MOST_CONTEXTS]],
+        sorted(contexts, key=lambda row: -row.allocated_bytes)[:_MOST_CONTEXTS],
+        sorted(running, key=lambda row: -row.seconds),
         [
             TensorRow(
                 x.tenant, x.context, x.layout.dtype.name, x.layout.shape, x.nbytes, x.published
             )
             for x in census.largest
         ],
-        operator_rows(seen),
+        operators,
     )
     response = respond(request.headers, answer)
     response.headers["cache-control"] = "no-store"
@@ -116,24 +135,16 @@ def tenant_row(tenancy: Tenancy) -> TenantRow:
     )
 
 
-def operator_rows(tenancies: list[Tenancy]) -> list[OperatorRow]:
+def operator_rows(
+    tenancies: list[Tenancy], running: Iterable[RunningRow] = ()
+) -> list[OperatorRow]:
     calls: Counter[str] = Counter()
     seconds: defaultdict[str, float] = defaultdict(float)
     for tenancy in tenancies:
         for name, usage in tenancy.plans.usage.copy().items():
             calls[name] += usage.calls
             seconds[name] += usage.seconds
-    rows = [OperatorRow(name, count, seconds[name]) for name, count in calls.items() if count]
+    for operator in running:
+        seconds[operator.name] += operator.seconds
+    rows = [OperatorRow(name, calls[name], x) for name, x in seconds.items() if x or calls[name]]
     return sorted(rows, key=lambda row: -row.seconds)
-
-
-def _context_row(tenant: str, context: Context, allocated: int) -> ContextRow:
-    return ContextRow(
-        tenant=tenant,
-        label=context.label,
-        allocated_bytes=allocated,
-        buffers=len(context.registry.buffers),
-        queued_batches=context.queued_batches,
-        silent_seconds=round(time.monotonic() - context.last_seen, 3),
-        lease=context.lease,
-    )
