@@ -17,6 +17,7 @@ from opwire_service.api.context_list import context_row, visible_contexts
 from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.openapi import described
 from opwire_service.engine.census import Census
+from opwire_service.engine.jobs import Running
 from opwire_service.engine.tenancy import Tenancy
 
 router = APIRouter(tags=["health"])
@@ -100,7 +101,7 @@ async def overview(request: Request) -> Response:
         for row in contexts
         for x in row.running
     ]
-    operators = operator_rows(seen, running)
+    operators = operator_rows(seen, _running_in(seen))
     answer = Overview(
         engine.status(viewer),
         "stopping" if state.stopping else "drained" if state.drained else "serving",
@@ -121,6 +122,12 @@ async def overview(request: Request) -> Response:
     return response
 
 
+def _running_in(tenancies: list[Tenancy]) -> list[Running]:
+    """With those of closed contexts, whose time would otherwise go and come back all at once."""
+    jobs = [job for tenancy in tenancies for job in list(tenancy.scheduler.unfinished)]
+    return [running for job in jobs if (running := job.running)]
+
+
 def tenant_row(tenancy: Tenancy) -> TenantRow:
     account = tenancy.account
     return TenantRow(
@@ -136,7 +143,7 @@ def tenant_row(tenancy: Tenancy) -> TenantRow:
 
 
 def operator_rows(
-    tenancies: list[Tenancy], running: Iterable[RunningRow] = ()
+    tenancies: list[Tenancy], running: Iterable[Running] = ()
 ) -> list[OperatorRow]:
     calls: Counter[str] = Counter()
     seconds: defaultdict[str, float] = defaultdict(float)

@@ -68,7 +68,7 @@ class HeldTensor(Message):
     """A tensor in the call's context, as `keep` returns it."""
 
     handle: Annotated[int, _about("Its number in the context.")]
-    dtype: Annotated[DTypeName | None, _about("Left out, it is as the tensor was made.")] = None
+    dtype: Annotated[DTypeName | None, _about("Left out, as the tensor was made.")] = None
     shape: Annotated[tuple[int, ...] | None, _about("Left out, as the tensor was made.")] = None
     strides: Annotated[tuple[int, ...] | None, _about("In elements; row-major if left out.")] = None
     offset: Annotated[int, _about("Where the first element is, in elements.")] = 0

@@ -93,7 +93,7 @@ function show(overview, previous) {
     `${status.device} (${status.instruction_set}), ${status.threads} threads`,
     `${bytes(status.allocated_bytes)} of ${bytes(status.limit_bytes)}`,
     `up ${duration(status.uptime_seconds)}`,
-  ].join(" · ");
+  ].map((fact) => fact.replace(/(?<=\d) /g, "\u00a0")).join(" · ");
   say("state", STATES[overview.state] ?? "");
   fill("running", overview.running, [
     text("Tenant", (x) => x.tenant),
