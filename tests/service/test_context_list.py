@@ -117,7 +117,7 @@ def test_a_call_ends_when_its_caller_hangs_up(site, padding, pipelined):
 
 def test_pipelined_requests_are_answered_in_order_or_dropped_quietly(site):
     calls = b"".join(
-        raw_request(site.token, "POST", "/v1/ops/arange", {"args": [n]}) for n in (1, 2, 50_000, 3)
+        raw_request(site.bob, "POST", "/v1/ops/arange", {"args": [n]}) for n in (1, 2, 50_000, 3)
     )
     for wanted in (0, 1) * 5:  # with bytes left unread, closing resets the connection
         with socket_to(site) as caller:
@@ -129,5 +129,6 @@ def test_pipelined_requests_are_answered_in_order_or_dropped_quietly(site):
         while b'"data":[0,1,2]}' not in answers:
             answers += caller.recv(2**20)
     assert re.findall(rb'"shape":\[(\d+)\]', answers) == [b"1", b"2", b"50000", b"3"]
-    eventually(lambda: site.http.get("/v1/status").json()["allocated_bytes"] == 0)
+    with http_client(site, site.bob) as http:
+        eventually(lambda: http.get("/v1/status").json()["allocated_bytes"] == 0)
     assert "Traceback" not in site.log.read_text()
