@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from opwire.runtime.backlog import MOST_SECONDS, Backlog, Cost
+from opwire.runtime.bell import Bell
 from opwire.runtime.chains import is_link
 from opwire.runtime.sites import describe_site
 from opwire.runtime.transport import Ticket, Transport
@@ -21,7 +22,6 @@ from opwire.wire.messages import (
     Reply,
     Upload,
     Wait,
-    encode,
 )
 
 # A batch is full at this weight. An instruction weighs a fixed amount, plus the bytes that it
@@ -73,7 +73,7 @@ class Batcher:
         self.last_sent = time.monotonic()
         # Set while the caretaker is in its long sleep.
         self.dozing = False
-        self.wake = threading.Event()
+        self.wake = Bell()
         self.closed: str | None = None
         # Held to queue a write, together with the calls that read the target's old values.
         self.write_lock = threading.RLock()
@@ -182,7 +182,7 @@ class Batcher:
     def abandon_after_fork(self) -> None:
         # Another thread may have held these when the process forked.
         self._lock, self.write_lock = threading.RLock(), threading.RLock()
-        self.wake = threading.Event()
+        self.wake = Bell()
         self.close("the context belongs to the parent process; a forked child needs its own")
 
     def require_usable(self) -> None:
@@ -243,7 +243,7 @@ class Batcher:
                 **self._options,
                 **{name: part for name, part in parts.items() if part},
             )
-            ticket = Ticket(batch.number, batch.stream, encode(batch), urgent=urgent)
+            ticket = ledger.ticket_for(batch, urgent)
         except BaseException:  # a large batch takes long enough for Ctrl-C to land here
             self.freed.extend(free)
             ledger.to_acknowledge.extend(acknowledge)

@@ -23,6 +23,20 @@ def frame_of(message: bytes, *, masked: bool) -> bytes:
     return head + mask + apply_mask(message, mask)
 
 
+def frame_size(data: bytes | memoryview) -> int | None:
+    """The bytes in the frame that `data` starts with, or None if its length has yet to come."""
+    if len(data) < 2:
+        return None
+    size = data[1] & ~_MASKED
+    head_bytes = {_TWO_BYTES: 4, _EIGHT_BYTES: 10}.get(size, 2)
+    if len(data) < head_bytes:
+        return None
+    mask_bytes = _MASK_BYTES if data[1] & _MASKED else 0
+    return (
+        head_bytes + mask_bytes + (int.from_bytes(data[2:head_bytes]) if head_bytes > 2 else size)
+    )
+
+
 def _head(size: int, masked: bool) -> bytes:
     flag = _MASKED if masked else 0
     if size < _TWO_BYTES:

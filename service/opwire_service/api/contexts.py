@@ -1,7 +1,7 @@
 """The REST routes for contexts and their batches."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -18,7 +18,14 @@ from opwire.wire.messages import (
 )
 from opwire.wire.processes import PROCESS_HEADER
 from opwire_service.api import intake, pool
-from opwire_service.api.codec import declared_size, read_message, respond
+from opwire_service.api.codec import (
+    declared_size,
+    decode,
+    read_body,
+    read_message,
+    respond,
+    sends_msgpack,
+)
 from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.loop import on_this_loop
 from opwire_service.api.openapi import described
@@ -46,6 +53,7 @@ async def open_context(request: Request) -> Response:
     session = tenancy_of(request).open(wanted.lease, pool.id_suffix(request))
     session.context.owner = Owner.named(request.headers.get(PROCESS_HEADER, ""))
     info = engine_of(request).describe(session.context)
+    info.kept = tenancy_of(request).kept.prefixes()
     info.ring = request.app.state.rings.name(request.scope["server"][1])
     return respond(request.headers, info, 201)
 
@@ -62,13 +70,6 @@ async def reset_peak(request: Request, context: str) -> Response:
     return respond(request.headers, tenancy_of(request).find(context).context.reset_peak())
 
 
-@router.delete("/{context}", **described(status=204))
-async def close_context(request: Request, context: str) -> Response:
-    """Close a context, freeing its tensors and dropping its queued work."""
-    tenancy_of(request).close(context)
-    return Response(status_code=204)
-
-
 @router.post("/{context}/batches", **described(Batch, Replies))
 async def submit_batch(request: Request, context: str, timeout: Timeout = 20) -> Response:
     """Queue a batch. One that has already arrived is not applied again."""
@@ -76,14 +77,11 @@ async def submit_batch(request: Request, context: str, timeout: Timeout = 20) ->
     session, size = tenancy.find(context), declared_size(request, MAX_MESSAGE_BYTES)
     size = MAX_MESSAGE_BYTES if size is None else size
     # The sender's heartbeats are held up behind this batch, so it must be back within its lease.
-    await intake.await_room(tenancy, min(_ROOM_SECONDS, session.context.lease / 4))
-    tenancy.account.charge(0, size)
-    try:
-        batch = await read_message(request, Batch)
-    finally:
-        tenancy.account.charge(0, -size)
-    await intake.submit(tenancy, session, batch, size)
-    return respond(request.headers, await _replies(session, batch.number, timeout))
+    patience = min(_ROOM_SECONDS, session.context.lease / 4)
+    is_large = size > intake.LARGE_BYTES
+    async with intake.receiving(tenancy, size, patience) if is_large else nullcontext():
+        number = await _take_batch(request, session, patience)
+    return respond(request.headers, await _replies(session, number, timeout))
 
 
 @router.get("/{context}/batches/{number}", **described(answer=Replies))
@@ -93,6 +91,16 @@ async def await_batch(
     """Wait for a batch to finish."""
     session = tenancy_of(request).find(context)
     return respond(request.headers, await _replies(session, number, timeout))
+
+
+async def _take_batch(request: Request, session: Session, patience: float) -> int:
+    """Returns only the batch's number, so that waiting for its reply keeps none of its bytes."""
+    tenancy, context = tenancy_of(request), session.context
+    body = await read_body(request, MAX_MESSAGE_BYTES, lambda _: context.note_batch_bytes())
+    await intake.await_room(tenancy, patience)
+    batch = decode(body or "{}", Batch, msgpack=bool(body) and sends_msgpack(request.headers))
+    await intake.submit(tenancy, session, batch, len(body))
+    return batch.number
 
 
 async def _replies(session: Session, number: int, timeout: float) -> Replies:

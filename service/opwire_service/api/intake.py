@@ -1,16 +1,20 @@
 """Takes in batches from either route, at a pace that is fair to other tenants."""
 
 import asyncio
-import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from weakref import WeakKeyDictionary
 
 from opwire.wire.errors import BusyError
 from opwire.wire.messages import NULL_SIGNATURES, Batch
 from opwire_service.api.loop import in_thread
+from opwire_service.engine.plans import Planned
 from opwire_service.engine.programs import Program
-from opwire_service.engine.session import Session
+from opwire_service.engine.session import Session, queued_bytes
 from opwire_service.engine.tenancy import Tenancy
 
+# A batch of more bytes than this is read only once its tenant has room for it.
+LARGE_BYTES = 128 * 1024
 _POLL_SECONDS = 0.005
 # More than this is worth a pause for other connections; and more to plan than this, a thread.
 _FEW_INSTRUCTIONS = 16
@@ -18,13 +22,38 @@ _FEW_SIGNATURE_BYTES = 4096
 _NULLS = set(map(bytes, NULL_SIGNATURES))
 
 
-async def await_room(tenancy: Tenancy, patience: float) -> None:
-    """Leave a batch with its sender while the tenant's queue is full."""
-    deadline = time.monotonic() + patience
-    while tenancy.account.queue_is_full:
-        if time.monotonic() > deadline:
-            raise BusyError("too much work is queued; send the batch again")
-        await asyncio.sleep(_POLL_SECONDS)
+# Each tenant's batches wait in two lines: to be read, and to be queued. Only the first one polls.
+_Line = WeakKeyDictionary[Tenancy, asyncio.Lock]
+_to_read, _to_queue = _Line(), _Line()
+
+
+@asynccontextmanager
+async def receiving(tenancy: Tenancy, size: int, patience: float | None) -> AsyncIterator[None]:
+    """Leave a large batch with its sender until there is room, and count it while it is read."""
+    account = tenancy.account
+    await _wait(_to_read, tenancy, lambda: account.can_receive(size), patience)
+    account.note_arriving(size)
+    try:
+        yield
+    finally:
+        account.note_arriving(-size)
+
+
+async def await_room(tenancy: Tenancy, patience: float | None) -> None:
+    """Wait until the tenant's queue takes more. A batch is smaller if it waits undecoded."""
+    if tenancy.account.queue_is_full:
+        await _wait(_to_queue, tenancy, lambda: not tenancy.account.queue_is_full, patience)
+
+
+async def _wait(
+    lines: _Line, tenancy: Tenancy, is_ready: Callable[[], bool], patience: float | None
+) -> None:
+    try:
+        async with asyncio.timeout(patience), lines.setdefault(tenancy, asyncio.Lock()):
+            while not is_ready():
+                await asyncio.sleep(_POLL_SECONDS)
+    except TimeoutError:
+        raise BusyError("too much work is queued; send the batch again") from None
 
 
 def is_brief(tenancy: Tenancy, encoded_bytes: int) -> bool:
@@ -33,6 +62,19 @@ def is_brief(tenancy: Tenancy, encoded_bytes: int) -> bool:
 
 
 async def submit(tenancy: Tenancy, session: Session, batch: Batch, encoded_bytes: int) -> None:
+    """The batch takes its place in the queue at once, so that others cannot crowd in meanwhile."""
+    queued = queued_bytes(batch, encoded_bytes)
+    tenancy.account.charge(0, queued)
+    try:
+        planned, programs = await _plan(tenancy, session, batch, encoded_bytes)
+    finally:
+        tenancy.account.charge(0, -queued)
+    session.submit(batch, encoded_bytes, planned, programs)
+
+
+async def _plan(
+    tenancy: Tenancy, session: Session, batch: Batch, encoded_bytes: int
+) -> tuple[dict[bytes, Planned] | None, Sequence[Program]]:
     programs: Sequence[Program] = ()
     if batch.programs:
         programs = await in_thread(tenancy, lambda: session.context.programs_of(batch))
@@ -41,8 +83,6 @@ async def submit(tenancy: Tenancy, session: Session, batch: Batch, encoded_bytes
         signatures = {bytes(x.signature) for x in batch.instructions} - _NULLS
         new = [x for x in signatures if x not in plans]
         if sum(map(len, new)) > _FEW_SIGNATURE_BYTES:
-            planned = await in_thread(tenancy, lambda: {x: plans[x] for x in new})
-            session.submit(batch, encoded_bytes, planned, programs)
-            return
+            return await in_thread(tenancy, lambda: {x: plans[x] for x in new}), programs
         await asyncio.sleep(0)
-    session.submit(batch, encoded_bytes, None, programs)
+    return None, programs

@@ -1,4 +1,4 @@
-"""A WebSocket whose small messages can be served as they are read, with no task to wake."""
+"""A WebSocket that serves small messages as they are read, and reads large ones only on demand."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,16 @@ from starlette.requests import HTTPConnection
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.protocol import State
 
-from opwire.wire.frames import Bypass, frame_of
+from opwire.wire.frames import Bypass, frame_of, frame_size
+from opwire.wire.messages import MAX_MESSAGE_BYTES
+from opwire_service.api.intake import LARGE_BYTES
 
 _EXTENSION = "opwire.shortcut"
+# The key of an event that stands for a large message, with the most bytes that it may have.
+ANNOUNCED = "opwire.announced"
+_FINAL = 0x80
+# Small messages and fragments take far more memory as objects than they did as bytes.
+_MOST_QUEUED, _MOST_FRAGMENTS = 64, 16384
 
 
 class ShortcutSocket(WebSocketsSansIOProtocol):
@@ -19,6 +26,13 @@ class ShortcutSocket(WebSocketsSansIOProtocol):
         self.take: Callable[[bytes], bool] | None = None
         self._bypass = Bypass(masked=True)
         self._application_waits = False
+        # Called when part of a message arrives.
+        self.note_bytes: Callable[[], None] | None = None
+        # What has been read but not parsed, and how much more the parser's present frame has.
+        self._unparsed = memoryview(b"")
+        self._frame_left = 0
+        # The stages of a large message.
+        self._announced = self._accepted = False
 
     @property
     def can_send(self) -> bool:
@@ -32,14 +46,64 @@ class ShortcutSocket(WebSocketsSansIOProtocol):
         """Only while `can_send`."""
         self.transport.write(frame_of(message, masked=False))
 
+    def accept_announced(self) -> None:
+        self._accepted = True
+        self._parse()
+
     def data_received(self, data: bytes) -> None:
-        if self.take and self._application_waits and self.queue.empty() and self.can_send:
+        if self._unparsed:
+            data = b"".join((self._unparsed, data))
+        elif self.take and self._application_waits and self.queue.empty() and self.can_send:
             message = self._bypass.message_in(data)
             if message is not None and self.take(message):
                 return
-        if self.handshake_initiated:
-            self._bypass.note_fed(len(data))
-        super().data_received(data)
+        if not self.handshake_initiated:
+            super().data_received(data)
+            return
+        if self.note_bytes:
+            self.note_bytes()
+        self._unparsed = memoryview(data)
+        self._parse()
+
+    def send_receive_event_to_app(self) -> None:
+        self._announced = self._accepted = False
+        super().send_receive_event_to_app()
+
+    def _parse(self) -> None:
+        while self._unparsed and not self.transport.is_closing():
+            if not self._frame_left:
+                if (size := frame_size(self._unparsed)) is None:
+                    break
+                if self._must_wait(size):
+                    self._set_reading(paused=True)
+                    return
+                self._frame_left = size
+            piece = self._unparsed[: self._frame_left]
+            # An empty view would still keep the bytes.
+            self._unparsed = self._unparsed[len(piece) :] or memoryview(b"")
+            self._frame_left -= len(piece)
+            self._bypass.note_fed(len(piece))
+            super().data_received(piece)  # type: ignore[arg-type]
+            if len(self.frames) > _MOST_FRAGMENTS:
+                self.transport.abort()
+        if self.queue.empty():
+            self._set_reading(paused=False)
+
+    def _must_wait(self, frame_bytes: int) -> bool:
+        """Whether to hold the next frame back. The application is told of a large message."""
+        if self._accepted:
+            return False
+        is_whole = self._unparsed[0] & _FINAL
+        if not self._announced and (frame_bytes > LARGE_BYTES or not is_whole):
+            self._announced = True
+            most = min(frame_bytes, MAX_MESSAGE_BYTES) if is_whole else MAX_MESSAGE_BYTES
+            self.queue.put_nowait({"type": "websocket.receive", ANNOUNCED: most})  # type: ignore[misc]
+        return self._announced or self.queue.qsize() >= _MOST_QUEUED
+
+    def _set_reading(self, *, paused: bool) -> None:
+        if paused != self.read_paused and not self.transport.is_closing():
+            self.read_paused = paused
+            self.transport.pause_reading() if paused else self.transport.resume_reading()
 
     def handle_events(self) -> None:
         self._bypass.note_parsed(self.conn.events)
@@ -55,7 +119,8 @@ class ShortcutSocket(WebSocketsSansIOProtocol):
             del extensions[_EXTENSION]
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.take = None
+        self.take = self.note_bytes = None
+        self._unparsed = memoryview(b"")
         super().connection_lost(exc)
         # The suspended parser is in a cycle too, and holds the last frame.
         self.conn.parser.close()
@@ -63,9 +128,11 @@ class ShortcutSocket(WebSocketsSansIOProtocol):
     async def receive(self) -> Any:
         self._application_waits = True
         try:
-            return await super().receive()
+            event = await self.queue.get()
         finally:
             self._application_waits = False
+        self._parse()
+        return event
 
 
 def shortcut_of(connection: HTTPConnection) -> ShortcutSocket:

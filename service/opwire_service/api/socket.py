@@ -1,7 +1,7 @@
 """A context's WebSocket: the same batches as REST carries, with less delay."""
 
 import asyncio
-import math
+import time
 from collections import deque
 from contextlib import suppress
 from functools import partial
@@ -14,11 +14,11 @@ from starlette.types import Message
 from opwire.wire.errors import OpwireError
 from opwire.wire.messages import Batch, Reply, encode
 from opwire_service.api import intake
-from opwire_service.api.codec import decode, failure_of, refusal
+from opwire_service.api.codec import STALL_SECONDS, decode, failure_of, refusal
 from opwire_service.api.gate import tenancy_of
 from opwire_service.api.loop import Vigil, on_this_loop
-from opwire_service.api.shortcut import shortcut_of
-from opwire_service.engine.session import Session
+from opwire_service.api.shortcut import ANNOUNCED, shortcut_of
+from opwire_service.engine.session import Session, queued_bytes
 from opwire_service.engine.tenancy import Tenancy
 
 router = APIRouter()
@@ -42,8 +42,7 @@ async def exchange_batches(socket: WebSocket, context: str) -> None:
     exchange = _Exchange(socket, tenancy, session)
     tasks = [asyncio.create_task(job()) for job in (exchange.take_batches, exchange.send_held_up)]
     try:
-        # A client that vanished never closes its socket, so that goes with the context.
-        while not session.context.closed and not any(task.done() for task in tasks):
+        while exchange.is_wanted and not any(task.done() for task in tasks):
             await asyncio.wait(tasks, timeout=_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
     finally:
         exchange.close()
@@ -68,31 +67,37 @@ class _Exchange:
         self._watchers = {x: partial(self._send_late, x) for x in (False, True)}
         self._shortcut = shortcut_of(socket)
         self._shortcut.take = self._take_at_once
+        self._shortcut.note_bytes = session.context.note_batch_bytes
+        self._number = session.sockets = session.sockets + 1
+        # Whether a large batch is waiting for room, and when its reading began.
+        self._is_waiting = False
+        self._reading_since: float | None = None
+
+    @property
+    def is_wanted(self) -> bool:
+        """A client that has vanished, or has moved to another socket, may never close this one."""
+        context, since = self._session.context, self._reading_since
+        if since and time.monotonic() - max(since, context.batch_bytes_at) > STALL_SECONDS:
+            return False
+        is_superseded = self._number != self._session.sockets
+        return not context.closed and not (is_superseded and (self._is_waiting or since))
 
     def close(self) -> None:
         """Also breaks the cycles, which would keep the session's replies until a collection."""
-        self._shortcut.take = None
+        self._shortcut.take = self._shortcut.note_bytes = None
         self._watchers.clear()
         self._flush_soon = lambda _: None
 
     async def take_batches(self) -> None:
-        tenancy, paused_at = self._tenancy, perf_counter()
+        paused_at = perf_counter()
         with suppress(WebSocketDisconnect):
             while (message := await self._socket.receive())["type"] == "websocket.receive":
                 self._vigil.note_arrival()
-                msgpack, number = message.get("bytes") is not None, _UNKNOWN_BATCH
-                data = message["bytes" if msgpack else "text"]
-                try:
-                    batch = decode(data, Batch, msgpack=msgpack)
-                    number = batch.number
-                    if tenancy.account.queue_is_full and (batch.instructions or batch.reads):
-                        await intake.await_room(tenancy, math.inf)
-                    await intake.submit(tenancy, self._session, batch, len(data))
-                    self._watch(number, msgpack)
-                except OpwireError as error:
-                    self._refuse(number, error, msgpack)
-                # A large batch is not kept for as long as the next takes to come.
-                message = data = batch = None  # type: ignore[assignment]
+                if ANNOUNCED in message:
+                    await self._take_large(message[ANNOUNCED])
+                else:
+                    await self._take(message)
+                del message  # which need not be kept for as long as the next takes to come
                 # Late replies too, so that a client that reads none cannot pile them up.
                 self._flush()
                 await self._empty_outbox()
@@ -106,6 +111,35 @@ class _Exchange:
             while await self._is_held_up.wait():
                 self._is_held_up.clear()
                 await self._empty_outbox()
+
+    async def _take_large(self, size: int) -> None:
+        self._is_waiting = True
+        async with intake.receiving(self._tenancy, size, None):
+            self._is_waiting, self._reading_since = False, time.monotonic()
+            self._shortcut.accept_announced()
+            message = await self._socket.receive()
+            self._reading_since = None
+            if message["type"] != "websocket.receive":
+                raise WebSocketDisconnect
+            await self._take(message)
+
+    async def _take(self, message: Message) -> None:
+        tenancy, number = self._tenancy, _UNKNOWN_BATCH
+        msgpack = message.get("bytes") is not None
+        data = message["bytes" if msgpack else "text"]
+        try:
+            batch = decode(data, Batch, msgpack=msgpack)
+            number = batch.number
+            if tenancy.account.queue_is_full and queued_bytes(batch, 0):  # frees may pass
+                del batch
+                self._is_waiting = True
+                await intake.await_room(tenancy, None)
+                self._is_waiting = False
+                batch = decode(data, Batch, msgpack=msgpack)
+            await intake.submit(tenancy, self._session, batch, len(data))
+            self._watch(number, msgpack)
+        except OpwireError as error:
+            self._refuse(number, error, msgpack)
 
     def _take_at_once(self, data: bytes) -> bool:
         if not intake.is_brief(self._tenancy, len(data)):

@@ -8,11 +8,13 @@ from opwire.wire.units import format_bytes
 from opwire_kernels.arrays import Array
 from opwire_service.engine.allocator import Allocator
 
-# About what the engine's own objects take for a handle, or for a queued instruction.
-BOOKKEEPING_BYTES = 512
+# The engine's own objects take a little less for a handle, or for a queued instruction.
+BOOKKEEPING_BYTES = 1024
 
 _NO_QUOTA = 2**63
 _MIB = 2**20
+# With all memory taken, frees and reads must still get through. They may overdraw it by this much.
+_OVERDRAFT = 64 * _MIB
 
 
 class Tally:
@@ -34,9 +36,10 @@ class Account:
         self.quota = _NO_QUOTA
         self.allocated = 0
         self.peak = 0
-        # Memory that does not come from the allocator, and the part of it that is queued work.
+        # Memory that does not come from the allocator, and the parts of it that are batches.
         self.overhead = 0
         self.queued = 0
+        self.arriving = 0
         self._lock, self._owner = pool.lock, pool.new_owner()
 
     def set_quota(self, quota: int | None) -> None:
@@ -48,18 +51,42 @@ class Account:
 
     @property
     def room(self) -> int:
-        return min(
-            self.quota - self.allocated - self.overhead, self.pool.limit - self.pool.allocated
-        )
+        return min(self.quota - self.allocated - self.overhead, self.pool.room)
 
     @property
     def queue_is_full(self) -> bool:
         """Whether new batches should be left with their senders for now."""
-        return self.queued > min(max(self.limit // 8, _MIB), 256 * _MIB)
+        return self.queued > _MIB and (self.queued > self._queue_limit or self.pool.room < 0)
+
+    @property
+    def _queue_limit(self) -> int:
+        return min(self.limit // 8, 256 * _MIB)
+
+    def can_receive(self, size: int) -> bool:
+        """Whether there is room to read a large batch."""
+        return (
+            not self.queue_is_full
+            and (not self.arriving or self.arriving + size <= self._queue_limit)
+            and (size <= self.pool.room or self.pool.arriving + size <= _OVERDRAFT // 2)
+        )
+
+    def note_arriving(self, size: int) -> None:
+        with self._lock:
+            self.arriving += size
+            self.pool.arriving += size
+            self.charge(size)
+
+    def require_overdraft(self, size: int) -> None:
+        """Check before adding overhead that only the client can take away again."""
+        if size > self.room + _OVERDRAFT:
+            raise OutOfMemoryError(
+                f"handles and unacknowledged replies fill all {format_bytes(self.limit)} of "
+                "memory; free some"
+            )
 
     def require_not_overrun(self) -> None:
         """Once the overhead alone is past all reason, only frees can be taken."""
-        if self.overhead > max(self.limit, 64 * _MIB):
+        if self.overhead > self.limit + 4 * self._queue_limit + 2 * _OVERDRAFT:
             raise LimitError("handles and unacknowledged replies fill the whole quota; free some")
 
     def allocate(self, size: int, tally: Tally | None = None) -> Array:
@@ -119,6 +146,7 @@ class Account:
         with self._lock:
             self.overhead += overhead + queued
             self.queued += queued
+            self.pool.charge(overhead + queued)
 
     def _over_quota(self, size: int) -> OutOfMemoryError:
         return OutOfMemoryError(

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Hashable
+from typing import Protocol
 
 from opwire.wire.errors import OutOfMemoryError
 from opwire.wire.units import format_bytes
@@ -11,6 +12,10 @@ from opwire_kernels.memory import ALIGNMENT, Memory
 
 _COARSEST_STEP = 2**20
 _LEAST_CACHE = 256 * 2**20
+# A small block's objects take more than its bytes, so only so many of each size are cached.
+_SMALL_BLOCK, _MOST_SMALL_BLOCKS = 1024, 1024
+# This much overhead lies outside the limit, so that tensors alone can fill it.
+_FREE_OVERHEAD = 8 * 2**20
 
 
 def block_size(nbytes: int) -> int:
@@ -28,6 +33,14 @@ class Forms:
         self.blocks: dict[Hashable, Array | None] = {}
 
 
+class Keeper(Protocol):
+    """Holds one tenant's copies of its uploads."""
+
+    nbytes: int
+
+    def evict(self) -> None: ...
+
+
 class Allocator:
     """Hands out uint8 arrays, and keeps returned ones so that their pages stay mapped.
 
@@ -40,6 +53,9 @@ class Allocator:
     def __init__(self, memory: Memory, limit: int) -> None:
         self.memory = memory
         self.limit = limit
+        # All accounts' overhead, the part of it that is arriving, and what it leaves of the limit.
+        self.overhead = self.arriving = 0
+        self.usable = limit
         self.allocated = 0
         self.peak = 0
         self.cached = 0
@@ -51,6 +67,13 @@ class Allocator:
         # Bytes in forms. Like cached blocks, they fill spare room and give way to tensors.
         self.derived = 0
         self._derived_in: weakref.WeakSet[Forms] = weakref.WeakSet()
+        # Bytes in copies of uploads, which give way to forms too.
+        self.kept = 0
+        self.keepers: list[Keeper] = []
+
+    @property
+    def room(self) -> int:
+        return self.usable - self.allocated
 
     def new_owner(self) -> int:
         """The number under which a tenant takes and returns its blocks."""
@@ -80,9 +103,9 @@ class Allocator:
 
     def derive(self, size: int, forms: Forms) -> Array | None:
         """A block for one of `forms`, if that leaves as much room again as was ever in use."""
-        if self.allocated + self.derived + size > self.limit - min(self.peak, self.limit // 2):
+        if self.derived + size > self.room - min(self.peak, self.limit // 2):
             return None
-        self.trim(self.limit - self.allocated - self.derived - size)
+        self._clear_spare_room(self.room - size)
         try:
             block = self.memory.block(size)
         except MemoryError:
@@ -99,22 +122,42 @@ class Allocator:
     def release(self, block: Array, owner: int) -> None:
         size = len(block)
         self.allocated -= size
-        self.cached += size
-        self._free.setdefault((owner, size), []).append(block)
+        blocks = self._free.setdefault((owner, size), [])
+        fits = self.allocated + self.cached + size <= self.usable
+        if fits and (size > _SMALL_BLOCK or len(blocks) < _MOST_SMALL_BLOCKS):
+            self.cached += size
+            blocks.append(block)
 
     def reserve(self, size: int) -> None:
         """Count `size` bytes, which the caller takes elsewhere, against the limit."""
-        if self.allocated + size > self.limit:
+        if size > self.room:
             raise OutOfMemoryError(
                 f"needs {format_bytes(size)}, more than is left of the server's "
-                f"{format_bytes(self.limit)} ({format_bytes(self.allocated)} is in use); delete "
-                "tensors, work in smaller pieces, or raise the memory limit (OPWIRE_MEMORY_LIMIT)"
+                f"{format_bytes(self.limit)} ({format_bytes(self.limit - self.room)} is in use); "
+                "delete tensors, work in smaller pieces, or raise the memory limit "
+                "(OPWIRE_MEMORY_LIMIT)"
             )
         self.allocated += size
         self.peak = max(self.peak, self.allocated)
-        while self._derived_in and self.allocated + self.derived > self.limit:
+        self._clear_spare_room(self.room)
+
+    def charge(self, overhead: int) -> None:
+        """Note memory outside any block that is already taken, or has been given back."""
+        self.overhead += overhead
+        if self.overhead > _FREE_OVERHEAD:
+            self.usable = self.limit + _FREE_OVERHEAD - self.overhead
+            if overhead > 0:
+                self._clear_spare_room(self.room)
+        else:
+            self.usable = self.limit
+
+    def _clear_spare_room(self, room: int) -> None:
+        """Drop what is only worth having, until it fits in `room`."""
+        while self.kept > max(room - self.derived, 0):
+            max(self.keepers, key=lambda keeper: keeper.nbytes).evict()
+        while self._derived_in and self.derived > room:
             self._derived_in.pop().blocks.clear()
-        spare = max(self.limit - self.allocated - self.derived, 0)
+        spare = max(room - self.derived - self.kept, 0)
         self.trim(min(spare, max(self.peak, _LEAST_CACHE)))
 
     def unreserve(self, size: int) -> None:

@@ -64,6 +64,9 @@ class Context:
     def renew(self) -> None:
         self.last_seen = time.monotonic()
 
+    def note_batch_bytes(self) -> None:
+        self.last_seen = self.batch_bytes_at = time.monotonic()
+
     def programs_of(self, batch: Batch) -> list[Program]:
         """Check and plan a batch's definitions. This changes no context, and needs no lock."""
         watched = batch.overflow_flag is not None
@@ -122,6 +125,9 @@ class Context:
         del self._unfinished[job]
         batch = job.batch
         failure = None
+        if job.stream.incident is not None and self.account.room < 0:
+            self.registry.forget_starved(x for call in batch.instructions for x in call.outputs)
+            self.free([])
         if batch.reads or batch.wait != "none":
             streams = list(self._streams.items()) if batch.wait == "context" else []
             for number, stream in [(batch.stream, job.stream), *streams]:

@@ -71,7 +71,7 @@ class Engine:
         """The whole server's figures for its operator, and a tenant's own for the tenant."""
         seen, whole = self.visible_to(viewer), viewer.name == OPERATOR
         memory = self.allocator if whole else viewer.account
-        cached = self.allocator.cached + self.allocator.derived
+        cached = self.allocator.cached + self.allocator.derived + self.allocator.kept
         return Status(
             version=self._version,
             protocol=PROTOCOL_VERSION,

@@ -1,14 +1,15 @@
 """What a context's handles stand for."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import numpy as np
 
-from opwire.prims.layout import Layout
-from opwire.wire.errors import InvalidRequestError, NotFoundError
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout, dense
+from opwire.wire.errors import InvalidRequestError, NotFoundError, OutOfMemoryError
 from opwire.wire.messages import Failure, Operand, UploadState
 from opwire_service.engine.account import Account, Tally
 from opwire_service.engine.buffers import Buffer, Constant, Snapshot, Source, View
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
     from opwire_service.engine.programs import Program
 
 INCOMPLETE = Failure(InvalidRequestError.code, "the tensor's upload has not finished")
+_NEVER_MADE = Failure(
+    OutOfMemoryError.code,
+    "there was no memory for this tensor, or for one that it was made from; delete tensors",
+)
+_ANY_SIZE = dense(dtypes.uint8, (2**47,))
 
 
 class Filling:
@@ -73,6 +79,8 @@ class Registry:
         self.programs: WeakSet[Program] = WeakSet()
         self.uploads: dict[int, Filling] = {}
         self.downloads = Downloads()
+        # An unknown handle in this range stands for a result that ran out of memory.
+        self._forgotten = range(0)
 
     def __len__(self) -> int:
         return len(self.buffers) + len(self.downloads)
@@ -87,7 +95,20 @@ class Registry:
         try:
             return self.buffers[handle]
         except KeyError:
-            raise NotFoundError(f"handle {handle} is not known: freed, or never made") from None
+            if handle not in self._forgotten:
+                raise NotFoundError(f"handle {handle} is not known: freed, or never made") from None
+        failed = Buffer(self.account, _ANY_SIZE)
+        failed.trouble = _NEVER_MADE
+        return failed
+
+    def forget_starved(self, handles: Iterable[int]) -> None:
+        """Drop the results that ran out of memory, since even their handles take some."""
+        for handle in handles:
+            trouble = buffer.trouble if (buffer := self.buffers.get(handle)) else None
+            if isinstance(trouble, Failure) and trouble.code == OutOfMemoryError.code:
+                del self.buffers[handle]
+                known = self._forgotten or range(handle, handle + 1)
+                self._forgotten = range(min(known.start, handle), max(known.stop, handle + 1))
 
     def resolve(self, operand: Operand, layout: Layout) -> Source:
         held, offset = operand if isinstance(operand, tuple) else (operand, 0)

@@ -9,6 +9,7 @@ from opwire.wire.messages import MAX_INLINE_BYTES, MAX_UNFINISHED_BATCHES, Batch
 from opwire_service.engine.account import BOOKKEEPING_BYTES
 from opwire_service.engine.context import Context
 from opwire_service.engine.jobs import Job
+from opwire_service.engine.kept import KeptUploads
 from opwire_service.engine.plans import Planned
 from opwire_service.engine.programs import Program
 from opwire_service.engine.scheduler import Scheduler
@@ -24,12 +25,15 @@ _CANCELLED = "the call was cancelled"
 class Session:
     """Applies each batch once, however often it is sent, and keeps its reply until acknowledged."""
 
-    def __init__(self, context: Context, scheduler: Scheduler) -> None:
+    def __init__(self, context: Context, scheduler: Scheduler, kept: KeptUploads) -> None:
+        self._kept = kept
         self.context = context
         self._scheduler = scheduler
         self._lock = context.lock
         self._next_number = 0
         self._cancelled = False
+        # How many sockets have been opened on it.
+        self.sockets = 0
         self._unfinished: dict[int, Job] = {}
         self._watchers: dict[int, list[Watcher]] = {}
         self._replies: dict[int, Reply] = {}
@@ -59,15 +63,14 @@ class Session:
                 if reply := self._replies.pop(number, None):
                     self.context.kept_bytes -= _size(reply)
             self._require_room_for(batch)
+            recalled = self._kept.serve(batch, self.context.id) if batch.keep or batch.recall else 0
             after = [self._unfinished[n] for n in batch.after if n in self._unfinished]
             data: list[bytes] = []
-            parts = len(batch.instructions) + len(batch.reads) + len(batch.uploads)
-            for definition in batch.programs:
-                parts += 1 + len(definition.instructions)
-            queued = encoded_bytes + BOOKKEEPING_BYTES * parts
-            finish = partial(self._finish, data, queued)
+            queued = queued_bytes(batch, encoded_bytes)
+            finish = partial(self._finish, data, queued, recalled)
             job, must_start = self.context.enqueue(batch, planned, programs, after, data, finish)
-            self.context.account.charge(0, queued)
+            # Recalled bytes fill the queue but not the quota, where they could cause a refusal.
+            self.context.account.charge(-recalled, queued + recalled)
             self._unfinished[batch.number] = job
             self._next_number += 1
         if must_start:
@@ -120,10 +123,10 @@ class Session:
         if batch.instructions or batch.uploads or batch.reads or batch.programs:
             self.context.account.require_not_overrun()
 
-    def _finish(self, data: list[bytes], queued: int, job: Job) -> None:
+    def _finish(self, data: list[bytes], queued: int, recalled: int, job: Job) -> None:
         number = job.batch.number
         with self._lock:
-            self.context.account.charge(0, -queued)
+            self.context.account.charge(recalled, -queued - recalled)
             error = self.context.retire(job)
             if job.cancelled_at is not None:
                 reason = self.context.farewell if self.context.closed else _CANCELLED
@@ -140,6 +143,14 @@ class Session:
             # Under the lock, so that watchers hear of batches in the order that they finish.
             for watcher in self._watchers.pop(number, ()):
                 watcher(reply)
+
+
+def queued_bytes(batch: Batch, encoded_bytes: int) -> int:
+    """About what a batch takes in memory until it has run."""
+    parts = len(batch.instructions) + len(batch.reads) + len(batch.uploads)
+    for definition in batch.programs:
+        parts += 1 + len(definition.instructions)
+    return encoded_bytes + BOOKKEEPING_BYTES * parts
 
 
 def _size(reply: Reply) -> int:

@@ -8,7 +8,7 @@ from typing import Protocol
 from opwire.wire.messages import Failure
 from opwire.wire.pieces import pieces_of
 from opwire_kernels.arrays import Array
-from opwire_service.engine.account import Account
+from opwire_service.engine.account import BOOKKEEPING_BYTES, Account
 from opwire_service.engine.allocator import block_size
 from opwire_service.engine.buffers import Buffer, Incident, Snapshot, Source, View
 from opwire_service.engine.overflow import note_overflow
@@ -281,7 +281,10 @@ class ReadInline(_Base):
         self._data = data
 
     def run(self, account: Account) -> None:
-        self._data.append(b"".join(pieces_of(account.memory.to_host(self.inputs[0].array))))
+        array = self.inputs[0].array
+        if array.nbytes > BOOKKEEPING_BYTES:
+            account.require_overdraft(array.nbytes)
+        self._data.append(b"".join(pieces_of(account.memory.to_host(array))))
 
 
 class HoldForDownload(_Base):
@@ -296,6 +299,7 @@ class HoldForDownload(_Base):
         self._handle = handle
 
     def run(self, account: Account) -> None:
+        account.require_overdraft(0)
         snapshot = Snapshot(self.inputs[0], account)
         account.memory.settle()
         if self._handle in self._downloads:  # else it was freed while it was queued

@@ -11,6 +11,7 @@ from opwire_kernels.devices import Device
 from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import Allocator
 from opwire_service.engine.context import LOST, Context
+from opwire_service.engine.kept import KeptUploads
 from opwire_service.engine.lane_scheduler import LaneScheduler
 from opwire_service.engine.plans import Plans
 from opwire_service.engine.scheduler import Scheduler, Traffic
@@ -49,6 +50,7 @@ class Tenancy:
         scheduler = LaneScheduler if device.has_lanes else Scheduler
         self.scheduler = scheduler(self.account, traffic, device)
         self.weights = Weights(settings.state_dir / "published" / name, self.account)
+        self.kept = KeptUploads(self.account, settings.keep_uploads)
         self.sessions: dict[str, Session] = {}
         # Those of `sessions`, and those that last for one call by name.
         self._contexts: WeakValueDictionary[str, Context] = WeakValueDictionary()
@@ -73,7 +75,7 @@ class Tenancy:
             self._contexts[context.id] = context
             if self._revoked:  # while the request was on its way here
                 context.close(_REVOKED)
-        return Session(context, self.scheduler)
+        return Session(context, self.scheduler, self.kept)
 
     def contexts(self) -> list[Context]:
         """All that are open, with those of calls by name."""
@@ -118,8 +120,10 @@ class Tenancy:
         self._revoked = True
         for context in self.contexts():
             self.close(context.id, reason, _REVOKED)
+        self.kept.clear()
 
     def close_expired(self) -> None:
+        self.kept.expire()
         for context_id, session in list(self.sessions.items()):
             if session.context.expired:
                 self.close(context_id, "lease ran out")

@@ -1,0 +1,80 @@
+"""The server's resident memory stays near its limit, and filling it loses nothing."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+from websockets.sync.client import connect
+
+import opwire
+from opwire_service.process import local_server
+from tests.helpers import eventually, http_client
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+MIB = 2**20
+
+
+def resident(server, field="VmHWM"):
+    lines = Path(f"/proc/{server.process.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def test_small_tensors_fill_memory_and_lose_nothing():
+    with local_server("--memory-limit=4MiB") as server, opwire.connect(server.url, server.token):
+        first = opwire.ones(1)
+        assert (first + 1).tolist() == [2]
+        before = resident(server, "VmRSS")
+        # With no wait among them, most are made after memory has run out.
+        results = [first + 1 for _ in range(150_000)]
+        with pytest.raises(opwire.OutOfMemoryError):
+            opwire.synchronize()
+        assert resident(server) - before < 24 * MIB
+        with pytest.raises(opwire.OutOfMemoryError):
+            results[-1].tolist()
+        assert results[0].tolist() == [2]
+        del results
+        for _ in range(5):  # a batch frees only so many
+            opwire.synchronize()
+        assert (first + 2).tolist() == [3]
+
+
+@pytest.mark.parametrize("route", ["websocket", "rest"])
+def test_batches_that_wait_stay_with_their_senders(route):
+    image = np.ones(5 * MIB, np.uint8)
+    with local_server("--memory-limit=64MiB") as server, ExitStack() as stack:
+        clients = [
+            opwire.connect(server.url, server.token, transport=route, shared_memory=False)
+            for _ in range(30)
+        ]
+        for client in clients:
+            stack.callback(client.close)
+        before = resident(server, "VmRSS")
+        with ThreadPoolExecutor(len(clients)) as pool, http_client(server) as http:
+            # Its own batches fill the queue, behind an operator that only a close will end.
+            with opwire.connect(server.url, server.token, shared_memory=False):
+                x = opwire.ones((1, 1, 2**19, 1), "float32")
+                held = [opwire.nn.scaled_dot_product_attention(x, x, x)]
+                held += [opwire.asarray(image), opwire.asarray(image)]
+                eventually(lambda: http.get("/v1/status").json()["queued_batches"] >= 2)
+                sums = pool.map(lambda x: opwire.asarray(image, device=x).sum().item(), clients)
+                eventually(lambda: all(x.transport.ledger.unanswered for x in clients))
+            assert list(sums) == [image.size] * len(clients)
+        assert resident(server) - before < 96 * MIB
+
+
+def test_a_batch_may_come_in_fragments_of_any_size(server, http):
+    context = http.post("/v1/contexts").json()["id"]
+    url = f"{server.url.replace('http', 'ws', 1)}/v1/contexts/{context}/socket"
+    headers = {"authorization": f"Bearer {server.token}"}
+    with connect(url, additional_headers=headers, proxy=None) as socket:
+        for number, padding in enumerate((0, 3, 70_000, 300_000)):
+            socket.send(['{"number":', " " * padding, f"{number}}}"])
+        for number in range(4, 200):
+            socket.send(f'{{"number": {number}}}' + " " * (number % 7) ** 7)
+        assert [json.loads(socket.recv(30))["number"] for _ in range(200)] == list(range(200))
+    http.delete(f"/v1/contexts/{context}")
