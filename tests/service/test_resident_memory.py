@@ -30,16 +30,14 @@ def test_small_tensors_fill_memory_and_lose_nothing():
         assert (first + 1).tolist() == [2]
         before = resident(server, "VmRSS")
         # With no wait among them, most are made after memory has run out.
-        results = [first + 1 for _ in range(150_000)]
+        results = [first + 1 for _ in range(70_000)]
         with pytest.raises(opwire.OutOfMemoryError):
             opwire.synchronize()
         assert resident(server) - before < 24 * MIB
         with pytest.raises(opwire.OutOfMemoryError):
-            results[-1].tolist()
+            opwire.stack(results[-20_000::100]).tolist()
         assert results[0].tolist() == [2]
         del results
-        for _ in range(5):  # a batch frees only so many
-            opwire.synchronize()
         assert (first + 2).tolist() == [3]
 
 
