@@ -4,13 +4,27 @@ BIN := $(VENV)/bin
 # An editable install keeps its compiled kernels, so it is redone when any of these changes.
 BUILT_FROM := pyproject.toml $(shell find kernels/csrc -type f)
 
-.PHONY: demo test lint bench sanitize dev bytecode
+.PHONY: demo test installed ranges dist lint bench sanitize dev bytecode
 
 demo: $(VENV)/installed
 	$(BIN)/opwire demo
 
 test: bytecode
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The built packages in new environments, with the newest dependencies that they allow.
+installed: dist
+	$(BIN)/python -m tests.long.installed build/dist
+
+# And with the oldest.
+ranges: installed
+	$(BIN)/python -m tests.long.installed build/dist --resolution lowest-direct
+
+# Each wheel is built from its source archive, so this tests both.
+dist: dev
+	rm -rf build/dist
+	$(BIN)/uv build --quiet --python $(BIN)/python --out-dir build/dist client
+	$(BIN)/uv build --quiet --python $(BIN)/python --out-dir build/dist .
 
 lint: dev
 	$(BIN)/ruff check .
