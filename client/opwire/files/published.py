@@ -53,6 +53,11 @@ def publish(name: str, tensors: Mapping[str, TensorLike], *, device: Context | N
 @api(served=False)
 def lookup(name: str, *, device: Context | None = None) -> dict[str, Tensor]:
     """The tensors published under `name`. They are read-only, and shared between contexts."""
+    if recording.thread.recorder is not None:
+        raise recording.UnreadableError(
+            "a replay of a compiled function would not see what is published later; "
+            "call lookup outside the function"
+        )
     context = context_for(device)
     request = Lookup(_checked(name), context.next_handle_block())
     context.batcher.reply_to(context.batcher.send(context.stream_number()))  # pending frees first
