@@ -112,6 +112,12 @@ def test_an_infinite_point_samples_the_border_or_zero():
         assert F.grid_sample(image, grid, padding_mode=padding).flatten().tolist() == expected
 
 
+@pytest.mark.parametrize(("x", "target"), [(2.0, 1.0), (math.nan, 0.0), (0.5, -1.0)])
+def test_binary_cross_entropy_refuses_what_is_no_probability(x, target):
+    with pytest.raises(ValueError, match="0 (to|and) 1"):
+        F.binary_cross_entropy(torch.tensor([x]).npu(), torch.tensor([target]).npu()).item()
+
+
 def test_recurrent_cells_return_their_activated_gates():
     gates, state = torch.zeros(1, 4).npu(), torch.full((1, 1), 7.0).npu()
     lstm = torch.ops.aten._thnn_fused_lstm_cell(gates, gates, state)

@@ -45,6 +45,11 @@ EXPRESSIONS = [
     "F.avg_pool2d(x[None], 3, divisor_override=7)",
     "F.pad(x[None], (9, 9, 9, 9), 'replicate')",
     "F.pad(x[None], (20, 20, 20, 20), 'reflect')",
+    "F.binary_cross_entropy((x / 16).abs(), (y > 0).to(x), reduction='none')",
+    "F.linear_cross_entropy(x, y, ids, options=torch.nn.LinearCrossEntropyOptions())",
+    "F.nll_loss(x, ids, y[0].abs().detach(), ignore_index=2)",
+    "F.nll_loss(x.view(1, 24, 4, 6), ids.view(1, 4, 6), y[0].abs().detach(), ignore_index=2)",
+    "F.nll_loss(x[0], ids[1], reduction='sum')",
     "F.layer_norm(x, (24,), y[0], z[0])",
     "torch.ops.aten.native_dropout_backward(x, y > 0, 1 / 0.9)",
 ]
@@ -93,6 +98,15 @@ def test_no_step_rounds_or_overflows_before_the_last(dtype, expression, expected
         return torch.full((1, 1), value, dtype=dtype, device="npu")
 
     assert eval(expression, {"torch": torch, "F": F, "t": t}).item() == expected
+
+
+@pytest.mark.parametrize("shape", [(2**16,), (1, 256, 256)])
+def test_a_mean_loss_takes_more_targets_than_float16_can_count(shape):
+    x = torch.full((shape[0], 1, *shape[1:]), -10.0, dtype=torch.float16).npu().requires_grad_()
+    loss = F.nll_loss(x, torch.zeros(shape, dtype=torch.int64).npu())
+    loss.backward()
+    assert loss.item() == 10
+    assert x.grad.unique().tolist() == [-(2**-16)]
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32, torch.int8, torch.uint8])

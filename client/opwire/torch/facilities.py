@@ -13,6 +13,8 @@ from opwire.torch.npu.devices import DEVICE, require_device
 
 _PlainGenerator: Any = torch.Generator
 _record_stream = torch.Tensor.record_stream
+_ChunkOptions: Any = torch.nn.LinearCrossEntropyOptions
+_adjust = _ChunkOptions._adjust
 
 _FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
 # `torch.accelerator`'s names for those of `torch.npu`, where its own functions raise or mislead.
@@ -113,7 +115,21 @@ def _gather(parts: list[torch.Tensor], dim: int, destination: int) -> torch.Tens
     return torch.cat(parts, dim).to("cpu" if destination == -1 else DEVICE)
 
 
+def _adjust_as_on_the_cpu(
+    options: Any,
+    num_batches: int,
+    in_features: int,
+    num_classes: int,
+    dtype: Any,
+    device: Any = None,
+) -> Any:
+    """On a device that it does not know, `linear_cross_entropy` would add its chunks in 16 bits."""
+    like = torch.device("cpu") if device is not None and device.type == NAME else device
+    return _adjust(options, num_batches, in_features, num_classes, dtype, like)
+
+
 def register() -> None:
+    _ChunkOptions._adjust = _adjust_as_on_the_cpu
     if not torch.cuda.is_available():  # then `DataParallel` chooses this device, and calls these
         vars(torch._C).update(_scatter=_scatter, _gather=_gather)
     vars(torch)["Generator"] = Generator

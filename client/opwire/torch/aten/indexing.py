@@ -26,7 +26,7 @@ _MODES: dict[str, ScatterMode] = {
     "amax": "max", "amin": "min",
 }  # fmt: skip
 # Among PyTorch's numbers for a loss's reduction.
-_MEAN = 1
+MEAN = 1
 # Among this many elements, PyTorch's `isin` compares a number without rounding it to their dtype.
 _LEAST_SORTED = 10
 
@@ -145,8 +145,12 @@ def _nll_loss_backward(grad: Tensor, x: Tensor, target: Tensor, *rest: Any) -> T
     weight, reduction, ignored, total_weight = rest
     counts = target.reshape(-1, 1) != ignored
     classes = checked(xp.where(counts, cast(target, dtypes.int64).reshape(-1, 1), 0), x.shape[-1])
-    slopes = -(grad / total_weight if reduction == _MEAN else grad).reshape(-1, 1)
-    slopes = xp.where(counts, slopes if weight is None else slopes * weight[classes], 0)
+    weights = None if weight is None else widened(weight[classes])
+    if reduction == MEAN and x.dtype in dtypes.HALF:  # in 16 bits it has rounded or overflowed
+        counted = counts if weights is None else xp.where(counts, weights, 0)
+        total_weight = xp.sum(counted, dtype=dtypes.float32)
+    slopes = -(widened(grad) / total_weight if reduction == MEAN else widened(grad)).reshape(-1, 1)
+    slopes = cast(xp.where(counts, slopes if weights is None else slopes * weights, 0), x.dtype)
     blank = xp.broadcast_to(filler(0, x.dtype), (len(classes), x.shape[-1]))
     return xp.scatter_along_axis(blank, classes, slopes, 1).reshape(x.shape)
 

@@ -1,4 +1,4 @@
-"""Margin losses and distances, in PyTorch's own operators, so that autograd differentiates them."""
+"""Losses and distances, in PyTorch's own operators, so that autograd differentiates them."""
 
 import math
 from functools import partial
@@ -10,7 +10,11 @@ from torch._decomp import decomposition_table
 from torch.linalg import vector_norm
 from torch.nn.functional import pad
 
-from opwire.torch.aten.table import KERNELS, aten, composite, operators
+from opwire import prims
+from opwire.array_api.dispatch import bind
+from opwire.torch.aten.indexing import MEAN
+from opwire.torch.aten.table import KERNELS, aten, composite, kernel, operators
+from opwire.torch.tensors import from_opwire, to_opwire
 
 # PyTorch decomposes it, but not its backward operator.
 composite("multi_margin_loss")(decomposition_table[aten.multi_margin_loss.default])
@@ -23,6 +27,42 @@ def _unless_empty(backward: Any, grad: Any, x: torch.Tensor, *rest: Any) -> Any:
 
 for _op in operators("mse_loss_backward huber_loss_backward smooth_l1_loss_backward"):
     KERNELS[_op] = partial(_unless_empty, decomposition_table[_op])
+
+
+def _class_weights(target: torch.Tensor, weight: torch.Tensor | None, ignored: int) -> Any:
+    """Each target's, in float32: in 16 bits their sum would round or overflow."""
+    counts = target != ignored
+    if weight is None:
+        return counts.float()
+    return weight[target.where(counts, 0).long()].float().where(counts, 0)
+
+
+def _nll_loss(usual: Any, x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
+    weight, reduction, ignored = rest
+    if x.itemsize > 2 or not reduction:
+        return usual(x, target, *rest)
+    weights = _class_weights(target, weight, ignored)
+    loss, total = (usual(x, target, None, 0, ignored)[0] * weights).sum(), weights.sum()
+    return (loss / total if reduction == MEAN else loss).to(x.dtype), total.to(x.dtype)
+
+
+for _op in operators("nll_loss_forward nll_loss2d_forward"):
+    KERNELS[_op] = partial(_nll_loss, decomposition_table[_op])
+
+
+@kernel("nll_loss2d_backward")
+def _nll_loss2d_backward(grad: Any, x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
+    weight, reduction, ignored, total = rest
+    if x.itemsize == 2 and reduction == MEAN:
+        total = _class_weights(target, weight, ignored).sum()
+    usual = decomposition_table[aten.nll_loss2d_backward.default]
+    return usual(grad, x, target, weight, reduction, ignored, total).to(x.dtype)
+
+
+@kernel("binary_cross_entropy")
+def _binary_cross_entropy(x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
+    checked = (from_opwire(bind(prims.checked_probabilities, to_opwire(t))) for t in (x, target))
+    return decomposition_table[aten.binary_cross_entropy.default](*checked, *rest)
 
 
 @composite("multilabel_margin_loss_forward")
