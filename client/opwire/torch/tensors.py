@@ -31,6 +31,8 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
 }
 _OPWIRE_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
+# PyTorch and NumPy exchange these only as integers of their size.
+_CARRIERS = {dtypes.bfloat16: dtypes.int16, **dict.fromkeys(dtypes.FLOAT8, dtypes.uint8)}
 
 # The CPU's kernels for views touch no element, so they serve this device too.
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -166,16 +168,17 @@ def host_array(x: torch.Tensor) -> Array:
 
     `Tensor.numpy` would leave the storage unresizable for good, so that is used only on a copy.
     """
-    if dtype_of(x.dtype) is dtypes.bfloat16:
-        return host_array(x.detach().resolve_neg().view(torch.int16)).view(dtypes.bfloat16)
+    if (dtype := dtype_of(x.dtype)) in _CARRIERS:
+        bits = x.detach().resolve_neg().view(TORCH_DTYPES[_CARRIERS[dtype]])
+        return host_array(bits).view(dtype)
     if type(x) not in PLAIN_TYPES or x.is_conj() or x.is_neg() or x._is_zerotensor():
         return x.detach().clone().numpy(force=True)
     return np.from_dlpack(_Exported(torch._C._to_dlpack(x)))
 
 
 def host_tensor(array: Array) -> torch.Tensor:
-    if array.dtype == dtypes.bfloat16:
-        return torch.from_numpy(array.view(dtypes.int16)).view(torch.bfloat16)
+    if array.dtype in _CARRIERS:
+        return torch.from_numpy(array.view(_CARRIERS[array.dtype])).view(TORCH_DTYPES[array.dtype])
     return torch.from_numpy(array)
 
 

@@ -14,6 +14,7 @@ from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.torch.aten.memory import resize
+from opwire.torch.aten.operands import number
 from opwire.torch.aten.schemas import first_written, functional_form, in_place_form, out_names
 from opwire.torch.aten.table import (
     BORROWED,
@@ -193,7 +194,7 @@ def _store(target: torch.Tensor, result: Tensor) -> None:
         raise RuntimeError(
             f"result type {dtype} can't be cast to the desired output type {target.dtype}"
         )
-    write(target, cast(result, dtype_of(target.dtype)))
+    write(target, number(result, dtype_of(target.dtype)))
 
 
 def _decomposed(op: Operator, function: Function, /, *args: Any, **kwargs: Any) -> Any:

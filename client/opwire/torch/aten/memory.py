@@ -15,7 +15,7 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, dense, memory_order
-from opwire.torch.aten.operands import Operand, held
+from opwire.torch.aten.operands import Operand, converted, held, number
 from opwire.torch.aten.table import BORROWED, KERNELS, composite, kernel, lowering, operators
 from opwire.torch.device import NAME, require_index
 from opwire.torch.tensors import (
@@ -128,8 +128,10 @@ def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         return fill_(target, source)
     if target.is_cpu:
         return target.copy_(host_tensor(to_opwire(source).numpy()))
-    original = uploaded(source)
-    values = xp.broadcast_to(cast(original, dtype_of(target.dtype)), target.shape)
+    values = original = uploaded(source)
+    if (dtype := dtype_of(target.dtype)) is not original.dtype:
+        values = converted(original, dtype, memory_order(original.layout))
+    values = xp.broadcast_to(values, target.shape)
     unused = target.untyped_storage().opwire_buffer is None  # type: ignore[attr-defined]
     if unused and values.buffer is original.buffer and not source.is_cpu:
         order = memory_order(layout_of(target.dtype, target.shape, target.stride()))
@@ -173,7 +175,7 @@ def _to_copy(
     order = _order(memory_format, source.layout)
     if dtype in (None, x.dtype):
         return from_opwire(bind(prims.copy, source, order=order))
-    return from_opwire(bind(prims.cast, source, dtype=dtype_of(dtype), order=order))
+    return from_opwire(converted(source, dtype_of(dtype), order))
 
 
 @lowering("clone")
@@ -191,7 +193,9 @@ def filler(value: Operand, dtype: DType) -> Tensor:
     if isinstance(value, Tensor):
         if value.ndim:
             raise ValueError(f"value has shape {value.shape}; expected a number or shape ()")
-        return cast(value, dtype)
+        return number(value, dtype)
+    if dtype is dtypes.float8_e4m3fn:
+        return number(scalar(value, dtypes.float32), dtype)
     if dtype in dtypes.UNSIGNED and isinstance(value, int) and value < 0:
         value += 1 << 8 * dtype.itemsize
     return scalar(value, dtype)

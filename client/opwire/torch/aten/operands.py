@@ -21,12 +21,22 @@ Operand: TypeAlias = Tensor | Scalar
 Dims: TypeAlias = int | Sequence[int] | None
 
 
+def converted(x: Tensor, dtype: DType, order: Shape | None) -> Tensor:
+    """A copy in another dtype. PyTorch's float8_e4m3fn stops at its largest value."""
+    if dtype is dtypes.float8_e4m3fn:
+        x = bind(prims.cast, x, dtype=dtypes.float32, order=order)
+        for bounding, limit in zip((prims.maximum, prims.minimum), range_of(dtype), strict=True):
+            x = bind(bounding, x, scalar(limit, x.dtype), order=order)
+    return bind(prims.cast, x, dtype=dtype, order=order)
+
+
 def number(value: Operand, dtype: DType) -> Tensor:
     """`value` as a tensor of `dtype`. An integer that does not fit wraps round."""
     if isinstance(value, Tensor):
         if value.layout.dtype is dtype:
             return value
-        return bind(prims.cast, value, dtype=dtype, order=memory_order(value.layout))
+        dtypes.refuse_float8(value.layout.dtype)
+        return converted(value, dtype, memory_order(value.layout))
     if type(value) is int and dtype in dtypes.INTEGRAL:
         span = 1 << 8 * dtype.itemsize
         lowest = -span // 2 if dtype in dtypes.SIGNED else 0
@@ -107,6 +117,8 @@ def widened(x: Tensor) -> Tensor:
 @lru_cache(maxsize=8192)
 def _promotion(default: torch.dtype, inexact: bool, *kinds: Any) -> DType:
     layouts = [x for x in kinds if isinstance(x, Layout)]
+    if len({x.dtype for x in layouts}) > 1:
+        dtypes.refuse_float8(*[x.dtype for x in layouts])
     weak = {bool: torch.bool, int: torch.int64, float: default}
     tiers = (
         [weak.get(x) or _complex(default) for x in kinds if not isinstance(x, Layout)],
