@@ -114,7 +114,7 @@ def test_an_infinite_point_samples_the_border_or_zero():
 
 @pytest.mark.parametrize(("x", "target"), [(2.0, 1.0), (math.nan, 0.0), (0.5, -1.0)])
 def test_binary_cross_entropy_refuses_what_is_no_probability(x, target):
-    with pytest.raises(ValueError, match="0 (to|and) 1"):
+    with pytest.raises(ValueError, match=r"0 (to|and) 1"):
         F.binary_cross_entropy(torch.tensor([x]).npu(), torch.tensor([target]).npu()).item()
 
 
