@@ -8,7 +8,8 @@ import numpy as np
 from opwire.wire.calls import layout_message
 from opwire.wire.errors import ContextLostError, InvalidRequestError, error_from
 from opwire.wire.messages import Batch, Found, Lookup, Publish, Published, Read, Reply
-from opwire_service.engine.context import LOST, Context
+from opwire_service.engine.account import BOOKKEEPING_BYTES
+from opwire_service.engine.context import Context
 from opwire_service.engine.tenancy import Tenancy
 
 
@@ -36,12 +37,12 @@ def publish(tenancy: Tenancy, context: Context, request: Publish) -> Published:
 
 def lookup(tenancy: Tenancy, context: Context, request: Lookup) -> Found:
     """Enter the published tensors under consecutive handles. Asking again does no harm."""
-    tenancy.account.require_not_overrun()
     buffers = tenancy.weights.lookup(request.name, request.keys)
+    tenancy.account.require_overdraft(BOOKKEEPING_BYTES * len(buffers))
     held = dict(enumerate(buffers.values(), request.first_handle))
     with context.lock:
         if context.closed:
-            raise ContextLostError(LOST)
+            raise ContextLostError(context.farewell)
         known = context.registry.buffers
         if taken := [handle for handle in held if handle in known and known[handle].writable]:
             raise InvalidRequestError(f"handle {taken[0]} is in use; each tensor needs a new one")
