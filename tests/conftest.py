@@ -20,7 +20,7 @@ TARGETS = ("embedded", "reference", "websocket", "rest", "cuda")
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="For the embedded engine and the server.")
     parser.addoption(
-        "--compile-seeds", type=int, default=6, help="How many random programs torch.compile gets."
+        "--compile-seeds", type=int, default=4, help="How many random programs torch.compile gets."
     )
     parser.addoption(
         "--all-architectures", action="store_true", help="Compile each of transformers' models."

@@ -125,6 +125,45 @@ def test_writes_and_views_are_as_they_are_uncompiled(instructions):
     assert instructions(lambda: fast(x, y)) == 1
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # which Dynamo asks for
+@pytest.mark.parametrize("written", range(3))
+def test_views_that_need_gradients_may_be_written_to(written, instructions):
+    def code(x):
+        y = x * 2
+        return x[1], y[:2], y[1:].T, y[0] + 1
+
+    def results(run):
+        x = torch.arange(12.0).to("npu").requires_grad_()
+        outputs = run((x * 1)[3:].view(3, 3))
+        outputs[written].mul_(3)
+        sum(y.sum() for y in outputs).backward()
+        return outputs, x.grad
+
+    fast = compiled(code)
+    assert_close(results(fast), results(code))
+    x = normal(3, 3).requires_grad_()
+    fast(x)
+    assert instructions(lambda: fast(x)) == 1
+
+
+def test_the_backward_pass_sees_a_new_value_in_a_tensor_on_the_cpu():
+    x, scale = normal(2).requires_grad_(), torch.tensor(2.0)
+    y = compiled(lambda x, scale: x * scale)(x, scale)
+    scale.data.mul_(2)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [4, 4]
+
+
+def test_a_failed_recording_leaves_autocast_as_it_was():
+    def code(x):
+        with torch.autocast("cpu"), torch.autocast("npu"):
+            return torch.nn.functional.one_hot(x, 3) + x.bincount(minlength=3)[:3]
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert compiled(code)(torch.tensor([2]).to("npu")).tolist() == [[0, 0, 2]]
+    assert not torch.is_autocast_enabled("cpu")
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+
+
 def test_gradients_share_no_memory_and_misuse_is_refused():
     x, y = (normal(3).requires_grad_() for _ in range(2))
     add = compiled(lambda x, y: x + y)

@@ -31,10 +31,11 @@ SIZES = {
         num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers
         num_decoder_layers num_encoder_layers num_attention_heads num_heads n_head n_heads
         num_key_value_heads encoder_attention_heads decoder_attention_heads num_experts_per_tok
+        num_experts_per_token
     """,
     4: "num_experts num_local_experts n_routed_experts",
     8: "rotary_dim",
-    16: "head_dim d_kv d_head kv_lora_rank q_lora_rank",
+    16: "head_dim d_kv d_head kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim",
     32: """
         hidden_size d_model n_embd dim emb_dim embed_dim embedding_size intermediate_size d_ff
         ffn_dim n_inner d_inner hidden_dim encoder_ffn_dim decoder_ffn_dim moe_intermediate_size
@@ -42,6 +43,7 @@ SIZES = {
     """,
     64: "vocab_size",
 }
+STAGES = {"depths": 1, "hidden_sizes": 16, "num_heads": 2, "num_attention_heads": 2}
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 
 
@@ -57,8 +59,8 @@ def shrunk(config):
             setattr(config, name, 0.1)
         elif isinstance(value, list) and name.endswith("layer_types"):
             setattr(config, name, [value[0], value[-1]])
-        elif isinstance(value, list | tuple) and name == "depths":
-            setattr(config, name, [1] * len(value))
+        elif isinstance(value, list | tuple) and name in STAGES:
+            setattr(config, name, [STAGES[name]] * len(value))
     with contextlib.suppress(AttributeError):
         config.use_cache = False
     if getattr(config, "decoder_start_token_id", None) is None:

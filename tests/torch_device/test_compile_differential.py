@@ -184,9 +184,10 @@ RECORDED = {
     "function of its result": lambda model, h, data: Tanh.apply(h),
     "function that draws": lambda model, h, data: sum(Masked.apply(h, 1.5)),
     "function that reverses": lambda model, h, data: Reversed.apply(h),
-    "function in place": lambda model, h, data: Doubled.apply(h * 1),
 }
 LAYERS = RECORDED | {
+    "function in place": lambda model, h, data: Doubled.apply(h * 1),
+    "generator": lambda model, h, data: h * torch.rand(SIZE, device="npu", generator=model.source),
     "function that stashes": lambda model, h, data: Stashed.apply(h),
     "function that draws on the cpu": lambda model, h, data: NoisyOnTheCpu.apply(h),
     "custom operator": lambda model, h, data: counted(h),
@@ -271,6 +272,7 @@ class Model(nn.Module):
         self.layers = [LAYERS[name] for name in names]
         self.linear, self.norm = nn.Linear(SIZE, SIZE), nn.BatchNorm1d(SIZE)
         self.weight = nn.Parameter(torch.randn(SIZE, SIZE))
+        self.source = torch.Generator("npu").manual_seed(1)
         self.register_buffer("count", torch.zeros(()))
 
     def forward(self, x, data):
@@ -302,10 +304,10 @@ def observed(names, between, around, compile_):
     return seen, len(calls)
 
 
-def assert_as_uncompiled(names, between=None, around=plainly):
+def assert_as_uncompiled(names, between=None, around=plainly, **options):
     torch.compiler.reset()
     expected = observed(names, between, around, lambda model: model)
-    actual = observed(names, between, around, partial(torch.compile, backend="opwire"))
+    actual = observed(names, between, around, partial(torch.compile, backend="opwire", **options))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -318,7 +320,7 @@ def test_a_feature_that_a_program_cannot_hold(name):
 def test_the_other_features_are_recorded_and_follow_the_caller(between, caplog):
     few = ["data", "linear", "weight", "function"]
     with caplog.at_level(logging.INFO, "opwire.torch"):
-        assert_as_uncompiled(few if between else list(RECORDED), between)
+        assert_as_uncompiled(few if between else list(RECORDED), between, fullgraph=True)
     assert not [x.message for x in caplog.records if x.name == "opwire.torch"]
 
 
@@ -338,5 +340,7 @@ def test_random_programs(seed):
     names += rng.choices(list(LAYERS), k=rng.randint(0, 2))
     rng.shuffle(names)
     around = rng.choice([plainly] * 6 + [inside_a_checkpoint, saving_rounded])
+    if any(name.startswith("per-sample") for name in names):  # torch.func refuses hooks
+        around = plainly
     print(names, between := rng.choice([None, None, *BETWEEN]), around)
     assert_as_uncompiled(names, between, around)

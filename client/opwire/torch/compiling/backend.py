@@ -79,6 +79,9 @@ def _join_dynamo() -> None:
     dynamo: Any = torch._dynamo
     dynamo.register_backend(backend, name=BACKEND)
     keep_functions_out_of_transforms()
+    # A draw from a generator ends a graph, but Dynamo knows only the exact class.
+    builder = dynamo.variables.builder.VariableBuilder
+    builder._type_dispatch()[type(torch.Generator(NAME))] = builder.wrap_user_defined
     # A call of opwire's own ends a graph. All public functions have one code object, a wrapper's.
     never_compiled(asarray)
     for package in ("opwire", "opwire_service", "opwire_kernels"):

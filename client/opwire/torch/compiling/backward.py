@@ -42,6 +42,11 @@ class Backward:
         saved = self._saved  # the graph keeps `pack`, which must not keep the graph
         return torch.autograd.graph.saved_tensors_hooks(pack, attrgetter("tensor"))
 
+    def numbers_among(self, others: Sequence[Any]) -> dict[Saved, int]:
+        """The saved tensors that are inputs on the CPU, with their places among `others`."""
+        places = {id(x): n for n, x in enumerate(others) if torch.is_tensor(x) and x.is_cpu}
+        return {x: places[id(x.operand)] for x in self._saved if id(x.operand) in places}
+
     def finish(
         self, inputs: list[torch.Tensor], results: list[torch.Tensor], written: Sequence[int]
     ) -> list[int]:
@@ -87,6 +92,7 @@ class Backward:
         layouts = tuple(None if x is None else x.layout for x in lowered)
         key = (layouts, len({id(x.buffer) for x in arguments}), modes())
         moved = {x: held.now(at) for x, at in self._sources.items()} if held.has_moved else {}
+        moved |= held.changed_numbers()
         program, present = (None, []) if moved else self._program(key, arguments)
         if program is None:
             gradients = self._gradients(layouts, arguments, moved)

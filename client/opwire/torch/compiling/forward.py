@@ -1,7 +1,7 @@
 """One recording of PyTorch code, and its replay as a single step of autograd's graph."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -9,27 +9,14 @@ from opwire.array_api.tensor import Tensor
 from opwire.torch.compiling.backward import Backward
 from opwire.torch.compiling.effects import without_side_effects
 from opwire.torch.compiling.operands import Operands, UnrecordableError, is_on_device
+from opwire.torch.compiling.outputs import Outputs
 from opwire.torch.compiling.regions import NO_SECOND_DERIVATIVE
 from opwire.torch.compiling.saved import Held
-from opwire.torch.device import NAME
 from opwire.torch.tensors import from_opwire, new_storage, tensor_over, to_opwire
 from opwire.transforms.compiling import record
 
 # From the weights and the other inputs to a flat sequence of outputs.
 Code: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[Any]], Sequence[Any]]
-
-
-class _Known(NamedTuple):
-    """An output that is one of the inputs, or an earlier output. Both are counted in one run."""
-
-    place: int
-
-
-class _Result(NamedTuple):
-    """An output that the program returns, which may be a view of an input or an earlier result."""
-
-    base: int | None
-    requires_grad: bool
 
 
 class Forward:
@@ -49,7 +36,10 @@ class Forward:
             with without_side_effects(inputs, others), self._backward.saving():
                 outputs = code(weights, others)
             self._written = [n for n, x in enumerate(inputs) if x._version != versions[n]]
-            results = self._sort_outputs(inputs, outputs)
+            self._outputs = Outputs(inputs, outputs)
+            results = self._outputs.take_results()
+            self._differentiable = [x.requires_grad for x in results]
+            self._numbers = self._backward.numbers_among(others)
             self._checked = self._backward.finish(inputs, results, self._written)
             return [*map(to_opwire, results), *self._backward.take_saved()]
 
@@ -71,50 +61,16 @@ class Forward:
             known += _Replay.apply(self, operands, *wanted)  # type: ignore[no-untyped-call]
         else:
             known += self._send(operands)[0]
-        return [known[x.place] if type(x) is _Known else x for x in self._outputs]
+        return self._outputs.rebuilt(known)
 
     def _send(self, operands: Operands) -> tuple[list[torch.Tensor], list[Tensor]]:
         """The results, and what the backward pass needs."""
-        values, known = self._program.send(operands.passed), operands.inputs
+        values = self._program.send(operands.passed)
         if self._written:
+            known = operands.inputs
             torch.autograd.graph.increment_version([known[place] for place in self._written])
-        start = len(known)
-        for (base, _), x in zip(self._results, values, strict=False):
-            if base is None:
-                known.append(from_opwire(x))
-            else:
-                known.append(known[base].as_strided(x.shape, x.strides, x.offset))
-        return known[start:], values[len(self._results) :]
-
-    def _sort_outputs(
-        self, inputs: list[torch.Tensor], outputs: Sequence[Any]
-    ) -> list[torch.Tensor]:
-        known = list(inputs)
-        places = {id(x): place for place, x in enumerate(known)}
-        owners = {id(to_opwire(x).buffer): place for place, x in enumerate(known)}
-        self._outputs: list[Any] = []
-        self._results: list[_Result] = []
-        for x in outputs:
-            if is_on_device(x) and id(x) not in places:
-                places[id(x)] = len(known)
-                self._results.append(_result(x, known, owners))
-                known.append(x)
-            elif not is_on_device(x) and not isinstance(x, int | float | str | torch.Size | None):
-                kind = f"tensor on {x.device}" if torch.is_tensor(x) else type(x).__name__
-                raise UnrecordableError(f"an output is a {kind}; expected tensors on {NAME}")
-            self._outputs.append(_Known(places[id(x)]) if is_on_device(x) else x)
-        return known[len(inputs) :]
-
-
-def _result(x: torch.Tensor, known: list[torch.Tensor], owners: dict[int, int]) -> _Result:
-    if x.is_conj() or x.is_neg():
-        raise UnrecordableError("an output is a lazy conjugate")
-    base = owners.setdefault(id(to_opwire(x).buffer), len(known))
-    if base == len(known):
-        return _Result(None, x.requires_grad)
-    if known[base].dtype is not x.dtype or known[base].requires_grad != x.requires_grad:
-        raise UnrecordableError("an output is a detached view, or one of another dtype")
-    return _Result(base, x.requires_grad)
+        count = len(self._differentiable)
+        return list(map(from_opwire, values[:count])), values[count:]
 
 
 class _Replay(torch.autograd.Function):
@@ -125,9 +81,9 @@ class _Replay(torch.autograd.Function):
         known = operands.inputs + results
         # PyTorch then refuses a second backward, or one after any of these has changed.
         ctx.save_for_backward(*(checked := [known[place] for place in forward._checked]))
-        ctx.held = Held(checked)
-        described = zip(results, forward._results, strict=True)
-        ctx.mark_non_differentiable(*[x for x, result in described if not result.requires_grad])
+        ctx.held = Held(checked, {x: operands.others[n] for x, n in forward._numbers.items()})
+        described = zip(results, forward._differentiable, strict=True)
+        ctx.mark_non_differentiable(*[x for x, has_gradient in described if not has_gradient])
         ctx.set_materialize_grads(False)
         return tuple(results)
 

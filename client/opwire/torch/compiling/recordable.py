@@ -24,7 +24,7 @@ _BINDINGS = ("torch", "torch._C._nn", "torch._C._fft", "torch._C._linalg", "torc
 _FUNCTIONS = (
     *(abs, bool, divmod, float, int, len, max, min, pow, round, slice),
     *(torch.sym_float, torch.sym_int, torch.sym_ite, torch.sym_max, torch.sym_min),
-    *(torch.sym_not, torch._sym_sqrt, torch.sym_sum, torch._check),
+    *(torch.sym_not, torch.sym_sqrt, torch.sym_sum, torch._check),
     *(torch._assert, torch._check_is_size, torch._check_with),
     *(torch.Size, torch.as_tensor, torch.asarray, torch.tensor, torch.numel),
     # A recording checks that these leave the modes as they were.

@@ -7,6 +7,7 @@ draws new random numbers when it recomputes, and a function hides what it saves 
 from typing import Any
 
 import torch
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint
 
 from opwire.array_api import recording
@@ -25,6 +26,8 @@ def make_eager(module: Any) -> None:
                     name = node.target.name()  # type: ignore[no-untyped-call]
                     node.target = _EAGER.get(name, node.target)
             part.recompile()
+            # Or else its first call would print the traceback of a recording that fails.
+            _LazyGraphModule.force_recompile(part)
 
 
 def checkpointed(body: Any, *args: Any, use_reentrant: bool | None = None, **options: Any) -> Any:

@@ -24,9 +24,13 @@ class Saved:
         is_result = x.grad_fn is not None and x.grad_fn._sequence_nr() == newest
         self._operand = None if is_result else weakref.ref(x)
 
+    @property
+    def operand(self) -> torch.Tensor | None:
+        return None if self._operand is None else self._operand()
+
     def source(self, held: Sequence[torch.Tensor], sharing: Sequence[int]) -> "Source":
         """`sharing` has the places, among the tensors `held`, of those with this one's memory."""
-        x, operand = self.tensor, self._operand and self._operand()
+        x, operand = self.tensor, self.operand
         place = next((n for n in sharing if held[n] is operand), sharing[0])
         start = (
             x.storage_offset() * x.itemsize - held[place].storage_offset() * held[place].itemsize
@@ -49,7 +53,9 @@ class Source(NamedTuple):
 class Held:
     """The caller's tensors that one backward pass will read, and where they lay in the forward."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], numbers: dict[Saved, torch.Tensor]) -> None:
+        """`numbers` are tensors on the CPU, whose values the programs have as constants."""
+        self._numbers = [(place, x, x.item()) for place, x in numbers.items()]
         # Weakly, since a result refers to this in turn.
         self._tensors = list(map(weakref.ref, tensors))
         self._storages = list(map(torch.Tensor.untyped_storage, tensors))
@@ -65,6 +71,9 @@ class Held:
             if (x := tensor()) is not None and (_address(x) != address or _strides(x) != strides):
                 return True
         return list(map(_start, self._storages)) != self._starts
+
+    def changed_numbers(self) -> dict[Saved, torch.Tensor]:
+        return {place: x for place, x, before in self._numbers if x.item() != before}
 
     def now(self, source: Source) -> torch.Tensor:
         """What uncompiled code would find in the place of a saved tensor."""
