@@ -64,9 +64,10 @@ def test_a_killed_clients_queued_work_is_dropped(server, remote):
     program = """
         import os, opwire
         opwire.connect(lease=1)
-        x = opwire.ones((500, 500), opwire.int64)
+        x = opwire.ones((1, 1, 2**19, 16), opwire.float32)
+        y = opwire.nn.scaled_dot_product_attention(x, x, x)
         for _ in range(1000):
-            x = x @ x
+            x = y[0, 0, 0] + 1
         opwire.Event().record()
         os._exit(0)
     """

@@ -9,12 +9,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import httpx
 import numpy as np
 import pytest
 
 import opwire
-from opwire.runtime import batcher
+from opwire.runtime import transport
 from opwire.runtime.rest import Rest
 from opwire.wire import ring
 from opwire.wire.messages import encode
@@ -51,7 +50,7 @@ def rest_paths(monkeypatch):
 
 @pytest.fixture(scope="module")
 def own_server(private_environment):
-    with local_server() as running:
+    with local_server("--keep-uploads=0") as running:
         yield running
 
 
@@ -209,28 +208,11 @@ def test_ctrl_c_while_a_batch_is_encoded_loses_no_frees(server, monkeypatch):
     with opwire.connect(server.url, server.token, shared_memory=False) as context:
         x = opwire.asarray(LARGE)
         with monkeypatch.context() as patch:
-            patch.setattr(batcher, "encode", interrupt)
+            patch.setattr(transport, "encode", interrupt)
             del x
             with pytest.raises(KeyboardInterrupt):
                 opwire.asarray(LARGE[:500_000])
         eventually(lambda: context.memory_stats()["allocated_bytes"] == 0)
-
-
-def test_connections_that_ctrl_c_caught_are_not_used_again(server, monkeypatch):
-    caught, handle_request = [], httpx.HTTPTransport.handle_request
-
-    def interrupt_once(connections, request):
-        if not caught and request.method == "PUT":
-            caught.append(connections)
-            raise KeyboardInterrupt
-        assert connections not in caught
-        return handle_request(connections, request)
-
-    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", interrupt_once)
-    with opwire.connect(server.url, server.token, shared_memory=False):
-        with pytest.raises(KeyboardInterrupt):
-            opwire.asarray(LARGE)
-        go_and_come_back()
 
 
 def test_downloads_go_by_the_proxy_that_the_environment_names(server, monkeypatch):

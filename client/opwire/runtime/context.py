@@ -59,6 +59,7 @@ class Context:
         self.transport = transport
         self.batcher = Batcher(transport)
         self.freed = self.batcher.freed
+        self.free = self.freed.append
         self.primitives = transport.info.primitives
         # Numbers for handles and streams. None is used twice, so no call waits for one.
         self.next_number = numbers.__next__

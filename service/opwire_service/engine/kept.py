@@ -127,7 +127,7 @@ class KeptUploads:
 
     def _make_room(self, size: int, context: str) -> bool:
         pool = self._pool
-        room = min(self._most_bytes, pool.limit - pool.allocated - pool.derived)
+        room = min(self._most_bytes, pool.room - pool.derived)
         if size > min(room, self._account.quota):
             return False
         while True:
@@ -135,7 +135,7 @@ class KeptUploads:
                 len(self._copies) < MAX_COPIES and self.nbytes + size <= self._account.quota
             )
             if has_own_room and pool.kept + size <= room:
-                pool.trim(pool.limit - pool.allocated - pool.derived - pool.kept - size)
+                pool.trim(pool.room - pool.derived - pool.kept - size)
                 return True
             greediest = max(pool.keepers, key=lambda keeper: keeper.nbytes)
             if has_own_room and greediest.nbytes > self.nbytes + size:
