@@ -10,6 +10,7 @@ from opwire.torch.compiling.operands import UnrecordableError, modes
 from opwire.torch.device import NAME
 
 _DEVICES = (NAME, "cpu")
+_functorch: Any = torch._C._functorch
 
 
 def _autocast_depth() -> int:
@@ -36,13 +37,15 @@ def without_side_effects(inputs: Sequence[torch.Tensor], others: Sequence[Any]) 
     before, drawn = facts(), torch.get_rng_state()
     autocast = {x: (torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in _DEVICES}
     caching, depth = torch.is_autocast_cache_enabled(), _autocast_depth()
+    transforms = _functorch.get_dynamic_layer_stack_depth()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             yield
             after = facts()
     finally:
         torch.set_rng_state(drawn)
-        # An error inside a graph's `autocast` block skips its exit.
+        # An error inside a graph's `vmap` or `autocast` block skips its exit.
+        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
         for device, (enabled, dtype) in autocast.items():
             torch.set_autocast_enabled(device, enabled)
             torch.set_autocast_dtype(device, dtype)

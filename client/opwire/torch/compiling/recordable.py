@@ -8,6 +8,7 @@ from types import BuiltinFunctionType
 from typing import Any
 
 import torch
+from torch._functorch import predispatch as _mapping
 
 from opwire.torch.compiling.regions import applied
 
@@ -33,6 +34,9 @@ _FUNCTIONS = (
     torch.amp.autocast_mode._exit_autocast,
     _C._autograd._get_data_attr,
     _C._log_api_usage_once,
+    # `vmap`, which ends in ordinary operators. The other transforms refuse hooks on saved tensors.
+    *(_mapping._vmap_increment_nesting, _mapping._vmap_decrement_nesting),
+    *(_mapping._add_batch_dim, _mapping._remove_batch_dim, _mapping.lazy_load_decompositions),
     applied,
 )
 # The methods and attributes of tensors that are not named after an operator.
