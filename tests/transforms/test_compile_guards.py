@@ -2,11 +2,12 @@
 
 import gc
 import itertools
+import os
 import random
 import sys
 import types
 import weakref
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache, partial
 
 import numpy as np
@@ -161,6 +162,40 @@ def test_modules_slots_and_computed_names(traces, monkeypatch):
 
     owners = [(module, "rate"), (slotted, "rate"), (options, "a0"), (options, "b")]
     assert_follows(function, [partial(setattr, *pair, 2) for pair in owners], traces)
+
+
+def test_names_that_the_code_does_not_spell_out(traces, monkeypatch):
+    @dataclass
+    class Settings:
+        size: int
+
+    settings = Settings(1)
+    changes = [partial(monkeypatch.setenv, "RATE", "3"), partial(setattr, settings, "size", 2)]
+    assert_follows(
+        lambda x: x * int(os.getenv("RATE", "1")) * astuple(settings)[0], changes, traces
+    )
+    compiled = opwire.compile(lambda x: x * globals()["RATE"])
+    for rate in (2, 3):
+        monkeypatch.setitem(globals(), "RATE", rate)
+        assert compiled(opwire.ones(())).item() == rate
+
+
+def test_a_list_that_is_only_written_through_may_grow():
+    caches = [opwire.zeros(())]
+
+    @opwire.compile
+    def store():
+        caches[-1][...] += 1
+
+    store()
+    caches.append(opwire.zeros(()))
+    store()
+    assert [x.item() for x in caches] == [1, 1]
+
+
+def test_a_lookup_is_refused():
+    with pytest.raises(TypeError, match="call lookup outside"):
+        opwire.compile(lambda: opwire.lookup("weights"))()
 
 
 def test_what_is_not_read_causes_no_trace(traces):

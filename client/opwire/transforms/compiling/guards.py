@@ -36,8 +36,8 @@ class Guards:
         self.lost: list[object] = []
         self._watched: list[object] = []
         self._generators: list[tuple[Callable[[], object], bytes]] = []
-        # Whether the function may take the next item of an iterator, which nothing shows.
-        self.may_advance = False
+        # Whether the function may read what no check would see, such as an iterator's next item.
+        self.is_blind = False
         # Whether it may ask for `type(n)`, which gives a number's stand-in away.
         self.tests_types = False
 
@@ -54,7 +54,7 @@ class Guards:
     def survived_tracing(self, roots: Sequence[Any]) -> bool:
         """False if the function changes what it reads, so that each call would go its own way."""
         drew = any(pickle.dumps(state()) != before for state, before in self._generators)
-        return self.hold(roots) and not drew and not self.may_advance
+        return self.hold(roots) and not drew and not self.is_blind
 
     def step(self, parent: Found, getter: Callable[[Any], Any], name: str = "") -> Found:
         found = Found(getter(parent.value), self._roots + len(self._getters), name or parent.name)

@@ -11,6 +11,7 @@ _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOADS_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
+_READS_ATTRIBUTES = ("vars", "__dict__", "asdict", "astuple", "attrgetter", "methodcaller")
 _GROWS = ("append", "extend", "add")
 
 
@@ -43,7 +44,7 @@ def names_in(code: CodeType) -> Names:
             name = step.argval
             if (table := tables.get(step.opname)) is not None:
                 table[name] = table.get(name, False) or _start(step) not in targets
-                computes |= name in ("vars", "__dict__")
+                computes |= name in _READS_ATTRIBUTES
                 computes |= name == "getattr" and not _gets_one_name(steps[place:])
             elif step.opname == "IMPORT_NAME":
                 names.imports.add(name)

@@ -6,6 +6,7 @@ the items of containers, and each attribute whose name is in any code that it ha
 
 import io
 import marshal
+import os
 import random
 import sys
 from collections import deque
@@ -151,7 +152,7 @@ class _Walk:
             if not _is_library(value.__name__):
                 self._owners.append(_Owner(found, guards.step(found, vars), set()))
         elif issubclass(kind, _GENERATORS):
-            guards.may_advance |= kind is random.SystemRandom
+            guards.is_blind |= kind is random.SystemRandom
             if kind is not random.SystemRandom:
                 guards.watch_draws(lambda: value)
         elif kind.__module__.partition(".")[0] in _OURS or hasattr(kind, "cache_info"):
@@ -245,8 +246,12 @@ class _Walk:
             # One that is set later would hide its class's, or change what `hasattr` says.
             if owner.table and (absent := read.difference(owner.table.value)):
                 guards.expect(owner.table, absent.isdisjoint)
-        guards.may_advance |= self._has_iterator and "next" in self._globals
-        if "random" in self._globals or "random" in self._attributes:
+        guards.is_blind |= self._has_iterator and "next" in self._globals
+        guards.is_blind |= not self._globals.isdisjoint(("eval", "exec", "globals"))
+        names = self._globals | self._attributes.keys()
+        if not names.isdisjoint(("environ", "getenv")):
+            guards.expect(Found(None, 0, "os.environ"), lambda _: dict(os.environ))
+        if "random" in names:
             guards.watch_draws(lambda: (random.getstate(), np.random.get_state()))
 
 
