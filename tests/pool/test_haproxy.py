@@ -27,6 +27,7 @@ from opwire.cli import main
 from opwire.wire.messages import MSGPACK
 from opwire_service.tenants import TenantsFile
 from tests.helpers import environment, eventually, http_client
+from tests.service.busy import endless_call, socket_to
 
 pytestmark = pytest.mark.skipif(not local_pool.AVAILABLE, reason="needs Linux and haproxy")
 
@@ -368,3 +369,29 @@ def test_tls_and_a_pool_with_no_node(tmp_path):
         pool.await_ready(verify=tls)
         with opwire.connect(pool.url, pool.token, transport="websocket", ca=ca):
             assert opwire.arange(2).tolist() == [0, 1]
+
+
+def test_a_listed_label_finds_its_node(pool, pair):
+    with http_client(pool) as http:
+        listed = [x["label"] for x in http.get("/v1/contexts").json()["contexts"]]
+        ids = [x.transport.info.id for x in pair]
+        labels = [whole[:6] + whole[whole.index(".") :] for whole in ids]
+        assert sum(label in listed for label in labels) == 1  # the list is one node's
+        for context, label in zip(pair, labels, strict=True):
+            assert http.delete(f"/v1/contexts/{label}").status_code == 204
+            with pytest.raises(opwire.ContextLostError, match="operator closed it"):
+                opwire.ones(1, device=context).item()
+
+
+def test_a_hang_up_reaches_the_node(pool):
+    def queued():
+        total = 0
+        for node in pool.nodes.values():
+            with http_client(node) as http:
+                total += http.get("/v1/status").json()["queued_batches"]
+        return total
+
+    with socket_to(pool) as caller:
+        caller.sendall(endless_call(pool.token))
+        eventually(queued)
+    eventually(lambda: not queued())

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 from fastapi import Request, Response
 
 from opwire.array_api.catalog import BAD_ARGUMENT
@@ -56,6 +57,8 @@ def as_refusals() -> Iterator[None]:
         raise type(error)(str(error).partition("\n")[0]) from None
     except MemoryError:
         raise OutOfMemoryError("the call needs more memory than the server has") from None
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"{error}; the page /docs describes the fields") from None
     except (*BAD_ARGUMENT, RecursionError) as error:
         raise InvalidRequestError(str(error)) from None
 

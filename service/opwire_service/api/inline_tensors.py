@@ -18,6 +18,8 @@ from opwire_service.api.spellings import InlineTensor
 NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 Float: TypeAlias = float | Literal["nan", "inf", "-inf"]
 _Bit: TypeAlias = bool | Annotated[int, msgspec.Meta(ge=0, le=1)]
+# By the kind of a dtype that is not a float.
+_EXPECTED = {"b": "true, false, 0 or 1", "c": "[real, imag]", "i": "an integer", "u": "an integer"}
 
 
 def read_tensor(tensor: InlineTensor, budget: Budget) -> Array:
@@ -27,7 +29,7 @@ def read_tensor(tensor: InlineTensor, budget: Budget) -> Array:
     if isinstance(tensor.base64, bytearray):  # a long one, which is decoded already
         return _from_bytes(tensor.base64, dtype, tensor.shape)
     if tensor.base64 is not None:
-        return _from_bytes(msgspec.convert(tensor.base64, bytes), dtype, tensor.shape)
+        return _from_bytes(_decoded(tensor.base64), dtype, tensor.shape)
     if isinstance(tensor.data, bytes):
         return _from_bytes(tensor.data, dtype, tensor.shape)
     if isinstance(tensor.data, dict):
@@ -52,6 +54,13 @@ def read_tensor(tensor: InlineTensor, budget: Budget) -> Array:
             elements = []
     last = _read_numbers(elements, dtype)
     return (np.concatenate([*pieces, last]) if pieces else last).reshape(shape)
+
+
+def _decoded(text: Any) -> bytes:
+    try:
+        return msgspec.convert(text, bytes)
+    except msgspec.ValidationError:
+        raise ValueError("`base64` is not standard base64 with padding and no line ends") from None
 
 
 def _from_bytes(raw: bytes | bytearray, dtype: dtypes.DType, shape: Shape | None) -> Array:
@@ -108,11 +117,10 @@ def _read_numbers(elements: list[Any], dtype: dtypes.DType) -> Array:
         with np.errstate(over="ignore"):
             return np.array(msgspec.convert(elements, list[Float]), np.float64).astype(dtype)
     except msgspec.ValidationError as error:
-        reason, _, where = str(error).partition(" - at `$[")
-        element = elements[int(where.partition("]")[0])]
+        element = elements[int(str(error).rpartition("`$[")[2].partition("]")[0])]
         shown = "a list" if isinstance(element, LongList) else f"{element!r:.40}"
-        hint = '. For NaN or an infinity, write "nan", "inf" or "-inf"' if element is None else ""
+        expected = _EXPECTED.get(dtype.kind, 'a number, "nan", "inf" or "-inf"')
         raise ValueError(
-            f"`data` has {'null' if element is None else shown} among its {dtype} elements: "
-            f"{reason}{hint}"
+            f"`data` has {'null' if element is None else shown} among its {dtype} elements; "
+            f"expected {expected}"
         ) from None

@@ -83,7 +83,8 @@ class _Reader:
         if first in _BRACKETS:
             return self._container(at + 1, first, depth + 1)
         if first != b'"':
-            end = _end_of(_NUMBER_OR_WORD, self._body, at)
+            if (end := _end_of(_NUMBER_OR_WORD, self._body, at)) == at:
+                raise _malformed("expected a value", at)
             return self.decode(slice(at, end)), end
         spans = list(self._string_spans(at + 1))
         end = spans[-1].stop
