@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -37,6 +38,13 @@ async def in_thread(tenancy: Tenancy, function: Callable[[], Result]) -> Result:
     tenancy.errands += 1
     try:
         return await anyio.to_thread.run_sync(function, limiter=_limiters[tenancy])
+    except Exception as error:
+        # Its frames hold tensors, and a library may keep it in a cycle until the collector runs.
+        cause: BaseException | None = error
+        while cause is not None:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
     finally:
         tenancy.errands -= 1
 
