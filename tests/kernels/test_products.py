@@ -250,7 +250,7 @@ def test_winograd_keeps_a_huge_value_in_its_windows(value, kind):
 
 
 @pytest.mark.usefixtures("by_winograd")
-def test_winograd_minds_a_huge_value_where_squares_underflow():
+def test_winograd_minds_a_huge_value_where_squares_underflow(monkeypatch):
     rng, attrs, scale = np.random.default_rng(0), geometry(1, 1), 2.0**-110
     x, weight, y = operands(
         lambda shape: rng.standard_normal(shape, float32), (1, 32, 18, 19), 32, (3, 3), attrs
@@ -260,9 +260,10 @@ def test_winograd_minds_a_huge_value_where_squares_underflow():
         (prims.conv, weight, {}),
         (prims.conv_weight_gradient, y, {"window": (3, 3)}),
     ):
-        (got,), (expected,) = (
-            run_tuned(primitive, a, other, **attrs, **more) for a in (x * scale, x)
-        )
+        (got,) = run_tuned(primitive, x * scale, other, **attrs, **more)
+        with monkeypatch.context() as directly:
+            directly.setattr(winograd, "_choose_side", lambda *_, **__: None)
+            (expected,) = run_tuned(primitive, x, other, **attrs, **more)
         np.testing.assert_allclose(got / scale, expected, 1e-5, 1e-3)
 
 

@@ -36,7 +36,7 @@ def _plan(
     if (plan := plan_phases(planned, out, grouping, phases, epilogue)) is None:
         return None
     settings: dict[str, Any] = {"has_bias": bool(biases), "epilogue": epilogue}
-    plan = plan_winograd(x, grouping(weight), out, phases[0], plan, **settings) or plan
+    plan = plan_winograd(x, grouping(weight), out, phases[0], **settings) or plan
     return staged(plan, (*inputs, out), (*planned, out))
 
 

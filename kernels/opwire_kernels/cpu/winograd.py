@@ -1,4 +1,4 @@
-"""Plans csrc/kernels/winograd.c, for the 3×3 convolutions that are large enough to gain by it."""
+"""Plans csrc/kernels/winograd*.c, for the 3×3 convolutions that are large enough to gain."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +13,10 @@ from opwire_kernels.cpu.formulas import NO_FORMULA
 from opwire_kernels.cpu.native import LANES, THREADS, Formula, ceil_div, launch
 from opwire_kernels.cpu.nests import ELEMENT_TYPES
 from opwire_kernels.cpu.sliding import Phase
-from opwire_kernels.table import Plan
+from opwire_kernels.table import Packing, Plan
 
 # As in the C.
-_WEIGHT_CHANNELS, _FLAG_BYTES, _LINE, _MOST_TILES, _SPOILT = 16, 64, 16, 96, 1
+_WEIGHT_CHANNELS, _FLAG_BYTES, _LINE, _MOST_TILES, _GRADIENT_CHANNELS = 16, 64, 16, 96, 64
 
 # Smaller convolutions stay direct, and so exact on small whole numbers.
 LEAST_CHANNELS, LEAST_PRODUCTS = 32, 2**24
@@ -29,13 +29,10 @@ _WORTHWHILE = 0.85
 _BLOCK_FLOATS, _LEAST_TILES = 128 * 1024, 30
 # Channels are summed from zero in runs, for accuracy: at least two, and at most this long, by side.
 _RUN = {2: 128, 4: 64}
-# Of the weights' gradient: the channels and tiles in a block, and the fewest blocks in a part.
-_GRADIENT_CHANNELS, _GRADIENT_TILES, _PART_BLOCKS = 64, 32, 4
-# Errors stay under 1e-4 of a result's usual size up to these ratios of energies (sums of squares):
-# of a tile to one of its windows, and of the points of a filter's gradient to one of its taps.
-_CONTRAST, _GRADIENT_CONTRAST = 20.0**2, 256.0**2
-# If no energy reaches this, the lesser ones may have underflowed, and would pass for zeros.
-_LEAST_ENERGY = 1e-20
+# Of the weights' gradient: the tiles in a block, and the fewest blocks in a part.
+_GRADIENT_TILES, _PART_BLOCKS = 32, 4
+# Errors stay within the bound of docs/nn.md up to this ratio of a tile's energy to a window's.
+_CONTRAST = 10.0**2
 
 
 def _tiles(y: Layout, side: int) -> int:
@@ -104,32 +101,16 @@ def _whole_lines(nbytes: int) -> int:
     return ceil_div(nbytes, 4 * _LINE) * 4 * _LINE
 
 
-def _lay_out_scratch(fields: dict[str, Any], energies: Layout, tasks: int) -> int:
-    """The bytes of the flags, the energies and each thread's own part."""
-    shared, own = _FLAG_BYTES + _whole_lines(energies.nbytes), int(fields["thread_scratch"])
+def _lay_out_scratch(fields: dict[str, Any], marks: int, tasks: int) -> int:
+    """The bytes of the flag, the marks and each thread's own part."""
+    shared, own = _FLAG_BYTES + _whole_lines(marks), int(fields["thread_scratch"])
     fields["shared_scratch"] = shared // 4
     return shared + 4 * own * (THREADS if tasks > 1 else 1)
 
 
-def _usual(energies: Array) -> Array:
-    """Along the last axis, the median of those that are not zero."""
-    middle = energies.shape[-1] - 1 - (energies > 0).sum(-1, keepdims=True) // 2
-    return np.take_along_axis(np.sort(energies), middle, -1)
-
-
-def _tiles_are_alike(energies: Array) -> bool:
-    """A window of zeros has no size to judge its error by, so its sample's usual tile stands in."""
-    if energies.max() / _CONTRAST <= energies.min():
-        return True
-    return bool((energies / _CONTRAST <= _usual(energies)).all())
-
-
-def _little_cancels(energies: Array) -> bool:
-    """A filter with next to nothing in one of its taps is judged by the usual filter."""
-    taps, points = energies[:, :9].min(1).ravel(), energies[:, 9].ravel() / _GRADIENT_CONTRAST
-    if not _LEAST_ENERGY / _GRADIENT_CONTRAST < points.max() < np.inf:
-        return False
-    return bool((points <= taps).all() or (points <= np.maximum(taps, _usual(taps))).all())
+def _transformed_bytes(weight: Layout, side: int) -> int:
+    _, filters, channels, *_ = weight.shape
+    return _whole_lines(4 * ceil_div(filters, PANEL) * channels * ((side + 2) ** 2 * PANEL + 1))
 
 
 def _weight_transform(weight: Layout, side: int, *, flipped: bool) -> Callable[..., None]:
@@ -151,21 +132,11 @@ def _weight_transform(weight: Layout, side: int, *, flipped: bool) -> Callable[.
 
 
 def plan_winograd(
-    x: Layout,
-    weight: Layout,
-    out: Layout,
-    phase: Phase,
-    direct: Plan,
-    *,
-    has_bias: bool,
-    epilogue: Formula,
+    x: Layout, weight: Layout, out: Layout, phase: Phase, *, has_bias: bool, epilogue: Formula
 ) -> Plan | None:
-    """`weight` is `by_group`, and the bias is contiguous float32.
-
-    `direct` runs instead if a value is not finite, or so large that it costs others their digits.
-    """
+    """`weight` is `by_group`, and the bias is contiguous float32."""
     side = _choose_side(x, out, phase, gradient=False)
-    if side is None or weight.shape[0] > 1 or 1 not in out.strides[1::2] or not direct.packing:
+    if side is None or weight.shape[0] > 1 or 1 not in out.strides[1::2]:
         return None
     channels, panels, points = x.shape[1], ceil_div(out.shape[1], PANEL), (side + 2) ** 2
     tiles, room = _tiles(out, side), _BLOCK_FLOATS // (points * (channels + PANEL))
@@ -178,44 +149,46 @@ def plan_winograd(
     fields = _fields(x, out, phase, side, tile_block, channels)
     fields.update(panel_block=panel_block, has_bias=has_bias, epilogue=epilogue)
     tasks = cuts * ceil_div(tiles, tile_block)
-    energies = dense(dtypes.float32, (out.shape[0], tiles // out.shape[0]))
-    held = _lay_out_scratch(fields, energies, tasks)
-    convolve = launch("winograd", tasks, out.size * channels, **fields)
-    transform = _weight_transform(weight, side, flipped=phase[0].gap < 0)
-    nbytes, spare = _whole_lines(4 * panels * channels * (points * PANEL + 1)), direct.packing
+    held = _lay_out_scratch(fields, tiles, tasks)
+    convolve, redo = (
+        launch(kernel, tasks, out.size * channels, **fields)
+        for kernel in ("winograd", "winograd_redo")
+    )
+    flipped = phase[0].gap < 0
+    to_points, to_taps = (_weight_transform(weight, each, flipped=flipped) for each in (side, 1))
+    nbytes = _transformed_bytes(weight, side)
 
-    def succeeds(*arrays: Any, scratch: Array, operands: Operands = ()) -> bool:
-        flags = scratch[:4].view(np.int32)
-        flags[0] = 0
-        convolve(*arrays, scratch, operands)
-        measured = array_over(scratch[_FLAG_BYTES:], energies)
-        if flags[0] & _SPOILT or measured.max() < _LEAST_ENERGY:
-            return False
-        return not flags[0] or _tiles_are_alike(measured)
-
-    def run(x: Array, weight: Array, *bias: Array, out: Array, **rest: Any) -> None:
-        transformed = rest["scratch"][held:]
-        transform(weight, transformed)
-        if not succeeds(x, transformed, bias or x, out, **rest):
-            direct.run(x, weight, *bias, out=out, **rest)
+    def run(
+        x: Array, weight: Array, *bias: Array, out: Array, scratch: Array, operands: Operands = ()
+    ) -> None:
+        transformed, scratch[0] = scratch[held:], 0
+        to_points(weight, transformed)
+        convolve(x, transformed, bias or x, out, scratch, operands)
+        if scratch[0]:
+            to_taps(weight, transformed)
+            redo(x, transformed, bias or x, out, scratch, operands)
 
     def pack(weight: Array, *, out: Array) -> None:
-        transform(weight, out)
-        spare.pack(weight, out=out[nbytes:])
+        to_points(weight, out)
+        to_taps(weight, out[nbytes:])
 
-    def run_packed(x: Array, packed: Array, *bias: Array, out: Array, **rest: Any) -> None:
-        if not succeeds(x, packed, bias or x, out, **rest):
-            spare.run(x, packed[nbytes:], *bias, out=out, **rest)
+    def run_packed(
+        x: Array, packed: Array, *bias: Array, out: Array, scratch: Array, operands: Operands = ()
+    ) -> None:
+        scratch[0] = 0
+        convolve(x, packed, bias or x, out, scratch, operands)
+        if scratch[0]:
+            redo(x, packed[nbytes:], bias or x, out, scratch, operands)
 
-    form = ("winograd", side, phase[0].gap, spare.form)
-    packing = spare._replace(form=form, nbytes=nbytes + spare.nbytes, pack=pack, run=run_packed)
-    return direct._replace(run=run, scratch=max(direct.scratch, held + nbytes), packing=packing)
+    form = ("winograd", side, flipped, weight.shape, weight.strides)
+    packing = Packing(1, form, nbytes + _transformed_bytes(weight, 1), pack, run_packed)
+    return Plan(run, held + nbytes, packing=packing)
 
 
 def plan_winograd_gradient(
     x: Layout, y: Layout, out: Layout, phase: Phase, direct: Plan
 ) -> Plan | None:
-    """`direct` runs instead if a result is not finite, or is what is left of far larger terms."""
+    """`direct` runs instead if a result is not finite."""
     side = _choose_side(x, y, phase, gradient=True)
     if side is None or out.shape[1] != x.shape[1]:
         return None
@@ -229,18 +202,18 @@ def plan_winograd_gradient(
     tile_block = ceil_div(part, ceil_div(part, _GRADIENT_TILES))
     fields = _fields(x, y, phase, side, tile_block, channel_block)
     fields["part"] = part
-    fields["thread_scratch"] += (side + 2) ** 2 * (channel_block * PANEL + _LINE)
+    fields["thread_scratch"] += ((side + 2) ** 2 + 9) * (channel_block * PANEL + _LINE)
     partials = dense(dtypes.float32, (ceil_div(tiles, part), *out.shape))
     tasks = cuts * partials.shape[0]
-    energies = dense(dtypes.float32, (partials.shape[0], blocks, 10, y.shape[1]))
-    held = _lay_out_scratch(fields, energies, tasks)
+    held = _lay_out_scratch(fields, 0, tasks)
     multiply = launch("winograd_weight_gradient", tasks, y.size * x.shape[1], **fields)
     in_place = tasks == cuts and out.contiguous and out.dtype is dtypes.float32
 
     def run(x: Array, y: Array, *, out: Array, scratch: Array) -> None:
         parts = out if in_place else array_over(scratch[held:], partials)
+        scratch[0] = 0
         multiply(x, y, x, parts, scratch)
-        if not _little_cancels(array_over(scratch[_FLAG_BYTES:], energies).sum(0)):
+        if scratch[0]:
             direct.run(x, y, out=out, scratch=scratch)
         elif not in_place:
             store(out, parts.sum(0))
