@@ -4,6 +4,7 @@
  * positions. */
 #pragma once
 #include "nest.h"
+#include "polling.h"
 
 PLAN(along_plan, const void *x; void *out; int64_t chunk, length, x_step, out_step; nest lanes;);
 

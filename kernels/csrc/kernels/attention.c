@@ -110,6 +110,7 @@ KERNEL(attention, attention_plan) {
     read_queries(p, sample, group, first_row, &rows, queries, many ? 1 : depth, many ? pitch : 1);
 
     for (int64_t start = rows.any_first; start < rows.any_end; start += KEYS) {
+        if (pool_cancelled()) return;
         const int64_t count = least(KEYS, rows.any_end - start);
         int64_t at = sample * s[KEY] + group * s[KEY + 1] + start * s[KEY + 2];
         matrix keys = read_rows(p->key, p->format, at, s + KEY, count, p->depth, many, staged);

@@ -1,5 +1,6 @@
 /* What attention and its gradient share: blocks of rows and of keys, and their products. */
 #pragma once
+#include "polling.h"
 #include "vector_math.h"
 
 PLAN(attention_plan, const void *query, *key, *value; const int64_t *first, *end;

@@ -87,6 +87,7 @@ KERNEL(attention_backward, gradient_plan) {
         turn(turned_queries, queries, rows.count, p->depth);
         turn(turned_ts, ts, rows.count, p->width);
         for (int64_t start = rows.any_first; start < rows.any_end; start += KEYS) {
+            if (pool_cancelled()) return;
             const int64_t count = least(KEYS, rows.any_end - start);
             int64_t at = sample * s[KEY] + group * s[KEY + 1] + start * s[KEY + 2];
             const matrix keys = read_rows(p->key, p->format, at, s + KEY, count, p->depth, 1, staged_keys);

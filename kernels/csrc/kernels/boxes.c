@@ -2,6 +2,7 @@
  *
  * A box is `numbers` floats: 4 corners, or 5 for a rotated one. All arrays are contiguous.
  * No address and no loop bound depends on a coordinate. */
+#include "polling.h"
 #include "vector.h"
 
 /* The fields of a prepared box. A table holds each field in a row of its own. */
@@ -155,6 +156,7 @@ INLINE void suppress_list(const nms_plan *p, int64_t list, float *table, const i
     const float threshold = p->thresholds[list];
     int64_t kept = 0;
     for (int64_t rank = 0; rank < p->candidates[list] && kept < p->limit; rank++) {
+        if (cancelled_before(kept)) return;
         int32_t index = p->keys[list * p->count + rank] & INT32_MAX;
         float given[5], box[FIELDS] = {0};
         memcpy(given, p->boxes + (list * p->count + index) * p->numbers, sizeof(float) * (4 + rotated));

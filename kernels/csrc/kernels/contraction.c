@@ -10,6 +10,7 @@
  * `rows` steps through `a`, and `out_rows` through `out` and the bias, which is of words.
  * An epilogue needs a float32 result whose columns or rows are adjacent. */
 #include "formula.h"
+#include "polling.h"
 #include "tile.h"
 
 enum { A, B, OUT, BIAS };
@@ -197,6 +198,7 @@ KERNEL(contract, contraction_plan) {
             const float *packed = (const float *)p->b + packed_at(p, panel_number++, part * p->part);
             const float *next_stretch = (const float *)p->b + item.at[B] + panel.at[B] + PANEL * depth;
             for (span run = first_run; run.length; next_span(p->terms, &run, p->piece)) {
+                if (cancelled_before(rows * depth)) return;
                 const int64_t b_at = item.at[B] + panel.at[B] + run.at[B];
                 t.scalars = p->a + item.at[A] + panel.at[A] + run.at[A];
                 t.row_at = row_at, t.terms = run.length * p->inner;

@@ -7,6 +7,7 @@
  * checked as a double before it becomes an address. */
 #include "channels.h"
 #include "deformable.h"
+#include "polling.h"
 #include "tile.h"
 
 PLAN(channels_last_plan, const float *x; float *out; int64_t channels, height, width, rows, chunk;);
@@ -119,7 +120,7 @@ KERNEL(deform_conv, deform_plan) {
     }
     for (int64_t f = 0; f < p->filters; f++)
         fill_floats(out + f * positions, p->has_bias ? p->bias[group * p->filters + f] : 0, count);
-    for (int64_t done = 0, channels; done < depth; done += channels) {
+    for (int64_t done = 0, channels; done < depth && !pool_cancelled(); done += channels) {
         int64_t c = group * depth + done, run = c / run_channels;
         channels = least(least(p->staged_channels, depth - done), (run + 1) * run_channels - c);
         if (!done || c % run_channels == 0)

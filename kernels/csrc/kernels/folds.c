@@ -8,7 +8,7 @@
 
 /* Runs `statement` for each `term`, element i of lane k. The loop over k is in vectors if it can be. */
 #define FOR_TERMS(type, count, lane, statement)            \
-    for (int64_t i = 0; i < length; i++)                   \
+    FOR_POLLED(i, 0, length)                               \
         for (int64_t k = 0; k < count; k++) {              \
             const type term = x[i * x_step + k * (lane)];  \
             statement;                                     \

@@ -1,6 +1,7 @@
 /* Gather and scatter, in two steps. Each index tensor is first read once, checked and added into
  * a table of offsets; only then are elements moved, so a bad index stops a call before any write. */
 #include "nest.h"
+#include "polling.h"
 
 /* The nest's operands are the index and the offsets. `wraps` lets an index count from the end, and
  * `adds` adds to the offsets in place of setting them. A bad index sets `*failed`. */
@@ -34,7 +35,8 @@ PLAN(move_plan, const int64_t *offsets; void *table, *picked; int64_t chunk; nes
     KERNEL(name, move_plan) {                                                    \
         const int64_t *steps = p->loops.strides[0];                              \
         const int64_t by_offset = steps[0], by_cell = steps[1], by_value = steps[2]; \
-        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, INT64_MAX) {          \
+        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, POLL_PERIOD) {        \
+            if (cancelled_among(s.left, s.length)) return;                       \
             const int64_t *offsets = p->offsets + s.at[0];                       \
             type *cells = (type *)p->table + s.at[1];                            \
             type *values = (type *)p->picked + s.at[2];                          \

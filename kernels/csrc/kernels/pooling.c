@@ -30,6 +30,7 @@ INLINE void pool(const pool_plan *p, int64_t task, int thread, floats (*combine)
         }
         for (int64_t k = 0; k < count; k++)
             FOR_VECTORS(i, n, w.outputs, {
+                if (cancelled_before(w.taps)) return;
                 const real *line = lines + k * p->line + i * step;
                 floats result = load_every(line, step, n);
                 for (int64_t tap = 1; tap < w.taps; tap++)

@@ -1,5 +1,6 @@
 /* What the pooling kernels share: a window's real taps, and loops over several vectors at once. */
 #pragma once
+#include "polling.h"
 #include "vector.h"
 #include "window.h"
 
@@ -24,6 +25,8 @@ INLINE taps real_taps(window_axis axis, int64_t o) {
         for (int64_t j_ = 0; j_ < h.count; j_++)                                    \
             for (int64_t k_ = 0, at = d.start + i_ * d.step + h.start + j_ * h.step + w.start; \
                  k_ < w.count; k_++, at += w.step)
+
+INLINE int64_t count_of(taps d, taps h, taps w) { return d.count * h.count * w.count; }
 
 /* Loops over taps are short, so each turn works on a gang of vectors. */
 #define GANG 4

@@ -48,6 +48,7 @@ INLINE int note_winners(const max_pool_scatter_plan *p, int64_t plane, real *pla
         for (int64_t oh = 0; oh < p->height.outputs; oh++, places += width) {
             const taps d = real_taps(p->depth, od), h = real_taps(p->height, oh);
             for (int64_t i = 0; i < width; i += LANES) {
+                if (cancelled_before(d.count * h.count * count)) return 1;
                 const int64_t n = least(LANES, width - i);
                 floats probe = {0};
                 store_first(places + i, (floats)winners(p, start, d, h, i, n, count, step, careful, &probe), n);
@@ -82,6 +83,7 @@ KERNEL(max_pool_scatter, max_pool_scatter_plan) {
         real *out = p->out + plane * inputs;
         const real *y = p->y + plane * windows;
         note_plane(p, plane, places);
+        if (pool_cancelled()) return; /* some places may not have been noted */
         fill_floats(out, 0, inputs);
         for (int64_t first = 0, ahead = inputs; first < windows; first += LINE) {
             /* The additions leave the memory idle, so the next plane is fetched meanwhile. */

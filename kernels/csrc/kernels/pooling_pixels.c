@@ -13,10 +13,12 @@ INLINE void pool(const pixel_pool_plan *p, int64_t task, floats (*combine)(float
         const real *x = p->x + row / heights / depths * p->sample_stride;
         const taps d = real_taps(p->depth, od), h = real_taps(p->height, oh);
         for (int64_t ow = 0; ow < widths; ow++) {
+            const taps w = real_taps(p->width, ow);
+            if (cancelled_before(count_of(d, h, w))) return;
             const real scale =
                 combine == plus ? p->scales[od] * p->scales[depths + oh] * p->scales[depths + heights + ow] : 1;
-            combine_taps(p->out + (row * widths + ow) * p->channels, x, p->channels, d, h,
-                         real_taps(p->width, ow), combine, identity, scale);
+            combine_taps(p->out + (row * widths + ow) * p->channels, x, p->channels, d, h, w, combine,
+                         identity, scale);
         }
     }
 }
@@ -68,6 +70,7 @@ KERNEL(max_pool_scatter_pixels, pixel_scatter_plan) {
         for (int64_t ow = 0; ow < p->width.outputs; ow++, y += channels) {
             const taps w = real_taps(p->width, ow);
             if (d.count <= 0 || h.count <= 0 || w.count <= 0) continue;
+            if (cancelled_before(count_of(d, h, w))) return;
             for (; cleared <= reach + w.start + (w.count - 1) * w.step; cleared += channels)
                 fill_floats(out + cleared, 0, count);
             FOR_GANGS(c, n, vectors, count, add_at_winners(out + c, x + c, y + c, d, h, w, n, vectors));

@@ -37,6 +37,7 @@ KERNEL(pool_winners, winners_plan) {
         const int64_t start = plane / p->channels * p->sample_stride + plane % p->channels * p->channel_stride;
         for (int64_t ow = 0, at = row * width.outputs; ow < width.outputs; ow++, at++) {
             const taps w = window_of(width, ow);
+            if (cancelled_before(count_of(d, h, w))) return;
             const int found = d.count > 0 && h.count > 0 && w.count > 0;
             const int64_t place = found ? winner(x, d, h, w) : 0;
             if (itemsize == 4) ((uint32_t *)p->out)[at] = found ? ((const uint32_t *)p->values)[start + place] : 0;

@@ -38,7 +38,7 @@ static void run_share(const void *job, int64_t task, int thread) {
     int64_t first = task * panels / p->shares, end = (task + 1) * panels / p->shares;
     /* A small batch waits on the weights, so it starts with those that it has just used. */
     int turned = p->batch <= 3 && s->step % 2 == 0;
-    for (int64_t at = first; at < end; at++) {
+    for (int64_t at = first; at < end && !pool_cancelled(); at++) {
         int64_t unit = (turned ? first + end - 1 - at : at) * PANEL;
         s->run(p, s, unit, least(PANEL, p->hidden - unit));
     }
@@ -168,7 +168,7 @@ KERNEL(recur, recur_plan) {
     for (int64_t k = 0; k < p->states; k++)
         copy_every(p->history + k * MEMORY + p->reverse * p->steps * state, p->initial + k * state, 1, state);
     if (!p->is_packed) run_phase(p, pack, -1);
-    for (int64_t step = 0; step < p->steps; step++) {
+    for (int64_t step = 0; step < p->steps && !pool_cancelled(); step++) {
         run_phase(p, advance, step);
         if (p->cell == GRU) run_phase(p, finish_gru, step);
     }
@@ -240,7 +240,7 @@ static void retreat_through_reset(const recur_plan *p, const phase *s, int64_t u
 KERNEL(recur_cotangent, recur_plan) {
     fill_floats(p->carried, 0, p->states * p->batch * p->hidden);
     if (!p->is_packed) run_phase(p, pack, p->steps);
-    for (int64_t step = p->steps - 1; step >= 0; step--) {
+    for (int64_t step = p->steps - 1; step >= 0 && !pool_cancelled(); step--) {
         run_phase(p, retreat, step);
         if (p->cell == GRU) run_phase(p, retreat_through_reset, step);
     }

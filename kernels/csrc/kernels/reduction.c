@@ -8,6 +8,7 @@
  * are then worked out `ahead` or more at a time. Array number `out` is the output, which is
  * int64_t for a sum that `counts` booleans. */
 #include "formula.h"
+#include "polling.h"
 
 enum { X, OUT };
 
@@ -68,6 +69,7 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
         for (int64_t i = 0; i < (columns ? kept.length : 1); i++) totals[i] = (total){identity};
         int64_t rows = 0;
         FOR_SPANS(s, &p->reduced, part * p->part, p->part, columns ? 1 : BLOCK) {
+            if (cancelled_among(s.left, s.length)) return;
             if (columns) {
                 const real *from = elements(p, &p->kept, &kept, &p->reduced, &s, &input);
                 FOR_VECTORS(i, n, kept.length, {

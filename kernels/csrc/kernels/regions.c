@@ -8,6 +8,7 @@
  * Those three arrays are the caller's own and the regions listed are finite. Whatever their size,
  * taps lie inside the image, and their number is bounded by its size. */
 #include "channels.h"
+#include "polling.h"
 
 PLAN(region_plan, const float *source, *regions; const int64_t *order, *starts; float *out;
      char *scratch; int64_t channels, height, width, pixels, rows, columns, samples;
@@ -135,6 +136,7 @@ INLINE void run_block(const region_plan *p, int64_t block, int thread, const int
     if (spreads) memset(image, 0, sizeof(floats) * p->pixels);
     else if (p->starts[n] < p->starts[n + 1]) stage_band(p, n, p->source + planes, channels, image);
     for (int64_t k = p->starts[n]; k < p->starts[n + 1]; k++) {
+        if (pool_cancelled()) return;
         const float *region = p->regions + 5 * p->order[k];
         int64_t pooled = (p->order[k] * p->channels + channel) * bin_count;
         /* Regions are visited out of order, so the CPU cannot foresee these lines. */

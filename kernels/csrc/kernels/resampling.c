@@ -4,6 +4,7 @@
  * from starts[first + o] up to starts[first + o + 1]: `weights` times the inputs at `sources`.
  * A task is `chunk` planes, taken `group` at a time so that the steps between passes stay in
  * the cache. Those use two halves of the thread's scratch in turn, each of `half` reals. */
+#include "polling.h"
 #include "vector.h"
 
 PLAN(separable_plan, const real *x; real *out, *scratch;
@@ -25,6 +26,7 @@ INLINE void mix_elements(const separable_plan *p, pass a, const real *x, real *o
     const int64_t *starts = p->starts + a.first, *sources = p->sources;
     const real *weights = p->weights;
     for (int64_t o = 0; o < a.outputs; o++) {
+        if (cancelled_before(starts[o + 1] - starts[o])) return;
         real sums[ROWS];
         UNROLL for (int r = 0; r < rows; r++) sums[r] = empty_sum(starts + o);
         for (int64_t k = starts[o]; k < starts[o + 1]; k++)
@@ -38,6 +40,7 @@ INLINE void mix_lines(const separable_plan *p, pass a, const real *x, real *out)
     const real *weights = p->weights;
     for (int64_t o = 0; o < a.outputs; o++) {
         const int64_t begin = starts[o], end = starts[o + 1];
+        if (cancelled_before(end - begin)) return;
         const floats empty = splat(empty_sum(starts + o));
         FOR_VECTORS(i, n, a.inner, {
             floats sum = empty;

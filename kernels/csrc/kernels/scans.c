@@ -6,7 +6,7 @@
     {                                                                              \
         total held[WIDE];                                                          \
         for (int64_t k = 0; k < count; k++) held[k] = out[k * out_lane] = x[k * x_lane]; \
-        for (int64_t i = 1; i < length; i++)                                       \
+        FOR_POLLED(i, 1, length)                                                   \
             for (int64_t k = 0; k < count; k++) {                                  \
                 const total term = x[i * x_step + k * x_lane];                     \
                 out[i * out_step + k * out_lane] = (next);                 \

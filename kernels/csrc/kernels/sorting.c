@@ -18,7 +18,7 @@ PLAN(selection_plan, const void *x; void *out; int64_t chunk, length, x_step, ou
             const type *x = (const type *)p->x + s.at[0];                               \
             type kept[MOST_KEPT], worst = 0;                                            \
             int64_t places[MOST_KEPT];                                                  \
-            for (int64_t i = 0; i < length; i++) {                                      \
+            FOR_POLLED(i, 0, length) {                                                  \
                 const type term = x[i * x_step];                                        \
                 if (__builtin_expect(!beats(term, worst) && i > last, 1)) continue;     \
                 int64_t k = least(i, last);                                             \

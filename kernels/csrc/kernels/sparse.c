@@ -2,6 +2,7 @@
  *
  * Pointers and indices are read once and bounded there, so whatever they hold, nothing outside the
  * operands is touched. Reporting bad ones is left to the caller. A task is `chunk` rows. */
+#include "polling.h"
 #include "vector.h"
 
 PLAN(csr_plan, const float *values; const int32_t *indices, *pointers; const float *b; float *out;
@@ -13,6 +14,7 @@ PLAN(csr_plan, const float *values; const int32_t *indices, *pointers; const flo
 /* Sums `vectors` vectors of one row in registers. Each has `count` lanes. */
 INLINE void sum_strip(const csr_plan *p, int64_t first, int64_t last, const float *b, float *out,
                       const int vectors, int64_t count) {
+    if (cancelled_before(last - first)) return;
     floats sums[8] = {0};
     for (int64_t entry = first; entry < last; entry++) {
         uint32_t index = ((const volatile int32_t *)p->indices)[entry];

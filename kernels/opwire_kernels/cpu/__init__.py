@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from opwire_kernels.cpu import borrowed, complex_parts, pieces
+from opwire_kernels.cpu import borrowed, complex_parts, pieces, stacks
 from opwire_kernels.table import offer_the_rest
 
 for _module in pkgutil.iter_modules(__path__):
@@ -12,3 +12,4 @@ for _module in pkgutil.iter_modules(__path__):
 offer_the_rest(complex_parts.PLANNERS)
 offer_the_rest(borrowed.PLANNERS)
 offer_the_rest(pieces.PLANNERS)
+offer_the_rest(stacks.PLANNERS)

@@ -11,8 +11,9 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout, Shape, strided
 from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.helpers import WORKERS, for_each
 from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch
-from opwire_kernels.cpu.pieces import LEAST_CUT, PIECE, WORKERS, for_each
+from opwire_kernels.cpu.pieces import LEAST_CUT, PIECE
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import REFERENCE, Plan, tuned
 

@@ -12,6 +12,14 @@ from opwire_kernels.cpu.openblas import cblas_address
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan
 
+# A call of BLAS cannot be stopped, so it gets about this cost at most. Its own loops take a few
+# hundred terms at a time, so nothing is lost while it has this many.
+LONGEST_CALL, _LEAST_TERMS = 2**28, 512
+
+
+def _term_cost(rows: int, columns: int) -> int:
+    return rows * columns // TERMS_PER_ELEMENT + rows + columns
+
 
 def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
     if math.prod(b.shape[:-2]) == 1:  # one tall product is faster than many short ones
@@ -33,6 +41,9 @@ def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
     tile = [rows, columns]
     if tasks < 4 * THREADS:
         tile[columns > rows] = ceil_div(max(tile), 16 * cuts) * 16
+    while _term_cost(*tile) * min(depth, _LEAST_TERMS) > LONGEST_CALL:
+        tile[tile[1] > tile[0]] = ceil_div(max(tile), 32) * 16
+    calls = ceil_div(_term_cost(*tile) * depth, LONGEST_CALL)
     run = launch(
         f"blas_{out.dtype}",
         tasks * ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]),
@@ -44,6 +55,7 @@ def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
         depth=depth,
         tile_rows=tile[0],
         tile_columns=tile[1],
+        tile_depth=ceil_div(depth, calls),
         chunk=chunk,
         a_transposed=a_form[0],
         a_leading=a_form[1],

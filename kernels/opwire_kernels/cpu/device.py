@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout
-from opwire_kernels.cpu import fusions, terms
+from opwire_kernels.cancellation import Flag
+from opwire_kernels.cpu import fusions, helpers, native, terms
 from opwire_kernels.cpu.native import INSTRUCTION_SET, THREADS
 from opwire_kernels.devices import Device
 from opwire_kernels.fusion import Fusion
@@ -30,3 +31,7 @@ class Cpu(Device):
 
     def plan_fusion(self, fusion: Fusion) -> Plan | None:
         return fusions.plan_fusion(fusion)
+
+    def abandon(self, flag: Flag) -> None:
+        native.abandon(flag)
+        helpers.abandon(flag)

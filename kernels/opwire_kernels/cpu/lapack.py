@@ -19,10 +19,11 @@ from opwire.prims.core import Primitive
 from opwire.prims.dtypes import DType, real_part
 from opwire.prims.layout import Layout, Shape
 from opwire_kernels.arrays import Array, store
+from opwire_kernels.cpu.helpers import for_each
 from opwire_kernels.cpu.native import THREADS
 from opwire_kernels.cpu.openblas import OPENBLAS, PREFIXES
-from opwire_kernels.cpu.pieces import for_each
 from opwire_kernels.reference.linalg import checked_rtol, finite_values
+from opwire_kernels.reference.stoppable import matrix_product
 from opwire_kernels.table import REFERENCE, Plan, tuned
 
 # Of a matrix's shorter side. Under the first, NumPy's loop over a stack is quicker. From the second
@@ -70,8 +71,8 @@ def _refined(x1: Array, x2: Array, wide: DType) -> Array | None:
     if rounds[0] < 0:  # it gave up, and left the factors in double precision in `a`
         return solution
     # LAPACK measures the residual against the largest row, and lets a NaN pass.
-    residual = abs(a @ solution - b)
-    sizes = np.abs(a, out=a).real @ abs(solution)
+    residual = abs(matrix_product(a, solution) - b)
+    sizes = matrix_product(np.abs(a, out=a).real, abs(solution))
     return solution if (residual < _MOST_RESIDUAL * sizes).all() else None
 
 
@@ -142,7 +143,7 @@ def _svd(x: Array, *, dtype: DType, mode: prims.SvdMode) -> list[Array]:
 def _pinv(x: Array, rtol: Array, *, dtype: DType) -> list[Array]:
     u, values, vh = _svd(x, dtype=_doubled(dtype), mode="reduced")
     rank = np.count_nonzero(values > checked_rtol(rtol) * values[0])
-    return [((u[:, :rank] / values[:rank]) @ vh[:rank]).conj().T]
+    return [matrix_product(u[:, :rank] / values[:rank], vh[:rank]).conj().T]
 
 
 def _plan(

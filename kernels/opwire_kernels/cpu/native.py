@@ -29,6 +29,7 @@ THREADS = usable_cpus()
 _module = importlib.import_module(f"opwire_kernels.cpu._{INSTRUCTION_SET}")
 _module.set_threads(THREADS)
 ufunc_loop = _module.ufunc_loop
+abandon = _module.abandon
 LANES: int = _module.lanes
 KERNELS: dict[str, str] = _module.plan_fields()
 TERMS: dict[str, int] = _module.term_addresses()
@@ -45,6 +46,8 @@ _FIELD_TYPES: dict[str, Any] = {
 
 # Roughly how many elements one core gets through in the time that it takes to hand over a task.
 GRAIN = 16384
+# And in a tenth of a second or less. A task that may be longer has to poll for cancellation.
+LONGEST_TASK = 2**25
 
 
 class Formula(NamedTuple):
@@ -65,7 +68,7 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 def share(items: int, cost: int = 1, multiple: int = 1) -> tuple[int, int]:
     """How many of `items`, each as costly as `cost` elements, make a task; and how many tasks."""
-    tasks = max(1, min(items * cost // (2 * GRAIN), 8 * THREADS))
+    tasks = max(1, min(items * cost // (2 * GRAIN), 8 * THREADS), items * cost // LONGEST_TASK)
     chunk = ceil_div(ceil_div(items, tasks), multiple) * multiple
     return chunk, ceil_div(items, chunk)
 

@@ -4,19 +4,16 @@ NumPy releases the GIL while it computes. The cut depends on the layouts alone, 
 an axis that a kernel works along, so the threads do not change a result.
 """
 
-from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from contextvars import copy_context
+from collections.abc import Collection
 from functools import partial
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any
 
 from opwire import prims
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout, strided
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import THREADS
+from opwire_kernels.cpu.helpers import WORKERS, for_each
 from opwire_kernels.cpu.nests import memory_order
 from opwire_kernels.table import REFERENCE, Plan, Planner
 
@@ -24,8 +21,6 @@ from opwire_kernels.table import REFERENCE, Plan, Planner
 PIECE = 2**16
 # Less than this is done before another thread has woken.
 LEAST_CUT = 4 * PIECE
-# More would only queue for the GIL.
-WORKERS = min(THREADS, 8)
 # A cut leaves runs of at least this many elements, so that NumPy's inner loops stay long.
 _LEAST_RUN = 512
 
@@ -48,30 +43,6 @@ _QUICK = frozenset(
         prims.argmin,
     }
 )
-
-_helpers = ThreadPoolExecutor(max(WORKERS - 1, 1), "opwire-pieces")
-
-Item = TypeVar("Item")
-
-
-def for_each(items: Iterator[Item], function: Callable[[Item], object]) -> None:
-    """Call `function` on several threads. `items` is a built-in iterator, which they can share."""
-
-    def work() -> None:
-        for item in items:
-            function(item)
-
-    helping: list[Future[None]] = []
-    try:
-        with suppress(RuntimeError):  # there are no threads to be had once Python is exiting
-            for _ in range(WORKERS - 1):
-                helping.append(_helpers.submit(copy_context().run, work))  # with NumPy's errstate
-        work()
-    finally:
-        started = [future for future in helping if not future.cancel()]
-        wait(started)
-    for future in started:
-        future.result()
 
 
 def _steps(whole: Layout, uncut: Collection[int]) -> dict[int, int]:

@@ -8,6 +8,7 @@ from opwire import prims
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array
 from opwire_kernels.blas_layouts import INT_LIMIT, blas_form
+from opwire_kernels.cpu.blas import LONGEST_CALL
 from opwire_kernels.cpu.contraction import TERMS_PER_ELEMENT
 from opwire_kernels.cpu.matrices import leading_axes
 from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch, share
@@ -15,6 +16,9 @@ from opwire_kernels.cpu.nests import nest
 from opwire_kernels.cpu.openblas import PREFIXES, cblas_address
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned
+
+# Each strip of columns reads the whole triangle again.
+_LEAST_STRIP = 256
 
 
 @tuned(prims.solve_triangular)
@@ -28,6 +32,8 @@ def _solve(x1: Layout, x2: Layout, *, out: Layout, upper: bool, unit: bool) -> P
     chunk, tasks = share(batch.size, cost)
     cuts = max(1, min(THREADS // math.gcd(THREADS, tasks), cost // (2 * GRAIN)))
     strip = ceil_div(columns, 16 * cuts) * 16
+    if cost > LONGEST_CALL:
+        strip = min(strip, max(columns * LONGEST_CALL // cost // 16 * 16, _LEAST_STRIP))
     substitute = launch(
         "solve_triangular",
         tasks * ceil_div(columns, strip),

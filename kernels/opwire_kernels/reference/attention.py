@@ -5,6 +5,7 @@ import numpy as np
 from opwire import prims
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.reference.stoppable import checked, matrix_product
 from opwire_kernels.table import kernel
 
 # Queries are taken a block at a time, with about this many scores.
@@ -30,7 +31,7 @@ def _blocks_of_scores(
     masks = [np.broadcast_to(x, (batch, heads, queries, keys)) for x in masks]
     key, places = widened(key), np.arange(keys, like=key)
     step = max(1, _BLOCK_SCORES // max(batch * heads * keys, 1))
-    for start in range(0, queries, step):
+    for start in checked(range(0, queries, step)):
         block = np.s_[:, :, start : start + step]
         scores = _by_shared_heads(widened(query[block]), key.swapaxes(2, 3)) * scale
         for mask in masks:
@@ -47,7 +48,7 @@ def _grouped(x: Array, groups: int) -> Array:
 
 
 def _by_shared_heads(x: Array, shared: Array) -> Array:
-    product: Array = _grouped(x, shared.shape[1]) @ shared
+    product = matrix_product(_grouped(x, shared.shape[1]), shared)
     return product.reshape(*x.shape[:3], shared.shape[3])
 
 
@@ -80,5 +81,5 @@ def attention_backward(*inputs: Array, out: tuple[Array, Array, Array], scale: f
         of_weights = _by_shared_heads(t[block], value.swapaxes(2, 3))
         of_scores = np.where(hidden, 0, weights * (of_weights - mean) * scale)
         of_query[block] = _by_shared_heads(of_scores, key)
-        of_key += _grouped(of_scores, groups).swapaxes(2, 3) @ _grouped(query[block], groups)
-        of_value += _grouped(weights, groups).swapaxes(2, 3) @ _grouped(t[block], groups)
+        of_key += matrix_product(_grouped(of_scores, groups).mT, _grouped(query[block], groups))
+        of_value += matrix_product(_grouped(weights, groups).mT, _grouped(t[block], groups))

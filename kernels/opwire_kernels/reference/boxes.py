@@ -6,6 +6,7 @@ from opwire import prims
 from opwire.prims.boxes import OverlapBase
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array, store
+from opwire_kernels.reference.stoppable import checked
 from opwire_kernels.table import kernel
 
 # How many float64 arrays with an element for each pair are alive at once, by numbers in a box.
@@ -57,7 +58,7 @@ def _rotated_intersection(a: _Rotated, b: _Rotated) -> Array:
         for u, v in ((-1, -1), (1, -1), (1, 1), (-1, 1))
     ]
     area = np.zeros_like(centre[0])
-    for (x0, y0), (x1, y1) in zip(corners, corners[1:] + corners[:1], strict=True):
+    for (x0, y0), (x1, y1) in checked(zip(corners, corners[1:] + corners[:1], strict=True)):
         ys = [y.clip(-a.half_height, a.half_height) for y in (y0, y1)]
         start, end = (x0 + np.nan_to_num((y - y0) / (y1 - y0)).clip(0, 1) * (x1 - x0) for y in ys)
         area += (ys[1] - ys[0]) * _mean_clipped(start, end, a.half_width)
@@ -121,7 +122,7 @@ def nms(
     candidates = candidate_counts(scores, score_threshold, inclusive)
     alive = np.arange(scores.shape[-1]) < candidates[..., None]
     # Each choice depends on the ones before it, so a round keeps one box of every list.
-    for slot in range(limit):
+    for slot in checked(range(limit)):
         found = alive.any(-1)
         if not found.any():
             break

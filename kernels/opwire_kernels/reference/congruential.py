@@ -2,6 +2,7 @@ import numpy as np
 
 from opwire import prims
 from opwire_kernels.arrays import Array
+from opwire_kernels.reference.stoppable import checked
 from opwire_kernels.table import kernel
 
 
@@ -9,6 +10,6 @@ from opwire_kernels.table import kernel
 def congruential_walk(
     state: Array, *, out: Array, steps: int, factor: float, increment: float, modulus: float
 ) -> None:
-    for step in range(steps):
+    for step in checked(range(steps)):
         state = np.abs(factor * state + increment - modulus * np.floor(state * (factor / modulus)))
         out[..., step, :] = state

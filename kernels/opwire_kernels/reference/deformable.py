@@ -6,6 +6,7 @@ from opwire import prims
 from opwire.prims.layout import Layout, Shape
 from opwire.prims.window import Padding
 from opwire_kernels.arrays import Array
+from opwire_kernels.reference.stoppable import checked, matrix_product
 from opwire_kernels.table import kernel
 
 
@@ -62,7 +63,7 @@ def deform_conv(
     columns = _neighbours(across, width, stride[1], padding[1][0], dilation[1])
     image, run = np.indices((batch, runs, 1, 1, 1, 1), sparse=True)[:2]
     total = np.zeros((*across.shape, channels // runs), x.dtype)
-    for (row, row_weight), (column, column_weight) in product(rows, columns):
+    for (row, row_weight), (column, column_weight) in checked(product(rows, columns)):
         total += bordered[image, run, row, column] * (row_weight * column_weight)[..., None]
     if factor:
         total *= factor[0][..., None]
@@ -77,6 +78,6 @@ def weigh_samples(
     if result.size:
         patches = samples.transpose(0, 5, 2, 4, 1, 3).reshape(len(result), groups, terms, positions)
         filters = weight.reshape(groups, len(weight) // groups, terms)
-        result[...] = (filters @ patches).reshape(result.shape)
+        result[...] = matrix_product(filters, patches).reshape(result.shape)
     if bias is not None:
         result += bias[:, None, None]

@@ -7,6 +7,8 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.reference.long_factorizations import is_long, linalg
+from opwire_kernels.reference.stoppable import matrix_product
 from opwire_kernels.table import Estimate, kernel
 
 
@@ -15,7 +17,8 @@ def _double_copies(count: int) -> Estimate:
 
     def estimate(*inputs: Layout, out: Layout | tuple[Layout, ...], **_: object) -> int:
         operands = (*inputs, *(out if isinstance(out, tuple) else (out,)))
-        return count * max(x.size * (16 if x.dtype in dtypes.COMPLEX else 8) for x in operands)
+        copies = count + len(operands) * is_long(*inputs)  # for another process
+        return copies * max(x.size * (16 if x.dtype in dtypes.COMPLEX else 8) for x in operands)
 
     return estimate
 
@@ -35,17 +38,17 @@ def _store_each(outputs: Iterable[Array], results: Iterable[Array]) -> None:
 @kernel(prims.solve, temporaries=_double_copies(6))
 def solve(x1: Array, x2: Array, *, out: Array) -> None:
     if x1.size > x1.shape[-1] ** 2 or out.ndim == 2:
-        store(out, np.linalg.solve(widened(x1), widened(x2)))
+        store(out, linalg(np.linalg.solve, widened(x1), widened(x2)))
         return
     # One matrix is factorised once, for the columns of the whole stack.
     columns, rows = np.moveaxis(np.broadcast_to(widened(x2), out.shape), -2, 0), x1.shape[-1]
-    solved = np.linalg.solve(widened(x1).reshape(rows, rows), columns.reshape(rows, -1))
+    solved = linalg(np.linalg.solve, widened(x1).reshape(rows, rows), columns.reshape(rows, -1))
     store(np.moveaxis(out, -2, 0), solved.reshape(columns.shape))
 
 
 @kernel(prims.inv, temporaries=_double_copies(5))
 def inv(x: Array, *, out: Array) -> None:
-    store(out, np.linalg.inv(widened(x)))
+    store(out, linalg(np.linalg.inv, widened(x)))
 
 
 def checked_rtol(rtol: Array) -> Array:
@@ -56,69 +59,68 @@ def checked_rtol(rtol: Array) -> Array:
 
 @kernel(prims.pinv, temporaries=_double_copies(12))
 def pinv(x: Array, rtol: Array, *, out: Array) -> None:
-    store(out, np.linalg.pinv(finite_values(x), checked_rtol(rtol)))
+    store(out, linalg(np.linalg.pinv, finite_values(x), checked_rtol(rtol)))
 
 
 @kernel(prims.cholesky, temporaries=_double_copies(4))
 def cholesky(x: Array, *, out: Array) -> None:
-    store(out, np.linalg.cholesky(widened(x)))
+    store(out, linalg(np.linalg.cholesky, widened(x)))
 
 
 @kernel(prims.det, temporaries=_double_copies(3))
 def det(x: Array, *, out: Array) -> None:
-    store(out, np.linalg.det(widened(x)))
+    store(out, linalg(np.linalg.det, widened(x)))
 
 
 def _adjugate_by_svd(x: Array) -> Array:
-    u, values, vh = np.linalg.svd(x)
+    u, values, vh = linalg(np.linalg.svd, x)
     padded = np.pad(values, ((0, 0), (1, 1)), constant_values=1)
     others = np.cumprod(padded[:, :-2], -1) * np.cumprod(padded[:, :1:-1], -1)[:, ::-1]
-    scaled = others * (np.linalg.det(u) * np.linalg.det(vh))[:, None]
-    adjugate: Array = (vh.conj().mT * scaled[:, None]) @ u.conj().mT
-    return adjugate
+    scaled = others * (linalg(np.linalg.det, u) * linalg(np.linalg.det, vh))[:, None]
+    return matrix_product(vh.conj().mT * scaled[:, None], u.conj().mT)
 
 
 @kernel(prims.adjugate, temporaries=_double_copies(14))
 def adjugate(x: Array, *, out: Array) -> None:
     x = x.astype(dtypes.promote_types(x.dtype, dtypes.float64))
-    determinant, result = np.linalg.det(x), np.full_like(x, np.nan)
+    determinant, result = linalg(np.linalg.det, x), np.full_like(x, np.nan)
     finite = np.isfinite(x).all((-2, -1))
     regular, singular = finite & (determinant != 0), finite & (determinant == 0)
-    result[regular] = np.linalg.inv(x[regular]) * determinant[regular][:, None, None]
+    result[regular] = linalg(np.linalg.inv, x[regular]) * determinant[regular][:, None, None]
     result[singular] = _adjugate_by_svd(x[singular])
     store(out, result)
 
 
 @kernel(prims.slogdet, temporaries=_double_copies(3))
 def slogdet(x: Array, *, out: tuple[Array, ...]) -> None:
-    _store_each(out, np.linalg.slogdet(widened(x)))
+    _store_each(out, linalg(np.linalg.slogdet, widened(x)))
 
 
 @kernel(prims.eigh, temporaries=_double_copies(7))
 def eigh(x: Array, *, out: Any, vectors: bool) -> None:
     lower = finite_values(np.tril(x))
     if vectors:
-        _store_each(out, np.linalg.eigh(lower))
+        _store_each(out, linalg(np.linalg.eigh, lower))
     else:
-        store(out, np.linalg.eigvalsh(lower))
+        store(out, linalg(np.linalg.eigvalsh, lower))
 
 
 @kernel(prims.eig, temporaries=_double_copies(7))
 def eig(x: Array, *, out: Any, vectors: bool) -> None:
     if vectors:
-        _store_each(out, np.linalg.eig(finite_values(x)))
+        _store_each(out, linalg(np.linalg.eig, finite_values(x)))
     else:
-        store(out, np.linalg.eigvals(finite_values(x)))
+        store(out, linalg(np.linalg.eigvals, finite_values(x)))
 
 
 @kernel(prims.qr, temporaries=_double_copies(7))
 def qr(x: Array, *, out: tuple[Array, ...], mode: prims.QrMode) -> None:
-    _store_each(out, np.linalg.qr(widened(x), mode))
+    _store_each(out, linalg(np.linalg.qr, widened(x), mode=mode))
 
 
 @kernel(prims.svd, temporaries=_double_copies(11))
 def svd(x: Array, *, out: Any, mode: prims.SvdMode) -> None:
     if mode == "values":
-        store(out, np.linalg.svd(finite_values(x), compute_uv=False))
+        store(out, linalg(np.linalg.svdvals, finite_values(x)))
     else:
-        _store_each(out, np.linalg.svd(finite_values(x), full_matrices=mode == "full"))
+        _store_each(out, linalg(np.linalg.svd, finite_values(x), full_matrices=mode == "full"))

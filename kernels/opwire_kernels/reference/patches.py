@@ -7,6 +7,7 @@ from opwire.prims.dtypes import accumulator
 from opwire.prims.layout import Layout, Shape
 from opwire.prims.window import Padding, window_positions
 from opwire_kernels.arrays import Array, store
+from opwire_kernels.reference.stoppable import checked
 from opwire_kernels.reference.window import padded_bytes, windows
 from opwire_kernels.table import kernel
 
@@ -47,7 +48,7 @@ def col2im(
         parts = np.moveaxis(parts, range(-rank, 0), range(2, 2 + rank))
         window, dilation, positions, stride = positions, stride, window, dilation
     sums = np.pad(np.zeros(out.shape, accumulator(out.dtype)), ((0, 0), (0, 0), *padding))
-    for tap in np.ndindex(window):
+    for tap in checked(np.ndindex(window)):
         reached = (
             slice(index * gap, index * gap + count * step, step)
             for index, gap, count, step in zip(tap, dilation, positions, stride, strict=True)

@@ -4,6 +4,7 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.reference.stoppable import matrix_product
 from opwire_kernels.table import kernel
 
 
@@ -16,14 +17,14 @@ def _operand_copies(*inputs: Layout, out: Layout) -> int:
 @kernel(prims.matmul, temporaries=_operand_copies)
 def matmul(x1: Array, x2: Array, *, out: Array) -> None:
     if out.dtype in dtypes.HALF:
-        store(out, widened(x1) @ widened(x2))
+        store(out, matrix_product(widened(x1), widened(x2)))
     else:
-        np.matmul(x1, x2, out=out)
+        matrix_product(x1, x2, out)
 
 
 @kernel(prims.biased_matmul, temporaries=_operand_copies)
 def biased_matmul(x1: Array, x2: Array, bias: Array, *, out: Array) -> None:
-    sums = widened(x1) @ widened(x2)
+    sums = matrix_product(widened(x1), widened(x2))
     sums += widened(bias)
     store(out, sums)
 
@@ -31,4 +32,4 @@ def biased_matmul(x1: Array, x2: Array, bias: Array, *, out: Array) -> None:
 @kernel(prims.int8_matmul, temporaries=lambda x1, x2, out: 8 * (x1.size + x2.size + 2 * out.size))
 def int8_matmul(x1: Array, x2: Array, *, out: Array) -> None:
     # float64 holds these sums exactly, and its product is far faster than that of integers.
-    store(out, (x1.astype(np.float64) @ x2.astype(np.float64)).astype(np.int64))
+    store(out, matrix_product(x1.astype(np.float64), x2.astype(np.float64)).astype(np.int64))

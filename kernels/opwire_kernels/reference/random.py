@@ -11,6 +11,7 @@ from opwire.prims.layout import Layout, Shape
 from opwire.prims.random import Distribution
 from opwire_kernels.arrays import Array, store
 from opwire_kernels.reference.sorting import argsort
+from opwire_kernels.reference.stoppable import checked
 from opwire_kernels.table import kernel
 
 
@@ -125,7 +126,7 @@ def draw(
 def _first_above(totals: Array, targets: Array) -> Array:
     """A binary search in every ascending row at once, for targets below the row's last value."""
     found, last = np.zeros(targets.shape, np.int64), totals.shape[-1] - 1
-    for bit in reversed(range(last.bit_length())):
+    for bit in checked(reversed(range(last.bit_length()))):
         probe = np.minimum(found + (2**bit - 1), last)
         found += (np.take_along_axis(totals, probe, -1) <= targets) * 2**bit
     return found

@@ -6,6 +6,7 @@ from scipy.special import expit
 
 from opwire import prims
 from opwire_kernels.arrays import Array
+from opwire_kernels.reference.stoppable import checked, matrix_product
 from opwire_kernels.table import kernel, wide_copies
 
 _GRUS = ("gru", "lbr_gru")
@@ -16,8 +17,8 @@ _TEMPORARIES = wide_copies(4)
 def _steps(count: int, reverse: bool) -> Iterator[tuple[int, int, int]]:
     """Each step's time, and where the history has the state before it and after it."""
     if reverse:
-        return ((t, t + 1, t) for t in reversed(range(count)))
-    return ((t, t, t + 1) for t in range(count))
+        return ((t, t + 1, t) for t in checked(reversed(range(count))))
+    return ((t, t, t + 1) for t in checked(range(count)))
 
 
 def _blocks(x: Array, hidden: int, cell: str, reset_first: bool) -> list[Array]:
@@ -66,20 +67,20 @@ def recur(
     for t, before, after in _steps(len(gates), reverse):
         h, z = history[0, before], _blocks(gates[t], *form)
         if cell in _GRUS:
-            update, reset = (expit(z[g] + h @ weights[g], out=z[g]) for g in (0, 1))
+            update, reset = (expit(z[g] + matrix_product(h, weights[g]), out=z[g]) for g in (0, 1))
             if cell == "gru":
-                z[2] += (reset * h) @ weights[2]
+                z[2] += matrix_product(reset * h, weights[2])
             else:
-                z[3] += h @ weights[2]
+                z[3] += matrix_product(h, weights[2])
                 z[2] += reset * z[3]
             new = [update * h + (1 - update) * np.tanh(z[2], out=z[2])]
         elif cell == "lstm":
-            gates[t] += h @ weight
+            gates[t] += matrix_product(h, weight)
             i, f, j, o = ((np.tanh if g == 2 else expit)(z[g], out=z[g]) for g in range(4))
             c = f * history[1, before] + i * j
             new = [o * np.tanh(c), c]
         else:
-            gates[t] += h @ weight
+            gates[t] += matrix_product(h, weight)
             new = [_activation(gates[t], cell, slope)]
         history[:, after] = _masked(mask, t, new, history[:, before])
 
@@ -106,20 +107,25 @@ def recur_tangent(
         h, dh = history[0, before], out[0, before]
         if cell in _GRUS:
             (u, r, o, *m), dz = _blocks(gates[t], *form), _blocks(drive[t], *form)
-            du, dr = ((dz[g] + dh @ weights[g]) * y * (1 - y) for g, y in enumerate((u, r)))
+            du, dr = (
+                (dz[g] + matrix_product(dh, weights[g])) * y * (1 - y) for g, y in enumerate((u, r))
+            )
             if cell == "gru":
-                inner = (dr * h + r * dh) @ weights[2]
+                inner = matrix_product(dr * h + r * dh, weights[2])
             else:
-                inner = dr * m[0] + r * (dz[3] + dh @ weights[2])
+                inner = dr * m[0] + r * (dz[3] + matrix_product(dh, weights[2]))
             new = [du * (h - o) + u * dh + (1 - u) * (1 - o * o) * (dz[2] + inner)]
         elif cell == "lstm":
-            (i, f, j, o), dz = _blocks(gates[t], *form), _blocks(drive[t] + dh @ weight, *form)
+            (i, f, j, o), dz = (
+                _blocks(gates[t], *form),
+                _blocks(drive[t] + matrix_product(dh, weight), *form),
+            )
             dc = f * (out[1, before] + dz[1] * (1 - f) * history[1, before])
             dc += i * (dz[0] * (1 - i) * j + dz[2] * (1 - j * j))
             squashed = np.tanh(history[1, after])
             new = [o * (dz[3] * (1 - o) * squashed + (1 - squashed * squashed) * dc), dc]
         else:
-            new = [(drive[t] + dh @ weight) * _derivative(gates[t], cell, slope)]
+            new = [(drive[t] + matrix_product(dh, weight)) * _derivative(gates[t], cell, slope)]
         out[:, after] = _masked(mask, t, new, out[:, before])
 
 
@@ -151,13 +157,18 @@ def recur_cotangent(
             dz[0][...] = dh * (h - o) * u * (1 - u)
             dz[2][...] = dh * (1 - u) * (1 - o * o)
             if cell == "gru":
-                scaled = dz[2] @ weights[2].T
+                scaled = matrix_product(dz[2], weights[2].T)
                 dr, inner = scaled * h, scaled * r
             else:
                 dz[3][...] = dz[2] * r
-                dr, inner = dz[2] * m[0], dz[3] @ weights[2].T
+                dr, inner = dz[2] * m[0], matrix_product(dz[3], weights[2].T)
             dz[1][...] = dr * r * (1 - r)
-            carried[0] += dh * u + inner + dz[0] @ weights[0].T + dz[1] @ weights[1].T
+            carried[0] += (
+                dh * u
+                + inner
+                + matrix_product(dz[0], weights[0].T)
+                + matrix_product(dz[1], weights[1].T)
+            )
             continue
         if cell == "lstm":
             i, f, j, o = _blocks(gates[t], *form)
@@ -170,5 +181,5 @@ def recur_cotangent(
             carried[1] += dc * f
         else:
             drive[t] = dh * _derivative(gates[t], cell, slope)
-        carried[0] += drive[t] @ weight.T
+        carried[0] += matrix_product(drive[t], weight.T)
     carried += cotangent[:, -1 if reverse else 0]

@@ -7,13 +7,14 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout, Shape
 from opwire_kernels.arrays import Array, store
+from opwire_kernels.reference.stoppable import reduced
 from opwire_kernels.table import kernel, wide_copies
 
 
 def _total(ufunc: np.ufunc, x: Array, axes: Shape) -> Array:
     # Across rows NumPy adds one by one, and a long float32 sum would drift or stall.
     wide = dtypes.promote_types(x.dtype, dtypes.float64) if x.dtype in dtypes.INEXACT else x.dtype
-    return ufunc.reduce(x, axes, wide, keepdims=True)  # type: ignore[no-any-return]
+    return reduced(ufunc, x, axes, wide)
 
 
 def _wide_result(_x: Layout, *, out: Layout, **_: object) -> int:
@@ -37,7 +38,7 @@ def reduce_prod(x: Array, *, out: Array, axes: Shape) -> None:
 
 
 def _exact(primitive: Primitive, ufunc: np.ufunc) -> None:
-    kernel(primitive)(lambda x, *, out, axes: ufunc.reduce(x, axes, out=out, keepdims=True))
+    kernel(primitive)(lambda x, *, out, axes: reduced(ufunc, x, axes, out=out))
 
 
 _exact(prims.reduce_max, np.maximum)

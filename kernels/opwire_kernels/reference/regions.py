@@ -12,6 +12,7 @@ from opwire.prims.layout import Layout, Shape
 from opwire.prims.sampling import RegionMethod
 from opwire_kernels.arrays import Array, store, widened
 from opwire_kernels.errors import image_error
+from opwire_kernels.reference.stoppable import checked
 from opwire_kernels.table import kernel
 
 _LEAST_CHUNK_ELEMENTS = 2**18
@@ -102,7 +103,7 @@ def _products(
     reading = np.flatnonzero(images >= 0)
     room = max(math.prod(shape), _LEAST_CHUNK_ELEMENTS)
     chunk = max(room // _region_elements(shape, bins, samples), 1)
-    for at in range(0, len(reading), chunk):
+    for at in checked(range(0, len(reading), chunk)):
         chosen = reading[at : at + chunk]
         _, left, top, across, down = regions[chosen].T
         starts = (images[chosen, None] * tall + np.arange(bins[0]) % tall) * height

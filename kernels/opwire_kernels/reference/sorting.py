@@ -5,6 +5,7 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout
 from opwire.prims.sorting import Side
 from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.reference.stoppable import checked, sort_rows
 from opwire_kernels.table import kernel, wide_copies
 
 
@@ -15,7 +16,7 @@ def sort(x: Array, *, out: Array, axis: int, descending: bool) -> None:
     ascending = out_rows if in_place else np.empty_like(rows, order="C")
     ascending[...] = rows
     has_zeros = x.dtype in dtypes.FLOATING and (is_zero := ascending == 0).any()
-    ascending.sort()
+    sort_rows(ascending)
     ordered = ascending[..., :: -1 if descending else 1]
     if has_zeros:  # the fast sort is not stable, which shows only in their signs
         ordered[ordered == 0] = rows[is_zero]
@@ -51,7 +52,7 @@ def _packed_order(keys: Array, count: int) -> Array:
     if 2 * count <= length:
         keys.partition(count - 1)
         keys = keys[:, :count].copy()  # CuPy sorts only contiguous rows
-    keys.sort()
+    sort_rows(keys)
     keys &= 2**bits - 1
     return keys[:, :count]
 
@@ -111,6 +112,6 @@ def searchsorted(x1: Array, x2: Array, *, out: Array, side: Side) -> None:
     keys, wanted, length = _keys(x1), _keys(x2), x1.shape[-1]
     precedes = np.less if side == "left" else np.less_equal
     out[...] = 0
-    for bit in reversed(range(length.bit_length())):
+    for bit in checked(reversed(range(length.bit_length()))):
         trial = np.minimum(out + (1 << bit), length)
         np.copyto(out, trial, where=precedes(np.take_along_axis(keys, trial - 1, -1), wanted))

@@ -2,7 +2,11 @@ from scipy import sparse
 
 from opwire import prims
 from opwire_kernels.arrays import Array
+from opwire_kernels.reference.stoppable import checked
 from opwire_kernels.table import kernel, wide_copies
+
+# Of one call of SciPy, which cannot be stopped.
+_MOST_PRODUCTS, _LEAST_COLUMNS = 2**29, 32
 
 
 def require_csr(indices: Array, pointers: Array, columns: int) -> None:
@@ -21,4 +25,7 @@ def csr_matmul(values: Array, indices: Array, pointers: Array, b: Array, *, out:
     # SciPy checks no bounds, so it gets copies that no other stream can change after the check.
     indices, pointers = indices.copy(), pointers.copy()
     require_csr(indices, pointers, len(b))
-    out[...] = sparse.csr_array((values, indices, pointers), (len(out), len(b))) @ b
+    matrix = sparse.csr_array((values, indices, pointers), (len(out), len(b)))
+    step = max(_MOST_PRODUCTS // max(len(values), 1), _LEAST_COLUMNS)
+    for start in checked(range(0, out.shape[1], step)):
+        out[:, start : start + step] = matrix @ b[:, start : start + step]

@@ -10,6 +10,7 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape
 from opwire.prims.window import Padding
 from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.reference.stoppable import checked, matrix_product, reduced
 from opwire_kernels.table import kernel
 
 
@@ -34,7 +35,7 @@ def patch_columns(
     """For each sample, a (groups, channels · taps, positions) array of what its windows hold."""
     rank, depth = len(window), x.shape[1] // groups * math.prod(window)
     patches = windows(widened(x), window, stride, padding, dilation)
-    for sample in np.moveaxis(patches, range(-rank, 0), range(2, 2 + rank)):
+    for sample in checked(np.moveaxis(patches, range(-rank, 0), range(2, 2 + rank))):
         yield sample.reshape(groups, depth, math.prod(sample.shape[-rank:]))
 
 
@@ -85,7 +86,7 @@ def conv(
     filters = by_group(weight, groups)
     samples = patch_columns(x, weight.shape[2:], stride, padding, dilation, groups)
     for columns, result in zip(samples, out, strict=True):
-        sums = (filters @ columns).reshape(result.shape)
+        sums = matrix_product(filters, columns).reshape(result.shape)
         if bias is not None:
             sums += widened(bias).reshape(-1, *[1] * (x.ndim - 2))
         store(result, sums)
@@ -93,10 +94,10 @@ def conv(
 
 def _over_taps(ufunc: np.ufunc, patches: Array, window: Shape) -> Array:
     """Reduce the tap axes, with the longer of the two loops inside NumPy."""
-    rank = len(window)
+    taps = tuple(range(patches.ndim - len(window), patches.ndim))
     if math.prod(window) ** 2 > patches.size // 64:
-        return ufunc.reduce(patches, tuple(range(-rank, 0)))  # type: ignore[no-any-return]
-    return reduce(ufunc, (patches[(..., *tap)] for tap in np.ndindex(window)))
+        return reduced(ufunc, patches, taps).squeeze(taps)
+    return reduce(ufunc, (patches[(..., *tap)] for tap in checked(np.ndindex(window))))
 
 
 @kernel(prims.max_pool, temporaries=padded_bytes)

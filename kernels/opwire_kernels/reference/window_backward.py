@@ -10,6 +10,7 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape, dense
 from opwire.prims.window import Padding, window_positions
 from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.reference.stoppable import checked, matrix_product
 from opwire_kernels.reference.window import (
     by_group,
     conv_bytes,
@@ -54,8 +55,9 @@ def conv_transpose(
     places = _tap_positions(y.shape[2:], weight.shape[2:], extents, **geometry)
     places = np.ascontiguousarray(np.moveaxis(places, -1, 0))
     sums = np.empty(out.shape[1:], filters.dtype)
-    for sample, result in zip(y, out, strict=True):
-        _add_at(places, (filters @ by_group(sample, groups)).reshape(-1, *places.shape), sums)
+    for sample, result in checked(zip(y, out, strict=True)):
+        terms = matrix_product(filters, by_group(sample, groups))
+        _add_at(places, terms.reshape(-1, *places.shape), sums)
         if bias is not None:
             sums += widened(bias).reshape(-1, *[1] * len(extents))
         store(result, sums)
@@ -69,7 +71,7 @@ def _weight_gradient_bytes(x: Layout, y: Layout, *, out: Layout, **attrs: Any) -
 def conv_weight_gradient(x: Array, y: Array, *, out: Array, groups: int, **geometry: Any) -> None:
     sums = np.zeros(out.shape, dtypes.accumulator(out.dtype))
     for columns, sample in zip(patch_columns(x, groups=groups, **geometry), y, strict=True):
-        sums += (by_group(sample, groups) @ columns.mT).reshape(out.shape)
+        sums += matrix_product(by_group(sample, groups), columns.mT).reshape(out.shape)
     store(out, sums)
 
 
@@ -99,7 +101,7 @@ def _routing_bytes(
 @kernel(prims.max_pool_gather, temporaries=_routing_bytes)
 def max_pool_gather(x: Array, values: Array, *, out: Array, **geometry: Any) -> None:
     places = _tap_positions(out.shape[2:], extents=x.shape[2:], **geometry)
-    for sample, source, result in zip(x, values, out, strict=True):
+    for sample, source, result in checked(zip(x, values, out, strict=True)):
         won = _winners(sample, places).reshape(len(sample), -1)
         store(result, np.take_along_axis(_flat_channels(source, 0), won, 1).reshape(result.shape))
 
@@ -107,7 +109,7 @@ def max_pool_gather(x: Array, values: Array, *, out: Array, **geometry: Any) -> 
 @kernel(prims.max_pool_scatter, temporaries=_routing_bytes)
 def max_pool_scatter(x: Array, y: Array, *, out: Array, **geometry: Any) -> None:
     places = _tap_positions(y.shape[2:], extents=x.shape[2:], **geometry)
-    for sample, source, result in zip(x, y, out, strict=True):
+    for sample, source, result in checked(zip(x, y, out, strict=True)):
         _add_at(_winners(sample, places), widened(source), result)
 
 
@@ -126,5 +128,5 @@ def adaptive_argmax(x: Array, *, out: Array, extents: Shape) -> None:
         taps = np.minimum(first + np.arange((last - first).max() + 1), last)
         others = tuple(a for a in range(places.ndim) if a % len(extents) != axis)
         places = places * inputs + np.expand_dims(taps, others)
-    for sample, result in zip(x, out, strict=True):
+    for sample, result in checked(zip(x, out, strict=True)):
         result[...] = _winners(sample, places.reshape(*extents, -1))
