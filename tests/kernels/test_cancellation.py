@@ -167,6 +167,9 @@ LONG = {
     "sums of columns": lambda: prepared(
         prims.reduce_sum, np.broadcast_to(zeros(64), (2**35, 64)), axes=(0,)
     ),
+    "gradient of a scale": lambda: prepared(
+        prims.standardize_transpose, ones(2**40), ones(2**40), ones(1), ones(1), axes=(0,), eps=0.0
+    ),
     "integer sum": lambda: prepared(prims.reduce_sum, ones(2**41, dtype=int64), axes=(0,)),
     "all": lambda: prepared(prims.reduce_all, ones(2**41, dtype=bool), axes=(0,)),
     "product of a row": lambda: prepared(prims.reduce_prod, ones(2**41), axes=(0,)),

@@ -29,6 +29,7 @@ INLINE moments moments_about(int type, const nest *loops, const void *x, real sh
     BUFFER(input);
     moments total = {0};
     FOR_SPANS(s, loops, 0, loops->size, BLOCK) {
+        if (cancelled_among(s.left, s.length)) break;
         const void *from = fetch_data(type, loops, &s, X, x, input);
         floats sum = {0}, squares = {0}, others = {0}; /* two in turn hide the latency */
         FOR_VECTORS(i, n, s.length, {
@@ -61,10 +62,12 @@ INLINE void normalize_sets(int type, const normalize_plan *p, int64_t task) {
         p->mean[row.at[MEAN]] = mean;
         p->variance[row.at[VARIANCE]] = variance;
         const real scale = 1 / LIBRARY(sqrt)((real)variance + (real)p->eps);
-        FOR_SPANS(s, loops, 0, loops->size, BLOCK)
+        FOR_SPANS(s, loops, 0, loops->size, BLOCK) {
+            if (cancelled_among(s.left, s.length)) return;
             rescale(type, loops, &s, x, mean, scale,
                     moved(kept, &row, WEIGHT, p->weight), moved(kept, &row, BIAS, p->bias),
                     moved(kept, &row, OUT, p->out), next_set(kept, loops, X));
+        }
     }
 }
 

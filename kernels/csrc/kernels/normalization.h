@@ -1,6 +1,7 @@
 /* What the normalisation kernels share. The data has any float type, and the rest is real. */
 #pragma once
 #include "nest.h"
+#include "polling.h"
 
 /* The operands of the nests. The derivatives have a tangent in place of the bias. */
 enum { X, OUT, WEIGHT, BIAS, MEAN, VARIANCE, TANGENT = BIAS };

@@ -176,6 +176,7 @@ static void sum_columns(const standardize_transpose_plan *p, const span *s) {
     BUFFER(plain) = {0};
     double totals[2][BLOCK] = {0};
     FOR_SPANS(row, &p->reduced, 0, p->reduced.size, 1) {
+        if (cancelled_among(row.left, 1)) return;
         add_terms(p, &p->kept, s, &p->reduced, &row, weighted, plain, -1);
         if (row.left % PARTIAL_SPANS != 1) continue;
         for (int64_t i = 0; i < s->length; i++) {
@@ -190,6 +191,7 @@ static void sum_columns(const standardize_transpose_plan *p, const span *s) {
 static void sum_row(const standardize_transpose_plan *p, const span *row) {
     double totals[2] = {0};
     FOR_SPANS(s, &p->reduced, 0, p->reduced.size, BLOCK) {
+        if (cancelled_among(s.left, s.length)) return;
         real weighted[LANES] = {0}, plain[LANES] = {0};
         add_terms(p, &p->reduced, &s, &p->kept, row, weighted, plain, 0);
         totals[0] += fold_lanes(load(weighted), plus), totals[1] += fold_lanes(load(plain), plus);
