@@ -88,6 +88,7 @@ def test_what_does_not_fit_is_refused(expression):
             f"torch.autograd.grad(F.{loss}_loss(x[:0], x.requires_grad_()[:0]), x)"
             for loss in ("mse", "huber", "smooth_l1")
         ),
+        "torch.func.grad(lambda w: F.embedding(x[:2].long(), w[:, None] * 2, None, 1).sum())(x)",
         "torch.autograd.grad((x.requires_grad_() / 4).logit(-1.0).sum(), x)",
     ],
 )

@@ -137,3 +137,11 @@ def test_draws_keep_inside_their_bounds(dtype):
         x.random_(4097, 4099)
     with pytest.raises(RuntimeError, match="holds the integers only up to"):
         torch.randperm(3000, dtype=dtype, device="npu")
+
+
+def test_a_compiled_linear_rounds_once_too():
+    layer = torch.nn.Linear(64, 128, dtype=torch.float16).npu().requires_grad_(False)
+    layer.weight.fill_(30), layer.bias.fill_(-60000)
+    compiled = torch.compile(lambda x: layer(x).relu(), backend="opwire")
+    for _ in range(3):  # the last finds the weight packed
+        assert compiled(torch.full((2, 64), 50.0).half().npu()).unique().tolist() == [36000]

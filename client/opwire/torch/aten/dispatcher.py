@@ -33,6 +33,8 @@ from opwire.torch.frames import never_compiled
 from opwire.torch.tensors import TORCH_DTYPES, dtype_of, to_opwire, write, write_lock
 from opwire.wire.errors import OpwireError
 
+_is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+
 _KEY = "PrivateUse1"
 # A decomposition may call its own operator on simpler arguments, but not this many times over.
 _MAX_NESTING = 6
@@ -91,7 +93,7 @@ def _as_kernel(op: Operator, function: Function, *, lowers: bool = False) -> Fun
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
             if written is not None:
-                with _lock_of(args[written] if type(written) is int else kwargs[written]):
+                with _lock_of(args[written] if isinstance(written, int) else kwargs[written]):
                     if lowers:
                         return raised(call_lowering(function, args, kwargs))
                     return function(*args, **kwargs)
@@ -111,7 +113,8 @@ def _lock_of(target: Any) -> AbstractContextManager[object]:
     """Held from reading a target to writing it, or another thread's write could be lost."""
     if type(target) is list:
         target = target[0] if target else None
-    return nullcontext() if target is None else write_lock(target)
+    # Under `torch.func` a layered operator gets wrappers, which have no storage.
+    return nullcontext() if target is None or _is_wrapper(target) else write_lock(target)
 
 
 def _derived(op: Operator) -> Function:

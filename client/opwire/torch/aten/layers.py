@@ -55,8 +55,8 @@ def _lstm_cell(
     of_input: Any, of_state: Any, cell: Any, input_bias: Any = None, state_bias: Any = None
 ) -> Any:
     gates = _biased(of_input, input_bias) + _biased(of_state, state_bias)
-    admit, keep, _, emit = gates.sigmoid().chunk(4, -1)
-    candidate = gates.chunk(4, -1)[2].tanh()
+    admit, keep, candidate, emit = gates.chunk(4, -1)
+    admit, keep, candidate, emit = admit.sigmoid(), keep.sigmoid(), candidate.tanh(), emit.sigmoid()
     new = keep * cell + admit * candidate
     results = emit * new.tanh(), new, torch.cat((admit, keep, candidate, emit), -1)
     dtype = torch.promote_types(of_input.dtype, cell.dtype)
