@@ -62,6 +62,8 @@ def test_a_bound_beyond_the_dtype_binds_nothing(dtype, expression, expected):
         "x ** 257",
         "F.threshold(x, 257, 0)",
         "x.masked_fill(x > 0, 257)",
+        "x.masked_fill_(x > 0, torch.tensor(257))",
+        "x.index_fill_(0, x[:1].long(), torch.tensor(257).npu())",
         "torch.linspace(0, 257, 3, out=x)",
         "torch.randperm(200, dtype=x.dtype, device='npu')",
         "torch.searchsorted(x, x, sorter=torch.arange(2).npu())",

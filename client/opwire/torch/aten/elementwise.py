@@ -15,7 +15,7 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive, require_dtype
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Spec
-from opwire.torch.aten.memory import filler
+from opwire.torch.aten.memory import checked_filler
 from opwire.torch.aten.operands import (
     Operand,
     common_dtype,
@@ -207,7 +207,7 @@ def _where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
 
 @lowering("masked_fill.Scalar masked_fill.Tensor", direct=True)
 def _masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    return bind(prims.where, mask, filler(value, x.dtype), x)
+    return bind(prims.where, mask, checked_filler(value, x.dtype), x)
 
 
 @lowering("clamp clamp.Tensor", direct=True)

@@ -16,7 +16,7 @@ from opwire.prims import dtypes
 from opwire.prims.core import broadcast_shapes, require_dtype, require_rank, require_same_dtype
 from opwire.prims.indexing import ScatterMode
 from opwire.prims.layout import Shape
-from opwire.torch.aten.memory import filler, uploaded
+from opwire.torch.aten.memory import checked_filler, filler, uploaded
 from opwire.torch.aten.operands import Operand, axes_of, axis_of, lanes, pointwise, widened
 from opwire.torch.aten.table import kernel, lowering, raised
 from opwire.torch.tensors import TORCH_DTYPES, dtype_of, to_opwire, write
@@ -254,7 +254,8 @@ def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     require_rank("index", index.layout.spec, 0, 1)
     values, axis = lanes(x, dim)
-    return xp.scatter(values, index.reshape(-1), filler(value, x.dtype), axis).reshape(x.shape)
+    value = checked_filler(value, x.dtype)
+    return xp.scatter(values, index.reshape(-1), value, axis).reshape(x.shape)
 
 
 @lowering("take")

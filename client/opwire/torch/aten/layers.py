@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 from torch._decomp import decomposition_table
 
 from opwire.nn.sampling import sample_grid
@@ -121,7 +122,10 @@ def _embedding_bag(
     bags = (torch.searchsorted(offsets, places, right=True) - 1).masked_fill(
         ids == padding_idx, count
     )
-    rows = _wide(torch.embedding(weight, ids, padding_idx, by_frequency, sparse))
+    # Or each use of a row would round its scaled gradient before they are added.
+    is_scaled = mode == _MEAN or sample_weights is not None
+    table = _wide(weight) if is_scaled and weight.requires_grad and is_grad_enabled() else weight
+    rows = _wide(torch.embedding(table, ids, padding_idx, by_frequency, sparse))
     rows = rows if sample_weights is None else rows * sample_weights[:, None]
     pooled = rows.new_zeros(count + 1, rows.shape[1])
     if mode == _MAX:

@@ -201,6 +201,14 @@ def filler(value: Operand, dtype: DType) -> Tensor:
     return scalar(value, dtype)
 
 
+def checked_filler(value: Operand, dtype: DType) -> Tensor:
+    """`filler`, where a tensor must fit too. As on CUDA, one that may not is read first."""
+    if isinstance(value, Tensor) and dtype in dtypes.INTEGRAL and not value.ndim:
+        fits = dtypes.promote_types(value.dtype, dtype) is dtype
+        value = value if fits else held(value.item(), dtype)
+    return filler(value, dtype)
+
+
 @kernel("fill_.Scalar fill_.Tensor zero_")
 def fill_(x: torch.Tensor, value: Any = 0) -> torch.Tensor:
     value = to_opwire(value) if isinstance(value, torch.Tensor) else value
