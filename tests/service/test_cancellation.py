@@ -27,8 +27,8 @@ def long_attention():
 
 
 def long_factorisation():
-    """One call of LAPACK, which takes many seconds."""
-    return opwire.linalg.eigvals(opwire.random.normal(size=(3500, 3500), dtype="float64"))
+    """With two threads, a call of LAPACK on each, which takes many seconds."""
+    return opwire.linalg.svdvals(opwire.random.normal(size=(2, 3500, 3500), dtype="float64"))
 
 
 def cpu_seconds(task):
@@ -68,7 +68,8 @@ def test_an_operator_stops_when_its_context_closes_or_its_token_is_revoked(tmp_p
 
 
 @linux_only
-def test_a_library_call_is_abandoned_and_holds_up_neither_work_nor_exit():
+def test_a_library_call_is_abandoned_and_holds_up_neither_work_nor_exit(monkeypatch):
+    monkeypatch.setenv("OPWIRE_THREADS", "2")
     with local_server() as server:
         with opwire.connect(server.url, server.token):
             kept = long_factorisation()
@@ -77,14 +78,15 @@ def test_a_library_call_is_abandoned_and_holds_up_neither_work_nor_exit():
         threads = [int(x.name) for x in Path(f"/proc/{server.process.pid}/task").iterdir()]
         assert 19 in [os.getpriority(os.PRIO_PROCESS, thread) for thread in threads]
         # The call is still using its memory.
-        assert status(server)["allocated_bytes"] >= kept.size**2 * 8
+        assert status(server)["allocated_bytes"] >= kept.size * 3500 * 8
         with opwire.connect(server.url, server.token):
             assert (opwire.ones((900, 900)) @ opwire.ones((900, 900))).min().item() == 900
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(15) == 0
 
 
-def test_a_program_exits_with_its_own_status_during_a_library_call():
+def test_a_program_exits_with_its_own_status_during_a_library_call(monkeypatch):
+    monkeypatch.setenv("OPWIRE_THREADS", "2")
     program = (
         "import sys, time, opwire\n"
         "from tests.service.test_cancellation import long_factorisation\n"

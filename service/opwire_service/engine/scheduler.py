@@ -16,9 +16,10 @@ import numpy as np
 from opwire_kernels.cancellation import Flag
 from opwire_kernels.devices import Device
 from opwire_kernels.host import usable_cpus
+from opwire_kernels.priority import lower_priority
 from opwire_service.engine.account import Account
 from opwire_service.engine.jobs import Abandoned, Job, Progress, Scope, Stream
-from opwire_service.engine.stuck_threads import exit_without_waiting, lower_priority
+from opwire_service.engine.stuck_threads import exit_without_waiting
 
 SLICE_SECONDS = 0.001
 _MOST_WORKERS = 16
