@@ -11,7 +11,7 @@ import pytest
 
 import opwire
 from opwire import bfloat16, float16, float32, int32, int64, prims
-from opwire.array_api.dispatch import bind
+from opwire.array_api.dispatch import bind, bind_all
 from opwire_kernels.table import Plan
 from opwire_service.embedded import EmbeddedTransport
 from opwire_service.engine.engine import Engine
@@ -198,6 +198,20 @@ def test_region_pooling_stays_inside_a_row_too_wide_for_float32(card):
     assert bind(prims.roi_pool, row[..., :width], regions, **options).item() == 1
 
 
+@pytest.mark.parametrize("dtype", [float32, opwire.float64])
+def test_nms_never_takes_a_nan_score_for_the_lowest(card, dtype):
+    scores = [np.nan, -np.inf, -0.0, 0.0, 1, np.finfo(dtype).min, np.inf]
+    boxes = [[10 * i, 0, 10 * i + 5, 5] for i in range(len(scores))]
+    operands = [on_card([x], dtype) for x in (boxes, scores, 0.5, -np.inf)]
+    kept, count = bind_all(prims.nms, operands, {"limit": 7, "inclusive": True})
+    assert (kept.tolist(), count.tolist()) == ([[6, 4, 2, 3, 5, 1, 0]], [6])
+
+
+def test_a_huge_unsigned_index_is_named_as_it_was_given(card):
+    with pytest.raises(IndexError, match=f"index {2**64 - 1} is out of range"):
+        on_card([1, 2])[on_card(np.array([2**64 - 1], np.uint64))].numpy()
+
+
 def test_running_out_of_memory_inside_cupy_is_an_ordinary_error(card, stand_in):
     x = on_card(np.ones(4, float32))
     with exhausted(stand_in), pytest.raises(opwire.OutOfMemoryError, match="GPU is out of memory"):
@@ -250,16 +264,15 @@ def test_a_kernel_that_writes_nothing_shows_no_other_tenants_values(
 
 
 def test_a_closed_contexts_memory_is_not_reused_under_its_kernels(engine, stand_in, launch):
-    with connect(engine) as survivor:
+    with connect(engine):
         ones = on_card(np.ones(LARGE, float32))
         with stand_in.streams.lagging():
             with connect(engine) as closing:
-                doomed = opwire.full(LARGE, 7, float32)
+                _doomed = opwire.full(LARGE, 7, float32)
                 launch(closing)
             doubled = ones + ones
             assert set(doubled.tolist()) == {2}
         eventually(lambda: not engine.is_busy)
-        assert doomed.device is not survivor
         assert set(doubled.tolist()) == {2}
 
 

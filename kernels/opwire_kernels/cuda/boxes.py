@@ -80,7 +80,7 @@ def _nms(recipe: Recipe, *inputs: View, out: list[View], limit: int, inclusive: 
     # Candidates come first, by falling score.
     passes = f"score {'>=' if inclusive else '>'} least"
     keys, candidates = (
-        recipe.temporary(real, scores.shape),
+        recipe.temporary(dtypes.int64 if real is dtypes.float64 else dtypes.int32, scores.shape),
         recipe.temporary(dtypes.int64, (lists, 1)),
     )
     reduce_rows(
@@ -90,7 +90,7 @@ def _nms(recipe: Recipe, *inputs: View, out: list[View], limit: int, inclusive: 
         {"score": scores, "least": score_threshold},
         [Statistic("passed", "plus", passes, dtypes.int64)],
         each_row=[(candidates, "passed")],
-        each_element=[(keys, "score != score ? INFINITE : 0 - score")],
+        each_element=[(keys, "sort_key(0 - score)")],
     )
     order = ascending_order(recipe, keys)
     masks = recipe.temporary(dtypes.uint64, (lists, count, words))

@@ -22,6 +22,7 @@ _ERRORS: dict[int, Callable[[int, int], Exception]] = {
     2: id_error,
     3: image_error,
     4: lambda bits, _: probability_error(float(np.int64(bits).view(np.float64))),
+    5: lambda value, extent: index_error(value % 2**64, extent),
 }
 _MOST_HELD = 16
 

@@ -72,6 +72,16 @@ template <class T> DEVICE T smaller(T a, T b) { return a < b || a != a ? a : b; 
 template <class T> DEVICE T plus(T a, T b) { return modular(a) + modular(b); }
 template <class T> DEVICE T times(T a, T b) { return modular(a) * modular(b); }
 
+/* An integer that is ordered as `x` is, with NaN after infinity and -0 before 0. */
+DEVICE int32 sort_key(float x) {
+    const int32 bits = __float_as_uint(x), most = ~0u >> 1;
+    return x != x ? most : bits < 0 ? bits ^ most : bits;
+}
+DEVICE int64 sort_key(double x) {
+    const int64 bits = __double_as_longlong(x), most = ~0ull >> 1;
+    return x != x ? most : bits < 0 ? bits ^ most : bits;
+}
+
 template <class T> DEVICE T logistic(T x) { return 1 / (1 + exp(-x)); }
 template <class T> DEVICE T softplus(T x) { return larger<T>(x, 0) + log1p(exp(-fabs(x))); }
 /* x·gate, with the limit 0 at -inf in place of inf·0. */
@@ -84,7 +94,7 @@ DEVICE int quotient(int x, int64 divisor, int64 magic, int64 shift) {
 DEVICE int64 quotient(int64 x, int64 divisor, int64 magic, int64 shift) { return x / divisor; }
 
 /* cuda/lanes.py has the errors for these. */
-enum FaultKind { BAD_INDEX = 1, BAD_ID, BAD_IMAGE, BAD_PROBABILITY };
+enum FaultKind { BAD_INDEX = 1, BAD_ID, BAD_IMAGE, BAD_PROBABILITY, BAD_UNSIGNED_INDEX };
 
 /* `report` is the host's memory, which is written only when something is wrong. */
 struct Fault {
@@ -101,7 +111,7 @@ struct Fault {
 template <class T> DEVICE int64 checked(T index, int64 extent, Fault *fault, int64 move) {
     int64 position = index < (T)0 ? (int64)index + extent : (int64)index;
     if ((uint64)position < (uint64)extent) return position;
-    fault->raise(BAD_INDEX, index, extent, move);
+    fault->raise(index < (T)0 ? BAD_INDEX : BAD_UNSIGNED_INDEX, index, extent, move);
     return 0;
 }
 
