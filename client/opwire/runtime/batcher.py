@@ -231,28 +231,27 @@ class Batcher:
             for oldest in list(ledger.unanswered.values())[:1]:
                 self.transport.receive(oldest, 0.05)
             self.require_usable()
-        free = _take(self.freed, MAX_TENSORS)
-        acknowledge = _take(ledger.to_acknowledge, MAX_TENSORS)
-        try:
-            batch = Batch(
-                self._next_number,
-                self._stream,
-                instructions=self._instructions,
-                free=free,
-                acknowledge=acknowledge,
-                **self._options,
-                **{name: part for name, part in parts.items() if part},
-            )
-            ticket = ledger.ticket_for(batch, urgent)
-        except BaseException:  # a large batch takes long enough for Ctrl-C to land here
-            self.freed.extend(free)
-            ledger.to_acknowledge.extend(acknowledge)
-            raise
+        # These stay queued until the batch is safe from Ctrl-C. Sending one twice does no harm.
+        free, acknowledge = _first(self.freed), _first(ledger.to_acknowledge)
+        batch = Batch(
+            self._next_number,
+            self._stream,
+            instructions=self._instructions,
+            free=free,
+            acknowledge=acknowledge,
+            **self._options,
+            **{name: part for name, part in parts.items() if part},
+        )
+        ticket = ledger.ticket_for(batch, urgent)
         # No call among these four, so Ctrl-C cannot come between them.
         ledger.unanswered[batch.number] = ticket
         self._next_number += 1
         self._instructions = []
         self._weight = 0
+        for _ in free:
+            self.freed.popleft()
+        for _ in acknowledge:
+            ledger.to_acknowledge.popleft()
         self.last_sent = time.monotonic()
         self._backlog.note_sent(ticket)
         if self.recorded is not None:
@@ -261,5 +260,5 @@ class Batcher:
         return ticket
 
 
-def _take(queue: deque[int], most: int) -> list[int]:
-    return [queue.popleft() for _ in range(min(len(queue), most))] if queue else []
+def _first(queue: deque[int]) -> list[int]:
+    return list(queue)[:MAX_TENSORS] if queue else []

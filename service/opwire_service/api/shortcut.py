@@ -97,7 +97,7 @@ class ShortcutSocket(WebSocketsSansIOProtocol):
         if not self._announced and (frame_bytes > LARGE_BYTES or not is_whole):
             self._announced = True
             most = min(frame_bytes, MAX_MESSAGE_BYTES) if is_whole else MAX_MESSAGE_BYTES
-            self.queue.put_nowait({"type": "websocket.receive", ANNOUNCED: most})  # type: ignore[misc]
+            self.queue.put_nowait({"type": "websocket.receive", ANNOUNCED: most})  # type: ignore[arg-type]
         return self._announced or self.queue.qsize() >= _MOST_QUEUED
 
     def _set_reading(self, *, paused: bool) -> None:
