@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opwire
-from opwire.wire.messages import MSGPACK
+from opwire.wire.messages import MSGPACK, Replies
 from opwire_service.api import bounds, long_json
 from opwire_service.api.bounds import Budget
 from opwire_service.api.inline_tensors import read_tensor
@@ -128,3 +128,17 @@ def test_an_answer_counts_against_the_quota_until_it_is_read_or_dropped(shared):
         with http.stream("POST", "/v1/ops/ones", json=call):
             assert held() > 2**25
         eventually(lambda: held() == 0)
+
+
+@pytest.mark.parametrize("accept", ["application/json", MSGPACK])
+def test_many_long_replies_all_arrive(http, accept):
+    path = f"/v1/contexts/{http.post('/v1/contexts').json()['id']}"
+    layout = {"dtype": "uint8", "shape": [2**20], "strides": [0]}
+    for number in range(3):
+        read = {"layout": layout, "source": base64.b64encode(bytes([number])).decode()}
+        batch = {"number": number, "reads": [read]}
+        response = http.post(f"{path}/batches", json=batch, headers={"accept": accept})
+    decode = msgspec.msgpack.decode if accept == MSGPACK else msgspec.json.decode
+    replies = decode(response.content, type=Replies).replies
+    assert [x.data for x in replies] == [[bytes([number]) * 2**20] for number in range(3)]
+    http.delete(path)

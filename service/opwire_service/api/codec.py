@@ -7,11 +7,20 @@ from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 
 from opwire.wire.errors import InvalidRequestError, LimitError, OpwireError
-from opwire.wire.messages import MAX_MESSAGE_BYTES, MSGPACK, ErrorBody, Failure, encode
+from opwire.wire.messages import (
+    MAX_INLINE_BYTES,
+    MAX_MESSAGE_BYTES,
+    MSGPACK,
+    ErrorBody,
+    Failure,
+    Replies,
+    encode,
+)
 
 Message = TypeVar("Message")
 
@@ -102,6 +111,23 @@ def respond(headers: Headers, message: object, status: int = 200) -> Response:
     if accepts_msgpack(headers):
         return Response(encode(message), status, media_type=MSGPACK)
     return Response(msgspec.json.encode(message), status, media_type="application/json")
+
+
+def respond_with_replies(headers: Headers, answer: Replies) -> Response:
+    """Unacknowledged replies can add up to much, and are then encoded one at a time."""
+    replies, msgpack = answer.replies, accepts_msgpack(headers)
+    if len(replies) < 2 or sum(len(x) for reply in replies for x in reply.data) <= MAX_INLINE_BYTES:
+        return respond(headers, answer)
+
+    async def pieces() -> AsyncIterator[bytes]:
+        # In msgpack: a map of one, its key, and the head of an array with a 4-byte length.
+        yield b"\x81\xa7replies\xdd" + len(replies).to_bytes(4) if msgpack else b'{"replies":['
+        for reply in replies:
+            after = b"]}" if reply is replies[-1] else b","
+            yield encode(reply) if msgpack else msgspec.json.encode(reply) + after
+            await asyncio.sleep(0)
+
+    return StreamingResponse(pieces(), media_type=MSGPACK if msgpack else "application/json")
 
 
 def failure_of(error: OpwireError) -> Failure:

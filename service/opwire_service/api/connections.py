@@ -50,7 +50,7 @@ class BoundedHttp(HttpToolsProtocol):
         super().handle_websocket_upgrade()
         self._forget_requests()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         in_head = self._head_bytes is not None
         super().data_received(data)
         # If a head began within this piece, most of the piece may be an earlier request's body.

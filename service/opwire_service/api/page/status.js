@@ -94,7 +94,6 @@ function show(overview, previous) {
     `${bytes(status.allocated_bytes)} of ${bytes(status.limit_bytes)}`,
     `up ${duration(status.uptime_seconds)}`,
   ].map((fact) => fact.replace(/(?<=\d) /g, "\u00a0")).join(" · ");
-  say("state", STATES[overview.state] ?? "");
   fill("running", overview.running, [
     text("Tenant", (x) => x.tenant),
     text("Context", (x) => short(x.context)),
@@ -141,13 +140,14 @@ function show(overview, previous) {
 
 function showAge() {
   if (!watching) return;
-  const { shownAt, askedAt, failure } = watching;
+  const { previous, shownAt, askedAt, failure } = watching;
   const since = (time) => duration(Math.max(Date.now() - time, 0) / 1000);
   const late = askedAt && Date.now() - askedAt > LATE_MS;
   const trouble = failure || (late ? "The server is not answering." : "");
   const old = shownAt ? " These figures are old." : "";
   say("age", shownAt ? `Updated ${since(shownAt)} ago` : "");
   say("problem", trouble && `${trouble}${old} Trying again.`);
+  say("state", (!trouble && STATES[previous?.state]) || "");
   element("figures").classList.toggle("stale", trouble !== "");
 }
 
