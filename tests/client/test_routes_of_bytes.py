@@ -185,6 +185,8 @@ def test_a_pass_takes_one_round_trip(server, rest_paths, images):
         opwire.connect(relay.url, server.token),
         ThreadPoolExecutor(1) as pool,
     ):
+        run_pass()  # the first waits to learn how long its work takes
+        pixels += 1
         with relay.holding_answers() as held:
             result = pool.submit(run_pass)
             eventually(lambda: any(b"application/octet-stream" in data for data in held))

@@ -69,8 +69,7 @@ def test_one_ctrl_c_at_any_point_ends_a_call_and_leaves_the_context_usable(serve
         def interrupt_at(step):
             steps = itertools.count()
             def profile(frame, event, _):
-                is_finalizer = frame.f_code.co_name == "__del__"  # which would swallow it
-                if event in ("call", "c_return") and not is_finalizer and next(steps) == step:
+                if event in ("call", "c_return") and next(steps) == step:
                     raise KeyboardInterrupt
             return profile
 
@@ -79,7 +78,7 @@ def test_one_ctrl_c_at_any_point_ends_a_call_and_leaves_the_context_usable(serve
         array, interrupts = np.arange(1_700_000, dtype=np.int32), 0
         for transport in ("websocket", "rest"):
             with opwire.connect(transport=transport, shared_memory=False):
-                for step in range(0, 600, 23):
+                for step in range(0, 400, 17):
                     array += 1
                     try:
                         sys.setprofile(interrupt_at(step))
@@ -88,6 +87,14 @@ def test_one_ctrl_c_at_any_point_ends_a_call_and_leaves_the_context_usable(serve
                         interrupts += 1
                     sys.setprofile(None)
                     assert opwire.asarray(array[:5000])[-1].item() == array[4999]
+                for step in range(200):
+                    try:
+                        sys.setprofile(interrupt_at(step))
+                        opwire.asarray(array[:5]).tolist()
+                    except KeyboardInterrupt:
+                        pass
+                    sys.setprofile(None)
+                    assert opwire.asarray(step).item() == step
         print(interrupts)
     """
     assert int(run_python(program, env=environment(server))) > 20

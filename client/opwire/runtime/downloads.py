@@ -62,7 +62,8 @@ class DirectDownloads:
             yield read
         finally:
             if self._closed or not whole:
-                connection.close()  # its next request connects again
+                connection.close()
+                connection = self._connection()  # Ctrl-C may have left half a request in the old
             self._idle.append((connection, time.monotonic()))
 
     def close(self) -> None:

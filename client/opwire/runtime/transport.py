@@ -79,13 +79,14 @@ class Ledger:
         return sum(x.size for x in list(self.unanswered.values()))
 
     def deliver(self, reply: Reply) -> None:
-        ticket = self.unanswered.get(reply.number)
-        if ticket is not None:
+        # No call comes before the last line, so neither Ctrl-C nor another thread can come between.
+        if reply.number in self.unanswered:
+            ticket = self.unanswered[reply.number]
+            del self.unanswered[reply.number]
             if reply.refused:
                 self.refusal = self.refusal or reply.error
             ticket.reply, ticket.encoded, ticket.whole = reply, b"", None
             self.to_acknowledge.append(reply.number)
-            self.unanswered.pop(reply.number, None)
 
 
 class Landing:
