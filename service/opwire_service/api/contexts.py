@@ -24,6 +24,7 @@ from opwire_service.api.codec import (
     read_body,
     read_message,
     respond,
+    respond_with_replies,
     sends_msgpack,
 )
 from opwire_service.api.gate import engine_of, tenancy_of
@@ -81,7 +82,7 @@ async def submit_batch(request: Request, context: str, timeout: Timeout = 20) ->
     is_large = size > intake.LARGE_BYTES
     async with intake.receiving(tenancy, size, patience) if is_large else nullcontext():
         number = await _take_batch(request, session, patience)
-    return respond(request.headers, await _replies(session, number, timeout))
+    return respond_with_replies(request.headers, await _replies(session, number, timeout))
 
 
 @router.get("/{context}/batches/{number}", **described(answer=Replies))
@@ -90,7 +91,7 @@ async def await_batch(
 ) -> Response:
     """Wait for a batch to finish."""
     session = tenancy_of(request).find(context)
-    return respond(request.headers, await _replies(session, number, timeout))
+    return respond_with_replies(request.headers, await _replies(session, number, timeout))
 
 
 async def _take_batch(request: Request, session: Session, patience: float) -> int:
