@@ -101,7 +101,7 @@ def test_only_the_chunk_that_changed_is_sent(server):
     array = fresh(24 * MIB)
     run(server, [array])
     array[7 * MIB] += 1
-    assert 0.25 < run(server, [array]) < 0.26
+    assert 1 / 12 < run(server, [array]) < 1 / 11
 
 
 def test_an_upload_that_was_resumed_is_kept(server):
@@ -235,6 +235,19 @@ def recalling(array, times=1):
     }
 
 
+def offering(array, named_as):
+    signature, (digest,), _ = recalling(named_as)["instructions"][0]
+    return {"instructions": [[signature, [array.tobytes()], [0]]], "keep": [[0, digest]]}
+
+
+def test_a_false_digest_gives_nobody_wrong_bytes(server, http):
+    true, false = fresh(MIB), fresh(MIB)
+    assert post_batch(http, **offering(false, named_as=true))[0] == 200
+    assert post_batch(http, **offering(true, named_as=true))[0] == 200
+    assert run(server, [true]) > 1
+    assert run(server, [true]) < 0.01
+
+
 def test_copies_are_their_tenants_alone_and_go_with_its_token(small_server, state):
     ann, bob, secret = token(state, "add", "ann"), token(state, "add", "bob"), fresh(MIB)
     run(small_server, [secret], ann)
@@ -252,7 +265,12 @@ def test_copies_are_their_tenants_alone_and_go_with_its_token(small_server, stat
 
 def test_malformed_recalls_are_refused(server, http):
     run(server, [array := fresh(MIB)])
-    for wrong in ({"recall": [1]}, {"recall": [0, 0]}, {"keep": [0]}, {"instructions": []}):
+    for wrong in (
+        {"recall": [1]},
+        {"recall": [0, 0]},
+        {"keep": [[0, bytes(32)]]},
+        {"instructions": []},
+    ):
         assert post_batch(http, **recalling(array) | wrong)[0] == 400
     assert post_batch(http, **recalling(array, times=9))[0] == 413
 
@@ -268,7 +286,5 @@ def test_the_operator_can_turn_it_off():
     arrays = [fresh(MIB), fresh(7 * MIB)]
     with local_server("--keep-uploads=0") as server, http_client(server) as http:
         assert min(run(server, arrays), run(server, arrays)) > 1
-        batch = recalling(arrays[0])
-        offer = [[batch["instructions"][0][0], [arrays[0].tobytes()], [0]]]
-        assert post_batch(http, instructions=offer, keep=[0])[0] == 200
-        assert post_batch(http, **batch)[0] == 409
+        assert post_batch(http, **offering(arrays[0], arrays[0]))[0] == 200
+        assert post_batch(http, **recalling(arrays[0]))[0] == 409

@@ -50,7 +50,7 @@ class KnownCopies:
     def abridge(self, batch: Batch) -> Abridged | None:
         """Digests in place of the constants that the server has. None if no constant is large."""
         large = [
-            (position, data)
+            (position, digest_of(data), len(data))
             for position, instruction in enumerate(batch.instructions)
             if (inputs := instruction.inputs)
             and type(data := inputs[-1]) is bytes
@@ -60,14 +60,14 @@ class KnownCopies:
             return None
         brief = replace(batch, instructions=list(batch.instructions), keep=[], recall=[])
         recalled_bytes = 0
-        for position, data in large:
-            if (digest := digest_of(data)) in self:
+        for position, digest, size in large:
+            if digest in self:
                 instruction = batch.instructions[position]
                 operands = [*instruction.inputs[:-1], digest]
                 brief.instructions[position] = replace(instruction, inputs=operands)
                 brief.recall.append(position)
-                recalled_bytes += len(data)
+                recalled_bytes += size
             else:
-                brief.keep.append(position)
+                brief.keep.append((position, digest))
                 self.note_sent(digest)
-        return Abridged(brief, replace(batch, keep=[x for x, _ in large]), recalled_bytes)
+        return Abridged(brief, replace(batch, keep=[x[:2] for x in large]), recalled_bytes)

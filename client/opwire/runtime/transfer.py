@@ -21,7 +21,13 @@ from opwire.runtime.progress import transfer_progress
 from opwire.runtime.sites import calling_site
 from opwire.runtime.transport import Landing
 from opwire.wire.calls import Call, layout_message
-from opwire.wire.contents import CHUNK_BYTES, LEAST_KEPT_BYTES, chunks_of, digest_of
+from opwire.wire.contents import (
+    LEAST_KEPT_BYTES,
+    MOST_WHOLE_BYTES,
+    chunk_bytes,
+    chunks_of,
+    digest_of,
+)
 from opwire.wire.errors import OpwireError
 from opwire.wire.messages import (
     MAX_INLINE_BYTES,
@@ -51,7 +57,7 @@ def upload(context: Context, array: Array) -> Buffer:
     with transfer_progress("upload", array.nbytes) as advance:
         # Over a network, going in a batch saves two round trips.
         if (
-            array.nbytes <= CHUNK_BYTES
+            array.nbytes <= MOST_WHOLE_BYTES
             and not transport.is_near()
             and transport.ledger.unanswered_bytes() + array.nbytes <= _MOST_UNANSWERED_BYTES
         ):
@@ -67,7 +73,8 @@ def _send_unless_kept(
     context: Context, array: Array, buffer: Buffer, copies: KnownCopies, advance: Advance
 ) -> None:
     """Its ends decide. The rest of a new array is hashed as it goes, while the link is busy."""
-    last = (array.nbytes - 1) // CHUNK_BYTES * CHUNK_BYTES
+    size = chunk_bytes(array.nbytes)
+    last = (array.nbytes - 1) // size * size
     ends = {0, last} if array.flags.c_contiguous else {0}
     digests = {start: digest_of(next(chunks_of(array, start))) for start in ends}
     if any(digest in copies for digest in digests.values()):
@@ -75,8 +82,8 @@ def _send_unless_kept(
         return
 
     def pieces_from(start: int) -> Iterator[memoryview]:
-        first = start - start % CHUNK_BYTES
-        for at, chunk in zip(count(first, CHUNK_BYTES), chunks_of(array, first)):
+        first = start - start % size
+        for at, chunk in zip(count(first, size), chunks_of(array, first)):
             for offset in range(max(start - at, 0), len(chunk), PIECE_BYTES):
                 yield chunk[offset : offset + PIECE_BYTES]
             if at not in digests:
@@ -90,7 +97,7 @@ def _send_unless_kept(
 
 def _send_in_batches(context: Context, array: Array, buffer: Buffer, advance: Advance) -> None:
     """As constants, with no wait. The batches leave out those that the server has kept."""
-    if array.nbytes <= CHUNK_BYTES:
+    if array.nbytes <= MOST_WHOLE_BYTES:
         data = b"".join(pieces_of(array))
         _send_call(context, prims.copy, [buffer.layout], [data], [buffer.handle])
         advance(array.nbytes)
@@ -98,7 +105,7 @@ def _send_in_batches(context: Context, array: Array, buffer: Buffer, advance: Ad
     _send_call(
         context, prims.copy, [strided(uint8, (array.nbytes,), (0,))], [b"\0"], [buffer.handle]
     )
-    for start, chunk in zip(count(0, CHUNK_BYTES), chunks_of(array)):
+    for start, chunk in zip(count(0, chunk_bytes(array.nbytes)), chunks_of(array)):
         layouts = [dense(uint8, (len(chunk),))] * 2
         _send_call(context, prims.copy_into, layouts, [(buffer.handle, start), bytes(chunk)], [])
         advance(len(chunk))

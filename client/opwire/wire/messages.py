@@ -28,6 +28,7 @@ Count: TypeAlias = Annotated[int, Meta(ge=0, lt=2**53)]
 Numbers: TypeAlias = Annotated[list[int], Meta(max_length=MAX_TENSORS)]
 # A buffer's handle or a constant's bytes, alone or with an offset in elements.
 Operand: TypeAlias = int | bytes | tuple[int | bytes, int]
+Digest: TypeAlias = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Wait: TypeAlias = Literal["none", "stream", "context"]
 
 
@@ -127,8 +128,8 @@ class Batch(Message):
     # Whether a GPU may round the operands of float32 products to TensorFloat-32.
     tf32: bool = False
     programs: Annotated[list[Definition], Meta(max_length=MAX_PROGRAMS)] = []
-    # Positions of instructions whose last operand is a constant that the server may keep a copy of.
-    keep: Annotated[list[Count], Meta(max_length=MAX_INSTRUCTIONS)] = []
+    # [position, digest] for instructions whose last operand is a constant that may be kept.
+    keep: Annotated[list[tuple[Count, Digest]], Meta(max_length=MAX_INSTRUCTIONS)] = []
     # Positions of instructions whose last operand is the digest of a copy, and stands for it.
     recall: Annotated[list[Count], Meta(max_length=MAX_INSTRUCTIONS)] = []
 

@@ -90,6 +90,8 @@ async def download(
                 yield rest
                 yield b""  # which waits until the socket has taken it
             await asyncio.sleep(0)  # or a fast reader would keep every other request waiting
+        if position < size:  # it was freed meanwhile
+            connection.drop()
 
     headers = {"content-length": str(size - offset)}
     return StreamingResponse(pieces(), headers=headers, media_type="application/octet-stream")

@@ -1,7 +1,7 @@
 """Copies of what a tenant has lately uploaded, so that it need not send that again.
 
-A copy is an immutable `bytes` in the host's memory, under a digest that the server worked out. So
-no write can reach one, and no client can give one a false name.
+A copy is an immutable `bytes` in the host's memory, so no write can reach it. A client's digest is
+checked at the first recall, so that content which is seen once does not wait for that.
 """
 
 import time
@@ -9,10 +9,10 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from opwire.wire.contents import (
-    CHUNK_BYTES,
     LEAST_KEPT_BYTES,
     MAX_COPIES,
     PREFIX_BYTES,
+    chunk_bytes,
     digest_of,
 )
 from opwire.wire.errors import InvalidRequestError, LimitError, NotKeptError
@@ -27,6 +27,7 @@ _TRIM_BYTES = 16 * 2**20
 
 class _Copy(NamedTuple):
     data: bytes
+    is_checked: bool
     # The context that last sent or recalled it.
     context: str
     expires_at: float
@@ -61,7 +62,7 @@ class KeptUploads:
 
     def serve(self, batch: Batch, context: str) -> int:
         """Keep and recall what the batch says. Returns the bytes that this has put into it."""
-        positions, to_keep = [*batch.keep, *batch.recall], set(batch.keep)
+        positions, to_keep = [*(x for x, _ in batch.keep), *batch.recall], dict(batch.keep)
         if len(set(positions)) < len(positions):
             raise InvalidRequestError("`keep` and `recall` name an instruction twice")
         recalled = 0
@@ -74,7 +75,7 @@ class KeptUploads:
                     "operand is bytes"
                 )
             if position in to_keep:
-                self._keep(operand, context)
+                self._keep(to_keep[position], operand, context, is_checked=False)
                 continue
             inputs[-1] = data = self._recall(operand, context)
             if (recalled := recalled + len(data)) > MAX_MESSAGE_BYTES:
@@ -84,10 +85,11 @@ class KeptUploads:
     def keep_chunks(self, filling: Filling, before: int, context: str) -> None:
         """Keep the chunks of an upload that have been completed since `before` bytes had come."""
         received, size = filling.state.received, filling.state.size
-        for start in range(before - before % CHUNK_BYTES, received, CHUNK_BYTES):
-            if before < (end := min(start + CHUNK_BYTES, size)) <= received and self._seconds:
-                chunk = self._account.memory.to_host(filling.buffer.array[start:end])
-                self._keep(chunk.tobytes(), context)
+        step = chunk_bytes(size)
+        for start in range(before - before % step, received, step):
+            if before < (end := min(start + step, size)) <= received and self._seconds:
+                data = self._account.memory.to_host(filling.buffer.array[start:end]).tobytes()
+                self._keep(digest_of(data), data, context, is_checked=True)
 
     def evict(self) -> None:
         """Drop the copy that is least likely to be missed."""
@@ -108,21 +110,24 @@ class KeptUploads:
                 self.evict()
 
     def _recall(self, digest: bytes, context: str) -> bytes:
+        copy = self._copies.get(digest)
+        is_true = copy is not None and (copy.is_checked or digest_of(copy.data) == digest)
         with self._pool.lock:
-            if (copy := self._copies.get(digest)) is None:
-                raise NotKeptError("a recalled copy is not kept; send the batch with its bytes")
-            self._enter(digest, copy.data, context)
-            return copy.data
+            if copy is not None and self._copies.get(digest) is copy:
+                if is_true:
+                    self._enter(digest, copy.data, context, is_checked=True)
+                    return copy.data
+                self._drop(digest)
+        raise NotKeptError("a recalled copy is not kept; send the batch with its bytes")
 
-    def _keep(self, data: bytes, context: str) -> None:
+    def _keep(self, digest: bytes, data: bytes, context: str, *, is_checked: bool) -> None:
         if not self._seconds or len(data) < LEAST_KEPT_BYTES:
             return
-        digest = digest_of(data)
         with self._pool.lock:
             if (copy := self._copies.get(digest)) is not None:
-                self._enter(digest, copy.data, context)
+                self._enter(digest, copy.data, context, is_checked=copy.is_checked)
             elif self._make_room(_size(data), context):
-                self._enter(digest, data, context)
+                self._enter(digest, data, context, is_checked=is_checked)
                 self._count(_size(data))
 
     def _make_room(self, size: int, context: str) -> bool:
@@ -145,11 +150,11 @@ class KeptUploads:
             else:
                 return False
 
-    def _enter(self, digest: bytes, data: bytes, context: str) -> None:
+    def _enter(self, digest: bytes, data: bytes, context: str, *, is_checked: bool) -> None:
         earlier = self._copies.pop(digest, None)
         if earlier is not None and earlier.context != context:
             self._unlist(digest, earlier.context)
-        self._copies[digest] = _Copy(data, context, time.monotonic() + self._seconds)
+        self._copies[digest] = _Copy(data, is_checked, context, time.monotonic() + self._seconds)
         self._by_context.setdefault(context, {})[digest] = None
 
     def _drop(self, digest: bytes) -> None:
