@@ -1,7 +1,8 @@
 """Factorisations by single-threaded LAPACK, with a stack's matrices shared among threads.
 
 NumPy's threads meet at every column of a factorisation, which on a busy machine takes far longer
-than the arithmetic. They are left only the matrices that are large enough to gain by them.
+than the arithmetic. They are left only the matrices that are large enough to gain by them, and for
+which NumPy lets go of the GIL.
 """
 
 import ctypes
@@ -17,12 +18,13 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.dtypes import DType, real_part
-from opwire.prims.layout import Layout, Shape
+from opwire.prims.layout import Layout, Shape, dense
 from opwire_kernels.arrays import Array, store
 from opwire_kernels.cpu.helpers import for_each
 from opwire_kernels.cpu.native import THREADS
 from opwire_kernels.cpu.openblas import OPENBLAS, PREFIXES
 from opwire_kernels.reference.linalg import checked_rtol, finite_values
+from opwire_kernels.reference.long_factorizations import is_long
 from opwire_kernels.reference.stoppable import matrix_product
 from opwire_kernels.table import REFERENCE, Plan, tuned
 
@@ -31,6 +33,8 @@ from opwire_kernels.table import REFERENCE, Plan, tuned
 LEAST_SIDE, LARGE_SIDE = 32, 256
 # NumPy's LU starts no threads for a smaller side, and so keeps those matrices too.
 _LEAST_LU_SIDE, _BY_LU = 100, (prims.solve, prims.inv, prims.det, prims.slogdet)
+# NumPy keeps the GIL through a call with so few results, and others notice from this much work on.
+_MOST_RESULTS_WITH_GIL, _NOTICEABLE_WORK = 500, 2**21
 # Refinement multiplies by the matrix a few times, so it pays with this many rows to a column.
 _ROWS_TO_REFINE = 16
 # Of a refined solution, in each row, as a share of the terms that add up to it.
@@ -118,6 +122,16 @@ def _eigh(x: Array, *, dtype: DType, vectors: bool) -> list[Array]:
     return [values, a][: 1 + vectors]
 
 
+def _eigvals(x: Array, *, dtype: DType, **_: object) -> list[Array]:
+    """Always in double precision, since eigenvalues can be very sensitive."""
+    wide, parts = _doubled(dtype), 1 if dtype in dtypes.COMPLEX else 2
+    a, values = finite_values(x).astype(wide, "F"), np.empty((parts, len(x)), wide)
+    unused = _matrix((1, 1), wide)
+    if not _lapack("geev", wide, b"N", b"N", len(a), a, *values, unused, unused):
+        raise np.linalg.LinAlgError("Eigenvalues did not converge")
+    return [values[0] if parts == 1 else values[0] + 1j * values[1]]
+
+
 def _qr(x: Array, *, dtype: DType, mode: prims.QrMode) -> list[Array]:
     (rows, columns), count = x.shape, min(x.shape)
     inner = rows if mode == "complete" else count
@@ -146,6 +160,29 @@ def _pinv(x: Array, rtol: Array, *, dtype: DType) -> list[Array]:
     return [matrix_product(u[:, :rank] / values[:rank], vh[:rank]).conj().T]
 
 
+def _numpy_would_stall(primitive: Primitive, x: Layout, attrs: dict[str, Any]) -> bool:
+    if primitive is prims.qr:
+        name = "qr"
+    elif primitive is prims.svd and attrs["mode"] == "values":
+        name = "svdvals"
+    elif primitive is prims.eig and not attrs["vectors"]:
+        name = "eigvals"
+    else:
+        return False
+    side, matrix = min(x.shape[-2:]), dense(x.dtype, x.shape[-2:])
+    is_noticeable = side <= _MOST_RESULTS_WITH_GIL and matrix.size * side >= _NOTICEABLE_WORK
+    return is_noticeable and not is_long(matrix, name=name)
+
+
+def _is_quicker_here(primitive: Primitive, x: Layout, dtype: DType) -> bool:
+    side, least = min(x.shape[-2:]), _LEAST_LU_SIDE if primitive in _BY_LU else LEAST_SIDE
+    # Single precision is worth a second thread.
+    threads = math.prod(x.shape[:-2]) * (1 if dtype is _doubled(dtype) else 2)
+    return (
+        primitive is not prims.eig and side >= least and (side < LARGE_SIDE or threads >= THREADS)
+    )
+
+
 def _plan(
     primitive: Primitive,
     factorise: Callable[..., list[Array]],
@@ -155,14 +192,12 @@ def _plan(
 ) -> Plan | None:
     x, stack, side = inputs[0], inputs[0].shape[:-2], min(inputs[0].shape[-2:])
     operands = (*inputs, *(out if isinstance(out, tuple) else (out,)))
-    least = _LEAST_LU_SIDE if primitive in _BY_LU else LEAST_SIDE
-    if side < least or any(other.shape[:-2] != stack for other in inputs):
+    if any(other.shape[:-2] != stack for other in inputs):
         return None
     if max(other.size for other in operands) > _MOST_ELEMENTS * math.prod(stack):
         return None  # LAPACK would count its work space past 32 bits
     dtype = _doubled(x.dtype) if side < LARGE_SIDE else dtypes.accumulator(x.dtype)
-    # Single precision is worth a second thread.
-    if side >= LARGE_SIDE and math.prod(stack) * (1 if dtype is _doubled(dtype) else 2) < THREADS:
+    if not (_is_quicker_here(primitive, x, dtype) or _numpy_would_stall(primitive, x, attrs)):
         return None
 
     def run(*arrays: Array, out: Array | tuple[Array, ...]) -> None:
@@ -185,7 +220,7 @@ def _plan(
 
 _FACTORISATIONS: dict[Primitive, Callable[..., list[Array]]] = {
     prims.solve: _solve, prims.inv: _inv, prims.det: _det, prims.slogdet: _slogdet,
-    prims.eigh: _eigh, prims.qr: _qr, prims.svd: _svd, prims.pinv: _pinv,
+    prims.eigh: _eigh, prims.eig: _eigvals, prims.qr: _qr, prims.svd: _svd, prims.pinv: _pinv,
 }  # fmt: skip
 for _primitive, _factorise in _FACTORISATIONS.items():
     tuned(_primitive)(partial(_plan, _primitive, _factorise))

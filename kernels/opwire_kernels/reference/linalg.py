@@ -2,14 +2,19 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import scipy
 
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.cancellation import check
 from opwire_kernels.reference.long_factorizations import is_long, linalg
 from opwire_kernels.reference.stoppable import matrix_product
 from opwire_kernels.table import Estimate, kernel
+
+# From here on, a determinant takes long enough that other threads would notice.
+_NOTICEABLE_SIDE = 256
 
 
 def _double_copies(count: int) -> Estimate:
@@ -67,23 +72,54 @@ def cholesky(x: Array, *, out: Array) -> None:
     store(out, linalg(np.linalg.cholesky, widened(x)))
 
 
+def _is_noticeable(x: Array) -> bool:
+    on_host = isinstance(x, np.ndarray)
+    return on_host and x.shape[-1] >= _NOTICEABLE_SIDE and not is_long(x, name="det")
+
+
+def _log_determinant(x: Array) -> tuple[Array, Array]:
+    """NumPy's keeps the GIL. SciPy's LU does not, and has threads too."""
+    if not _is_noticeable(x):
+        signs, logarithms = linalg(np.linalg.slogdet, x)
+        return signs, logarithms
+    wide = dtypes.promote_types(x.dtype, dtypes.float64)
+    factorise = scipy.linalg.get_lapack_funcs("getrf", dtype=wide)
+    signs, logarithms = np.zeros(x.shape[:-2], wide), np.full(x.shape[:-2], -np.inf)
+    for place in np.ndindex(signs.shape):
+        check()
+        factors, pivots, is_singular = factorise(x[place].astype(wide, "F"), overwrite_a=True)
+        if not is_singular:
+            diagonal, swaps = factors.diagonal(), np.count_nonzero(pivots != np.arange(len(pivots)))
+            units = np.sign(diagonal) if wide in dtypes.COMPLEX else np.where(diagonal < 0, -1, 1)
+            signs[place] = (-1) ** swaps * units.prod()
+            logarithms[place] = np.log(abs(diagonal)).sum()
+    return signs, logarithms
+
+
+def _determinant(x: Array) -> Array:
+    if not _is_noticeable(x):
+        return linalg(np.linalg.det, x)  # type: ignore[no-any-return]
+    signs, logarithms = _log_determinant(x)
+    return signs * np.exp(logarithms)  # type: ignore[no-any-return]
+
+
 @kernel(prims.det, temporaries=_double_copies(3))
 def det(x: Array, *, out: Array) -> None:
-    store(out, linalg(np.linalg.det, widened(x)))
+    store(out, _determinant(widened(x)))
 
 
 def _adjugate_by_svd(x: Array) -> Array:
     u, values, vh = linalg(np.linalg.svd, x)
     padded = np.pad(values, ((0, 0), (1, 1)), constant_values=1)
     others = np.cumprod(padded[:, :-2], -1) * np.cumprod(padded[:, :1:-1], -1)[:, ::-1]
-    scaled = others * (linalg(np.linalg.det, u) * linalg(np.linalg.det, vh))[:, None]
+    scaled = others * (_determinant(u) * _determinant(vh))[:, None]
     return matrix_product(vh.conj().mT * scaled[:, None], u.conj().mT)
 
 
 @kernel(prims.adjugate, temporaries=_double_copies(14))
 def adjugate(x: Array, *, out: Array) -> None:
     x = x.astype(dtypes.promote_types(x.dtype, dtypes.float64))
-    determinant, result = linalg(np.linalg.det, x), np.full_like(x, np.nan)
+    determinant, result = _determinant(x), np.full_like(x, np.nan)
     finite = np.isfinite(x).all((-2, -1))
     regular, singular = finite & (determinant != 0), finite & (determinant == 0)
     result[regular] = linalg(np.linalg.inv, x[regular]) * determinant[regular][:, None, None]
@@ -93,7 +129,7 @@ def adjugate(x: Array, *, out: Array) -> None:
 
 @kernel(prims.slogdet, temporaries=_double_copies(3))
 def slogdet(x: Array, *, out: tuple[Array, ...]) -> None:
-    _store_each(out, linalg(np.linalg.slogdet, widened(x)))
+    _store_each(out, _log_determinant(widened(x)))
 
 
 @kernel(prims.eigh, temporaries=_double_copies(7))

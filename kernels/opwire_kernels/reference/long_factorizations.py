@@ -31,8 +31,9 @@ _LONG_WORK = 2**37 * math.sqrt(usable_cpus())
 _POLL_SECONDS = 0.05
 
 
-def is_long(*operands: Layout | Array, weight: int = max(_WEIGHTS.values())) -> bool:
-    x = operands[0]
+def is_long(*operands: Layout | Array, name: str = "eig") -> bool:
+    """Whether the function of that name would be. The default is the slowest."""
+    x, weight = operands[0], _WEIGHTS[name]
     work = weight * sum(operand.size for operand in operands) * min(x.shape[-2:])
     return work * (4 if x.dtype in dtypes.COMPLEX else 1) > _LONG_WORK
 
@@ -40,7 +41,7 @@ def is_long(*operands: Layout | Array, weight: int = max(_WEIGHTS.values())) -> 
 def linalg(function: Callable[..., Any], *arrays: Array, **options: object) -> Any:
     """`function(*arrays, **options)`."""
     on_host = isinstance(arrays[0], np.ndarray)
-    if not (on_host and is_long(*arrays, weight=_WEIGHTS[function.__name__])):
+    if not (on_host and is_long(*arrays, name=function.__name__)):
         return function(*arrays, **options)
     check()
     pipe, command = subprocess.PIPE, [sys.executable, "-P", factorization_process.__file__]
