@@ -1,9 +1,10 @@
 """The server's resident memory stays near its limit, and filling it loses nothing."""
 
 import json
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,11 @@ def test_small_tensors_fill_memory_and_lose_nothing():
         assert (first + 2).tolist() == [3]
 
 
+def sum_or_none(array, context):
+    with suppress(opwire.OutOfMemoryError):
+        return opwire.asarray(array, device=context).sum().item()
+
+
 @pytest.mark.parametrize("route", ["websocket", "rest"])
 def test_batches_that_wait_stay_with_their_senders(route):
     image = np.ones(5 * MIB, np.uint8)
@@ -58,21 +64,42 @@ def test_batches_that_wait_stay_with_their_senders(route):
                 x = opwire.ones((1, 1, 2**19, 1), "float32")
                 held = [opwire.nn.scaled_dot_product_attention(x, x, x)]
                 held += [opwire.asarray(image), opwire.asarray(image)]
-                eventually(lambda: http.get("/v1/status").json()["queued_batches"] >= 2)
-                sums = pool.map(lambda x: opwire.asarray(image, device=x).sum().item(), clients)
+                eventually(lambda: http.get("/v1/status").json()["queued_batches"] >= 3)
+                sums = pool.map(lambda x: sum_or_none(image, x), clients)
                 eventually(lambda: all(x.transport.ledger.unanswered for x in clients))
-            assert list(sums) == [image.size] * len(clients)
+            # The images do not all fit, so a client that is slow to free its own may starve others.
+            first_tries = list(sums)
+        for client in clients:
+            client.synchronize()
+        sums = [x or sum_or_none(image, y) for x, y in zip(first_tries, clients, strict=True)]
+        assert sums == [image.size] * len(clients)
         assert resident(server) - before < 96 * MIB
+
+
+def test_other_long_messages_stay_with_their_senders_too():
+    with local_server("--memory-limit=64MiB") as server, ExitStack() as stack:
+        head = f"POST /v1/contexts HTTP/1.1\r\nauthorization: Bearer {server.token}\r\n"
+        request = f"{head}content-length: {8 * MIB}\r\n\r\n".encode() + b" " * (7 * MIB)
+        address, before = ("127.0.0.1", int(server.url.split(":")[-1])), resident(server, "VmRSS")
+
+        def send(connection):
+            with suppress(OSError):
+                connection.sendall(request)
+
+        senders = [stack.enter_context(socket.create_connection(address, 1)) for _ in range(20)]
+        with ThreadPoolExecutor(len(senders)) as pool:
+            list(pool.map(send, senders))
+        assert resident(server) - before < 48 * MIB
 
 
 def test_a_batch_may_come_in_fragments_of_any_size(server, http):
     context = http.post("/v1/contexts").json()["id"]
     url = f"{server.url.replace('http', 'ws', 1)}/v1/contexts/{context}/socket"
     headers = {"authorization": f"Bearer {server.token}"}
-    with connect(url, additional_headers=headers, proxy=None) as socket:
+    with connect(url, additional_headers=headers, proxy=None) as channel:
         for number, padding in enumerate((0, 3, 70_000, 300_000)):
-            socket.send(['{"number":', " " * padding, f"{number}}}"])
+            channel.send(['{"number":', " " * padding, f"{number}}}"])
         for number in range(4, 200):
-            socket.send(f'{{"number": {number}}}' + " " * (number % 7) ** 7)
-        assert [json.loads(socket.recv(30))["number"] for _ in range(200)] == list(range(200))
+            channel.send(f'{{"number": {number}}}' + " " * (number % 7) ** 7)
+        assert [json.loads(channel.recv(30))["number"] for _ in range(200)] == list(range(200))
     http.delete(f"/v1/contexts/{context}")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -21,10 +22,12 @@ from opwire.wire.messages import (
     Replies,
     encode,
 )
+from opwire_service.api import intake
 
 Message = TypeVar("Message")
 
 STALL_SECONDS = 60.0
+_ROOM_SECONDS = 5.0
 
 
 def sends_msgpack(headers: Headers) -> bool:
@@ -76,8 +79,12 @@ async def read_body(
 
 async def read_message(request: Request, kind: type[Message]) -> Message:
     """An empty body stands for a message with every field left out."""
-    body = await read_body(request, MAX_MESSAGE_BYTES)
-    return decode(body or "{}", kind, msgpack=bool(body) and sends_msgpack(request.headers))
+    is_chunked = "transfer-encoding" in request.headers
+    size = declared_size(request, MAX_MESSAGE_BYTES) or MAX_MESSAGE_BYTES * is_chunked
+    turn = intake.receiving(request.scope["tenancy"], size, _ROOM_SECONDS)
+    async with turn if size > intake.LARGE_BYTES else nullcontext():
+        body = await read_body(request, MAX_MESSAGE_BYTES)
+        return decode(body or "{}", kind, msgpack=bool(body) and sends_msgpack(request.headers))
 
 
 def _too_long(limit: int) -> LimitError:
