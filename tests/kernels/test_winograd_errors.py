@@ -153,6 +153,23 @@ def test_masked_taps_pass_nothing_on():
     np.testing.assert_array_equal(before[..., :5, :], after[..., :5, :])
 
 
+@pytest.mark.parametrize("kind", ["diagonal", "blocks", "one causal filter"])
+def test_a_filter_that_meets_only_zeros_gives_zero(kind):
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal(shape, float32) for shape in ((1, 64, 9, 10), (70, 64, 3, 3)))
+    if kind == "diagonal":
+        weight *= np.eye(70, 64, dtype=float32)[..., None, None]
+        x *= rng.random(x.shape) < 0.1
+    elif kind == "blocks":
+        weight[:64, 32:] = x[:, :32, :5] = 0
+    else:
+        weight[69, :, 2] = x[:, :, :5] = 0
+    zeros = np.einsum("nchwij,fcij->nfhw", windows_of(x, 1), weight) == 0
+    (got,) = run_tuned(prims.conv, x, weight, **geometry(1, 1))
+    assert zeros.any()
+    np.testing.assert_array_equal(got == 0, zeros)
+
+
 def test_an_outlier_changes_only_the_tiles_that_hold_it(side):
     rng = np.random.default_rng(0)
     x, weight = (rng.standard_normal(shape, float32) for shape in ((1, 33, 20, 20), (40, 33, 3, 3)))

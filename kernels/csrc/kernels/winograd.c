@@ -182,7 +182,7 @@ KERNEL(winograd_weights, winograd_weights_plan) {
     pack_terms((float *)taps, PANEL, &(unpacked){p->weight, p->type, FLOATS, 0, p->filter_step},
                channel * p->channel_step + filter * p->filter_step, p->term_at, 9 * channels, filters);
     float *energies = p->out + (ceil_div(p->filters, PANEL) * PANEL * size * size + task / cuts) * p->channels;
-    floats by_tap[9] = {0};
+    floats by_tap[PANEL_VECTORS][9] = {0};
     for (int64_t c = 0; c < channels; c++) {
         floats energy = {0};
         for (int64_t v = 0; v * LANES < filters; v++) {
@@ -196,13 +196,16 @@ KERNEL(winograd_weights, winograd_weights_plan) {
             else ON_SQUARE(weights_to_points, 4, to, 6 * pitch, pitch, 6, from, 3 * step, step, 3);
             const int64_t lanes = least(LANES, filters - v * LANES);
             energy += padded(plus_energy(splat(0), from, step, 9), lanes, 0);
-            UNROLL for (int tap = 0; tap < 9; tap++) by_tap[tap] = above(by_tap[tap], magnitude(from[tap * step]));
+            UNROLL for (int tap = 0; tap < 9; tap++)
+                by_tap[v][tap] = above(by_tap[v][tap], magnitude(from[tap * step]));
         }
         energies[channel + c] = fold_lanes(energy, plus);
     }
-    /* What a masked tap meets must not reach the result, so such weights spoil every tile. */
-    int masked = 0;
-    for (int tap = 0; tap < 9; tap++)
-        masked += fold_lanes(padded(by_tap[tap], least(LANES, filters), 0), plus) == 0;
-    if (masked % 9) energies[channel] = INFINITY;
+    /* A filter's tap that is zero in all these channels is masked. What it meets must not reach the
+     * result, so such weights spoil every tile. */
+    floats weakest = splat(1);
+    for (int64_t v = 0; v * LANES < filters; v++)
+        for (int tap = 0; tap < 9; tap++)
+            weakest = below(weakest, padded(by_tap[v][tap], least(LANES, filters - v * LANES), 1));
+    if (fold_lanes(weakest, below) == 0) energies[channel] = INFINITY;
 }
