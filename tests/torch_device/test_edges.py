@@ -98,6 +98,15 @@ def test_corners_match_the_cpu(expression):
     same_on_both(lambda device: evaluated(expression, x=torch.arange(8.0, device=device)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_ldexp_is_exact_where_the_power_alone_is_out_of_range(dtype):
+    limits = torch.finfo(dtype)
+    x = torch.tensor([0, -3, 1e-3, limits.max, limits.tiny, math.inf], dtype=dtype)[:, None]
+    powers = torch.tensor([0, 1, -1, 21, -26, 130, -160, 250, 1100, -1100, 2**20, -(2**20)])
+    expected = torch.ldexp(*torch.broadcast_tensors(x, powers))
+    torch.testing.assert_close(torch.ldexp(x.npu(), powers.npu()).cpu(), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("p", [0, math.inf])
 def test_distances_slope_as_on_the_cpu_among_equal_gaps(p):
     def run(device):

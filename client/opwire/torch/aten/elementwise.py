@@ -285,6 +285,21 @@ def _exp2(x: Tensor) -> Tensor:
     return pointwise(prims.pow, 2.0, x, inexact=True)
 
 
+@lowering("ldexp.Tensor")
+def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    """The power of two may overflow where the result does not, so it is applied in thirds."""
+    dtype = common_dtype(x, exponent, inexact=True)
+    wide = dtypes.accumulator(dtype)
+    result, power = number(x, wide), number(exponent, wide)
+    if exponent.dtype in dtypes.INEXACT:
+        return number(result * 2**power, dtype)
+    limit = 3 * (120 if wide in (dtypes.float32, dtypes.complex64) else 1000)
+    power = xp.clip(power, -limit, limit)
+    third = xp.trunc(power / 3)
+    factor = 2**third
+    return number(result * factor * factor * 2 ** (power - 2 * third), dtype)
+
+
 @lowering("logaddexp2")
 def _logaddexp2(x: Tensor, y: Tensor) -> Tensor:
     dtype = common_dtype(x, y)
