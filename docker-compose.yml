@@ -12,6 +12,7 @@ x-server: &server
   environment: &environment
     # Each is passed on if it is set.
     OPWIRE_DEVICE:
+    OPWIRE_KEEP_UPLOADS:
     OPWIRE_LEASE:
     OPWIRE_MEMORY_LIMIT:
     OPWIRE_TOKEN:
