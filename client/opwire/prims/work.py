@@ -16,6 +16,8 @@ _PER_ELEMENT = 32
 _PER_TURN = 2**18
 # A factorisation that iterates takes this many times as long as one that does not.
 _ITERATING = 32
+# What LAPACK takes for a matrix, however small.
+_PER_MATRIX = 256
 
 
 def _matmul(x1: Layout, *_: Layout, out: Layout) -> int:
@@ -24,7 +26,8 @@ def _matmul(x1: Layout, *_: Layout, out: Layout) -> int:
 
 
 def _factorisation(x: Layout, *_: Layout, **__: Any) -> int:
-    return x.size * min(x.shape[-2:])
+    matrices = math.prod(x.shape[:-2]) if x.size else 0
+    return x.size * (min(x.shape[-2:]) + _PER_ELEMENT) + _PER_MATRIX * matrices
 
 
 def _iteration(x: Layout, *_: Layout, **__: Any) -> int:
