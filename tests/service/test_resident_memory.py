@@ -92,6 +92,26 @@ def test_other_long_messages_stay_with_their_senders_too():
         assert resident(server) - before < 48 * MIB
 
 
+@pytest.mark.parametrize("code", ["not_found", "context_lost"])
+def test_a_stalled_reader_keeps_no_replies_that_were_let_go(http, code):
+    path, count = f"/v1/contexts/{http.post('/v1/contexts').json()['id']}", 40
+    http.post(f"{path}/batches", json={"number": 0, "uploads": [{"handle": 1, "size": MIB}]})
+    http.put(f"{path}/uploads/1", content=bytes(MIB))
+    read = {"layout": {"dtype": "uint8", "shape": [MIB]}, "source": 1}
+    for number in range(1, count):
+        with http.stream("POST", f"{path}/batches", json={"number": number, "reads": [read]}):
+            pass
+    with http.stream("GET", f"{path}/batches/{count - 1}") as stalled:
+        if code == "context_lost":
+            http.delete(path)
+        else:
+            http.post(f"{path}/batches", json={"number": count, "acknowledge": [*range(count)]})
+        replies = json.loads(stalled.read())["replies"]
+    assert [reply["number"] for reply in replies] == list(range(count))
+    assert replies[-1]["error"]["code"] == code
+    http.delete(path)
+
+
 def test_a_batch_may_come_in_fragments_of_any_size(server, http):
     context = http.post("/v1/contexts").json()["id"]
     url = f"{server.url.replace('http', 'ws', 1)}/v1/contexts/{context}/socket"

@@ -1,6 +1,7 @@
 """Bodies in msgpack or JSON, whichever the request uses."""
 
 import asyncio
+import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import nullcontext
 from functools import cache
@@ -12,7 +13,13 @@ from fastapi.responses import StreamingResponse
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 
-from opwire.wire.errors import InvalidRequestError, LimitError, OpwireError
+from opwire.wire.errors import (
+    ContextLostError,
+    InvalidRequestError,
+    LimitError,
+    NotFoundError,
+    OpwireError,
+)
 from opwire.wire.messages import (
     MAX_INLINE_BYTES,
     MAX_MESSAGE_BYTES,
@@ -20,9 +27,11 @@ from opwire.wire.messages import (
     ErrorBody,
     Failure,
     Replies,
+    Reply,
     encode,
 )
 from opwire_service.api import intake
+from opwire_service.engine.session import Session
 
 Message = TypeVar("Message")
 
@@ -120,18 +129,31 @@ def respond(headers: Headers, message: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(message), status, media_type="application/json")
 
 
-def respond_with_replies(headers: Headers, answer: Replies) -> Response:
+def respond_with_replies(headers: Headers, session: Session) -> Response:
     """Unacknowledged replies can add up to much, and are then encoded one at a time."""
-    replies, msgpack = answer.replies, accepts_msgpack(headers)
+    replies, msgpack = session.replies(), accepts_msgpack(headers)
     if len(replies) < 2 or sum(len(x) for reply in replies for x in reply.data) <= MAX_INLINE_BYTES:
-        return respond(headers, answer)
+        return respond(headers, Replies(replies))
+    # A stalled reader must not keep what has stopped counting against the quota.
+    numbers, source, context = [x.number for x in replies], weakref.ref(session), session.context
+
+    def encoded(number: int) -> bytes:
+        if (reply := (owner := source()) and owner.reply_to(number)) is None:
+            gone = NotFoundError("the reply has been acknowledged")
+            reply = Reply(
+                number,
+                error=failure_of(ContextLostError(context.farewell) if context.closed else gone),
+            )
+        if msgpack:
+            return encode(reply)
+        return msgspec.json.encode(reply) + (b"]}" if number == numbers[-1] else b",")
 
     async def pieces() -> AsyncIterator[bytes]:
         # In msgpack: a map of one, its key, and the head of an array with a 4-byte length.
-        yield b"\x81\xa7replies\xdd" + len(replies).to_bytes(4) if msgpack else b'{"replies":['
-        for reply in replies:
-            after = b"]}" if reply is replies[-1] else b","
-            yield encode(reply) if msgpack else msgspec.json.encode(reply) + after
+        yield b"\x81\xa7replies\xdd" + len(numbers).to_bytes(4) if msgpack else b'{"replies":['
+        for number in numbers:
+            yield encoded(number)
+            yield b""  # which waits until the socket has taken it
             await asyncio.sleep(0)
 
     return StreamingResponse(pieces(), media_type=MSGPACK if msgpack else "application/json")

@@ -82,7 +82,8 @@ async def submit_batch(request: Request, context: str, timeout: Timeout = 20) ->
     is_large = size > intake.LARGE_BYTES
     async with intake.receiving(tenancy, size, patience) if is_large else nullcontext():
         number = await _take_batch(request, session, patience)
-    return respond_with_replies(request.headers, await _replies(session, number, timeout))
+    await _await_reply(session, number, timeout)
+    return respond_with_replies(request.headers, session)
 
 
 @router.get("/{context}/batches/{number}", **described(answer=Replies))
@@ -91,7 +92,8 @@ async def await_batch(
 ) -> Response:
     """Wait for a batch to finish."""
     session = tenancy_of(request).find(context)
-    return respond_with_replies(request.headers, await _replies(session, number, timeout))
+    await _await_reply(session, number, timeout)
+    return respond_with_replies(request.headers, session)
 
 
 async def _take_batch(request: Request, session: Session, patience: float) -> int:
@@ -104,7 +106,7 @@ async def _take_batch(request: Request, session: Session, patience: float) -> in
     return batch.number
 
 
-async def _replies(session: Session, number: int, timeout: float) -> Replies:
+async def _await_reply(session: Session, number: int, timeout: float) -> None:
     finished = asyncio.Event()
     wake = on_this_loop(lambda _: finished.set())
     if session.watch(number, wake) is True:
@@ -114,4 +116,3 @@ async def _replies(session: Session, number: int, timeout: float) -> Replies:
                     await finished.wait()
         finally:
             session.unwatch(number, wake)
-    return Replies(session.replies())

@@ -109,6 +109,9 @@ class Session:
         with self._lock:
             return list(self._replies.values())
 
+    def reply_to(self, number: int) -> Reply | None:
+        return self._replies.get(number)
+
     def _require_room_for(self, batch: Batch) -> None:
         if batch.number > self._next_number:
             raise InvalidRequestError(
