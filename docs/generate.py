@@ -12,13 +12,14 @@ from typing import Any, Literal, Union, get_args, get_origin
 import numpy as np
 
 from opwire.array_api.catalog import FRONT_ENDS, served_functions
+from opwire.optim import Optimizer
 from opwire.prims import dtypes
 from opwire.prims.core import PRIMITIVES, Primitive
 from opwire.prims.elementwise import ELEMENTWISE
 
 NOTICE = "<!-- Written by docs/generate.py. Edit the docstrings, and run it again. -->"
 # Namespaces that no served function is in.
-PYTHON_ONLY_NAMESPACES = ("opwire.aclnn.rt", "opwire.aclnn.util")
+PYTHON_ONLY_NAMESPACES = ("opwire.aclnn.rt", "opwire.aclnn.util", "opwire.nn.init", "opwire.optim")
 # Decorators that a namespace imports for its own use.
 NOT_PUBLIC = ("api", "lifted")
 PRIMITIVES_INTRODUCTION = """\
@@ -37,11 +38,11 @@ def namespace_of(name: str) -> str:
 
 
 def is_public_function(name: str, value: Any) -> bool:
-    """A class with a lower-case name, such as `custom_vjp`, is used as a function."""
-    if name.startswith("_") or name in NOT_PUBLIC:
+    """A class with a lower-case name, such as `custom_vjp`, counts, and so does an optimiser."""
+    if name.startswith("_") or name in NOT_PUBLIC or value is Optimizer:
         return False
-    called = inspect.isfunction(value) or (inspect.isclass(value) and name.islower())
-    return called and value.__module__.startswith("opwire.")
+    is_class = inspect.isclass(value) and (name.islower() or issubclass(value, Optimizer))
+    return (inspect.isfunction(value) or is_class) and value.__module__.startswith("opwire.")
 
 
 def python_only_functions() -> dict[str, Callable[..., Any]]:

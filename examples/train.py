@@ -4,7 +4,6 @@ It uses the server at OPWIRE_URL, or else starts one. The digits go up once. Aft
 step is a few instructions, and only each epoch's figures come back.
 """
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import opwire
-from opwire import Tensor, float32, nn
+from opwire import Tensor, float32, nn, optim
 
 EPOCHS, BATCH = 8, 64
 PEAK_RATE, MOMENTUM = 0.1, 0.9
@@ -33,7 +32,7 @@ class Epoch(NamedTuple):
 def initial_weights(rng: opwire.random.Generator) -> Weights:
     weights = {}
     for name, shape in SHAPES.items():
-        weights[name] = rng.normal(0, math.prod(shape[1:]) ** -0.5, shape, dtype=float32)
+        weights[name] = nn.init.kaiming_normal(shape, nonlinearity="linear", seed=rng)
         weights[f"{name}.bias"] = opwire.zeros(shape[0], float32)
     return weights
 
@@ -52,13 +51,9 @@ def loss_and_gradients(weights: Weights, images: Tensor, labels: Tensor) -> Tens
 
 
 @opwire.compile
-def train_step(
-    weights: Weights, velocities: Weights, images: Tensor, labels: Tensor, rate: float
-) -> Tensor:
+def train_step(optimizer: optim.SGD, weights: Weights, images: Tensor, labels: Tensor) -> Tensor:
     loss, gradients = loss_and_gradients(weights, images, labels)
-    for name, gradient in gradients.items():
-        velocities[name][...] = MOMENTUM * velocities[name] + gradient
-        weights[name] -= rate * velocities[name]
+    optimizer.step(gradients)
     return loss
 
 
@@ -70,15 +65,15 @@ def train(seed: int = 0) -> Iterator[Epoch]:
 
     rng = opwire.random.default_rng(seed)
     weights = initial_weights(rng)
-    velocities = {name: opwire.zeros_like(weight) for name, weight in weights.items()}
+    optimizer = optim.SGD(weights, momentum=MOMENTUM)
     steps = len(images) // BATCH
     for epoch in range(EPOCHS):
         order, total, allocated = rng.permutation(len(images)), opwire.zeros((), float32), []
         for step in range(steps):
             batch = order[step * BATCH : (step + 1) * BATCH]
             progress = (epoch * steps + step + 1) / (EPOCHS * steps)
-            rate = PEAK_RATE * min(4 * progress, 4 / 3 * (1 - progress))
-            total += train_step(weights, velocities, images[batch], labels[batch], rate)
+            optimizer.lr = PEAK_RATE * min(4 * progress, 4 / 3 * (1 - progress))
+            total += train_step(optimizer, weights, images[batch], labels[batch])
             allocated.append(opwire.memory_stats()["allocated_bytes"])
         accuracy = float((logits(weights, test_images).argmax(1) == test_labels).mean())
         yield Epoch(float(total) / steps, accuracy, allocated)

@@ -3,6 +3,7 @@
 from opwire import fft as fft
 from opwire import linalg as linalg
 from opwire import nn as nn
+from opwire import optim as optim
 from opwire import random as random
 from opwire.array_api import *
 from opwire.array_api.inspection import __array_namespace_info__ as __array_namespace_info__

@@ -12,7 +12,7 @@ from opwire.array_api.arguments import integer, integers, wrap_axes, wrap_axis
 from opwire.array_api.catalog import api
 from opwire.array_api.creation import dtype_or
 from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import cast, floating, tensor
+from opwire.array_api.promotion import cast, floating, tensor, wide
 from opwire.array_api.tensor import Axes, Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_dtype
@@ -77,7 +77,7 @@ def _transform(x: Tensor, s: Lengths, axes: Axes, norm: Norm, *, inverse: bool) 
     x, norm = floating(x), _checked_norm(norm)
     if not (lengths := _lengths(x, s, axes)):
         return _complex(x).copy()
-    x = resized(cast(x, dtypes.accumulator(x.dtype)), lengths)
+    x = resized(wide(x), lengths)
     return bind(prims.fft, x, axes=tuple(lengths), inverse=inverse, norm=norm)
 
 
@@ -99,7 +99,7 @@ def rfftn(x: Tensor, /, s: Lengths = None, axes: Axes = None, norm: Norm = "back
     x = floating(x)
     require_dtype("x", x.layout.spec, dtypes.FLOATING)
     lengths = _lengths(x, s, axes)
-    x = resized(cast(x, dtypes.accumulator(x.dtype)), lengths)
+    x = resized(wide(x), lengths)
     return bind(prims.rfft, x, axes=tuple(lengths), norm=_checked_norm(norm))
 
 

@@ -70,6 +70,11 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     return bind(prims.cast, x, dtype=dtype, **following(x))
 
 
+def wide(x: Tensor) -> Tensor:
+    """`x` in the dtype that arithmetic on it is done in: float32 for 16-bit floats."""
+    return cast(x, dtypes.accumulator(x.dtype))
+
+
 def inexact(dtype: DType) -> DType:
     """The dtype in which a function such as `sin` works on `dtype`."""
     return dtype if dtype in dtypes.INEXACT else dtypes.float64

@@ -1,11 +1,11 @@
 """Layer, batch and group normalization, which differ only in which elements share statistics."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from opwire import prims
 from opwire.array_api.arguments import integer, real
 from opwire.array_api.catalog import api
-from opwire.array_api.dispatch import bind, bind_all
+from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.kdnn.operands import (
@@ -20,6 +20,7 @@ from opwire.kdnn.operands import (
     working,
 )
 from opwire.kdnn.tags import order_of, split_order
+from opwire.nn.standardizing import gradients, normalized
 from opwire.prims.dtypes import DType, float32, int8, uint8
 from opwire.prims.layout import Shape
 from opwire.prims.reduction import reduced_shape
@@ -66,14 +67,13 @@ class _Sets(NamedTuple):
             alike("shift", bias, weight)
         parameters = cast(weight, float32), cast(bias, float32)
         x = working(self.source.dtype, self.source)[0].reshape(self.shape)
-        attrs = {"eps": real("epsilon", epsilon), "order": self.order}
+        attrs: dict[str, Any] = {"eps": real("epsilon", epsilon), "order": self.order}
         if mean is not None and variance is not None:
             given = self.statistic("mean", mean), self.statistic("variance", variance)
-            y = bind(prims.standardize, x, *given, *parameters, **attrs)
+            y = normalized(x, *parameters, given, **attrs)[0]
             statistics = [bind(prims.copy, each) for each in given]
         elif mean is None and variance is None:
-            attrs |= {"axes": self.axes, "center": True}
-            y, *statistics = bind_all(prims.normalize, (x, *parameters), attrs)
+            y, *statistics = normalized(x, *parameters, axes=self.axes, **attrs)
         else:
             raise ValueError("only one of mean and variance is given; expected both or neither")
         mean, variance = (each.reshape(self.statistic_shape) for each in statistics)
@@ -95,17 +95,8 @@ class _Sets(NamedTuple):
         mean, variance = self.statistic("mean", mean), self.statistic("variance", variance)
         scale = constant(1.0) if scale is None else self.parameter("scale", scale)
         weight, eps = cast(scale, float32), real("epsilon", epsilon)
-        operands = (t, x, mean, variance)
-        if use_global_stats:
-            zero = constant(0.0)
-            dx = bind(prims.standardize, t, zero, variance, weight, zero, eps=eps, order=self.order)
-            attrs = {"axes": self.shared_axes, "eps": eps}
-            sums = bind_all(prims.standardize_transpose, operands, attrs)
-        else:
-            attrs = {"axes": self.axes, "shared": self.shared_axes, "eps": eps, "center": True}
-            dx, *sums = bind_all(
-                prims.normalize_backward, (*operands, weight), {**attrs, "order": self.order}
-            )
+        operands, axes = (t, x, mean, variance), None if use_global_stats else self.axes
+        dx, *sums = gradients(operands, weight, axes, self.shared_axes, eps, order=self.order)
         diff_scale, diff_shift = (cast(each.reshape(-1), scale.dtype) for each in sums)
         return laid_out_as(self.source, dx.reshape(self.source.shape)), diff_scale, diff_shift
 

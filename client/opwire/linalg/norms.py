@@ -6,7 +6,7 @@ from collections.abc import Callable
 import opwire.array_api as xp
 from opwire.array_api.arguments import wrap_axes
 from opwire.array_api.catalog import api
-from opwire.array_api.promotion import cast, floating
+from opwire.array_api.promotion import cast, floating, wide
 from opwire.array_api.statistics import root
 from opwire.array_api.tensor import Axes, Tensor
 from opwire.linalg.factorizations import svdvals
@@ -52,7 +52,7 @@ def vector_norm(
     if isinstance(ord, str):
         raise ValueError(f"ord is {ord!r}; expected a number for the norm of a vector")
     x = floating(x)
-    result = _vector_norm(cast(x, dtypes.accumulator(x.dtype)), axis, keepdims, float(ord))
+    result = _vector_norm(wide(x), axis, keepdims, float(ord))
     return cast(result, dtypes.real_part(x.dtype))
 
 
@@ -66,7 +66,7 @@ def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | str = "fro
     if ord not in _MATRIX_NORMS:
         raise ValueError(f"ord is {ord!r}; expected 'fro', 'nuc', ±1, ±2 or ±inf")
     values_of, order = _MATRIX_NORMS[ord]
-    result = vector_norm(values_of(cast(x, dtypes.accumulator(x.dtype))), axis=-1, ord=order)
+    result = vector_norm(values_of(wide(x)), axis=-1, ord=order)
     return cast(result[..., None, None] if keepdims else result, dtypes.real_part(x.dtype))
 
 

@@ -9,7 +9,7 @@ from opwire import prims
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.products import conjugated
-from opwire.array_api.promotion import cast, floating, promoted, tensor
+from opwire.array_api.promotion import cast, floating, promoted, tensor, wide
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.linalg.factorizations import svdvals
 from opwire.prims import dtypes
@@ -67,7 +67,7 @@ def pinv(x: Tensor, /, rtol: TensorLike | None = None) -> Tensor:
 def matrix_rank(x: Tensor, /, *, rtol: TensorLike | None = None) -> Tensor:
     """The number of singular values above `rtol` times the largest."""
     x = floating(x)
-    return _rank(svdvals(cast(x, dtypes.accumulator(x.dtype))), _cutoff(x, rtol))
+    return _rank(svdvals(wide(x)), _cutoff(x, rtol))
 
 
 @api("linalg")

@@ -1,5 +1,6 @@
 """Network layers as plain functions, with the names and arguments of `torch.nn.functional`."""
 
+from opwire.nn import init as init
 from opwire.nn.activations import *
 from opwire.nn.attention import *
 from opwire.nn.convolution import *

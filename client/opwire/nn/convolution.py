@@ -19,10 +19,9 @@ from opwire.nn.geometry import (
     over_batch,
     padding_pairs,
     per_axis,
+    same_padding,
 )
 from opwire.prims.core import require_rank, require_shape
-from opwire.prims.layout import Shape
-from opwire.prims.window import Padding
 
 __all__ = [
     "conv1d",
@@ -57,15 +56,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product_plus(x, weight.T, biases[0])
 
 
-def _same_padding(extents: Shape, kernel: Shape, stride: Shape, dilation: Shape) -> Padding:
-    """Enough for ceil(extent / stride) outputs, with the odd element after."""
-    totals = (
-        max((taps - 1) * gap - (extent - 1) % max(step, 1), 0)
-        for extent, taps, step, gap in zip(extents, kernel, stride, dilation, strict=True)
-    )
-    return tuple((total // 2, total - total // 2) for total in totals)
-
-
 def _conv(
     rank: int,
     x: Tensor,
@@ -87,7 +77,7 @@ def _conv(
         if not isinstance(padding, str):
             pairs = padding_pairs(padding, rank)
         elif padding == "same":
-            pairs = _same_padding(x.shape[2:], weight.shape[2:], steps, gaps)
+            pairs = same_padding(x.shape[2:], weight.shape[2:], steps, gaps)
         else:
             pairs = ((0, 0),) * rank
         geometry = {"stride": steps, "padding": pairs, "dilation": gaps}

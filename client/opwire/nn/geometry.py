@@ -31,6 +31,15 @@ def padding_pairs(padding: Any, rank: int) -> Padding:
     return tuple((amount, amount) for amount in per_axis("padding", padding, rank))
 
 
+def same_padding(extents: Shape, kernel: Shape, stride: Shape, dilation: Shape) -> Padding:
+    """Enough for ceil(extent / stride) outputs, with the odd element after."""
+    totals = (
+        max((taps - 1) * gap - (extent - 1) % max(step, 1), 0)
+        for extent, taps, step, gap in zip(extents, kernel, stride, dilation, strict=True)
+    )
+    return tuple((total // 2, total - total // 2) for total in totals)
+
+
 def order_like(x: Tensor) -> Shape | None:
     """The `order` that keeps the channels last in memory, if those of `x` are."""
     layout = x.layout

@@ -6,13 +6,14 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import integer, integers, wrap_axis
 from opwire.array_api.catalog import api
-from opwire.array_api.dispatch import bind, bind_all, copy_into, writing
+from opwire.array_api.dispatch import bind
 from opwire.array_api.ordering import following, following_channels
-from opwire.array_api.promotion import cast, floating, scalar, tensor
+from opwire.array_api.promotion import cast, floating, tensor
 from opwire.array_api.tensor import Tensor
 from opwire.linalg.norms import vector_norm
 from opwire.nn.geometry import PerAxis
 from opwire.nn.precision import widened
+from opwire.nn.standardizing import normalized, update_running
 from opwire.prims import dtypes
 from opwire.prims.core import require_dtype, require_rank, require_shape
 from opwire.prims.layout import Shape
@@ -38,11 +39,10 @@ def _parameter(name: str, value: Tensor, x: Tensor, shape: Shape, placed: Shape)
 
 def _affine(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, placed: Shape
-) -> tuple[Tensor, Tensor]:
-    wide = dtypes.accumulator(x.dtype)
+) -> tuple[Tensor | None, Tensor | None]:
     return (
-        scalar(1, wide) if weight is None else _parameter("weight", weight, x, shape, placed),
-        scalar(0, wide) if bias is None else _parameter("bias", bias, x, shape, placed),
+        None if weight is None else _parameter("weight", weight, x, shape, placed),
+        None if bias is None else _parameter("bias", bias, x, shape, placed),
     )
 
 
@@ -54,7 +54,7 @@ def _over_trailing_axes(
         raise ValueError(f"normalized_shape is {shape}; expected the last extents of {x.shape}")
     axes = tuple(range(x.ndim - len(trailing), x.ndim))
     affine = _affine(x, weight, bias, trailing, trailing)
-    return bind(prims.normalize, x, *affine, axes=axes, eps=eps, center=center)
+    return normalized(x, *affine, axes=axes, eps=eps, center=center)[0]
 
 
 @api("nn")
@@ -96,8 +96,8 @@ def group_norm(
         x, weight, bias, (channels,), (groups, channels // groups, *[1] * len(spatial))
     )
     order = following(grouped) if following_channels(x) else {}
-    attrs = {"axes": tuple(range(2, grouped.ndim)), "eps": eps, "center": True, **order}
-    return bind(prims.normalize, grouped, *affine, **attrs).reshape(x.shape)
+    axes = tuple(range(2, grouped.ndim))
+    return normalized(grouped, *affine, axes=axes, eps=eps, **order)[0].reshape(x.shape)
 
 
 def _by_channel(
@@ -115,33 +115,23 @@ def _by_channel(
     affine = _affine(x, weight, bias, shape, placed)
     given = {"running_mean": running_mean, "running_var": running_var}
     running = {name: value for name, value in given.items() if value is not None}
-
-    def statistics() -> list[Tensor]:
-        return [_parameter(name, value, x, shape, placed) for name, value in running.items()]
-
+    statistics = [_parameter(name, value, x, shape, placed) for name, value in running.items()]
     if len(running) == 1 or not (running or axes):
         raise ValueError(
             "running_mean or running_var is None; expected both, or neither in training"
         )
     if axes is None:
-        return bind(prims.standardize, x, *statistics(), *affine, eps=eps, **following(x))
+        return normalized(x, *affine, statistics, eps=eps, **following(x))[0]
 
     count = math.prod(x.shape[axis] for axis in axes)
     if count < 2:
         raise ValueError(f"x has shape {x.shape}; expected more than one value for each channel")
-    attrs = {"axes": axes, "eps": eps, "center": True, **following(x)}
-    result, mean, variance = bind_all(prims.normalize, [x, *affine], attrs)
+    result, *seen = normalized(x, *affine, axes=axes, eps=eps, **following(x))
     if targets := list(running.values()):
         if not all(isinstance(target, Tensor) for target in targets):
             raise TypeError("the running statistics are updated in place; expected tensors")
-        mean, variance = bind(prims.frozen, mean), bind(prims.frozen, variance)
-        observed = (xp.mean(mean, 0), xp.mean(variance, 0) * (count / (count - 1)))
-        with writing(targets[0]):
-            updated = [
-                cast(old + float(momentum) * (new - old), target.dtype).reshape(shape)
-                for target, old, new in zip(targets, statistics(), observed, strict=True)
-            ]
-            copy_into(targets, updated)
+        seen = [xp.mean(bind(prims.frozen, each), 0).reshape(shape) for each in seen]
+        update_running(targets, seen, count, float(momentum))
     return result
 
 

@@ -1,6 +1,6 @@
 """Composed functions work on 16-bit floats in float32, and round once."""
 
-from opwire.array_api.promotion import cast, promoted
+from opwire.array_api.promotion import promoted, wide
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims import dtypes
 from opwire.prims.core import require_dtype
@@ -12,4 +12,4 @@ def widened(*values: TensorLike) -> tuple[DType, list[Tensor]]:
     operands = promoted(*values, to_inexact=True)
     require_dtype("x", operands[0].layout.spec, dtypes.FLOATING)
     dtype = operands[0].dtype
-    return dtype, [cast(x, dtypes.accumulator(dtype)) for x in operands]
+    return dtype, [wide(x) for x in operands]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opwire.torch.aten.optimizers import adam
+from opwire.optim.steps import adam
 from opwire.torch.aten.table import call_lowering
 from opwire.torch.device import NAME
 from opwire.torch.tensors import PLAIN_TYPES, write_lock

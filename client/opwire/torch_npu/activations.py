@@ -4,10 +4,10 @@ import opwire.array_api as xp
 from opwire import nn
 from opwire.array_api.arguments import require_choice, wrap_axis
 from opwire.array_api.catalog import api
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_broadcasts_to
-from opwire.torch_npu.operands import of_kind, only_defaults, shaped, wide, wide_as, zero_or_one
+from opwire.torch_npu.operands import of_kind, only_defaults, shaped, wide_as, zero_or_one
 
 __all__ = [
     "fast_gelu",

@@ -5,10 +5,10 @@ import math
 import opwire.array_api as xp
 from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch_npu.operands import integer_list, shaped, wide, wide_as
+from opwire.torch_npu.operands import integer_list, shaped, wide_as
 
 __all__ = ["npu_bounding_box_decode", "npu_bounding_box_encode", "npu_yolo_boxes_encode"]
 

@@ -6,11 +6,11 @@ from opwire import prims
 from opwire.array_api.arguments import at_least
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind_all
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims.layout import Shape
 from opwire.prims.window import window_positions
-from opwire.torch_npu.operands import integer_list, shaped, wide, wide_as
+from opwire.torch_npu.operands import integer_list, shaped, wide_as
 
 __all__ = ["npu_deformable_conv2d"]
 

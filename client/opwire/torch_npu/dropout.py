@@ -7,12 +7,12 @@ from opwire import prims, random
 from opwire.array_api.arguments import at_least, integer
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind, writing
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
 from opwire.torch_npu.bits import packed
-from opwire.torch_npu.operands import of_kind, probability, target, wide
+from opwire.torch_npu.operands import of_kind, probability, target
 
 __all__ = ["_npu_dropout", "_npu_dropout_inplace", "npu_dropoutV2", "npu_random_choice_with_mask"]
 

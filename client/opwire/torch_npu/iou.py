@@ -7,10 +7,10 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims.dtypes import DType
-from opwire.torch_npu.operands import shaped, wide, wide_as, zero_or_one
+from opwire.torch_npu.operands import shaped, wide_as, zero_or_one
 
 __all__ = ["npu_ciou", "npu_diou", "npu_giou", "npu_iou", "npu_ptiou"]
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 import opwire.array_api as xp
-from opwire import nn, prims
+from opwire import nn
 from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
-from opwire.array_api.dispatch import bind_all
-from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
+from opwire.nn.standardizing import normalized
 from opwire.prims import dtypes
-from opwire.torch_npu.operands import of_kind, shaped, wide, zero_or_one
+from opwire.torch_npu.operands import of_kind, shaped, zero_or_one
 
 __all__ = ["npu_add_rms_norm", "npu_layer_norm_eval", "npu_normalize_batch", "npu_rms_norm"]
 
@@ -52,8 +52,8 @@ def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-06) -> tuple[T
     gamma = cast(of_kind("gamma", gamma, beside=x), dtypes.accumulator(x.dtype))
     if not gamma.ndim or x.shape[-gamma.ndim :] != gamma.shape:
         raise ValueError(f"gamma has shape {gamma.shape}; expected the last extents of {x.shape}")
-    attrs = {"axes": tuple(range(x.ndim - gamma.ndim, x.ndim)), "eps": eps, "center": False}
-    y, _, mean_square = bind_all(prims.normalize, [x, gamma, scalar(0, gamma.dtype)], attrs)
+    axes = tuple(range(x.ndim - gamma.ndim, x.ndim))
+    y, _, mean_square = normalized(x, gamma, None, axes=axes, eps=eps, center=False)
     return y, 1 / xp.sqrt(mean_square + eps)
 
 

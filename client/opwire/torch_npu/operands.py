@@ -53,11 +53,6 @@ def shaped(
     return x
 
 
-def wide(x: Tensor) -> Tensor:
-    """`x` in the dtype that arithmetic on it is done in."""
-    return cast(x, dtypes.accumulator(x.dtype))
-
-
 def wide_as(first: Tensor, name: str, value: TensorLike, *pattern: int | str) -> Tensor:
     """A further floating-point argument, checked, in the dtype that `first` is computed in."""
     return cast(shaped(name, value, *pattern, beside=first), dtypes.accumulator(first.dtype))

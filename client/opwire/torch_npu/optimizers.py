@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import opwire.array_api as xp
-from opwire import prims
 from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
-from opwire.array_api.dispatch import bind_all, copy_into, writing
-from opwire.array_api.promotion import scalar, tensor
+from opwire.array_api.dispatch import copy_into, writing
+from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor, TensorLike
+from opwire.optim.steps import Number, fused_adam
 from opwire.prims.dtypes import float64
 from opwire.torch_npu.operands import real_operand, zero_or_one
 
 __all__ = ["npu_apply_adam", "npu_bert_apply_adam"]
 
-Number: TypeAlias = float | Tensor
 Updated: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
 
@@ -50,10 +49,9 @@ def _step(
     var, m, v = out
     numbers = [_number("beta1", beta1), _number("beta2", beta2), _number("epsilon", epsilon)]
     numbers += [step_size, grad_scale, 0.0, decay]
-    operands = [x if isinstance(x, Tensor) else scalar(x, float64) for x in numbers]
-    operands = [var, m, v, tensor(grad, var), *operands]
+    operands = [var, m, v, tensor(grad, var)]
     with writing(var):
-        copy_into(out, bind_all(prims.adam_step, operands, {"nesterov": nesterov}))
+        copy_into(out, fused_adam(operands, numbers, nesterov))
     return var, m, v
 
 

@@ -8,11 +8,11 @@ import opwire.array_api as xp
 from opwire.array_api.affine import product_plus
 from opwire.array_api.arguments import integer, integers
 from opwire.array_api.catalog import api
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
-from opwire.torch_npu.operands import of_kind, only_defaults, shaped, wide, zero_or_one
+from opwire.torch_npu.operands import of_kind, only_defaults, shaped, zero_or_one
 
 __all__ = [
     "npu_bmmV2",

@@ -8,7 +8,7 @@ from opwire import prims
 from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
@@ -19,7 +19,6 @@ from opwire.torch_npu.operands import (
     probability,
     real_operand,
     shaped,
-    wide,
     wide_as,
 )
 

@@ -10,9 +10,9 @@ import numpy as np
 import opwire.array_api as xp
 from opwire import nn, prims
 from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
-from opwire.mindspore.functions.promotion import as_type, promoted, wide
+from opwire.mindspore.functions.promotion import as_type, promoted
 from opwire.mindspore.functions.registry import (
     Floats,
     Numbers,

@@ -1,16 +1,14 @@
 """Pooling, convolution and the other layers. Images are NCHW."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import opwire.array_api as xp
 from opwire import nn, prims
 from opwire.array_api.arguments import at_least, integers, require_choice
 from opwire.array_api.dispatch import bind, bind_all
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
-from opwire.mindspore.functions.promotion import wide
 from opwire.mindspore.functions.registry import (
     Floats,
     Integers,
@@ -19,7 +17,7 @@ from opwire.mindspore.functions.registry import (
     operator,
     require_ndim,
 )
-from opwire.nn.geometry import per_axis
+from opwire.nn.geometry import per_axis, same_padding
 from opwire.nn.neighbours import neighbour_means
 from opwire.nn.pooling import adaptive_max_pool_with_places, maxima_places, pooling_attrs
 from opwire.prims import dtypes
@@ -37,20 +35,13 @@ def _spatial(name: str, values: Ints) -> Shape:
     return tuple(at_least(1, name, number) for number in pair)
 
 
-def _same_padding(x: Tensor, spans: Sequence[int], steps: Shape) -> list[tuple[int, int]]:
-    totals = [
-        max((-(-extent // step) - 1) * step + span - extent, 0)
-        for extent, span, step in zip(x.shape[2:], spans, steps, strict=True)
-    ]
-    return [(total // 2, total - total // 2) for total in totals]
-
-
 def pooling_geometry(x: Tensor, kernel_size: Ints, strides: Ints, pad_mode: str) -> list[Any]:
     """The window, the strides and the padding."""
     require_choice("pad_mode", pad_mode.lower(), ("valid", "same"))
     require_ndim("x", x, 4)
     window, steps = _spatial("kernel_size", kernel_size), _spatial("strides", strides)
-    return [window, steps, _same_padding(x, window, steps) if pad_mode.lower() == "same" else 0]
+    same = pad_mode.lower() == "same"
+    return [window, steps, same_padding(x.shape[2:], window, steps, (1, 1)) if same else 0]
 
 
 @operator()
@@ -154,8 +145,7 @@ def conv2d(
     if pad_mode.lower() != "pad" and any(integers("padding", padding)):
         raise ValueError(f"padding is {padding} with pad_mode {pad_mode!r}; expected 0, or 'pad'")
     steps, gaps = _spatial("stride", stride), _spatial("dilation", dilation)
-    spans = [(taps - 1) * gap + 1 for taps, gap in zip(weight.shape[2:], gaps, strict=True)]
-    pairs = _same_padding(x, spans, steps) if pad_mode.lower() == "same" else _borders(padding)
+    pairs = "same" if pad_mode.lower() == "same" else _borders(padding)
     return nn.conv2d(x, weight, bias, steps, pairs, gaps, groups)
 
 

@@ -2,9 +2,8 @@
 
 import opwire.array_api as xp
 from opwire import nn
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
-from opwire.mindspore.functions.promotion import wide
 from opwire.mindspore.functions.registry import Floats, Integers, Reals, operator
 from opwire.nn.losses import Reduction
 from opwire.prims import dtypes

@@ -83,7 +83,3 @@ def stored(name: str, value: Any, target: Tensor) -> Tensor:
     if widened.dtype is not target.dtype:
         raise TypeError(f"{name} needs {value.dtype}; expected what {target.dtype} can hold")
     return value  # type: ignore[no-any-return]
-
-
-def wide(x: Tensor) -> Tensor:
-    return cast(x, dtypes.accumulator(x.dtype))

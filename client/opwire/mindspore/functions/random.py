@@ -9,10 +9,10 @@ import opwire.array_api as xp
 from opwire import nn, prims, random
 from opwire.array_api.arguments import at_least, integers, wrap_axis
 from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.recording import recording_to
 from opwire.array_api.tensor import Tensor
-from opwire.mindspore.functions.promotion import as_type, wide
+from opwire.mindspore.functions.promotion import as_type
 from opwire.mindspore.functions.registry import (
     Floats,
     Integers,

@@ -8,10 +8,9 @@ import opwire.array_api as xp
 from opwire import nn, prims
 from opwire.array_api.arguments import at_least, integers, wrap_axes, wrap_axis
 from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.mindspore.functions.elementwise import divide
-from opwire.mindspore.functions.promotion import wide
 from opwire.mindspore.functions.registry import (
     Floats,
     Integers,

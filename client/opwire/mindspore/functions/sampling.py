@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import opwire.array_api as xp
 from opwire import nn
 from opwire.array_api.arguments import at_least, integers, require_choice
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
-from opwire.mindspore.functions.promotion import wide
 from opwire.mindspore.functions.registry import Floats, Ints, operator, require_ndim
 from opwire.nn.sampling import sample_grid
 

@@ -6,10 +6,10 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import at_least, integers, require_choice, wrap_axis
 from opwire.array_api.dispatch import bind, copy_into, writing
-from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.mindspore.functions.elementwise import divide
-from opwire.mindspore.functions.promotion import single, stored, wide
+from opwire.mindspore.functions.promotion import single, stored
 from opwire.mindspore.functions.registry import (
     Floats,
     Integers,

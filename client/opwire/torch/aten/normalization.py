@@ -6,9 +6,10 @@ from typing import Any
 
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.dispatch import bind, bind_all, copy_into, writing
+from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
+from opwire.nn.standardizing import gradients, normalized, update_running
 from opwire.prims import dtypes
 from opwire.prims.core import require_shape
 from opwire.prims.layout import Shape, memory_order
@@ -48,11 +49,11 @@ lowering("_log_softmax_backward_data", direct=True)(
 )
 
 
-def _parameter(value: Tensor | None, x: Tensor, placed: Shape, absent: int = 0) -> Tensor:
+def _parameter(value: Tensor | None, x: Tensor, placed: Shape) -> Any:
     """A parameter as the primitives take it: wide, and `placed` to broadcast."""
-    wide = dtypes.accumulator(x.dtype)
     if value is None:
-        return scalar(absent, wide)
+        return None
+    wide = dtypes.accumulator(x.dtype)
     if value.layout.dtype is not wide:
         if value.dtype is not x.dtype:
             raise TypeError(f"a parameter is {value.dtype}; expected {x.dtype}, as the input")
@@ -60,18 +61,12 @@ def _parameter(value: Tensor | None, x: Tensor, placed: Shape, absent: int = 0) 
     return value if value.layout.shape == placed else reshaped(value, placed)
 
 
-def _normalize(
-    x: Tensor, weight: Any, bias: Any, placed: Shape, axes: Shape, eps: float
-) -> list[Tensor]:
-    affine = _parameter(weight, x, placed, 1), _parameter(bias, x, placed)
-    return bind_all(prims.normalize, [x, *affine], {"axes": axes, "eps": eps, "center": True})
-
-
 def _normalized(
     x: Tensor, weight: Any, bias: Any, placed: Shape, axes: Shape, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The result, the mean, the reciprocal of the deviation, and the variance."""
-    y, mean, variance = _normalize(x, weight, bias, placed, axes, eps)
+    affine = _parameter(weight, x, placed), _parameter(bias, x, placed)
+    y, mean, variance = normalized(x, *affine, axes=axes, eps=eps)
     rstd = bind(prims.rsqrt, bind(prims.add, variance, scalar(eps, variance.dtype)))
     return y, mean, rstd, variance
 
@@ -85,29 +80,19 @@ def _gradients(
     placed: Shape,
     axes: Shape | None,
     wanted: Any,
-) -> tuple[Any, Any, Any]:
+) -> tuple[Any, ...]:
     """Those of the input, the weight and the bias. With no `axes` the statistics were given."""
-    mean, scale = widened(mean), _parameter(weight, x, placed, 1)
+    mean, scale = widened(mean), _parameter(weight, x, placed)
     variance = xp.reciprocal(xp.square(widened(rstd)))  # with epsilon already in it
     padded = (1,) * (x.ndim - len(placed)) + placed
     shared = tuple(axis for axis, n in enumerate(padded) if n == 1)
-    operands, attrs = [grad, x, mean, variance], {"axes": axes, "eps": 0.0, "center": True}
-    of_x = of_weight = of_bias = sums = None
+    needed = wanted[0] and axes is not None, wanted[1] or wanted[2]
+    of_x, *sums = gradients([grad, x, mean, variance], scale, axes, shared, 0.0, needed)
     if wanted[0] and axes is None:
-        of_x = cast(grad * (scale * rstd), x.dtype)
-    elif wanted[0] and (wanted[1] or wanted[2]):
-        attrs["shared"] = shared
-        of_x, *sums = bind_all(prims.normalize_backward, [*operands, scale], attrs)
-    elif wanted[0]:
-        of_x = bind(prims.normalize_jacobian, *operands, scale, transposed=True, **attrs)
-    if wanted[1] or wanted[2]:
-        sums = sums or bind_all(prims.standardize_transpose, operands, {"axes": shared, "eps": 0.0})
-        shape = (math.prod(placed),) if weight is None else weight.shape
-        of_weight, of_bias = (
-            reshaped(total, shape) if is_wanted else None
-            for total, is_wanted in zip(sums, wanted[1:], strict=True)
-        )
-    return of_x, of_weight, of_bias
+        of_x = cast(grad * (rstd if scale is None else scale * rstd), x.dtype)
+    shape = (math.prod(placed),) if weight is None else weight.shape
+    pairs = zip(sums, wanted[1:], strict=True)
+    return of_x, *(reshaped(total, shape) if is_wanted else None for total, is_wanted in pairs)
 
 
 def _trailing(x: Tensor, shape: Shape, weight: Any = None, bias: Any = None) -> Shape:
@@ -128,7 +113,9 @@ def _layer_norm(x: Tensor, shape: Shape, weight: Any, bias: Any, eps: float) -> 
 def _layer_norm_alone(
     x: Tensor, shape: Shape, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
-    return _normalize(x, weight, bias, shape, _trailing(x, shape, weight, bias), eps)[0]
+    axes = _trailing(x, shape, weight, bias)
+    affine = _parameter(weight, x, shape), _parameter(bias, x, shape)
+    return normalized(x, *affine, axes=axes, eps=eps)[0]
 
 
 @lowering("native_layer_norm_backward")
@@ -173,8 +160,8 @@ def _standardized(
         raise ValueError("a running statistic is None; expected both outside training")
     placed = _by_channel(x)[0]
     given = _parameter(mean, x, placed), _parameter(variance, x, placed)
-    affine = _parameter(weight, x, placed, 1), _parameter(bias, x, placed)
-    return bind(prims.standardize, x, *given, *affine, eps=eps, order=memory_order(x.layout))
+    affine = _parameter(weight, x, placed), _parameter(bias, x, placed)
+    return normalized(x, *affine, given, eps=eps, order=memory_order(x.layout))[0]
 
 
 @shortcut("batch_norm")
@@ -201,14 +188,7 @@ def _batch_norm(
     y, *statistics = _normalized(x, weight, bias, placed, axes, eps)
     mean, rstd, variance = (reshaped(t, placed[:1]) for t in statistics)
     count = math.prod(x.shape[axis] for axis in axes)
-    for running, seen, factor in (
-        (running_mean, mean, 1),
-        (running_var, variance, count / (count - 1) if count > 1 else math.nan),
-    ):
-        if running is not None:
-            with writing(running):
-                moved = widened(running) * (1 - momentum) + seen * (momentum * factor)
-                copy_into([running], [cast(moved, running.dtype)])
+    update_running((running_mean, running_var), (mean, variance), count, momentum)
     return y, mean, rstd
 
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind, bind_all
-from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
@@ -52,10 +52,6 @@ def unbroadcast(cotangent: Tensor, shape: Shape) -> Tensor:
     added = cotangent.ndim - len(shape)
     axes = [a for a, n in enumerate(cotangent.shape) if a < added or shape[a - added] != n]
     return xp.reshape(xp.sum(cotangent, axes), shape)
-
-
-def wide(x: Tensor) -> Tensor:
-    return cast(x, dtypes.accumulator(x.dtype))
 
 
 def wide_jvp_rule(primitive: Primitive, out_for: Iterable[int] = (0,)) -> Callable[[Rule], Rule]:

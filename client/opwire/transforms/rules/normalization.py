@@ -7,7 +7,7 @@ from typing import Any
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind, bind_all
-from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.tracing import innermost, tensor_of
 from opwire.prims.core import Primitive, broadcast_shapes
@@ -16,7 +16,7 @@ from opwire.prims.normalization import SoftmaxForm
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents, along_axes, or_zero, total, unbroadcast, wide
+from opwire.transforms.rules.families import Tangents, along_axes, or_zero, total, unbroadcast
 from opwire.transforms.tape import Tape
 
 _TRANSPOSED_FORMS = {"plain": "plain", "log": "log_transposed", "log_transposed": "log"}
