@@ -22,7 +22,6 @@ from opwire.array_api.catalog import served_functions
 from opwire.prims import dtypes
 from opwire.prims.core import PRIMITIVES
 from opwire.prims.layout import dense, strided
-from opwire.prims.work import WORK
 from opwire.wire.calls import Call
 from opwire.wire.messages import (
     MSGPACK,
@@ -282,7 +281,3 @@ def test_a_primitive_with_odd_attributes(http, context_id, real_calls, name):
         )
         assert_typed(response, call.signature())
         assert response.json()["replies"], "the call did not end"
-
-
-def test_work_is_declared_only_for_primitives_that_exist():
-    assert WORK.keys() <= PRIMITIVES.keys()

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
+    Kind,
     broadcast_shapes,
     primitive,
     require_dtype,
@@ -23,19 +24,19 @@ def _activated(x: Spec, alpha: Spec) -> Spec:
     return Spec(x.dtype, broadcast_shapes(x.shape, alpha.shape))
 
 
-@primitive
+@primitive(kind=Kind.ELEMENTWISE, fuses=True)
 def leaky_relu(x: Spec, alpha: Spec) -> Spec:
     """x where it is positive, else alpha · x. `alpha` has the dtype that `x` accumulates in."""
     return _activated(x, alpha)
 
 
-@primitive
+@primitive(kind=Kind.ELEMENTWISE, fuses=True)
 def elu(x: Spec, alpha: Spec) -> Spec:
     """x where it is positive, else alpha · (exp(x) - 1)."""
     return _activated(x, alpha)
 
 
-@primitive
+@primitive(kind=Kind.ELEMENTWISE, fuses=True)
 def activation_jacobian(t: Spec, x: Spec, alpha: Spec, *, function: Activation) -> Spec:
     """`t` times the slope at `x` of the primitive named `function`, which may ignore `alpha`."""
     require_same_dtype(x=x, t=t)

@@ -1,5 +1,8 @@
 """Attention, without the matrix of scores."""
 
+import math
+from typing import Any
+
 from opwire.prims import dtypes
 from opwire.prims.core import (
     primitive,
@@ -9,10 +12,16 @@ from opwire.prims.core import (
     require_same_dtype,
     require_shape,
 )
-from opwire.prims.layout import Spec
+from opwire.prims.layout import Layout, Spec
+from opwire.prims.work import PER_ELEMENT
 
 
-@primitive
+def _attention_work(query: Layout, key: Layout, value: Layout, *_: Layout, **__: Any) -> int:
+    scores = math.prod(query.shape[:3]) * key.shape[2]
+    return scores * (query.shape[3] + value.shape[3] + PER_ELEMENT)
+
+
+@primitive(work=_attention_work)
 def attention(
     query: Spec, key: Spec, value: Spec, first: Spec, end: Spec, *mask: Spec, scale: float
 ) -> tuple[Spec, Spec, Spec]:
@@ -46,7 +55,7 @@ def attention(
     return Spec(query.dtype, (*statistic.shape, value.shape[3])), statistic, statistic
 
 
-@primitive
+@primitive(work=lambda *inputs, **_: 3 * _attention_work(*inputs[4:]))
 def attention_backward(
     t: Spec, result: Spec, largest: Spec, total: Spec, *inputs: Spec, scale: float
 ) -> tuple[Spec, Spec, Spec]:

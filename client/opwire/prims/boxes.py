@@ -5,7 +5,7 @@ rotated box (centre x, centre y, width, height, degrees). A rotated box with a n
 number that is not finite is empty.
 """
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
@@ -15,7 +15,8 @@ from opwire.prims.core import (
     require_same_dtype,
     require_shape,
 )
-from opwire.prims.layout import Spec
+from opwire.prims.layout import Layout, Spec
+from opwire.prims.work import PER_ELEMENT
 
 # What a shared area is divided by: nothing, the area of both boxes together, or the first's.
 OverlapBase: TypeAlias = Literal["nothing", "union", "first"]
@@ -30,7 +31,12 @@ def _require_boxes(name: str, boxes: Spec) -> None:
         )
 
 
-@primitive
+def _nms_work(boxes: Layout, scores: Layout, *_: Layout, limit: int, **__: Any) -> int:
+    return PER_ELEMENT * boxes.size * min(limit, scores.shape[-1])
+
+
+# Clipping one rotated box with another takes a few hundred steps.
+@primitive(work=lambda first, second, *, out, **_: 1024 * out.size * (first.shape[-1] == 5))
 def box_overlap(
     first: Spec, second: Spec, *, over: OverlapBase, margin: float, epsilon: float
 ) -> Spec:
@@ -45,7 +51,7 @@ def box_overlap(
     return Spec(first.dtype, (*first.shape[:-1], second.shape[-2]))
 
 
-@primitive
+@primitive(work=_nms_work)
 def nms(
     boxes: Spec,
     scores: Spec,

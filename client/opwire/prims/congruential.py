@@ -3,9 +3,10 @@
 from opwire.prims import dtypes
 from opwire.prims.core import primitive, require_dtype, require_rank
 from opwire.prims.layout import Spec
+from opwire.prims.work import PER_STEP
 
 
-@primitive
+@primitive(work=lambda state, *, steps, **_: PER_STEP * steps)
 def congruential_walk(
     state: Spec, *, steps: int, factor: float, increment: float, modulus: float
 ) -> Spec:

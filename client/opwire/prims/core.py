@@ -1,9 +1,11 @@
 """The `Primitive`, and the checks that shape rules share."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum, auto
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -16,49 +18,73 @@ ShapeRule: TypeAlias = Callable[..., Spec | tuple[Spec, ...]]
 
 PRIMITIVES: dict[str, "Primitive"] = {}
 
-# These only move or convert elements, and so are all that take 8-bit floats.
-_MOVERS = frozenset(
-    (
-        "cast",
-        "concat",
-        "copy",
-        "copy_into",
-        "frozen",
-        "gather",
-        "scatter",
-        "update_view",
-        "view",
-        "where",
-    )
-)
+
+class Kind(Enum):
+    """Which input elements an output element depends on. Batching and threading go by this."""
+
+    # Those at its own position, after broadcasting.
+    ELEMENTWISE = auto()
+    # Those of the one input along `axis` or `axes`, which stay in the result with extent 1.
+    REDUCTION = auto()
+    # Those of the one input along `axis`, as in a running total or a sort.
+    ALONG_AXIS = auto()
+    # A matrix product or a convolution.
+    PRODUCT = auto()
+    OTHER = auto()
 
 
+@dataclass(eq=False)
 class Primitive:
-    """An operator that the server runs: a name and a shape rule.
+    """An operator that the server runs: a name, a shape rule, and traits whose defaults are safe.
 
     The rule takes each input's spec by position and each attribute by keyword, and returns the
     outputs' specs. The server trusts nothing else, so it must refuse whatever a kernel cannot
     take. Attributes are checked against the rule's annotations first.
     """
 
-    def __init__(self, name: str, rule: ShapeRule) -> None:
-        if name in PRIMITIVES:
-            raise ValueError(f"primitive {name} is defined twice")
-        self.name = name
-        self.rule = rule
-        PRIMITIVES[name] = self
+    name: str
+    rule: ShapeRule
+    _: KW_ONLY
+    kind: Kind = Kind.OTHER
+    # `work(*input_layouts, out=layout or layouts, **attrs)` gives the multiply-adds that a call
+    # takes besides moving its operands. Only elementwise primitives and reductions may omit it.
+    work: Callable[..., int] | None = None
+    # For each output, the inputs whose memory it may be. Every kernel of the primitive must allow
+    # that, and must raise before its first write if it raises at all.
+    in_place: Sequence[Collection[int]] = ()
+    # Whether it writes to the first half of its inputs. Exactly those that do have no outputs,
+    # which is how a write is recognised in an encoded instruction.
+    writes: bool = False
+    # Whether the engine may fuse it with the calls around it, or skip it if its result is unused.
+    # No value may make it fail.
+    fuses: bool = False
+    # How `compile` may lay out its images: row-major only, inputs and result all the "same" way,
+    # or the first input in "any" way.
+    memory_format: Literal["row-major", "same", "any"] = "row-major"
+    # For those that only move or convert elements.
+    takes_float8: bool = False
+
+    def __post_init__(self) -> None:
+        if self.name in PRIMITIVES:
+            raise ValueError(f"primitive {self.name} is defined twice")
+        if self.work is None and self.kind not in (Kind.ELEMENTWISE, Kind.REDUCTION):
+            raise TypeError(
+                f"primitive {self.name} does not declare its work; pass work=one_pass if its time "
+                "is proportional to the size of its operands, or else an estimate"
+            )
+        PRIMITIVES[self.name] = self
 
     def __repr__(self) -> str:
         return f"<primitive {self.name}>"
 
     def infer(self, inputs: Sequence[Spec], attrs: Attrs) -> tuple[Spec, ...]:
-        computes = self.name not in _MOVERS
-        if computes:
+        if not self.takes_float8:
             dtypes.refuse_float8(*[x.dtype for x in inputs])
         result = self.rule(*inputs, **attrs)
         outputs = (result,) if isinstance(result, Spec) else result
-        if computes:
+        if not self.takes_float8:
             dtypes.refuse_float8(*[x.dtype for x in outputs])
+        assert self.writes != bool(outputs)
         return outputs
 
     @cached_property
@@ -71,9 +97,9 @@ class Primitive:
         return msgspec.defstruct(self.name, fields, forbid_unknown_fields=True)
 
 
-def primitive(rule: ShapeRule) -> Primitive:
-    """Define the primitive that has this shape rule and its name."""
-    return Primitive(rule.__name__, rule)
+def primitive(**traits: Any) -> Callable[[ShapeRule], Primitive]:
+    """Define the primitive that has the decorated shape rule and its name."""
+    return lambda rule: Primitive(rule.__name__, rule, **traits)
 
 
 def require_dtype(name: str, x: Spec, allowed: frozenset[DType]) -> None:

@@ -9,9 +9,10 @@ from opwire.prims.core import (
     require_shape,
 )
 from opwire.prims.layout import Spec
+from opwire.prims.work import PER_STEP
 
 
-@primitive
+@primitive(work=lambda emitted, *_, **__: PER_STEP * emitted.shape[0])
 def ctc_paths(emitted: Spec, skips: Spec) -> Spec:
     """The log-probability of being in each state after 0, 1, 2 and up to all of the frames.
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
+    Kind,
     Primitive,
+    ShapeRule,
     broadcast_shapes,
     primitive,
     require_dtype,
@@ -36,115 +38,135 @@ def _truth(_: DType) -> DType:
     return dtypes.bool_
 
 
-def _unary(
-    name: str, accepted: frozenset[DType], result: Callable[[DType], DType] = _same
+def _define(name: str, rule: ShapeRule, accepted: frozenset[DType], in_place: bool) -> Primitive:
+    shared = [{0, 1}] if in_place else []
+    defined = Primitive(
+        name, rule, kind=Kind.ELEMENTWISE, fuses=True, memory_format="same", in_place=shared
+    )
+    ELEMENTWISE[defined] = accepted
+    return defined
+
+
+def unary(
+    name: str,
+    accepted: frozenset[DType],
+    result: Callable[[DType], DType] = _same,
+    *,
+    in_place: bool = False,
 ) -> Primitive:
+    """With `in_place`, no kernel may read an element after writing it, or raise after a write."""
+
     def rule(x: Spec) -> Spec:
         require_dtype("x", x, accepted)
         return Spec(result(x.dtype), x.shape)
 
-    ELEMENTWISE[defined := Primitive(name, rule)] = accepted
-    return defined
+    return _define(name, rule, accepted, in_place)
 
 
-def _binary(
-    name: str, accepted: frozenset[DType], result: Callable[[DType], DType] = _same
+def binary(
+    name: str,
+    accepted: frozenset[DType],
+    result: Callable[[DType], DType] = _same,
+    *,
+    in_place: bool = False,
 ) -> Primitive:
     def rule(x1: Spec, x2: Spec) -> Spec:
         require_same_dtype(x1=x1, x2=x2)
         require_dtype("x1", x1, accepted)
         return Spec(result(x1.dtype), broadcast_shapes(x1.shape, x2.shape))
 
-    ELEMENTWISE[defined := Primitive(name, rule)] = accepted
-    return defined
+    return _define(name, rule, accepted, in_place)
 
 
-abs = _unary("abs", ALL, real_part)
-negative = _unary("negative", NUMERIC)
-sign = _unary("sign", NUMERIC)
-square = _unary("square", NUMERIC)
-reciprocal = _unary("reciprocal", INEXACT)
-sqrt = _unary("sqrt", INEXACT)
-rsqrt = _unary("rsqrt", INEXACT)
-exp = _unary("exp", INEXACT)
-expm1 = _unary("expm1", INEXACT)
-log = _unary("log", INEXACT)
-log1p = _unary("log1p", INEXACT)
-log2 = _unary("log2", INEXACT)
-log10 = _unary("log10", INEXACT)
-sin = _unary("sin", INEXACT)
-cos = _unary("cos", INEXACT)
-tan = _unary("tan", INEXACT)
-asin = _unary("asin", INEXACT)
-acos = _unary("acos", INEXACT)
-atan = _unary("atan", INEXACT)
-sinh = _unary("sinh", INEXACT)
-cosh = _unary("cosh", INEXACT)
-tanh = _unary("tanh", INEXACT)
-asinh = _unary("asinh", INEXACT)
-acosh = _unary("acosh", INEXACT)
-atanh = _unary("atanh", INEXACT)
-erf = _unary("erf", FLOATING)
-erfc = _unary("erfc", FLOATING)
+abs = unary("abs", ALL, real_part, in_place=True)
+negative = unary("negative", NUMERIC, in_place=True)
+sign = unary("sign", NUMERIC, in_place=True)
+square = unary("square", NUMERIC, in_place=True)
+reciprocal = unary("reciprocal", INEXACT, in_place=True)
+sqrt = unary("sqrt", INEXACT, in_place=True)
+rsqrt = unary("rsqrt", INEXACT, in_place=True)
+exp = unary("exp", INEXACT, in_place=True)
+expm1 = unary("expm1", INEXACT)  # its reference kernel reads after writing
+log = unary("log", INEXACT, in_place=True)
+log1p = unary("log1p", INEXACT)  # its reference kernel reads after writing
+log2 = unary("log2", INEXACT, in_place=True)
+log10 = unary("log10", INEXACT, in_place=True)
+sin = unary("sin", INEXACT, in_place=True)
+cos = unary("cos", INEXACT, in_place=True)
+tan = unary("tan", INEXACT, in_place=True)
+asin = unary("asin", INEXACT, in_place=True)
+acos = unary("acos", INEXACT, in_place=True)
+atan = unary("atan", INEXACT, in_place=True)
+sinh = unary("sinh", INEXACT, in_place=True)
+cosh = unary("cosh", INEXACT, in_place=True)
+tanh = unary("tanh", INEXACT)  # its reference kernel reads after writing
+asinh = unary("asinh", INEXACT, in_place=True)
+acosh = unary("acosh", INEXACT, in_place=True)
+atanh = unary("atanh", INEXACT, in_place=True)
+erf = unary("erf", FLOATING, in_place=True)
+erfc = unary("erfc", FLOATING, in_place=True)
 
-ceil = _unary("ceil", ORDERED)
-floor = _unary("floor", ORDERED)
-trunc = _unary("trunc", ORDERED)
-round = _unary("round", NUMERIC)
+ceil = unary("ceil", ORDERED, in_place=True)
+floor = unary("floor", ORDERED, in_place=True)
+trunc = unary("trunc", ORDERED, in_place=True)
+round = unary("round", NUMERIC, in_place=True)
 
-conj = _unary("conj", NUMERIC)
-real = _unary("real", ALL, real_part)
-imag = _unary("imag", ALL, real_part)
-make_complex = _binary(
+conj = unary("conj", NUMERIC, in_place=True)
+real = unary("real", ALL, real_part, in_place=True)
+imag = unary("imag", ALL, real_part, in_place=True)
+make_complex = binary(
     "make_complex",
     frozenset({dtypes.float32, dtypes.float64}),
     lambda dtype: dtypes.promote_types(dtype, dtypes.complex64),
+    in_place=True,
 )
 
-isfinite = _unary("isfinite", ALL, _truth)
-isinf = _unary("isinf", ALL, _truth)
-isnan = _unary("isnan", ALL, _truth)
-signbit = _unary("signbit", FLOATING, _truth)
+isfinite = unary("isfinite", ALL, _truth, in_place=True)
+isinf = unary("isinf", ALL, _truth, in_place=True)
+isnan = unary("isnan", ALL, _truth, in_place=True)
+signbit = unary("signbit", FLOATING, _truth, in_place=True)
 
-relu = _unary("relu", REAL)
-sigmoid = _unary("sigmoid", FLOATING)
-silu = _unary("silu", FLOATING)
-gelu = _unary("gelu", FLOATING)
-gelu_tanh = _unary("gelu_tanh", FLOATING)
-softplus = _unary("softplus", FLOATING)
-mish = _unary("mish", FLOATING)
+relu = unary("relu", REAL, in_place=True)
+sigmoid = unary("sigmoid", FLOATING, in_place=True)
+silu = unary("silu", FLOATING, in_place=True)
+gelu = unary("gelu", FLOATING, in_place=True)
+gelu_tanh = unary("gelu_tanh", FLOATING, in_place=True)
+softplus = unary("softplus", FLOATING, in_place=True)
+mish = unary("mish", FLOATING, in_place=True)
 
-add = _binary("add", ALL)
-subtract = _binary("subtract", NUMERIC)
-multiply = _binary("multiply", ALL)
-divide = _binary("divide", INEXACT)
-floor_divide = _binary("floor_divide", REAL)
-remainder = _binary("remainder", REAL)
-pow = _binary("pow", NUMERIC)
-maximum = _binary("maximum", ORDERED)
-minimum = _binary("minimum", ORDERED)
-atan2 = _binary("atan2", FLOATING)
-copysign = _binary("copysign", FLOATING)
-hypot = _binary("hypot", FLOATING)
-logaddexp = _binary("logaddexp", FLOATING)
-nextafter = _binary("nextafter", FLOATING)
+add = binary("add", ALL, in_place=True)
+subtract = binary("subtract", NUMERIC, in_place=True)
+multiply = binary("multiply", ALL, in_place=True)
+divide = binary("divide", INEXACT, in_place=True)
+floor_divide = binary("floor_divide", REAL)  # its reference kernel reads after writing
+remainder = binary("remainder", REAL, in_place=True)
+pow = binary("pow", NUMERIC)  # an integer power can raise halfway through
+maximum = binary("maximum", ORDERED, in_place=True)
+minimum = binary("minimum", ORDERED, in_place=True)
+atan2 = binary("atan2", FLOATING, in_place=True)
+copysign = binary("copysign", FLOATING, in_place=True)
+hypot = binary("hypot", FLOATING, in_place=True)
+logaddexp = binary("logaddexp", FLOATING, in_place=True)
+nextafter = binary("nextafter", FLOATING, in_place=True)
 
-bitwise_invert = _unary("bitwise_invert", BOOLEAN | INTEGRAL)
-bitwise_and = _binary("bitwise_and", BOOLEAN | INTEGRAL)
-bitwise_or = _binary("bitwise_or", BOOLEAN | INTEGRAL)
-bitwise_xor = _binary("bitwise_xor", BOOLEAN | INTEGRAL)
-bitwise_left_shift = _binary("bitwise_left_shift", INTEGRAL)
-bitwise_right_shift = _binary("bitwise_right_shift", INTEGRAL)
+bitwise_invert = unary("bitwise_invert", BOOLEAN | INTEGRAL, in_place=True)
+bitwise_and = binary("bitwise_and", BOOLEAN | INTEGRAL, in_place=True)
+bitwise_or = binary("bitwise_or", BOOLEAN | INTEGRAL, in_place=True)
+bitwise_xor = binary("bitwise_xor", BOOLEAN | INTEGRAL, in_place=True)
+bitwise_left_shift = binary("bitwise_left_shift", INTEGRAL, in_place=True)
+bitwise_right_shift = binary("bitwise_right_shift", INTEGRAL, in_place=True)
 
-equal = _binary("equal", ALL, _truth)
-not_equal = _binary("not_equal", ALL, _truth)
-less = _binary("less", ORDERED, _truth)
-less_equal = _binary("less_equal", ORDERED, _truth)
-greater = _binary("greater", ORDERED, _truth)
-greater_equal = _binary("greater_equal", ORDERED, _truth)
+equal = binary("equal", ALL, _truth, in_place=True)
+not_equal = binary("not_equal", ALL, _truth, in_place=True)
+less = binary("less", ORDERED, _truth, in_place=True)
+less_equal = binary("less_equal", ORDERED, _truth, in_place=True)
+greater = binary("greater", ORDERED, _truth, in_place=True)
+greater_equal = binary("greater_equal", ORDERED, _truth, in_place=True)
 
 
-@primitive
+@primitive(
+    kind=Kind.ELEMENTWISE, fuses=True, in_place=[{1, 2}], memory_format="same", takes_float8=True
+)
 def where(condition: Spec, x1: Spec, x2: Spec) -> Spec:
     """`x1` where `condition` holds, else `x2`."""
     require_dtype("condition", condition, BOOLEAN)

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from opwire.prims import dtypes
 from opwire.prims.core import primitive, require_axes, require_dtype
 from opwire.prims.layout import Shape, Spec
+from opwire.prims.work import n_log_n
 
 FourierNorm: TypeAlias = Literal["backward", "ortho", "forward"]
 
@@ -26,7 +27,7 @@ def _with_extent(shape: Shape, axis: int, extent: int) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
-@primitive
+@primitive(work=n_log_n)
 def fft(x: Spec, *, axes: Shape, inverse: bool, norm: FourierNorm) -> Spec:
     """The transform of `x` over `axes`. That of real values takes half the work."""
     require_dtype("x", x, dtypes.INEXACT - dtypes.HALF)
@@ -34,7 +35,7 @@ def fft(x: Spec, *, axes: Shape, inverse: bool, norm: FourierNorm) -> Spec:
     return Spec(dtypes.promote_types(x.dtype, dtypes.complex64), x.shape)
 
 
-@primitive
+@primitive(work=n_log_n)
 def rfft(x: Spec, *, axes: Shape, norm: FourierNorm) -> Spec:
     """The transform of real `x`, without the negative frequencies of the last of `axes`."""
     require_dtype("x", x, frozenset({dtypes.float32, dtypes.float64}))
@@ -43,7 +44,7 @@ def rfft(x: Spec, *, axes: Shape, norm: FourierNorm) -> Spec:
     return Spec(dtypes.promote_types(x.dtype, dtypes.complex64), shape)
 
 
-@primitive
+@primitive(work=n_log_n)
 def irfft(x: Spec, *, axes: Shape, length: int, norm: FourierNorm) -> Spec:
     """The inverse of `rfft`, with `length` points on the last of `axes`."""
     require_dtype("x", x, dtypes.COMPLEX)

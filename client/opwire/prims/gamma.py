@@ -1,16 +1,16 @@
 """The gamma function's family, and the error function's."""
 
 from opwire.prims import dtypes
-from opwire.prims.elementwise import _binary, _unary
+from opwire.prims.elementwise import binary, unary
 
-lgamma = _unary("lgamma", dtypes.FLOATING)
-digamma = _unary("digamma", dtypes.FLOATING)
+lgamma = unary("lgamma", dtypes.FLOATING, in_place=True)
+digamma = unary("digamma", dtypes.FLOATING, in_place=True)
 # The derivative of `digamma`.
-trigamma = _unary("trigamma", dtypes.FLOATING)
-erfinv = _unary("erfinv", dtypes.FLOATING)
+trigamma = unary("trigamma", dtypes.FLOATING, in_place=True)
+erfinv = unary("erfinv", dtypes.FLOATING, in_place=True)
 # exp(x²) · erfc(x)
-erfcx = _unary("erfcx", dtypes.FLOATING)
+erfcx = unary("erfcx", dtypes.FLOATING, in_place=True)
 # The standard normal distribution's quantile.
-ndtri = _unary("ndtri", dtypes.FLOATING)
+ndtri = unary("ndtri", dtypes.FLOATING, in_place=True)
 # Hurwitz's: the sum of (x2 + k) ** -x1 over k from 0.
-zeta = _binary("zeta", dtypes.FLOATING)
+zeta = binary("zeta", dtypes.FLOATING, in_place=True)

@@ -16,6 +16,7 @@ from opwire.prims.core import (
     require_shape,
 )
 from opwire.prims.layout import Shape, Spec
+from opwire.prims.work import one_pass
 
 ScatterMode: TypeAlias = Literal["set", "add", "mul", "min", "max"]
 
@@ -30,13 +31,13 @@ def _selected_shape(x: Spec, indices: tuple[Spec, ...], axis: int) -> Shape:
     return (*x.shape[:axis], *picked, *x.shape[axis + len(indices) :])
 
 
-@primitive
+@primitive(work=one_pass, takes_float8=True)
 def gather(x: Spec, *indices: Spec, axis: int) -> Spec:
     """The elements of `x` that the indices select."""
     return Spec(x.dtype, _selected_shape(x, indices, axis))
 
 
-@primitive
+@primitive(work=one_pass, takes_float8=True, in_place=[{0}])
 def scatter(x: Spec, updates: Spec, *indices: Spec, axis: int, mode: ScatterMode) -> Spec:
     """A copy of `x` with `updates` combined into the selected elements.
 
@@ -51,7 +52,7 @@ def scatter(x: Spec, updates: Spec, *indices: Spec, axis: int, mode: ScatterMode
     return x
 
 
-@primitive
+@primitive(work=one_pass)
 def flat_nonzero(mask: Spec, *, count: int) -> Spec:
     """The row-major positions of the first `count` true elements, then zeros if there are fewer.
 

@@ -1,6 +1,7 @@
 """Factorisations and inverses. Each works on the last two axes of a stack of matrices."""
 
-from typing import Literal, TypeAlias
+import math
+from typing import Any, Literal, TypeAlias
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
@@ -12,10 +13,14 @@ from opwire.prims.core import (
     require_shape,
 )
 from opwire.prims.dtypes import real_part
-from opwire.prims.layout import Shape, Spec
+from opwire.prims.layout import Layout, Shape, Spec
+from opwire.prims.work import PER_ELEMENT
 
 QrMode: TypeAlias = Literal["reduced", "complete"]
 SvdMode: TypeAlias = Literal["values", "reduced", "full"]
+
+# What LAPACK takes for a matrix, however small.
+_PER_MATRIX = 256
 
 
 def _matrices(x: Spec, name: str = "x") -> tuple[Shape, int, int]:
@@ -35,7 +40,21 @@ def _squares(x: Spec, name: str = "x") -> Shape:
     return _matrices(x, name)[0]
 
 
-@primitive
+def _direct_work(x: Layout, *_: Layout, **__: Any) -> int:
+    matrices = math.prod(x.shape[:-2]) if x.size else 0
+    return x.size * (min(x.shape[-2:]) + PER_ELEMENT) + _PER_MATRIX * matrices
+
+
+def _iterative_work(x: Layout, *_: Layout, **__: Any) -> int:
+    return 32 * _direct_work(x)
+
+
+def _full_factors_work(x: Layout, *, out: Layout | tuple[Layout, ...], **_: Any) -> int:
+    factors = sum(factor.size for factor in out) if isinstance(out, tuple) else 0
+    return _iterative_work(x) + factors * min(x.shape[-2:])
+
+
+@primitive(work=lambda x1, x2, *, out: _direct_work(x1) + out.size * x1.shape[-1])
 def solve(x1: Spec, x2: Spec) -> Spec:
     """The matrices y for which x1 @ y is x2, with the leading axes broadcast."""
     require_same_dtype(x1=x1, x2=x2)
@@ -46,14 +65,14 @@ def solve(x1: Spec, x2: Spec) -> Spec:
     return Spec(x1.dtype, (*stack, rows, columns))
 
 
-@primitive
+@primitive(work=_direct_work)
 def inv(x: Spec) -> Spec:
     """The inverse."""
     _squares(x)
     return x
 
 
-@primitive
+@primitive(work=_iterative_work)
 def pinv(x: Spec, rtol: Spec) -> Spec:
     """The pseudo-inverse, without the singular values up to `rtol` times the largest."""
     stack, rows, columns = _matrices(x)
@@ -62,41 +81,41 @@ def pinv(x: Spec, rtol: Spec) -> Spec:
     return Spec(x.dtype, (*stack, columns, rows))
 
 
-@primitive
+@primitive(work=_direct_work)
 def cholesky(x: Spec) -> Spec:
     """The lower-triangular L for which L @ Lᴴ has the lower triangle of `x`."""
     _squares(x)
     return x
 
 
-@primitive
+@primitive(work=_direct_work)
 def det(x: Spec) -> Spec:
     """The determinant."""
     return Spec(x.dtype, _squares(x))
 
 
-@primitive
+@primitive(work=_iterative_work)
 def adjugate(x: Spec) -> Spec:
     """det(x) · inv(x), which a singular matrix has too. It is the derivative of `det`."""
     _squares(x)
     return x
 
 
-@primitive
+@primitive(work=_direct_work)
 def slogdet(x: Spec) -> tuple[Spec, ...]:
     """The sign of the determinant, and the logarithm of its magnitude."""
     stack = _squares(x)
     return Spec(x.dtype, stack), Spec(real_part(x.dtype), stack)
 
 
-@primitive
+@primitive(work=_iterative_work)
 def eigh(x: Spec, *, vectors: bool) -> tuple[Spec, ...]:
     """Ascending eigenvalues, then any eigenvectors, going by the lower triangle of `x`."""
     _squares(x)
     return (Spec(real_part(x.dtype), x.shape[:-1]), x)[: 1 + vectors]
 
 
-@primitive
+@primitive(work=_iterative_work)
 def eig(x: Spec, *, vectors: bool) -> tuple[Spec, ...]:
     """Eigenvalues, then any eigenvectors. They are always complex."""
     _squares(x)
@@ -104,7 +123,7 @@ def eig(x: Spec, *, vectors: bool) -> tuple[Spec, ...]:
     return (Spec(dtype, x.shape[:-1]), Spec(dtype, x.shape))[: 1 + vectors]
 
 
-@primitive
+@primitive(work=_full_factors_work)
 def qr(x: Spec, *, mode: QrMode) -> tuple[Spec, ...]:
     """Q with orthonormal columns, and upper-triangular R."""
     stack, rows, columns = _matrices(x)
@@ -112,7 +131,7 @@ def qr(x: Spec, *, mode: QrMode) -> tuple[Spec, ...]:
     return Spec(x.dtype, (*stack, rows, inner)), Spec(x.dtype, (*stack, inner, columns))
 
 
-@primitive
+@primitive(work=_full_factors_work)
 def svd(x: Spec, *, mode: SvdMode) -> tuple[Spec, ...]:
     """The descending singular values alone, or between U and Vᴴ."""
     stack, rows, columns = _matrices(x)

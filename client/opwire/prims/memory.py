@@ -2,6 +2,7 @@
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
+    Kind,
     primitive,
     require_axes,
     require_dtype,
@@ -10,21 +11,22 @@ from opwire.prims.core import (
 )
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape, Spec, strided
+from opwire.prims.work import one_pass
 
 
-@primitive
+@primitive(kind=Kind.ELEMENTWISE, fuses=True, memory_format="any", takes_float8=True)
 def copy(x: Spec) -> Spec:
     """The elements of `x` in a new buffer. From a broadcast constant, this is a fill."""
     return x
 
 
-@primitive
+@primitive(kind=Kind.ELEMENTWISE, fuses=True, memory_format="same", takes_float8=True)
 def cast(x: Spec, *, dtype: DType) -> Spec:
     """`x` converted to `dtype`, as C converts. Complex to real keeps the real part."""
     return Spec(dtype, x.shape)
 
 
-@primitive
+@primitive(kind=Kind.ELEMENTWISE)
 def saturate(x: Spec, *, dtype: DType) -> Spec:
     """`x` as float32, clamped to the float32s in the range of `dtype`, then rounded to even.
 
@@ -36,7 +38,7 @@ def saturate(x: Spec, *, dtype: DType) -> Spec:
     return result
 
 
-@primitive
+@primitive(work=one_pass)
 def arange(start: Spec, step: Spec, *, length: int, dtype: DType) -> Spec:
     """start + step·i for i below `length`, worked out in the dtype of `start`, then cast."""
     require_same_dtype(start=start, step=step)
@@ -46,7 +48,7 @@ def arange(start: Spec, step: Spec, *, length: int, dtype: DType) -> Spec:
     return Spec(dtype, (length,))
 
 
-@primitive
+@primitive(work=one_pass, takes_float8=True)
 def concat(first: Spec, *rest: Spec, axis: int) -> Spec:
     """The inputs joined along `axis`."""
     require_axes(first, axis)
@@ -70,7 +72,7 @@ def _require_inside(x: Spec, shape: Shape, strides: Shape, offset: int) -> None:
         )
 
 
-@primitive
+@primitive(work=one_pass, takes_float8=True)
 def view(x: Spec, *, shape: Shape, strides: Shape, offset: int) -> Spec:
     """A strided window on the elements of `x` in row-major order.
 
@@ -81,7 +83,7 @@ def view(x: Spec, *, shape: Shape, strides: Shape, offset: int) -> Spec:
     return Spec(x.dtype, shape)
 
 
-@primitive
+@primitive(work=one_pass, takes_float8=True)
 def update_view(x: Spec, values: Spec, *, strides: Shape, offset: int) -> Spec:
     """A copy of `x` in which a `view` holds `values`: the pure form of a write."""
     require_same_dtype(x=x, values=values)
@@ -91,7 +93,7 @@ def update_view(x: Spec, values: Spec, *, strides: Shape, offset: int) -> Spec:
     return x
 
 
-@primitive
+@primitive(work=one_pass, writes=True, fuses=True, memory_format="same", takes_float8=True)
 def copy_into(*tensors: Spec) -> tuple[Spec, ...]:
     """Write the second half of the inputs into the first half: the only impure primitive."""
     half, odd = divmod(len(tensors), 2)

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
+    Kind,
     primitive,
     require_axes,
     require_broadcasts_to,
@@ -13,6 +14,7 @@ from opwire.prims.core import (
 )
 from opwire.prims.layout import Shape, Spec
 from opwire.prims.reduction import reduced_shape
+from opwire.prims.work import one_pass
 
 SoftmaxForm: TypeAlias = Literal["plain", "log", "log_transposed"]
 
@@ -25,7 +27,7 @@ def _require_parameters(x: Spec, **parameters: Spec) -> None:
         require_broadcasts_to(name, parameter, x.shape)
 
 
-@primitive
+@primitive(kind=Kind.ELEMENTWISE, fuses=True, memory_format="same")
 def standardize(
     x: Spec, mean: Spec, variance: Spec, weight: Spec, bias: Spec, *, eps: float
 ) -> Spec:
@@ -34,7 +36,7 @@ def standardize(
     return x
 
 
-@primitive
+@primitive(work=one_pass)
 def normalize(
     x: Spec, weight: Spec, bias: Spec, *, axes: Shape, eps: float, center: bool
 ) -> tuple[Spec, Spec, Spec]:
@@ -48,7 +50,7 @@ def normalize(
     return x, statistic, statistic
 
 
-@primitive
+@primitive(work=one_pass)
 def softmax(x: Spec, *, axis: int, log: bool) -> Spec:
     """exp(x) / sum(exp(x)) along `axis`, or its logarithm."""
     require_dtype("x", x, dtypes.FLOATING)
@@ -61,7 +63,7 @@ def _require_alike(x: Spec, t: Spec) -> None:
     require_shape("t", t, x.shape)
 
 
-@primitive
+@primitive(work=one_pass)
 def softmax_jacobian(t: Spec, y: Spec, *, axis: int, form: SoftmaxForm) -> Spec:
     """The Jacobian of `softmax` at its result `y`, times `t`. Sums run along `axis`.
 
@@ -74,7 +76,7 @@ def softmax_jacobian(t: Spec, y: Spec, *, axis: int, form: SoftmaxForm) -> Spec:
     return y
 
 
-@primitive
+@primitive(work=one_pass)
 def normalize_jacobian(
     t: Spec,
     x: Spec,
@@ -100,7 +102,7 @@ def normalize_jacobian(
     return x
 
 
-@primitive
+@primitive(work=one_pass)
 def standardize_transpose(
     t: Spec, x: Spec, mean: Spec, variance: Spec, *, axes: Shape, eps: float
 ) -> tuple[Spec, Spec]:
@@ -115,7 +117,7 @@ def standardize_transpose(
     return parameter, parameter
 
 
-@primitive
+@primitive(work=one_pass)
 def normalize_backward(
     t: Spec,
     x: Spec,

@@ -9,11 +9,12 @@ from opwire.prims.core import (
     require_shape,
 )
 from opwire.prims.layout import Spec
+from opwire.prims.work import one_pass
 
 __all__ = ["adam_step"]
 
 
-@primitive
+@primitive(work=one_pass, in_place=[{0}, {1}, {2}])
 def adam_step(
     var: Spec,
     m: Spec,

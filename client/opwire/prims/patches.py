@@ -6,9 +6,10 @@ from opwire.prims import dtypes
 from opwire.prims.core import primitive, require_dtype, require_rank, require_shape
 from opwire.prims.layout import Shape, Spec
 from opwire.prims.window import Padding, window_positions
+from opwire.prims.work import PER_TURN, one_pass
 
 
-@primitive
+@primitive(work=one_pass, in_place=[()])
 def im2col(x: Spec, *, window: Shape, stride: Shape, padding: Padding, dilation: Shape) -> Spec:
     """(N, C, spatial...) as (N, C·taps, positions): a column for each window, padded with zeros."""
     require_rank("x", x, 3, 5)
@@ -16,7 +17,7 @@ def im2col(x: Spec, *, window: Shape, stride: Shape, padding: Padding, dilation:
     return Spec(x.dtype, (x.shape[0], x.shape[1] * math.prod(window), math.prod(positions)))
 
 
-@primitive
+@primitive(work=lambda columns, *, window, **_: PER_TURN * math.prod(window))
 def col2im(
     columns: Spec,
     *,

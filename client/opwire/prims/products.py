@@ -2,6 +2,7 @@
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
+    Kind,
     broadcast_shapes,
     primitive,
     require_dtype,
@@ -9,7 +10,8 @@ from opwire.prims.core import (
     require_same_dtype,
     require_shape,
 )
-from opwire.prims.layout import Shape, Spec
+from opwire.prims.layout import Layout, Shape, Spec
+from opwire.prims.work import PER_ELEMENT
 
 
 def _product_shape(x1: Spec, x2: Spec) -> Shape:
@@ -25,13 +27,18 @@ def _product_shape(x1: Spec, x2: Spec) -> Shape:
     return (*batch, x1.shape[-2], x2.shape[-1])
 
 
-@primitive
+def _matmul_work(x1: Layout, *_: Layout, out: Layout) -> int:
+    # Only floating-point products go to BLAS.
+    return out.size * x1.shape[-1] * (PER_ELEMENT if out.dtype.kind in "biu" else 1)
+
+
+@primitive(kind=Kind.PRODUCT, work=_matmul_work, fuses=True)
 def matmul(x1: Spec, x2: Spec) -> Spec:
     """(..., M, K) times (..., K, N), with the leading axes broadcast."""
     return Spec(x1.dtype, _product_shape(x1, x2))
 
 
-@primitive
+@primitive(kind=Kind.PRODUCT, work=_matmul_work)
 def biased_matmul(x1: Spec, x2: Spec, bias: Spec) -> Spec:
     """`matmul` of 16-bit floats, plus a bias for each column or one for all, summed in float32.
 
@@ -45,7 +52,7 @@ def biased_matmul(x1: Spec, x2: Spec, bias: Spec) -> Spec:
     return Spec(bias.dtype, shape)
 
 
-@primitive
+@primitive(kind=Kind.PRODUCT, work=_matmul_work)
 def int8_matmul(x1: Spec, x2: Spec) -> Spec:
     """`matmul` of int8 operands, summed in int32."""
     require_dtype("x1", x1, frozenset({dtypes.int8}))

@@ -15,6 +15,7 @@ from opwire.prims.core import (
 )
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape, Spec, check_shape
+from opwire.prims.work import n_log_n, one_pass
 
 Distribution: TypeAlias = Literal[
     "uniform", "bernoulli", "normal", "exponential", "gamma", "poisson", "integers", "multinomial",
@@ -49,7 +50,7 @@ def _require_key(key: Spec) -> None:
     require_shape("key", key, (2,))
 
 
-@primitive
+@primitive(work=one_pass)
 def draw(
     key: Spec, *parameters: Spec, distribution: Distribution, shape: Shape, dtype: DType
 ) -> Spec:
@@ -75,7 +76,7 @@ def draw(
     return result
 
 
-@primitive
+@primitive(work=n_log_n)
 def draw_indices(key: Spec, weights: Spec, *, count: int, replace: bool) -> Spec:
     """For each row of weights, `count` positions, each as likely as its share of the row's sum."""
     _require_key(key)

@@ -3,9 +3,10 @@
 from opwire.prims import dtypes
 from opwire.prims.core import broadcast_shapes, primitive, require_dtype, require_same_dtype
 from opwire.prims.layout import Spec
+from opwire.prims.work import one_pass
 
 
-@primitive
+@primitive(work=one_pass, in_place=[{3}])
 def addr(
     column: Spec, row: Spec, alpha: Spec, base: Spec | None = None, beta: Spec | None = None
 ) -> Spec:

@@ -23,7 +23,8 @@ from opwire.prims.core import (
     require_same_dtype,
     require_shape,
 )
-from opwire.prims.layout import Spec
+from opwire.prims.layout import Layout, Spec
+from opwire.prims.work import PER_STEP
 
 __all__ = ["recur", "recur_cotangent", "recur_tangent"]
 
@@ -72,7 +73,12 @@ def _checked(cell: str, **operands: Spec | None) -> dict[str, Spec]:
     return {name: Spec(sequence.dtype, shape) for name, shape in shapes.items()}
 
 
-@primitive
+def _recur_work(sequence: Layout, weight: Layout) -> int:
+    steps, batch, _ = sequence.shape
+    return steps * (batch * weight.size + PER_STEP)
+
+
+@primitive(work=lambda steps, initial, weight, *_, **__: _recur_work(steps, weight))
 def recur(
     projected: Spec,
     initial: Spec,
@@ -95,7 +101,7 @@ def recur(
     return specs["history"], specs["gates"]
 
 
-@primitive
+@primitive(work=lambda steps, initial, weight, *_, **__: _recur_work(steps, weight))
 def recur_tangent(
     drive: Spec,
     initial: Spec,
@@ -115,7 +121,7 @@ def recur_tangent(
     )["history"]
 
 
-@primitive
+@primitive(work=lambda _, weight, history, gates, *__, **___: _recur_work(gates, weight))
 def recur_cotangent(
     cotangent: Spec,
     weight: Spec,

@@ -1,7 +1,9 @@
 """Primitives that reduce axes. The reduced axes stay in the result, with extent 1."""
 
+from typing import Any
+
 from opwire.prims import dtypes
-from opwire.prims.core import Primitive, require_axes, require_dtype
+from opwire.prims.core import Kind, Primitive, require_axes, require_dtype
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape, Spec
 
@@ -16,7 +18,9 @@ def _require_elements(x: Spec, axes: Shape) -> None:
             raise ValueError(f"axis {axis} of shape {x.shape} is empty; expected an element")
 
 
-def _reduction(name: str, accepted: frozenset[DType], *, has_identity: bool = True) -> Primitive:
+def _reduction(
+    name: str, accepted: frozenset[DType], *, has_identity: bool = True, **traits: Any
+) -> Primitive:
     def rule(x: Spec, *, axes: Shape) -> Spec:
         require_dtype("x", x, accepted)
         require_axes(x, *axes)
@@ -24,7 +28,7 @@ def _reduction(name: str, accepted: frozenset[DType], *, has_identity: bool = Tr
             _require_elements(x, axes)
         return Spec(x.dtype, reduced_shape(x.shape, axes))
 
-    return Primitive(name, rule)
+    return Primitive(name, rule, kind=Kind.REDUCTION, **traits)
 
 
 def _position_of_extreme(x: Spec, *, axis: int) -> Spec:
@@ -35,12 +39,14 @@ def _position_of_extreme(x: Spec, *, axis: int) -> Spec:
     return Spec(dtypes.int64, reduced_shape(x.shape, (axis,)))
 
 
-reduce_sum = _reduction("reduce_sum", dtypes.NUMERIC)
-reduce_mean = _reduction("reduce_mean", dtypes.INEXACT)
+reduce_sum = _reduction("reduce_sum", dtypes.NUMERIC, fuses=True, memory_format="any")
+reduce_mean = _reduction("reduce_mean", dtypes.INEXACT, fuses=True, memory_format="any")
 reduce_prod = _reduction("reduce_prod", dtypes.NUMERIC)
-reduce_max = _reduction("reduce_max", dtypes.ORDERED, has_identity=False)
-reduce_min = _reduction("reduce_min", dtypes.ORDERED, has_identity=False)
+reduce_max = _reduction(
+    "reduce_max", dtypes.ORDERED, has_identity=False, fuses=True, memory_format="any"
+)
+reduce_min = _reduction("reduce_min", dtypes.ORDERED, has_identity=False, fuses=True)
 reduce_all = _reduction("reduce_all", dtypes.BOOLEAN)
 reduce_any = _reduction("reduce_any", dtypes.BOOLEAN)
-argmax = Primitive("argmax", _position_of_extreme)
-argmin = Primitive("argmin", _position_of_extreme)
+argmax = Primitive("argmax", _position_of_extreme, kind=Kind.REDUCTION)
+argmin = Primitive("argmin", _position_of_extreme, kind=Kind.REDUCTION)

@@ -13,6 +13,7 @@ from typing import Literal, TypeAlias
 from opwire.prims import dtypes
 from opwire.prims.core import primitive, require_dtype, require_rank
 from opwire.prims.layout import Shape, Spec
+from opwire.prims.work import one_pass
 
 ResamplingMode: TypeAlias = Literal["nearest", "nearest-exact", "linear", "cubic", "area"]
 Zooms: TypeAlias = tuple[float, ...]
@@ -32,7 +33,7 @@ def _resampled(x: Spec, extents: Shape, zooms: Zooms) -> Spec:
     return Spec(x.dtype, (*x.shape[:2], *extents))
 
 
-@primitive
+@primitive(work=one_pass)
 def resample(
     x: Spec, *, extents: Shape, mode: ResamplingMode, align_corners: bool, zooms: Zooms
 ) -> Spec:
@@ -42,7 +43,7 @@ def resample(
     return _resampled(x, extents, zooms)
 
 
-@primitive
+@primitive(work=one_pass)
 def resample_transpose(
     y: Spec, *, extents: Shape, mode: ResamplingMode, align_corners: bool, zooms: Zooms
 ) -> Spec:

@@ -1,5 +1,6 @@
 """Primitives that read (N, C, H, W) images at places that other tensors give."""
 
+import math
 from typing import Literal, TypeAlias
 
 from opwire.prims import dtypes
@@ -10,8 +11,9 @@ from opwire.prims.core import (
     require_same_dtype,
     require_shape,
 )
-from opwire.prims.layout import Shape, Spec, check_shape
-from opwire.prims.window import Padding, conv
+from opwire.prims.layout import Layout, Shape, Spec, check_shape
+from opwire.prims.window import Padding, conv, conv_work
+from opwire.prims.work import PER_ELEMENT
 
 RegionMethod: TypeAlias = Literal["bilinear", "position_sensitive"]
 
@@ -37,7 +39,12 @@ def _pooled_regions(
     return Spec(x.dtype, (regions.shape[0], x.shape[1] // planes, *bins))
 
 
-@primitive
+def _roi_work(images: Layout, pooled: Layout, samples: int) -> int:
+    """A region may cover its whole image."""
+    return PER_ELEMENT * (pooled.size * samples**2 + pooled.shape[0] * math.prod(images.shape[1:]))
+
+
+@primitive(work=lambda x, regions, *, out, samples, **_: _roi_work(x, out, samples))
 def roi_pool(x: Spec, regions: Spec, *, bins: Shape, method: RegionMethod, samples: int) -> Spec:
     """The mean of `x` over each bin of each region (image, left, top, width, height).
 
@@ -51,7 +58,7 @@ def roi_pool(x: Spec, regions: Spec, *, bins: Shape, method: RegionMethod, sampl
     return _pooled_regions(x, regions, bins, method, samples)
 
 
-@primitive
+@primitive(work=lambda pooled, regions, *, out, samples, **_: _roi_work(out, pooled, samples))
 def roi_spread(
     pooled: Spec, regions: Spec, *, shape: Shape, method: RegionMethod, samples: int
 ) -> Spec:
@@ -64,7 +71,7 @@ def roi_spread(
     return x
 
 
-@primitive
+@primitive(work=lambda x, offsets, weight, *_, out, **__: conv_work(out[0], weight))
 def deform_conv(
     x: Spec,
     offsets: Spec,

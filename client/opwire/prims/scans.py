@@ -1,8 +1,9 @@
 """Primitives that keep a running total along an axis."""
 
 from opwire.prims import dtypes
-from opwire.prims.core import Primitive, require_axes, require_dtype
+from opwire.prims.core import Kind, Primitive, require_axes, require_dtype
 from opwire.prims.layout import Spec
+from opwire.prims.work import one_pass
 
 
 def _running_total(x: Spec, *, axis: int) -> Spec:
@@ -11,5 +12,5 @@ def _running_total(x: Spec, *, axis: int) -> Spec:
     return x
 
 
-cumulative_sum = Primitive("cumulative_sum", _running_total)
-cumulative_prod = Primitive("cumulative_prod", _running_total)
+cumulative_sum = Primitive("cumulative_sum", _running_total, kind=Kind.ALONG_AXIS, work=one_pass)
+cumulative_prod = Primitive("cumulative_prod", _running_total, kind=Kind.ALONG_AXIS, work=one_pass)

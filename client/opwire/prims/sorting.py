@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
+    Kind,
     primitive,
     require_axes,
     require_dtype,
@@ -11,11 +12,12 @@ from opwire.prims.core import (
     require_same_dtype,
 )
 from opwire.prims.layout import Spec
+from opwire.prims.work import n_log_n
 
 Side: TypeAlias = Literal["left", "right"]
 
 
-@primitive
+@primitive(kind=Kind.ALONG_AXIS, work=n_log_n)
 def sort(x: Spec, *, axis: int, descending: bool) -> Spec:
     """The elements in order along `axis`."""
     require_dtype("x", x, dtypes.ORDERED)
@@ -23,7 +25,7 @@ def sort(x: Spec, *, axis: int, descending: bool) -> Spec:
     return x
 
 
-@primitive
+@primitive(kind=Kind.ALONG_AXIS, work=n_log_n)
 def argsort(x: Spec, *, axis: int, descending: bool, count: int) -> Spec:
     """The positions of the first `count` elements in order. Of equals, the earlier goes first."""
     require_dtype("x", x, dtypes.ORDERED)
@@ -33,7 +35,7 @@ def argsort(x: Spec, *, axis: int, descending: bool, count: int) -> Spec:
     return Spec(dtypes.int64, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
 
 
-@primitive
+@primitive(work=n_log_n)
 def searchsorted(x1: Spec, x2: Spec, *, side: Side) -> Spec:
     """Where each element of a row of `x2` would go in the same row of `x1`, which ascends."""
     require_same_dtype(x1=x1, x2=x2)

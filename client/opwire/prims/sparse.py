@@ -11,7 +11,7 @@ from opwire.prims.core import (
 from opwire.prims.layout import Spec
 
 
-@primitive
+@primitive(work=lambda values, *_, out: values.size * out.shape[1])
 def csr_matmul(values: Spec, indices: Spec, pointers: Spec, b: Spec) -> Spec:
     """Row m is the sum of values[p] · b[indices[p]] over pointers[m] <= p < pointers[m + 1].
 

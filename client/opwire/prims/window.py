@@ -3,18 +3,21 @@
 Output position q and tap t read input position q·stride + t·dilation - padding before.
 """
 
-from typing import TypeAlias
+import math
+from typing import Any, TypeAlias
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
+    Kind,
     primitive,
     require_dtype,
     require_rank,
     require_same_dtype,
     require_shape,
 )
-from opwire.prims.layout import Shape, Spec, check_shape
+from opwire.prims.layout import Layout, Shape, Spec, check_shape
 from opwire.prims.resampling import _resampled
+from opwire.prims.work import PER_ELEMENT, PER_STEP
 
 # (before, after) for each spatial axis.
 Padding: TypeAlias = tuple[tuple[int, int], ...]
@@ -40,7 +43,20 @@ def window_positions(
     )
 
 
-@primitive
+def conv_work(positions: Layout, weight: Layout) -> int:
+    return positions.size * math.prod(weight.shape[1:])
+
+
+def _pool_work(*_: Layout, out: Layout, window: Shape, **__: Any) -> int:
+    return math.prod(window) * (PER_ELEMENT * out.size + PER_STEP)
+
+
+@primitive(
+    kind=Kind.PRODUCT,
+    work=lambda x, weight, *_, out, **__: conv_work(out, weight),
+    fuses=True,
+    memory_format="any",
+)
 def conv(
     x: Spec,
     weight: Spec,
@@ -80,14 +96,14 @@ def _pooled(x: Spec, window: Shape, stride: Shape, padding: Padding, dilation: S
     return Spec(x.dtype, (*x.shape[:2], *positions))
 
 
-@primitive
+@primitive(work=_pool_work, memory_format="same")
 def max_pool(x: Spec, *, window: Shape, stride: Shape, padding: Padding, dilation: Shape) -> Spec:
     """The largest element in each window. Padding never wins, and NaN always does."""
     require_dtype("x", x, dtypes.REAL)
     return _pooled(x, window, stride, padding, dilation)
 
 
-@primitive
+@primitive(work=_pool_work, memory_format="same")
 def avg_pool(
     x: Spec, *, window: Shape, stride: Shape, padding: Padding, dilation: Shape, counted: Padding
 ) -> Spec:
@@ -98,7 +114,7 @@ def avg_pool(
     return _pooled(x, window, stride, padding, dilation)
 
 
-@primitive
+@primitive(work=lambda x, *, out, **_: PER_ELEMENT * math.prod(map(max, x.shape, out.shape)))
 def adaptive_argmax(x: Spec, *, extents: Shape) -> Spec:
     """The row-major place in its channel of each window's first largest element, or first NaN.
 
@@ -118,7 +134,7 @@ def _unwindowed(y: Spec, channels: int, extents: Shape) -> Spec:
     return Spec(y.dtype, (y.shape[0], channels, *extents))
 
 
-@primitive
+@primitive(kind=Kind.PRODUCT, work=lambda y, weight, *_, **__: conv_work(y, weight), fuses=True)
 def conv_transpose(
     y: Spec,
     weight: Spec,
@@ -141,7 +157,7 @@ def conv_transpose(
     return x
 
 
-@primitive
+@primitive(kind=Kind.PRODUCT, work=lambda x, y, *, out, **_: conv_work(y, out))
 def conv_weight_gradient(
     x: Spec,
     y: Spec,
@@ -161,7 +177,7 @@ def conv_weight_gradient(
     return weight
 
 
-@primitive
+@primitive(work=lambda y, *, window, **_: _pool_work(out=y, window=window))
 def avg_pool_transpose(
     y: Spec,
     *,
@@ -182,7 +198,7 @@ def avg_pool_transpose(
     return x
 
 
-@primitive
+@primitive(work=_pool_work)
 def max_pool_gather(
     x: Spec, values: Spec, *, window: Shape, stride: Shape, padding: Padding, dilation: Shape
 ) -> Spec:
@@ -196,7 +212,7 @@ def max_pool_gather(
     return _pooled(values, window, stride, padding, dilation)
 
 
-@primitive
+@primitive(work=lambda x, y, *, window, **_: _pool_work(out=y, window=window))
 def max_pool_scatter(
     x: Spec, y: Spec, *, window: Shape, stride: Shape, padding: Padding, dilation: Shape
 ) -> Spec:

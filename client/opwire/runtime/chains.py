@@ -2,18 +2,11 @@
 
 import msgspec
 
-from opwire import prims
+from opwire.prims.core import PRIMITIVES, Kind
 from opwire.wire.messages import Instruction
 
-_LINKS = frozenset(
-    primitive.name
-    for primitive in (
-        *prims.ELEMENTWISE,
-        *(prims.where, prims.leaky_relu, prims.elu, prims.activation_jacobian, prims.standardize),
-        *(prims.copy, prims.cast, prims.copy_into),
-        *(prims.reduce_sum, prims.reduce_mean, prims.reduce_max, prims.reduce_min),
-    )
-)
+# A product only ever starts a fusion.
+_LINKS = frozenset(name for name, x in PRIMITIVES.items() if x.fuses and x.kind is not Kind.PRODUCT)
 # A link carries so little that a chain cannot make its batch too large to send.
 _MOST_BYTES, _MOST_OPERANDS = 4096, 32
 

@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import PRIMITIVES, Attrs, Primitive
 from opwire.prims.layout import Layout, Shape, dense, strided
@@ -31,7 +30,7 @@ class Call:
             dense(dtype, shape, None if position else order)
             for position, (dtype, shape) in enumerate(specs)
         )
-        if primitive is prims.copy_into:
+        if primitive.writes:
             for target in inputs[: len(inputs) // 2]:
                 require_writable(target)
 

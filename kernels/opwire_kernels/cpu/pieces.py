@@ -10,11 +10,12 @@ from itertools import product
 from typing import Any
 
 from opwire import prims
-from opwire.prims.core import Primitive
+from opwire.prims.core import PRIMITIVES, Kind, Primitive
 from opwire.prims.layout import Layout, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.helpers import WORKERS, for_each
 from opwire_kernels.cpu.nests import memory_order
+from opwire_kernels.cpu.terms import LAYER_TERMS
 from opwire_kernels.table import REFERENCE, Plan, Planner
 
 # Elements in a piece: enough to hide the hand-overs of the GIL.
@@ -23,14 +24,6 @@ PIECE = 2**16
 LEAST_CUT = 4 * PIECE
 # A cut leaves runs of at least this many elements, so that NumPy's inner loops stay long.
 _LEAST_RUN = 512
-
-_BY_ELEMENT = (*prims.ELEMENTWISE, prims.where, prims.copy, prims.cast, prims.saturate)
-# These work along their `axis` or `axes`, and their first input has the whole shape.
-_BY_LANE = (
-    prims.reduce_sum, prims.reduce_mean, prims.reduce_prod, prims.reduce_max, prims.reduce_min,
-    prims.reduce_all, prims.reduce_any, prims.argmax, prims.argmin, prims.cumulative_sum,
-    prims.cumulative_prod, prims.running_extreme, prims.sort, prims.argsort,
-)  # fmt: skip
 
 # These keep up with memory, so they have to be larger to gain.
 _QUICK = frozenset(
@@ -63,7 +56,7 @@ def _plan_pieces(
 ) -> Plan | None:
     outputs = out if isinstance(out, tuple) else (out,)
     uncut = (attrs["axis"],) if "axis" in attrs else attrs.get("axes")
-    whole = outputs[0] if uncut is None else inputs[0]
+    whole = outputs[0] if primitive.kind is Kind.ELEMENTWISE else inputs[0]
     least = LEAST_CUT * (8 // min(whole.dtype.itemsize, 8) * 2 if primitive in _QUICK else 1)
     if whole.size < least or not (steps := _steps(whole, uncut or ())):
         return None
@@ -100,5 +93,8 @@ def _plan_pieces(
 
 
 PLANNERS: dict[Primitive, Planner] = {
-    primitive: partial(_plan_pieces, primitive) for primitive in (*_BY_ELEMENT, *_BY_LANE)
+    primitive: partial(_plan_pieces, primitive)
+    for primitive in PRIMITIVES.values()
+    if primitive.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.ALONG_AXIS)
+    and primitive not in LAYER_TERMS
 }

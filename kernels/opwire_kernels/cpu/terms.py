@@ -9,10 +9,12 @@ from opwire.prims.layout import Layout
 from opwire_kernels.cpu.native import NEST_RANK, TERMS
 from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, ELEMENT_TYPES, in_precision, memory_order
 
+# Formulas carry these out for every dtype that they take.
+LAYER_TERMS = frozenset({prims.leaky_relu, prims.elu, prims.activation_jacobian, prims.standardize})
 # These run as formulas whether they are fused or not, and so give the same bits.
 MAPPED = frozenset(
     {primitive for primitive in prims.ELEMENTWISE if primitive.name in TERMS}
-    | {prims.where, prims.leaky_relu, prims.elu, prims.activation_jacobian, prims.standardize}
+    | {prims.where, *LAYER_TERMS}
 )
 # These only round. Alone, they have kernels of their own.
 CONVERSIONS = frozenset({prims.copy, prims.cast})

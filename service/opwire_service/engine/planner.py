@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection
 
-from opwire_kernels.in_place import IN_PLACE
 from opwire_service.engine.buffers import Buffer, Source
 from opwire_service.engine.dataflow import Dataflow, coincide, held, offset_of
 from opwire_service.engine.groups import fuse
@@ -128,8 +127,8 @@ def _write_directly(steps: list[Step], dead: Collection[Buffer]) -> list[Step]:
 
 
 def _can_write_into(compute: Compute, write: Write) -> bool:
-    allowed = IN_PLACE.get(compute.planned.call.primitive)
-    if allowed is None or len({target.buffer for target in write.targets}) < len(write.targets):
+    allowed = compute.planned.call.primitive.in_place
+    if not allowed or len({target.buffer for target in write.targets}) < len(write.targets):
         return False
     return all(
         _place(target)[0] is result.layout

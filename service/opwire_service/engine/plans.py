@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from opwire import prims
+from opwire.prims.core import Kind
 from opwire.prims.work import work_of
 from opwire.wire.calls import Call
 from opwire.wire.errors import InvalidRequestError, LimitError
@@ -30,8 +30,6 @@ _MOST_CACHED_BYTES = 64 * 2**20
 PLAN_BYTES, _BYTES_PER_SIGNATURE_BYTE = 4096, 8
 # A longer fusion is named by each of its operators once.
 _MOST_NAMES = 8
-_HEADS = frozenset({prims.conv, prims.conv_transpose, prims.matmul})
-_TAILS = frozenset({prims.reduce_sum, prims.reduce_mean, prims.reduce_max, prims.reduce_min})
 
 _decode_json = msgspec.json.Decoder(Signature).decode
 _decode_msgpack = msgspec.msgpack.Decoder(Signature).decode
@@ -70,6 +68,9 @@ class Role(Enum):
     TERM = auto()
     TAIL = auto()
     WRITE = auto()
+
+
+_ROLES = {Kind.PRODUCT: Role.HEAD, Kind.REDUCTION: Role.TAIL}
 
 
 class Planned(NamedTuple):
@@ -127,7 +128,7 @@ class Plans(dict[Any, Planned]):
         plan = None
         if work > self._work_limit:
             plan = self._refusal(work)
-        elif call.primitive is not prims.copy_into:
+        elif not call.primitive.writes:
             plan = self.device.plan(call.primitive, call.inputs, call.outputs, call.attrs)
         touched = sum(layout.nbytes for layout in (*call.inputs, *call.outputs))
         touched += plan.temporaries + plan.scratch if plan else 0
@@ -141,9 +142,7 @@ class Plans(dict[Any, Planned]):
             return None
         if self.device.is_term(call.primitive, call.inputs, call.outputs[0]):
             return Role.TERM
-        if call.primitive in _HEADS:
-            return Role.HEAD
-        return Role.TAIL if call.primitive in _TAILS else None
+        return _ROLES.get(call.primitive.kind) if call.primitive.fuses else None
 
     def _pace(self, name: str, work: int) -> Pace:
         return Pace(self.usage[name], _QUICK_SECONDS if work <= _QUICK_WORK else 0)
