@@ -7,6 +7,7 @@ import logging
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -180,6 +181,7 @@ RECORDED = {
     "no_grad": partly_without_gradients,
     "autocast": in_16_bits,
     "relative strides": lambda model, h, data: h + data.as_strided((SIZE, SIZE), (1, 2)),
+    "numpy": lambda model, h, data: h / np.sqrt(SIZE),
     "vmap": lambda model, h, data: vmap(lambda a, b: a * b.sum().sin())(h, data),
     "function": lambda model, h, data: Product.apply(h, model.weight),
     "function of its result": lambda model, h, data: Tanh.apply(h),

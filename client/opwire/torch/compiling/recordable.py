@@ -95,6 +95,8 @@ def _is_function(function: Any, node: Any) -> bool:
         return namespace == "aten" and _is_operator(name, node)
     if any(function is x for x in _FUNCTIONS):
         return True
+    if isinstance(function, _numpy_wrappers()):
+        return True
     name = getattr(function, "__name__", "")
     if function is getattr(torch.Tensor, name, None):
         return _is_member(name, node)
@@ -107,6 +109,12 @@ def _is_function(function: Any, node: Any) -> bool:
     if home.startswith("opwire.torch.") and hasattr(function, "__wrapped__"):
         return _is_function(function.__wrapped__, node)
     return home in _MODULES
+
+
+def _numpy_wrappers() -> tuple[type, ...]:
+    """Dynamo's stand-ins for NumPy, as in `np.sqrt(width)`, which are operators on the CPU."""
+    utils: Any = torch._dynamo.utils
+    return utils.numpy_to_tensor_wrapper, utils.numpy_method_wrapper, utils.numpy_operator_wrapper
 
 
 def _is_operator(name: str, node: Any) -> bool:
