@@ -309,3 +309,77 @@ def test_writes_that_would_be_lost_are_refused():
 def test_a_test_of_a_number_s_very_type():
     compiled = opwire.compile(lambda x, n: x * n if type(n) is int else -x)
     assert [compiled(opwire.ones(()), n).item() for n in (1, 2, 3, 1.0)] == [1, 2, 3, -1]
+
+
+def in_a_module(source):
+    names = {"__name__": "program", "np": np, "opwire": opwire}
+    exec(source, names)
+    return names
+
+
+HOLDERS = {
+    "a = UserDict(k=1)": ("a['k']", "a['k'] = 2"),
+    "a = ChainMap({}, {'k': 1})": ("a['k']", "a['k'] = 2"),
+    "d = {'k': 1}; a = MappingProxyType(d)": ("a['k']", "d['k'] = 2"),
+    "d = {'k': 1}; a = d.values()": ("sum(a)", "d['k'] = 2"),
+    "a = array.array('d', [1])": ("a[0]", "a.insert(0, 2)"),
+    "a = threading.local(); a.k = 1": ("a.k", "a.k = 2"),
+    "a = contextvars.ContextVar('a', default=1)": ("a.get()", "a.set(2)"),
+    "o = Box(); a = weakref.ref(o)": ("a().k", "o.k = 2"),
+    "o = Box(); o.k = 1; a = weakref.proxy(o)": ("a.k", "o.k = 2"),
+    "a = np.empty(1, object); a[0] = [1]": ("a[0][0]", "a[0][0] = 2"),
+    "a = ConfigParser(); a['s'] = {'k': 1}; s = a['s']": ("s.getint('k')", "a['s']['k'] = '2'"),
+    "k = 1; a = singledispatch(abs); a.register(int, lambda _: k)": ("a(0)", "k = 2"),
+    "xp = np": ("len(xp.__name__)", "xp = opwire"),
+    "a = 1": ("abs(a)", "abs = lambda _: 2"),
+    "a = np.zeros((2**18, 1))": ("len(a) + a.shape[1]", "a = a[1:]"),
+    "a = Box(); a.rows = [[]] * 40_000": ("len(a.rows)", "a.rows.pop()"),
+    "a = np.ones(2)": ("float(a[0]) / len(a)", "a[0] = 2"),
+    "a = Box(); a.b = np.ones(2); g = lambda: float(a.b[0])": ("a.b.size * g()", "a.b[0] = 2"),
+}
+IMPORTS = """
+import array, contextvars, itertools, queue, threading, weakref
+import numpy.random as npr
+from collections import ChainMap, UserDict
+from configparser import ConfigParser
+from functools import singledispatch
+from types import MappingProxyType
+class Box:
+    k = 1
+"""
+
+
+@pytest.mark.parametrize("setup", HOLDERS)
+def test_other_ways_to_hold_a_value(setup, traces):
+    value, change = HOLDERS[setup]
+    names = in_a_module(f"{IMPORTS}{setup}\ndef f(x): return x * ({value})")
+    assert_follows(names["f"], [lambda: exec(change, names)], traces)
+
+
+@pytest.mark.parametrize(
+    ("setup", "value"),
+    [
+        ("npr.seed(0)", "npr.rand()"),
+        ("a = itertools.count()", "sum(itertools.islice(a, 2))"),
+        ("a = queue.Queue(); [*map(a.put, range(3))]", "a.get()"),
+    ],
+)
+def test_other_sources_of_new_values(setup, value):
+    def results(wrap):
+        function = wrap(in_a_module(f"{IMPORTS}{setup}\ndef f(x): return x * {value}")["f"])
+        return [function(opwire.ones(())).item() for _ in range(3)]
+
+    assert results(opwire.compile) == results(lambda function: function)
+
+
+def test_an_attribute_that_is_set_and_then_read_is_not_traced_for_ever(traces):
+    layer = Layer()
+
+    @opwire.compile
+    def function(x):
+        layer.hidden = x * 2
+        layer.outputs = [layer.hidden + 1]
+        return layer.outputs[-1] * 3
+
+    assert [function(opwire.full((), n)).item() for n in range(5)] == [3, 9, 15, 21, 27]
+    assert len(traces) <= 2

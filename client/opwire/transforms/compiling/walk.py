@@ -4,17 +4,30 @@ The walk starts at the function, and follows the globals and closure variables t
 the items of containers, and each attribute whose name is in any code that it has met.
 """
 
+import array
 import io
 import marshal
 import os
+import queue
 import random
 import sys
-from collections import deque
-from collections.abc import Iterator, Sequence
+import threading
+import weakref
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Iterator, MappingView, Sequence
+from configparser import RawConfigParser, SectionProxy
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cached_property, partial
-from operator import attrgetter, itemgetter, methodcaller
-from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from operator import attrgetter, call, itemgetter, methodcaller
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -32,6 +45,7 @@ _SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _NOTES = (set, np.ndarray, np.generic, TracedNumber)
 _CONTAINERS = (tuple, list, deque, dict)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_RANDOM_MODULES = ("random", "numpy.random")
 # What only holds other values. A new one with the same parts will do.
 _PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -41,6 +55,25 @@ _PARTS: dict[type, tuple[str, ...]] = {
     property: ("fget",),
     cached_property: ("func",),
 }
+# How to reach what the standard library's other holders have, since their code is not read.
+_HELD: dict[type, Callable[[Any], Any]] = {
+    UserDict: attrgetter("data"),
+    UserList: attrgetter("data"),
+    ChainMap: attrgetter("maps"),
+    MappingProxyType: dict,
+    MappingView: list,
+    weakref.WeakValueDictionary: dict,
+    weakref.ref: call,
+    RawConfigParser: attrgetter("_defaults", "_sections"),
+    SectionProxy: attrgetter("parser"),
+    ContextVar: methodcaller("get", None),
+}
+# Each has attributes, but no dictionary of its own.
+_FORWARDING = (threading.local, *weakref.ProxyTypes)
+# These pass for iterators, but are seldom used as such.
+_NOT_DRAWN = (io.IOBase, *weakref.ProxyTypes)
+_BUFFERS = (bytearray, memoryview, array.array)
+_SIZED = (np.ndarray, list, tuple, dict, set)
 # Other special methods may run without being named.
 _CONSTRUCTORS = frozenset(("__init__", "__new__", "__post_init__"))
 _UNUSED = frozenset(("__repr__", "__str__", "__del__", "__getstate__", "__setstate__"))
@@ -68,17 +101,39 @@ class _Walk:
         self._owners: list[_Owner] = []
         self._attributes: dict[str, bool] = {}
         self._globals: set[str] = set()
-        self._computes_attributes = self._has_iterator = False
+        self._opened: set[str] = set()
+        # Arrays and containers by name, of which the code met so far reads only the size.
+        self._measured: list[tuple[str, Found]] = []
+        # By the id of a table of globals: that table, and the names that it lacks.
+        self._unbound: dict[int, tuple[Found, set[str]]] = {}
+        self._computes_attributes = self._has_iterator = self._has_queue = False
+        self._has_random_module = False
         self._add(Found(function, 0, "the function"))
         for n, value in enumerate(statics):
             if type(value) not in _SCALARS:
                 self._look_into(guards.step(Found(statics, 1, "an argument"), itemgetter(n)))
-        while self._waiting or self._follow_attributes():
+        while self._waiting or self._follow_attributes() or self._follow_opened():
             self._visit(*self._waiting.popleft())
         self._finish()
 
     def _add(self, found: Found, is_read: bool = True, around: tuple[int, ...] = ()) -> None:
         self._waiting.append((found, is_read, around))
+
+    def _add_named(self, name: str, found: Found, is_read: bool) -> None:
+        if is_read and type(found.value) in _SIZED:
+            self._measured.append((name, found))
+        else:
+            self._add(found, is_read)
+
+    def _follow_opened(self) -> bool:
+        """Whether there is more to visit."""
+        measured, self._measured = self._measured, []
+        for name, found in measured:
+            if name in self._opened or self._computes_attributes:
+                self._add(found)
+            else:
+                self._measured.append((name, found))
+        return bool(self._waiting)
 
     def _visit(self, found: Found, is_read: bool, around: tuple[int, ...]) -> None:
         guards, value = self.guards, found.value
@@ -89,7 +144,11 @@ class _Walk:
             guards.expect(found, _typed)
         elif kind in _SCALARS:
             guards.expect(found, _exactly)
-        elif issubclass(kind, np.ndarray | np.generic | bytearray):
+        elif _is_left_by_a_trace(value):  # It has no values, so only these can be read.
+            guards.expect(found, _outline)
+        elif issubclass(kind, np.ndarray) and value.dtype == object:
+            self._add(guards.step(found, methodcaller("tolist")), around=around)
+        elif issubclass(kind, (np.ndarray, np.generic, *_BUFFERS)):
             guards.expect(found, _contents, np.asarray(value).nbytes)
         elif issubclass(kind, set | frozenset):
             guards.expect(found, frozenset, 32 * len(value))
@@ -126,7 +185,7 @@ class _Walk:
         items = guards.step(found, _values if isinstance(value, dict) else list)
         if _SCALARS.issuperset(map(type, items.value)):
             guards.expect(items, _exactly, len(_exactly(items.value)))
-        elif all(type(x) is Tensor for x in items.value):
+        elif all(type(x) is Tensor and not _is_left_by_a_trace(x) for x in items.value):
             guards.expect(items, _ids, 8 * len(value))
             for x in items.value:
                 guards.watch(x)
@@ -151,6 +210,7 @@ class _Walk:
         elif issubclass(kind, ModuleType):
             if not _is_library(value.__name__):
                 self._owners.append(_Owner(found, guards.step(found, vars), set()))
+            self._has_random_module |= value.__name__ in _RANDOM_MODULES
         elif issubclass(kind, _GENERATORS):
             guards.is_blind |= kind is random.SystemRandom
             if kind is not random.SystemRandom:
@@ -161,7 +221,11 @@ class _Walk:
                 if _may_hold_code(held):
                     self._add(guards.step(found, attrgetter(name)))
         else:
-            self._has_iterator |= issubclass(kind, Iterator) and not issubclass(kind, io.IOBase)
+            self._has_iterator |= issubclass(kind, Iterator) and not issubclass(kind, _NOT_DRAWN)
+            self._has_queue |= issubclass(kind, queue.Queue | queue.SimpleQueue)
+            for holder, getter in _HELD.items():
+                if issubclass(kind, holder):
+                    self._add(guards.step(found, getter), is_read)
             self._object(found)
 
     def _function(self, found: Found) -> None:
@@ -173,18 +237,20 @@ class _Walk:
             with suppress(ValueError):  # not yet bound
                 if name in names.cells if names else _may_hold_code(cell.cell_contents):
                     held = guards.step(found, partial(_in_cell, place), name)
-                    self._add(held, names.cells[name] if names else True)
+                    if names:
+                        self._add_named(name, held, names.cells[name])
+                    else:
+                        self._add(held)
         if names is None:
+            if type(getattr(function, "registry", None)) is MappingProxyType:  # singledispatch
+                self._add(guards.step(found, attrgetter("registry")))
             return
         guards.expect(found, attrgetter("__code__"))
         for part in ("__defaults__", "__kwdefaults__"):
             if getattr(function, part):
                 self._add(guards.step(found, attrgetter(part), f"a default of {found.name}"))
-        if used := [name for name in names.globals if name in function.__globals__]:
-            table = guards.step(found, attrgetter("__globals__"))
-            for name in used:
-                if not _is_library_module(function.__globals__[name]):
-                    self._add(guards.step(table, itemgetter(name), name), names.globals[name])
+        self._globals_of(found, names.globals)
+        self._opened |= names.opened
         for name in names.imports & sys.modules.keys():
             if not _is_library(name):
                 self._add(guards.step(found, partial(sys.modules.get, name), name))
@@ -197,6 +263,20 @@ class _Walk:
         guards.tests_types |= "type" in names.globals and not {"int", "float"}.isdisjoint(
             names.globals
         )
+
+    def _globals_of(self, function: Found, names: dict[str, bool]) -> None:
+        if not names:
+            return
+        guards = self.guards
+        table = guards.step(function, attrgetter("__globals__"))
+        for name, is_read in names.items():
+            if name not in table.value:
+                self._unbound.setdefault(id(table.value), (table, set()))[1].add(name)
+            elif _is_library_module(value := table.value[name]):
+                guards.expect(table, itemgetter(name))
+                self._has_random_module |= value.__name__ in _RANDOM_MODULES
+            else:
+                self._add_named(name, guards.step(table, itemgetter(name), name), is_read)
 
     def _class(self, found: Found, is_constructed: bool) -> None:
         table = self.guards.step(found, vars)
@@ -217,7 +297,10 @@ class _Walk:
             self._add(self.guards.step(found, type), False)
             members = (pair for base in kind.__mro__ for pair in vars(base).items())
             slots = {name for name, x in members if type(x) is MemberDescriptorType}
-        table = self.guards.step(found, vars) if kind.__dictoffset__ else None
+        table = None
+        if kind.__dictoffset__ or issubclass(kind, _FORWARDING):
+            with suppress(TypeError, ReferenceError):  # a proxy's object has none, or has gone
+                table = self.guards.step(found, vars)
         self._owners.append(_Owner(found, table, slots))
 
     def _follow_attributes(self) -> bool:
@@ -237,7 +320,8 @@ class _Walk:
             with suppress(AttributeError):  # not yet set
                 self._add(self.guards.step(owner.found, attrgetter(name), full_name), is_read)
         elif owner.table:
-            self._add(self.guards.step(owner.table, itemgetter(name), full_name), is_read)
+            held = self.guards.step(owner.table, itemgetter(name), full_name)
+            self._add_named(name, held, is_read)
 
     def _finish(self) -> None:
         guards = self.guards
@@ -246,12 +330,21 @@ class _Walk:
             # One that is set later would hide its class's, or change what `hasattr` says.
             if owner.table and (absent := read.difference(owner.table.value)):
                 guards.expect(owner.table, absent.isdisjoint)
-        guards.is_blind |= self._has_iterator and "next" in self._globals
+        for table, unbound in self._unbound.values():  # One that is bound later hides a builtin.
+            keys = guards.step(table, dict.keys)
+            guards.expect(keys, methodcaller("isdisjoint", unbound))
+        for _, found in self._measured:
+            guards.expect(found, _outline if type(found.value) is np.ndarray else _length)
+        # Where all attributes are followed, an iterator among them need not be one that is used.
+        guards.is_blind |= self._has_iterator and (
+            "next" in self._globals or not self._computes_attributes
+        )
+        guards.is_blind |= self._has_queue and not read.isdisjoint(("get", "get_nowait"))
         guards.is_blind |= not self._globals.isdisjoint(("eval", "exec", "globals"))
         names = self._globals | self._attributes.keys()
         if not names.isdisjoint(("environ", "getenv")):
             guards.expect(Found(None, 0, "os.environ"), lambda _: dict(os.environ))
-        if "random" in names:
+        if "random" in names or self._has_random_module:
             guards.watch_draws(lambda: (random.getstate(), np.random.get_state()))
 
 
@@ -272,9 +365,11 @@ def _may_hold_code(value: Any) -> bool:
 
 def _is_note(value: Any) -> bool:
     """What a function leaves in a counter or a log, and so changes nothing unless it is read."""
-    if type(value) is Tensor:
-        return type(value.buffer.handle) is Symbol
-    return type(value) in _SCALARS or issubclass(type(value), _NOTES)
+    return type(value) in _SCALARS or issubclass(type(value), _NOTES) or _is_left_by_a_trace(value)
+
+
+def _is_left_by_a_trace(value: Any) -> bool:
+    return type(value) is Tensor and type(value.buffer.handle) is Symbol
 
 
 def _may_be_written(value: Any) -> bool:
@@ -295,8 +390,16 @@ def _typed(value: Any) -> tuple[type, Any]:
 
 
 def _contents(value: Any) -> tuple[Any, ...]:
-    array = np.asarray(value) if type(value) is bytearray else value
-    return type(value), array.dtype, array.shape, array.tobytes()
+    data = np.asarray(value) if isinstance(value, _BUFFERS) else value
+    return type(value), data.dtype, data.shape, data.tobytes()
+
+
+def _outline(value: Any) -> tuple[Any, ...]:
+    return type(value), value.dtype, value.shape, _is_left_by_a_trace(value)
+
+
+def _length(value: Any) -> tuple[type, int]:
+    return type(value), len(value)
 
 
 def _values(table: dict[Any, Any]) -> list[Any]:
