@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._functorch import predispatch as _mapping
+from torch.nn import attention
 
 from opwire.torch.compiling.regions import applied
 
@@ -32,6 +33,8 @@ _FUNCTIONS = (
     _C._set_grad_enabled,
     torch.amp.autocast_mode._enter_autocast,
     torch.amp.autocast_mode._exit_autocast,
+    # `sdpa_kernel`, whose block Dynamo closes in the graph that opens it.
+    *(attention._backend_from_string, attention._sdpa_kernel),
     _C._autograd._get_data_attr,
     _C._log_api_usage_once,
     # `vmap`, which ends in ordinary operators. The other transforms refuse hooks on saved tensors.
