@@ -69,9 +69,9 @@ _HELD: dict[type, Callable[[Any], Any]] = {
     ContextVar: methodcaller("get", None),
 }
 # Each has attributes, but no dictionary of its own.
-_FORWARDING = (threading.local, *weakref.ProxyTypes)
+_FORWARDING: tuple[Any, ...] = (threading.local, *weakref.ProxyTypes)
 # These pass for iterators, but are seldom used as such.
-_NOT_DRAWN = (io.IOBase, *weakref.ProxyTypes)
+_NOT_DRAWN: tuple[Any, ...] = (io.IOBase, *weakref.ProxyTypes)
 _BUFFERS = (bytearray, memoryview, array.array)
 _SIZED = (np.ndarray, list, tuple, dict, set)
 # Other special methods may run without being named.
