@@ -2,12 +2,12 @@
 
 #include "term.h"
 
-/* cpu/formulas.py has the same four. */
 #define MOST_REGISTERS 64
 #define REGISTER_BYTES 49152
 #define TILE (-1)
 /* The type of adjacent 16-bit floats that a CHEAP_TERM converts for itself. */
 #define AS_STORED (-1)
+EXPORT(formula, MOST_REGISTERS, REGISTER_BYTES, TILE, AS_STORED, TERM_OPERANDS, FORMULA_ARRAYS)
 
 typedef struct {
     int64_t type, strides[NEST_RANK];

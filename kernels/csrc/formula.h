@@ -14,7 +14,6 @@
 #pragma once
 #include "nest.h"
 
-/* cpu/native.py has the same. */
 #define FORMULA_ARRAYS 32
 
 /* Loops over the result in its memory order, the innermost first. */

@@ -57,6 +57,28 @@ extern kernel *all_kernels;
     }                                                                                   \
     static inline void name##_body(const type *p, int64_t task, int thread)
 
+typedef struct constants {
+    const char *group, *names;
+    const int64_t *values;
+    size_t count;
+    struct constants *next;
+} constants;
+
+extern constants *all_constants;
+
+/* Gives Python the named integers, as `native.Constants("group")`, with their float32 values. */
+#if defined(DOUBLE_PRECISION)
+#define EXPORT(group, ...)
+#else
+#define EXPORT(group, ...)                                                                \
+    __attribute__((constructor)) static void group##_export(void) {                       \
+        static const int64_t values[] = {__VA_ARGS__};                                    \
+        static constants entry = {#group, #__VA_ARGS__, values, sizeof values / 8};       \
+        entry.next = all_constants;                                                       \
+        all_constants = &entry;                                                           \
+    }
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 

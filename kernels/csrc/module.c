@@ -1,5 +1,6 @@
 /* The Python module of one instruction set: its kernels, and `Launch`, which runs one. */
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <numpy/arrayobject.h>
 #define NO_IMPORT_UFUNC
@@ -11,6 +12,7 @@
 
 kernel *all_kernels;
 term *all_terms;
+constants *all_constants;
 /* `current_flag` and `CancelledError` of cancellation.py. */
 static PyObject *current_flag, *cancelled_error;
 
@@ -153,6 +155,15 @@ static PyObject *term_addresses(PyObject *module, PyObject *unused) {
     return table;
 }
 
+static PyObject *exported(PyObject *module, PyObject *args) {
+    const char *group;
+    if (!PyArg_ParseTuple(args, "s", &group)) return NULL;
+    for (const constants *c = all_constants; c; c = c->next)
+        if (!strcmp(c->group, group))
+            return Py_BuildValue("sy#", c->names, (const char *)c->values, (Py_ssize_t)(8 * c->count));
+    return PyErr_Format(PyExc_KeyError, "no constants are exported as %s", group);
+}
+
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 
@@ -162,6 +173,7 @@ PyMODINIT_FUNC JOIN(PyInit__, INSTRUCTION_SET)(void) {
         {"abandon", abandon, METH_VARARGS, "Leave the pool to the kernel that watches a flag."},
         {"plan_fields", plan_fields, METH_NOARGS, "The C text of each kernel's plan, by kernel."},
         {"term_addresses", term_addresses, METH_NOARGS, "The function of each term, by name."},
+        {"exported", exported, METH_VARARGS, "The names of a group's constants, and their int64s."},
         {"ufunc_loop", ufunc_loop, METH_VARARGS, "The function and data of a ufunc's nth loop."},
         {NULL},
     };
@@ -175,8 +187,6 @@ PyMODINIT_FUNC JOIN(PyInit__, INSTRUCTION_SET)(void) {
     Py_DECREF(cancellation);
     if (!cancelled_error) return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddType(module, &launch_type) < 0 ||
-                   PyModule_AddIntConstant(module, "lanes", LANES) < 0))
-        Py_CLEAR(module);
+    if (module && PyModule_AddType(module, &launch_type) < 0) Py_CLEAR(module);
     return module;
 }

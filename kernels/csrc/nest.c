@@ -1,6 +1,9 @@
 /* Conversions between reals and the other element types, compiled once for all kernels. */
 #include "nest.h"
 
+EXPORT(nest, LANES, NEST_RANK, NEST_OPERANDS, BLOCK, FLOAT32, FLOAT16, BFLOAT16, INT32, INT8, UINT8,
+       UINT16, BOOL, FLOAT64)
+
 /* Known strides let the compiler use vectors; 3 is that of a colour image's channels. */
 #define FOR_STRIDED(i, at, count, stride, ...)                                        \
     if (stride == 1) for (int64_t i = 0, at = 0; i < count; i++, at++) __VA_ARGS__;   \

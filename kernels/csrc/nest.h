@@ -3,7 +3,6 @@
 #pragma once
 #include "vector.h"
 
-/* cpu/nests.py has the same three. */
 #define NEST_RANK 8
 #define NEST_OPERANDS 6
 enum element_type { FLOAT32, FLOAT16, BFLOAT16, INT32, INT8, UINT8, UINT16, BOOL, FLOAT64 };

@@ -10,6 +10,7 @@
 #include "attention.h"
 
 #define FEW_ROWS (LANES / 2)
+EXPORT(attention, ROWS, KEYS, NO_MASK, FLOAT32, FLOAT16, BFLOAT16, BOOLEAN)
 
 INLINE void write_vector(void *out, int64_t format, int64_t at, floats v, int64_t count) {
     if (format == FLOAT32) {

@@ -94,6 +94,7 @@ PLAN(overlap_plan, const float *first, *second; float *out;
 
 enum { OVER_NOTHING, OVER_UNION, OVER_FIRST };
 #define TILE_COLUMNS 1024
+EXPORT(boxes, FIELDS, TILE_COLUMNS, OVER_NOTHING, OVER_UNION, OVER_FIRST)
 /* Off a power of two, so that the fields fall in different cache sets. */
 #define TILE_PITCH (TILE_COLUMNS + 16)
 

@@ -2,12 +2,17 @@
  * `source` and `target` are places in TYPES, where float stands for those. A task is `chunk` elements. */
 #include "nest.h"
 
-/* cpu/borrowed.py has the same list. A macro cannot expand inside itself, so it stands twice. */
+/* A macro cannot expand inside itself, so the list stands twice. */
 #define TYPES(X) X(_Bool) X(int8_t) X(uint8_t) X(int16_t) X(uint16_t) X(int32_t) X(uint32_t) \
     X(int64_t) X(uint64_t) X(float) X(double)
 #define TARGETS(X, from) X(from, _Bool) X(from, int8_t) X(from, uint8_t) X(from, int16_t)  \
     X(from, uint16_t) X(from, int32_t) X(from, uint32_t) X(from, int64_t) X(from, uint64_t) \
     X(from, float) X(from, double)
+
+#define PLACE(type) AT_##type,
+enum { TYPES(PLACE) };
+EXPORT(casts, AT__Bool, AT_int8_t, AT_uint8_t, AT_int16_t, AT_uint16_t, AT_int32_t, AT_uint32_t,
+       AT_int64_t, AT_uint64_t, AT_float, AT_double)
 
 /* Any byte but 0 is true. */
 #define READ(type, x, i) _Generic((type)0, _Bool: ((const uint8_t *)x)[i] != 0, default: ((const type *)x)[i])

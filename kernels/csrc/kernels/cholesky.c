@@ -5,8 +5,8 @@
 
 #include "kernel.h"
 
-/* cpu/cholesky.py has the same number. */
 #define MOST_ROWS 16
+EXPORT(cholesky, MOST_ROWS)
 
 PLAN(cholesky_plan, const void *x; void *out; int32_t *failed; int64_t n, count, chunk;);
 

@@ -25,10 +25,10 @@ PLAN(contraction_plan, const float *a; const void *b; const float *bias; void *o
      int64_t batch_block, row_block, panel_block, part, part_stride, out_start, thread_scratch;
      formula epilogue;);
 
-/* cpu/contraction.py has the same number. */
 #define MOST_ROWS 1024
 /* Results leave in strips of this many rows, a whole number of tiles and of vectors. */
 #define STRIP 48
+EXPORT(contraction, MOST_ROWS, STRIP, LOOSE, PACKED, IN_PLACE, NO_BIAS, BY_COLUMN, BY_ROW, BY_PANEL)
 
 INLINE int64_t line_panels(const contraction_plan *p) { return ceil_div(p->columns->extents[0], PANEL); }
 INLINE int64_t all_panels(const contraction_plan *p) {

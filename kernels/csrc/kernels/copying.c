@@ -16,8 +16,9 @@ KERNEL(copy_runs, runs_plan) {
 PLAN(transpose_plan, const void *x; void *out;
      int64_t chunk, rows, columns, x_pitch, out_pitch; nest outer;);
 
-/* A tile of each operand fits the first-level cache. cpu/copying.py has the same number. */
+/* A tile of each operand fits the first-level cache. */
 #define TILE 64
+EXPORT(copying, TILE)
 
 static void transpose_floats(float *to, int64_t to_pitch, const float *from, int64_t from_pitch,
                              int64_t rows, int64_t columns) {

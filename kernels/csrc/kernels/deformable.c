@@ -38,6 +38,8 @@ typedef struct {
     int64_t at[4];
     float weight[4];
 } neighbours;
+enum { NEIGHBOURS_BYTES = sizeof(neighbours) };
+EXPORT(deformable, NEIGHBOURS_BYTES)
 
 /* Fills table[tap][position] for one run of channels. */
 static void find_neighbours(const deform_plan *p, const float *offsets, int64_t first, int64_t count,

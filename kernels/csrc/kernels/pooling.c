@@ -6,8 +6,9 @@
  * the output. */
 #include "pooling.h"
 
-/* Reading a line just after it was written would stall. cpu/pooling.py has the same number. */
+/* Reading a line just after it was written would stall. */
 #define LINES 4
+EXPORT(pooling, LINES)
 
 PLAN(pool_plan, const real *x; real *out, *scratch; const real *scales;
      int64_t rows, chunk, line; window_axis depth, height, width;);

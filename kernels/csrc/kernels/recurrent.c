@@ -12,6 +12,7 @@
 #include "vector_math.h"
 
 enum { TANH, LOGISTIC, RELU, LSTM, GRU, LBR_GRU };
+EXPORT(recurrent, TANH, LOGISTIC, RELU, LSTM, GRU, LBR_GRU)
 
 /* Forward, `sequence` is the projected input and the results are the history and the gates.
  * Backward, it is the cotangent, and they are those of the drive and of the initial state. */

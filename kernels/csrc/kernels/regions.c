@@ -18,6 +18,8 @@ typedef struct {
     int64_t at; /* in floats of the staged image */
     float weight;
 } tap;
+enum { TAP_BYTES = sizeof(tap) };
+EXPORT(regions, TAP_BYTES)
 
 /* Bin i has the taps from ends[i] to ends[i + 1]. */
 typedef struct {

@@ -18,6 +18,7 @@ typedef struct {
 
 /* Rows that share each load of a weight, when the axis is the innermost. */
 #define ROWS 8
+EXPORT(resampling, ROWS)
 
 /* Sums start from -0, which leaves a lone term exactly as it is. */
 INLINE real empty_sum(const int64_t *starts) { return starts[0] < starts[1] ? -0.0f : 0.0f; }

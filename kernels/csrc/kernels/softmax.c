@@ -77,8 +77,8 @@ KERNEL(softmax_columns, softmax_plan) {
 /* The Jacobian at the result `y`, times `t`. Tasks are as above. */
 PLAN(softmax_jacobian_plan, const real *t, *y; real *out; int64_t outer, length, inner, chunk, form;);
 
-/* In the order of `SoftmaxForm`. */
 enum { PLAIN, LOG, LOG_TRANSPOSED };
+EXPORT(softmax, STRIP, PLAIN, LOG, LOG_TRANSPOSED)
 
 INLINE floats jacobian_term(const softmax_jacobian_plan *p, int64_t at, int64_t n, const int form) {
     floats t = load_first(p->t + at, n);

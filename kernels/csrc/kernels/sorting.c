@@ -4,8 +4,8 @@
 #define PRECEDES(a, b) (!((a) >= (b)) & ((a) == (a)))
 #define FOLLOWS(a, b) PRECEDES(b, a)
 
-/* cpu/sorting.py has the same number. */
 #define MOST_KEPT 32
+EXPORT(sorting, MOST_KEPT)
 
 /* As `along_plan`, for the places of the first `count` elements in order. Of equals, the earlier
  * goes first. */

@@ -105,6 +105,9 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
 
 EACH_TILE(DEFINE)
 static void (*const tiles[][TILE_ROWS][PANEL_VECTORS])(const product *) = {EACH_TILE(LIST)};
+/* Whether this instruction set has tiles for those kinds. The CPU may still lack the instruction. */
+enum { HAS_PAIRS = sizeof tiles / sizeof *tiles > PAIRS, HAS_QUADS = sizeof tiles / sizeof *tiles > QUADS };
+EXPORT(tile, TILE_ROWS, PANEL, MOST_TERMS, FLOATS, LANEWISE, BYTES, LONGS, PAIRS, QUADS, HAS_PAIRS, HAS_QUADS)
 
 void multiply_tile(product *t, int64_t rows) {
     tiles[t->arithmetic][rows - 1][(uint64_t)(t->columns - 1) / LANES](t);

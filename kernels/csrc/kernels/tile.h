@@ -9,10 +9,10 @@
 #define TILE_ROWS 6
 #define PANEL_VECTORS (REGISTERS / 8)
 #define PANEL (PANEL_VECTORS * LANES)
-/* The most terms in one product. cpu/contraction.py has the same number. */
+/* The most terms in one product. */
 #define MOST_TERMS 512
 
-/* What the operands' 32-bit words hold. cpu/contraction.py has the same list. */
+/* What the operands' 32-bit words hold. */
 enum arithmetic {
     FLOATS,
     LANEWISE, /* Floats, with a scalar for each column: a row's are read as vectors too. */

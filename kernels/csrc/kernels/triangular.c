@@ -6,7 +6,8 @@
 #include "nest.h"
 
 enum { ROW_MAJOR = 101, AS_IS = 111, UPPER = 121, LOWER = 122, NOT_UNIT = 131, LEFT = 141 };
-enum { SINGLE, DOUBLE, COMPLEX_SINGLE, COMPLEX_DOUBLE };
+enum { OF_FLOAT32, OF_FLOAT64, OF_COMPLEX64, OF_COMPLEX128 };
+EXPORT(triangular, OF_FLOAT32, OF_FLOAT64, OF_COMPLEX64, OF_COMPLEX128)
 
 PLAN(triangular_plan, const char *a; char *out;
      int64_t trsm, trsv, type, itemsize, rows, columns, strip, chunk, upper, unit, transposed, leading;
@@ -28,9 +29,9 @@ KERNEL(solve_triangular, triangular_plan) {
         const char *a = p->a + s.at[0] * p->itemsize;
         char *out = p->out + (s.at[1] + first) * p->itemsize;
         if (p->columns == 1) trsv(ROW_MAJOR, triangle, form, diagonal, p->rows, a, p->leading, out, 1);
-        else if (p->type == SINGLE) TRSM(1.f);
-        else if (p->type == DOUBLE) TRSM(1.);
-        else if (p->type == COMPLEX_SINGLE) TRSM(&single_one[0]);
+        else if (p->type == OF_FLOAT32) TRSM(1.f);
+        else if (p->type == OF_FLOAT64) TRSM(1.);
+        else if (p->type == OF_COMPLEX64) TRSM(&single_one[0]);
         else TRSM(&double_one[0]);
     }
 }

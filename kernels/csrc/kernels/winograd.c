@@ -169,8 +169,8 @@ KERNEL(winograd_redo, winograd_plan) {
 PLAN(winograd_weights_plan, const void *weight; float *out; const int64_t *term_at;
      int64_t type, side, flipped, channels, filters, channel_step, filter_step;);
 
-/* cpu/winograd.py has the same number. */
 #define WEIGHT_CHANNELS 16
+EXPORT(winograd, WEIGHT_CHANNELS, MOST_TILES, GRADIENT_CHANNELS, FLAG_FLOATS)
 
 KERNEL(winograd_weights, winograd_weights_plan) {
     const int64_t cuts = ceil_div(p->channels, WEIGHT_CHANNELS), size = p->side + 2;

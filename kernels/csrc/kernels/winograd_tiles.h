@@ -23,7 +23,6 @@ PLAN(winograd_plan, const void *x, *weights; const float *bias; void *out; float
      int64_t tile_block, panel_block, channel_block, part, shared_scratch, thread_scratch;
      double contrast; formula epilogue;);
 
-/* cpu/winograd.py has the same numbers. */
 enum { MOST_TILES = 96, GRADIENT_CHANNELS = 64, FLAG_FLOATS = 16 };
 
 /* Scratch starts with a flag, in a cache line of its own, which tells the caller that work is left. */

@@ -12,14 +12,14 @@ from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout, Shape, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.helpers import WORKERS, for_each
-from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch
+from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, launch
 from opwire_kernels.cpu.pieces import LEAST_CUT, PIECE
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import REFERENCE, Plan, tuned
 
-# As in the C.
-_FORMATS = (dtypes.float32, dtypes.float16, dtypes.bfloat16, dtypes.bool_)
-_ROWS, _KEYS = 64, 96
+_C = Constants("attention")
+_FORMATS = {dtypes.float32: _C.FLOAT32, dtypes.float16: _C.FLOAT16, dtypes.bfloat16: _C.BFLOAT16}
+_MASK_FORMATS = {**_FORMATS, dtypes.bool_: _C.BOOLEAN}
 _MOST_KEYS = 2**31 - 1
 
 
@@ -41,15 +41,15 @@ def _fields(inputs: Sequence[Layout], scale: float) -> dict[str, Any]:
     strides = [_steps(x, 4) for x in (query, key, value, mask)] + [_steps(first, 2), _steps(end, 2)]
     return {
         "strides": np.array(strides, np.int64),
-        "format": _FORMATS.index(query.dtype),
-        "mask_format": _FORMATS.index(mask.dtype) if masks else -1,
+        "format": _FORMATS[query.dtype],
+        "mask_format": _MASK_FORMATS[mask.dtype] if masks else _C.NO_MASK,
         "groups": groups,
         "sharing": heads // groups,
         "queries": queries,
         "keys": keys,
         "depth": depth,
         "width": width,
-        "blocks": ceil_div(heads // groups * queries, _ROWS),
+        "blocks": ceil_div(heads // groups * queries, _C.ROWS),
         "scale": scale,
     }
 
@@ -98,7 +98,7 @@ def _attention(*inputs: Layout, out: tuple[Layout, ...], scale: float) -> Plan |
     if query.dtype not in _FORMATS or keys > _MOST_KEYS or not all(x.contiguous for x in out):
         return None
     fields, (depth, width) = _fields(inputs, scale), _pitches(query, value)
-    floats = _ROWS * (depth + width + _KEYS) + _KEYS * max(depth, width)
+    floats = _C.ROWS * (depth + width + _C.KEYS) + _C.KEYS * max(depth, width)
     work = (batch * groups * fields["blocks"], _cost(query, key, value))
     attend = launch("attention", *work, thread_scratch=floats, **fields)
 
@@ -119,7 +119,7 @@ def _attention_backward(*inputs: Layout, out: tuple[Layout, ...], scale: float) 
     if keys > _MOST_KEYS:
         return None
     depth, width = _pitches(query, value)
-    floats = (keys + _KEYS) * (depth + width) + _ROWS * (3 * depth + 2 * width + 2 * _KEYS)
+    floats = (keys + _C.KEYS) * (depth + width) + _C.ROWS * (3 * depth + 2 * width + 2 * _C.KEYS)
     work = (batch * groups, 2 * _cost(query, key, value))
     pull = launch("attention_backward", *work, thread_scratch=floats, **_fields(forward, scale))
 

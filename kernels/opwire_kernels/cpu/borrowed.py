@@ -10,7 +10,7 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, dense
-from opwire_kernels.cpu.native import GRAIN, ceil_div, launch, share, ufunc_loop
+from opwire_kernels.cpu.native import GRAIN, Constants, ceil_div, launch, share, ufunc_loop
 from opwire_kernels.cpu.nests import Nest, long_runs
 from opwire_kernels.reference.elementwise import ADJACENT_ONLY, PLAIN_UFUNCS
 from opwire_kernels.table import Plan, Planner
@@ -22,8 +22,9 @@ _CHEAP = {
     *("add", "subtract", "multiply", "maximum", "minimum", "copysign"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
 }
-# As in the C.
-_CAST_TYPES = [dtypes.as_dtype(code) for code in "?bBhHiIlLfd"]
+_C_TYPES = {dtypes.bool_: "_Bool", dtypes.float32: "float", dtypes.float64: "double"}
+_C_TYPES |= {dtype: f"{dtype.name}_t" for dtype in dtypes.INTEGRAL}
+_CAST_TYPES = {dtype: getattr(Constants("casts"), f"AT_{name}") for dtype, name in _C_TYPES.items()}
 
 
 def _launch(
@@ -68,7 +69,7 @@ def _cast(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
     # Compilers differ on a float that such an integer cannot hold, so it is left to NumPy's.
     if x.dtype in dtypes.FLOATING and dtype in dtypes.INTEGRAL - {dtypes.int32, dtypes.int64}:
         return None
-    source, target = map(_CAST_TYPES.index, kinds)
+    source, target = (_CAST_TYPES[kind] for kind in kinds)
     return Plan(_launch("cast", loops, x, out, 1, source=source, target=target))
 
 

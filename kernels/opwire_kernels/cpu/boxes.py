@@ -1,6 +1,5 @@
 """Plans csrc/kernels/boxes.c."""
 
-from typing import get_args
 
 import numpy as np
 
@@ -9,14 +8,12 @@ from opwire.prims import dtypes
 from opwire.prims.boxes import OverlapBase
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
+from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.reference.boxes import candidate_counts
 from opwire_kernels.table import Plan, tuned
 
-# As in the C.
-_TILE_COLUMNS = 1024
-_BOX_FIELDS = 7
+_C = Constants("boxes")
 # A tile prepares its columns afresh, which only pays over enough rows.
 _TILE_ROWS = 128
 # What a pair costs in elements moved, by numbers in a box.
@@ -31,7 +28,7 @@ def _box_overlap(
         return None
     (rows, columns), numbers = out.shape[-2:], first.shape[-1]
     lists = out.size // (rows * columns)
-    tiles = lists * ceil_div(rows, _TILE_ROWS) * ceil_div(columns, _TILE_COLUMNS)
+    tiles = lists * ceil_div(rows, _TILE_ROWS) * ceil_div(columns, _C.TILE_COLUMNS)
     cost = lists * rows * max(columns, LANES) * _PAIR_COST[numbers]
     chunk, tasks = share(tiles, cost // tiles)
     run = launch(
@@ -44,7 +41,7 @@ def _box_overlap(
         tile_rows=_TILE_ROWS,
         tiles=tiles,
         chunk=chunk,
-        over=get_args(OverlapBase).index(over),
+        over=_C.of(f"over_{over}"),
         margin=margin,
         epsilon=epsilon,
     )
@@ -94,5 +91,5 @@ def _nms(
         boxes, iou = np.ascontiguousarray(boxes), np.ascontiguousarray(iou)
         suppress(boxes, _ranked(scores), candidates, iou, out, scratch)
 
-    scratch = 4 * _BOX_FIELDS * pitch * (THREADS if tasks > 1 else 1)
+    scratch = 4 * _C.FIELDS * pitch * (THREADS if tasks > 1 else 1)
     return Plan(run, scratch, boxes.nbytes + 40 * scores.size)

@@ -5,17 +5,16 @@ import numpy as np
 from opwire import prims
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import launch, share
+from opwire_kernels.cpu.native import Constants, launch, share
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned
 
-# As in the C.
-_MOST_ROWS = 16
+_C = Constants("cholesky")
 
 
 @tuned(prims.cholesky)
 def _cholesky(x: Layout, *, out: Layout) -> Plan | None:
-    if (n := x.shape[-1]) > _MOST_ROWS:
+    if (n := x.shape[-1]) > _C.MOST_ROWS:
         return None
     count, cost = x.size // n**2, 32 * n + n**3
     chunk, tasks = share(count, cost)

@@ -15,9 +15,10 @@ from opwire_kernels.arrays import Array, array_over, store
 from opwire_kernels.cpu.formulas import NO_FORMULA
 from opwire_kernels.cpu.native import (
     GRAIN,
-    INSTRUCTION_SET,
     LANES,
     THREADS,
+    TILE,
+    Constants,
     Formula,
     ceil_div,
     launch,
@@ -25,11 +26,8 @@ from opwire_kernels.cpu.native import (
 from opwire_kernels.cpu.nests import nest_of_loops
 from opwire_kernels.table import Packing, Plan
 
-# As in the C.
-TILE_ROWS, MOST_TERMS, _MOST_ROWS, _STRIP = 6, 512, 1024, 48
-PANEL = LANES * (4 if INSTRUCTION_SET in ("avx512", "neon") else 2)
-_LOOSE, _PACKED, _IN_PLACE = range(3)
-_NO_BIAS, _BY_COLUMN, _BY_ROW, _BY_PANEL = range(4)
+_C = Constants("contraction")
+TILE_ROWS, PANEL, MOST_TERMS = TILE.TILE_ROWS, TILE.PANEL, TILE.MOST_TERMS
 
 # Multiply-adds that cost as much as moving one element.
 TERMS_PER_ELEMENT = 16
@@ -57,12 +55,12 @@ Operands = tuple[Array, ...]
 class Arithmetic(IntEnum):
     """`enum arithmetic` of csrc/kernels/tile.h."""
 
-    FLOATS = 0
-    LANEWISE = 1
-    BYTES = 2
-    LONGS = 3
-    PAIRS = 4
-    QUADS = 5
+    FLOATS = TILE.FLOATS
+    LANEWISE = TILE.LANEWISE
+    BYTES = TILE.BYTES
+    LONGS = TILE.LONGS
+    PAIRS = TILE.PAIRS
+    QUADS = TILE.QUADS
 
 
 class Loop(NamedTuple):
@@ -150,7 +148,7 @@ class _Planner:
 
     def split_terms(self) -> None:
         """Give a small result of many terms enough tasks."""
-        tasks = self.items * self.panels * ceil_div(self.rows, _MOST_ROWS)
+        tasks = self.items * self.panels * ceil_div(self.rows, _C.MOST_ROWS)
         if tasks < 2 * THREADS:
             parts = max(1, min(self.wanted // tasks, self.depth // _PART_TERMS))
             self.part = ceil_div(self.steps, parts)
@@ -159,19 +157,22 @@ class _Planner:
         problem = self.problem
         whole = self.line.extent % LANES == 0
         if problem.b_dtype is not dtypes.float32 or self.line.b != 1:
-            return _LOOSE
+            return _C.LOOSE
         if self.rows <= 2 * TILE_ROWS:
-            return _IN_PLACE if whole or problem.has_slack else _LOOSE
+            return _C.IN_PLACE if whole or problem.has_slack else _C.LOOSE
         aliases = (self.inner or self.outer)[-1].b % ALIASING_FLOATS == 0
-        return _IN_PLACE if whole and self.rows <= _IN_PLACE_ROWS and not aliases else _LOOSE
+        return _C.IN_PLACE if whole and self.rows <= _IN_PLACE_ROWS and not aliases else _C.LOOSE
 
     def _split(self, reading: int) -> _Split:
-        longest, shortest = _MOST_ROWS, _PACKING_ROWS if reading == _LOOSE else _STREAMING_ROWS // 2
-        if self.panels > 1 and reading != _LOOSE:
+        longest, shortest = (
+            _C.MOST_ROWS,
+            _PACKING_ROWS if reading == _C.LOOSE else _STREAMING_ROWS // 2,
+        )
+        if self.panels > 1 and reading != _C.LOOSE:
             longest = max(_STREAMING_ROWS, _HELD_FLOATS // self.depth)
         if self.panels > 1:
             # With few terms the time goes into storing, which wants whole rows.
-            longest = min(longest, _MOST_ROWS, max(_STRIP, 4 * self.depth))
+            longest = min(longest, _C.MOST_ROWS, max(_C.STRIP, 4 * self.depth))
         down = ceil_div(self.rows, longest)
         wanted = ceil_div(self.wanted, self.items * self.parts)
         panel_block = ceil_div(self.panels, ceil_div(wanted, down))
@@ -184,7 +185,7 @@ class _Planner:
         )
         if down > 1 and down * across < wanted:  # so few tasks have to come out even
             down = ceil_div(ceil_div(down * across, needed) * needed, across)
-        row_block = min(ceil_div(self.rows, down * TILE_ROWS) * TILE_ROWS, _MOST_ROWS)
+        row_block = min(ceil_div(self.rows, down * TILE_ROWS) * TILE_ROWS, _C.MOST_ROWS)
         tasks = across * ceil_div(self.rows, row_block) * self.parts
         batch_block = min(max(1, self.items * tasks // self.wanted), self.items)
         return _Split(
@@ -200,10 +201,10 @@ class _Planner:
 
     def _bias_by(self) -> int:
         if not self.problem.has_bias:
-            return _NO_BIAS
+            return _C.NO_BIAS
         if self.line.bias:
-            return _BY_COLUMN
-        return _BY_ROW if any(loop.bias for loop in self.problem.rows) else _BY_PANEL
+            return _C.BY_COLUMN
+        return _C.BY_ROW if any(loop.bias for loop in self.problem.rows) else _C.BY_PANEL
 
     def takes_epilogue(self) -> bool:
         steps = [loop.out for loop in (self.line, *merged(self.problem.rows)[-1:])]
@@ -236,8 +237,8 @@ class _Planner:
         """The plan's fields, its tasks and its bytes of scratch."""
         *blocks, tasks = split = self._split(reading)
         terms = len(shared["term_at"])
-        vectors = shared["term_at"] if reading == _IN_PLACE else np.arange(terms) * self.width
-        floats = split.row_block * PANEL + (terms * self.width if reading == _LOOSE else 0)
+        vectors = shared["term_at"] if reading == _C.IN_PLACE else np.arange(terms) * self.width
+        floats = split.row_block * PANEL + (terms * self.width if reading == _C.LOOSE else 0)
         fields = {
             **shared,
             **dict(zip(_Split._fields, blocks, strict=False)),
@@ -281,7 +282,7 @@ def plan_contraction(problem: Contraction, *, packs: bool, whole: bool = True) -
     fields, _, held = usual = planner.route(planner.unpacked_reading(), shared)
     packing = None
     if packs and planner.packed_floats >= _LEAST_PACKED:
-        packed = planner.route(_PACKED, shared)
+        packed = planner.route(_C.PACKED, shared)
         held = max(held, packed[2])
         panels, floats = planner.items * planner.panels, planner.packed_floats
         fill = launch("pack_contraction", panels, floats, **fields | {"epilogue": NO_FORMULA})

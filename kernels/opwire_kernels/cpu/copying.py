@@ -9,7 +9,7 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, dense, strided
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import GRAIN, LANES, ceil_div, launch, share
+from opwire_kernels.cpu.native import GRAIN, LANES, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.nests import (
     ELEMENT_TYPES,
     NEST_DTYPES,
@@ -22,8 +22,7 @@ from opwire_kernels.cpu.nests import (
 )
 from opwire_kernels.table import Plan, plan_call, tuned
 
-# As in the C kernel.
-_TILE = 64
+_C = Constants("copying")
 # For each element size, a type whose every bit pattern comes through a nest unchanged.
 _CARRIERS = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.float32}
 
@@ -35,7 +34,7 @@ def _transposition(loops: Nest, x: Layout, out: Layout) -> Plan | None:
         return None
     columns, (_, out_pitch) = line
     outer = nest_of_loops([loop for loop in others if loop is not line], (x.dtype, out.dtype))
-    tiles = outer.size * ceil_div(rows, _TILE) * ceil_div(columns, _TILE)
+    tiles = outer.size * ceil_div(rows, _C.TILE) * ceil_div(columns, _C.TILE)
     chunk, tasks = share(tiles, 2 * out.size // tiles)
     sizes = {"rows": rows, "columns": columns, "x_pitch": x_pitch, "out_pitch": out_pitch}
     return Plan(launch("transpose", tasks, 2 * out.size, chunk=chunk, outer=outer.packed, **sizes))

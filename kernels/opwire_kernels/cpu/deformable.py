@@ -6,14 +6,13 @@ from opwire.prims.layout import Layout, Shape
 from opwire.prims.window import Padding
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.contraction import PANEL
-from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
+from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.staging import aligned, plain, staged
 from opwire_kernels.cpu.windows import WindowAxis, window_axes
 from opwire_kernels.reference.deformable import weigh_samples
 from opwire_kernels.table import Plan, tuned
 
-# As in the C.
-_NEIGHBOURS_BYTES = 48
+_C = Constants("deformable")
 # Samples that are staged for each position: they should stay well within the second-level cache.
 _STAGED_TERMS = 512
 
@@ -69,7 +68,7 @@ def _deform_conv(
     pixel_bytes = aligned(4 * batch * (height * width + 1) * channels)
 
     staged_channels = max(_STAGED_TERMS // (taps * LANES), 1) * LANES
-    thread_scratch = PANEL * taps * (4 * staged_channels + _NEIGHBOURS_BYTES)
+    thread_scratch = PANEL * taps * (4 * staged_channels + _C.NEIGHBOURS_BYTES)
     tasks = batch * groups * ceil_div(down.outputs * across.outputs, PANEL)
     convolve = launch(
         "deform_conv",

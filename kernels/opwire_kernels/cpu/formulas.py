@@ -9,14 +9,13 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape, merge_axes
-from opwire_kernels.cpu.native import FORMULA_ARRAYS, NEST_RANK, TERMS, Formula, ufunc_loop
+from opwire_kernels.cpu.native import NEST_RANK, TERMS, Constants, Formula, ufunc_loop
 from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision, memory_order, zero_padded
 from opwire_kernels.cpu.terms import CONVERSIONS, cost_of
 from opwire_kernels.fusion import Fusion
 
-# As in the C.
-_MOST_REGISTERS, _REGISTER_BYTES, _TILE, _AS_STORED = 64, 49152, -1, -1
-_TERM_OPERANDS, _BLOCK_BYTES, _GAP = 4, 4096, 16
+_C = Constants("formula")
+_BLOCK_BYTES, _GAP = 4096, 16
 # A result this large would be gone from the cache before it was read, so it is written past it.
 _STREAMING_BYTES = 32 * 2**20
 # Its blocks are short, so that loads and stores overlap the arithmetic.
@@ -59,18 +58,20 @@ def compile_formula(fusion: Fusion) -> Formula | None:
     steps = _steps(fusion)
     registers = _registers(steps)
     count = max(registers) + 1
-    if len(loops) > NEST_RANK or len(operands) > FORMULA_ARRAYS or count > _MOST_REGISTERS:
+    if len(loops) > NEST_RANK or len(operands) > _C.FORMULA_ARRAYS or count > _C.MOST_REGISTERS:
         return None
 
     # A tail's formula stores nothing, and its result may have any type.
     types = [ALL_ELEMENT_TYPES.get(x.dtype, 0) for x in operands]
     if name := _converting_term(fusion, steps, loops[0][1]):
         steps[-1] = steps[-1]._replace(function=name)
-        types = [_AS_STORED if step else own for own, step in zip(types, loops[0][1], strict=True)]
+        types = [
+            _C.AS_STORED if step else own for own, step in zip(types, loops[0][1], strict=True)
+        ]
     streams = result.nbytes >= _STREAMING_BYTES and not headed
     narrow = not headed and _gains_by_height(fusion, loops)
     longest = _STREAMING_BLOCK_BYTES if streams and not narrow else _BLOCK_BYTES
-    room = _REGISTER_BYTES // real.itemsize // count - _GAP
+    room = _C.REGISTER_BYTES // real.itemsize // count - _GAP
     block = min(longest // real.itemsize, room // _NARROW * _NARROW)
     words = [len(loops), result.size, *zero_padded([extent for extent, _ in loops], NEST_RANK)]
     prefetch = _PREFETCH_BYTES // real.itemsize * streams
@@ -82,7 +83,7 @@ def compile_formula(fusion: Fusion) -> Formula | None:
         places = sources if function == _LOAD else [registers[source] for source in sources]
         name = in_precision(function, real)
         words += [0 if function == _LOAD else TERMS[name], register, len(places)]
-        words += zero_padded(places, _TERM_OPERANDS)
+        words += zero_padded(places, _C.TERM_OPERANDS)
         words += struct.unpack("q", struct.pack("d", parameter))
         words += _BORROWED_LOOPS.get(name, (0, 0))
     cost = sum(cost_of(step.function) for step in steps if step.function != _LOAD)
@@ -126,7 +127,7 @@ def _steps(fusion: Fusion) -> list[_Step]:
         return emit(_ROUNDINGS[dtype], step) if dtype in _ROUNDINGS else step
 
     if headed:
-        made[0] = rounded(emit(_LOAD, _TILE), fusion.inputs[0].dtype)
+        made[0] = rounded(emit(_LOAD, _C.TILE), fusion.inputs[0].dtype)
     last = len(fusion.inputs) + len(fusion.terms) - 1
     for number, term in enumerate(fusion.terms, len(fusion.inputs)):
         for operand in term.operands:

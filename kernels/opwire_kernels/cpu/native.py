@@ -22,26 +22,43 @@ if INSTRUCTION_SET not in SUPPORTED:
     raise ValueError(
         f"OPWIRE_INSTRUCTION_SET is {INSTRUCTION_SET!r}; this CPU runs {', '.join(SUPPORTED)}"
     )
-MULTIPLIES_PAIRS = INSTRUCTION_SET == "avx512" and bool(_cpu.multiplies_pairs)
-MULTIPLIES_QUADS = INSTRUCTION_SET == "avx512" and bool(_cpu.multiplies_quads)
 THREADS = usable_cpus()
 
 _module = importlib.import_module(f"opwire_kernels.cpu._{INSTRUCTION_SET}")
 _module.set_threads(THREADS)
 ufunc_loop = _module.ufunc_loop
 abandon = _module.abandon
-LANES: int = _module.lanes
 KERNELS: dict[str, str] = _module.plan_fields()
 TERMS: dict[str, int] = _module.term_addresses()
 
-NEST_RANK, NEST_OPERANDS, FORMULA_ARRAYS = 8, 6, 32
+
+class Constants:
+    """The integers that a C file lists in `EXPORT(group, ...)`, as attributes."""
+
+    def __init__(self, group: str) -> None:
+        names, values = _module.exported(group)
+        vars(self).update(zip(re.findall(r"\w+", names), memoryview(values).cast("q"), strict=True))
+
+    def __getattr__(self, name: str) -> int:
+        raise AttributeError(f"the C does not export {name}; rebuild it after a change")
+
+    def of(self, word: str) -> int:
+        """The member of an enum that stands for a word, such as a dtype's name."""
+        number: int = getattr(self, word.upper())
+        return number
+
+
+NEST, TILE = Constants("nest"), Constants("tile")
+LANES, NEST_RANK, NEST_OPERANDS = NEST.LANES, NEST.NEST_RANK, NEST.NEST_OPERANDS
+MULTIPLIES_PAIRS = bool(TILE.HAS_PAIRS and _cpu.multiplies_pairs)
+MULTIPLIES_QUADS = bool(TILE.HAS_QUADS and _cpu.multiplies_quads)
 # The C types that a plan's fields may have, besides pointers.
 _FIELD_TYPES: dict[str, Any] = {
     "int64_t": np.int64,
     "double": np.float64,
     "window_axis": (np.int64, 7),
     "nest": (np.int64, 2 + NEST_RANK + NEST_RANK * NEST_OPERANDS + NEST_OPERANDS),
-    "formula": (np.uintp, FORMULA_ARRAYS + 1),
+    "formula": (np.uintp, Constants("formula").FORMULA_ARRAYS + 1),
 }
 
 # Roughly how many elements one core gets through in the time that it takes to hand over a task.

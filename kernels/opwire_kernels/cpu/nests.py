@@ -7,19 +7,24 @@ from typing import NamedTuple
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, merge_axes
-from opwire_kernels.cpu.native import LANES, NEST_OPERANDS, NEST_RANK
+from opwire_kernels.cpu.native import LANES, NEST, NEST_OPERANDS, NEST_RANK
 
 # The dtypes that a nest reads and writes as floats with no loss.
 NEST_DTYPES = (dtypes.float32, dtypes.float16, dtypes.bfloat16)
 # Each dtype's `enum element_type`. Integers pass through float32, and saturate when written.
 ELEMENT_TYPES = {
-    dtype: number
-    for number, dtype in enumerate(
-        (*NEST_DTYPES, dtypes.int32, dtypes.int8, dtypes.uint8, dtypes.uint16, dtypes.bool_)
+    dtype: NEST.of(dtype.name)
+    for dtype in (
+        *NEST_DTYPES,
+        dtypes.int32,
+        dtypes.int8,
+        dtypes.uint8,
+        dtypes.uint16,
+        dtypes.bool_,
     )
 }
 # With the one that only the kernels for doubles take.
-ALL_ELEMENT_TYPES = {**ELEMENT_TYPES, dtypes.float64: len(ELEMENT_TYPES)}
+ALL_ELEMENT_TYPES = {**ELEMENT_TYPES, dtypes.float64: NEST.FLOAT64}
 # A loop shorter than this costs more to start than to run.
 SHORT = 8
 

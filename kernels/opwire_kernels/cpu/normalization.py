@@ -1,6 +1,6 @@
 import math
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 from opwire import prims
 from opwire.prims.core import broadcast_shapes
@@ -8,17 +8,14 @@ from opwire.prims.layout import Layout, Shape, dense
 from opwire.prims.normalization import SoftmaxForm
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.columns import Columns
-from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
+from opwire_kernels.cpu.native import LANES, NEST, THREADS, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.nests import Nest, in_precision, lanes_of, memory_order, nest
 from opwire_kernels.cpu.staging import plain, staged, wide_in_order
 from opwire_kernels.table import Plan, plan_call, tuned
 
-# As in csrc/kernels/softmax.c.
-_STRIP_VECTORS = 16
+_C = Constants("softmax")
 # Reading in runs shorter than this costs more than a transposition does.
 _LEAST_RUN = 64
-# As in csrc/nest.h.
-_BLOCK = 1024
 # How many sets add to one part of a parameter's gradient.
 _MOST_TERMS = 256
 
@@ -131,7 +128,7 @@ def _normalize_backward(
     fields |= {"chunk": chunk, "transposed": True, "kept": kept.packed, "reduced": reduced.packed}
     kernel = in_precision("normalize_jacobian", x.dtype)
     project = launch(kernel, parts, 3 * x.size, parameters=sums.size, **fields)
-    work = (ceil_div(sums.size, _BLOCK), parts * sums.size)
+    work = (ceil_div(sums.size, NEST.BLOCK), parts * sums.size)
     add_parts = launch(in_precision("add_parts", x.dtype), *work, parts=parts, parameters=sums.size)
 
     def run(*arrays: Array, out: tuple[Array, Array, Array], scratch: Array) -> None:
@@ -192,7 +189,7 @@ def _lines(out: Layout, axis: int) -> tuple[int, dict[str, int]]:
     order = memory_order(out)
     x, axis = out.permuted(order), order.index(axis)
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    strip = _STRIP_VECTORS * lanes_of(out.dtype)
+    strip = _C.STRIP * lanes_of(out.dtype)
     chunk, tasks = share(outer * ceil_div(inner, strip), 4 * length * min(inner, strip))
     return tasks, {"outer": outer, "length": length, "inner": inner, "chunk": chunk}
 
@@ -213,6 +210,6 @@ def _softmax(x: Layout, *, out: Layout, axis: int, log: bool) -> Plan:
 @tuned(prims.softmax_jacobian)
 def _softmax_jacobian(t: Layout, y: Layout, *, out: Layout, axis: int, form: SoftmaxForm) -> Plan:
     tasks, sizes = _lines(out, axis)
-    number = get_args(SoftmaxForm).index(form)
+    number = _C.of(form)
     run = launch(in_precision("softmax_jacobian", y.dtype), tasks, 4 * y.size, form=number, **sizes)
     return _staged_as_output(Plan(run), t, y, out)

@@ -7,7 +7,7 @@ from pathlib import Path
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 
-# What a routine's name starts with. csrc/kernels/triangular.c numbers the types in this order.
+# What a routine's name starts with.
 PREFIXES = {dtypes.float32: "s", dtypes.float64: "d", dtypes.complex64: "c", dtypes.complex128: "z"}
 
 

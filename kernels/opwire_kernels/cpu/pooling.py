@@ -7,7 +7,7 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape, strided
 from opwire.prims.window import Padding
-from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
+from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.nests import in_precision
 from opwire_kernels.cpu.reduction import plan_reduction
 from opwire_kernels.cpu.staging import aligned, plain, staged, wide_in_order
@@ -17,8 +17,7 @@ from opwire_kernels.table import Plan, tuned
 
 # Plans are cached, so their tables have to stay small.
 _MOST_SCALES = 2**20
-# As in csrc/kernels/pooling.c.
-_LINES = 4
+_C = Constants("pooling")
 
 
 def _has_channels_last(x: Layout) -> bool:
@@ -88,7 +87,7 @@ def _pool(
         height=height,
         width=width,
     )
-    scratch = _LINES * line_bytes * (THREADS if tasks > 1 else 1)
+    scratch = _C.LINES * line_bytes * (THREADS if tasks > 1 else 1)
     return staged(Plan(run, scratch), (x, out), (plain(x), plain(out)))
 
 

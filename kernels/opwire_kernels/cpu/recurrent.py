@@ -8,7 +8,7 @@ from opwire.prims.layout import Layout
 from opwire.prims.recurrent import CELLS
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.contraction import PANEL
-from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, ceil_div, launch
+from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, Constants, ceil_div, launch
 from opwire_kernels.cpu.staging import aligned, plain, staged
 from opwire_kernels.table import Packing, Plan, tuned
 
@@ -41,7 +41,7 @@ def _plan(
     panel_room = panels * PANEL * weight.shape[1]
     step_cost = batch * (weight.size // LANES + 4 * weight.shape[1])
     fields = dict(
-        cell=list(CELLS).index(cell),
+        cell=Constants("recurrent").of(cell),
         **CELLS[cell]._asdict(),
         update=reset_first,
         reset=not reset_first,

@@ -7,12 +7,12 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape
 from opwire.prims.sampling import RegionMethod
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import LANES, THREADS, ceil_div, launch, share
+from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.staging import aligned, plain, staged
 from opwire_kernels.reference.regions import checked_regions
 from opwire_kernels.table import Plan, tuned
 
-_TAP_BYTES = 16
+_C = Constants("regions")
 
 
 def _plan(
@@ -27,7 +27,7 @@ def _plan(
     # Bins follow each other, so each can share only a few pixels with those before it.
     most_taps = max(height, width) + 4 * max(bins)
     vector_bytes = aligned(4 * LANES * (pixels + bins[0] * bins[1] + LANES))
-    thread_scratch = vector_bytes + aligned(2 * _TAP_BYTES * most_taps + 8 * (sum(bins) + 2))
+    thread_scratch = vector_bytes + aligned(2 * _C.TAP_BYTES * most_taps + 8 * (sum(bins) + 2))
     blocks = batch * ceil_div(channels, LANES)
     cost = images.size + 4 * pooled.size
     chunk, tasks = share(blocks, cost // blocks)

@@ -9,7 +9,7 @@ import numpy as np
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout, Shape, dense
-from opwire_kernels.cpu.native import THREADS, ceil_div, launch, share
+from opwire_kernels.cpu.native import THREADS, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.nests import in_precision
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.reference.resampling import MATRICES, Matrix, most_terms
@@ -17,8 +17,7 @@ from opwire_kernels.table import Plan, note_table, tuned
 
 # Plans are cached, so their tables have to stay small.
 _MOST_TERMS = 2**19
-# As in the C kernel.
-_ROWS = 8
+_C = Constants("resampling")
 # Small planes are taken together, up to about this many floats.
 _GROUP_FLOATS = 4096
 # Picking out an element costs as much as copying this many in order.
@@ -61,7 +60,7 @@ def _passes(matrices: list[Matrix], x: Layout, out: Layout) -> Plan:
     planes, cost = math.prod(x.shape[:2]), 2 * (x.size + out.size)
     chunk, tasks = share(planes, cost // planes)
     between = max(sizes[:-1], default=0)
-    group = min(chunk, ceil_div(_GROUP_FLOATS, between) if between else _ROWS)
+    group = min(chunk, ceil_div(_GROUP_FLOATS, between) if between else _C.ROWS)
     run = launch(
         in_precision("separable", x.dtype),
         tasks,

@@ -11,9 +11,9 @@ from opwire_kernels.blas_layouts import INT_LIMIT, blas_form
 from opwire_kernels.cpu.blas import LONGEST_CALL
 from opwire_kernels.cpu.contraction import TERMS_PER_ELEMENT
 from opwire_kernels.cpu.matrices import leading_axes
-from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch, share
+from opwire_kernels.cpu.native import GRAIN, THREADS, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.nests import nest
-from opwire_kernels.cpu.openblas import PREFIXES, cblas_address
+from opwire_kernels.cpu.openblas import cblas_address
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned
 
@@ -40,7 +40,7 @@ def _solve(x1: Layout, x2: Layout, *, out: Layout, upper: bool, unit: bool) -> P
         cost * batch.size,
         trsm=cblas_address("trsm", a.dtype),
         trsv=cblas_address("trsv", a.dtype),
-        type=list(PREFIXES).index(a.dtype),
+        type=Constants("triangular").of(f"of_{a.dtype.name}"),
         itemsize=a.dtype.itemsize,
         rows=rows,
         columns=columns,

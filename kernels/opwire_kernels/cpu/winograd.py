@@ -10,13 +10,14 @@ from opwire.prims.layout import Layout, dense
 from opwire_kernels.arrays import Array, array_over, store
 from opwire_kernels.cpu.contraction import ALIASING_FLOATS, PANEL, TILE_ROWS, Operands
 from opwire_kernels.cpu.formulas import NO_FORMULA
-from opwire_kernels.cpu.native import LANES, THREADS, Formula, ceil_div, launch
+from opwire_kernels.cpu.native import LANES, THREADS, Constants, Formula, ceil_div, launch
 from opwire_kernels.cpu.nests import ELEMENT_TYPES
 from opwire_kernels.cpu.sliding import Phase
 from opwire_kernels.table import Packing, Plan
 
-# As in the C.
-_WEIGHT_CHANNELS, _FLAG_BYTES, _LINE, _MOST_TILES, _GRADIENT_CHANNELS = 16, 64, 16, 96, 64
+_C = Constants("winograd")
+# The floats in a cache line.
+_LINE = 16
 
 # Smaller convolutions stay direct, and so exact on small whole numbers.
 LEAST_CHANNELS, LEAST_PRODUCTS = 32, 2**24
@@ -103,7 +104,7 @@ def _whole_lines(nbytes: int) -> int:
 
 def _lay_out_scratch(fields: dict[str, Any], marks: int, tasks: int) -> int:
     """The bytes of the flag, the marks and each thread's own part."""
-    shared, own = _FLAG_BYTES + _whole_lines(marks), int(fields["thread_scratch"])
+    shared, own = 4 * _C.FLAG_FLOATS + _whole_lines(marks), int(fields["thread_scratch"])
     fields["shared_scratch"] = shared // 4
     return shared + 4 * own * (THREADS if tasks > 1 else 1)
 
@@ -115,10 +116,10 @@ def _transformed_bytes(weight: Layout, side: int) -> int:
 
 def _weight_transform(weight: Layout, side: int, *, flipped: bool) -> Callable[..., None]:
     _, filters, channels, *_ = weight.shape
-    places = np.indices((_WEIGHT_CHANNELS, 3, 3), np.int64).reshape(3, -1).T @ weight.strides[2:]
+    places = np.indices((_C.WEIGHT_CHANNELS, 3, 3), np.int64).reshape(3, -1).T @ weight.strides[2:]
     return launch(
         "winograd_weights",
-        ceil_div(filters, PANEL) * ceil_div(channels, _WEIGHT_CHANNELS),
+        ceil_div(filters, PANEL) * ceil_div(channels, _C.WEIGHT_CHANNELS),
         weight.size,
         term_at=places,
         type=ELEMENT_TYPES[weight.dtype],
@@ -140,7 +141,7 @@ def plan_winograd(
         return None
     channels, panels, points = x.shape[1], ceil_div(out.shape[1], PANEL), (side + 2) ** 2
     tiles, room = _tiles(out, side), _BLOCK_FLOATS // (points * (channels + PANEL))
-    blocks = ceil_div(tiles, min(max(room, _LEAST_TILES), _MOST_TILES))
+    blocks = ceil_div(tiles, min(max(room, _LEAST_TILES), _C.MOST_TILES))
     # Each cut of the filters transforms the inputs again, so there are only as many as the threads.
     panel_block = ceil_div(panels, ceil_div(THREADS, blocks))
     cuts = ceil_div(panels, panel_block)
@@ -192,7 +193,7 @@ def plan_winograd_gradient(
     side = _choose_side(x, y, phase, gradient=True)
     if side is None or out.shape[1] != x.shape[1]:
         return None
-    channel_block = ceil_div(x.shape[1], ceil_div(x.shape[1], _GRADIENT_CHANNELS) * LANES) * LANES
+    channel_block = ceil_div(x.shape[1], ceil_div(x.shape[1], _C.GRADIENT_CHANNELS) * LANES) * LANES
     blocks = ceil_div(x.shape[1], channel_block)
     cuts, tiles = blocks * ceil_div(y.shape[1], PANEL), _tiles(y, side)
     most = (
