@@ -10,8 +10,8 @@ from opwire.aclnn.memory import DEVICE_MEMORY
 from opwire.aclnn.plans import Plan
 from opwire.aclnn.status import aclnn_status, is_null, require_present
 from opwire.array_api.arguments import integer
+from opwire.array_api.dispatch import mixed_contexts
 from opwire.array_api.tensor import Tensor
-from opwire.array_api.tracing import mixed_contexts
 from opwire.prims.core import require_shape
 from opwire.prims.layout import Spec
 from opwire.runtime.context import Context

@@ -11,7 +11,6 @@ from msgspec import Raw
 from numpy.lib.stride_tricks import as_strided
 
 from opwire import prims
-from opwire.array_api import tracing
 from opwire.array_api.recording import thread
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import Attrs, Primitive
@@ -71,10 +70,10 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
     for x in inputs:
         buffer = x.buffer
         if buffer.traced is not None:
-            return tracing.offer(primitive, inputs, attrs)
+            return buffer.traced.offer(primitive, inputs, attrs)  # type: ignore[no-any-return]
         if buffer.context is not context and buffer.context is not None:
             if context is not None:
-                raise tracing.mixed_contexts(context, buffer.context)
+                raise mixed_contexts(context, buffer.context)
             context = buffer.context
         handle = buffer.handle
         if type(handle) is not int:
@@ -100,6 +99,12 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
         cost,
     )
     return results
+
+
+def mixed_contexts(first: Context, second: Context) -> ValueError:
+    return ValueError(
+        f"the tensors are in different contexts, {first!r} and {second!r}; move one with to_device"
+    )
 
 
 def unknown_to(context: Context, primitive: Primitive) -> NotFoundError:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opwire.array_api import recording, tracing
+from opwire.array_api.dispatch import mixed_contexts
 from opwire.array_api.tensor import Tensor
 from opwire.runtime.transfer import download
 from opwire.wire.messages import Operand
@@ -22,7 +23,7 @@ def to_numpy(tensors: Sequence[Tensor], *, as_array: bool = True) -> list[Array]
     context = plain[0].device
     for x in plain:
         if x.buffer.context not in (None, context):
-            raise tracing.mixed_contexts(context, x.device)
+            raise mixed_contexts(context, x.device)
     return download(context, [(operand_of(x), x.layout) for x in plain])
 
 

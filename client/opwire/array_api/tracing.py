@@ -45,6 +45,27 @@ class Tracer:
     def check_write(self, target: Buffer) -> None:
         """Raise if this may not become the contents of `target`."""
 
+    @staticmethod
+    def offer(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
+        """Hand a call with a traced input to the innermost transform."""
+        trace = innermost(inputs)
+        if trace is None:
+            return dispatch.bind_all(primitive, inputs, attrs)
+        context = None
+        for x in inputs:
+            context = context or x.buffer.context
+        inputs = [x if x.buffer.context is context else placed(x, context) for x in inputs]
+        call = dispatch.prepare(primitive, *[x.layout for x in inputs], **attrs).call
+        if primitive is prims.copy_into:
+            half = len(inputs) // 2
+            _write(inputs[:half], inputs[half:])
+            return []
+        values = [trace.tracer_of(x) for x in inputs]
+        first, *rest = trace.process(
+            primitive, values, call.attrs, [out.spec for out in call.outputs]
+        )
+        return [tensor_of(first, context, call.order), *[tensor_of(x, context) for x in rest]]
+
 
 class Trace(ABC):
     """One run of a transform. It is active inside its `with` block, and the newest goes first."""
@@ -112,12 +133,6 @@ def tensor_of(
     return Tensor(buffer, layout, 0)
 
 
-def mixed_contexts(first: Context, second: Context) -> ValueError:
-    return ValueError(
-        f"the tensors are in different contexts, {first!r} and {second!r}; move one with to_device"
-    )
-
-
 def settle(buffer: Buffer) -> None:
     """Give a buffer that outlived its transform plain contents again."""
     while (tracer := buffer.traced) is not None and tracer.trace.finished:
@@ -160,7 +175,7 @@ def placed(x: Tensor, context: Context | None) -> Tensor:
     if buffer.context is context or context is None:
         return x
     if buffer.context is not None:
-        raise mixed_contexts(context, buffer.context)
+        raise dispatch.mixed_contexts(context, buffer.context)
     return Tensor(Buffer(context, buffer.handle, buffer.layout), x.layout, x.offset)
 
 
@@ -178,25 +193,6 @@ def marked_key(key: Tensor) -> Tensor:
     for marker in _key_markers.get():
         key = marker(key)
     return key
-
-
-def offer(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
-    """Hand a call with a traced input to the innermost transform."""
-    trace = innermost(inputs)
-    if trace is None:
-        return dispatch.bind_all(primitive, inputs, attrs)
-    context = None
-    for x in inputs:
-        context = context or x.buffer.context
-    inputs = [x if x.buffer.context is context else placed(x, context) for x in inputs]
-    call = dispatch.prepare(primitive, *[x.layout for x in inputs], **attrs).call
-    if primitive is prims.copy_into:
-        half = len(inputs) // 2
-        _write(inputs[:half], inputs[half:])
-        return []
-    values = [trace.tracer_of(x) for x in inputs]
-    first, *rest = trace.process(primitive, values, call.attrs, [out.spec for out in call.outputs])
-    return [tensor_of(first, context, call.order), *[tensor_of(x, context) for x in rest]]
 
 
 def _write(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

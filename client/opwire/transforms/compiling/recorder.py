@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from opwire.array_api import recording, tracing
-from opwire.array_api.dispatch import copy_into, prepare, unknown_to
+from opwire.array_api.dispatch import copy_into, mixed_contexts, prepare, unknown_to
 from opwire.array_api.recording import Symbol
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
@@ -41,7 +41,7 @@ class GraphRecorder(recording.Recorder):
 
     def record(self, primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
         if any(x.buffer.traced is not None for x in inputs):
-            return tracing.offer(primitive, inputs, attrs)
+            return tracing.Tracer.offer(primitive, inputs, attrs)
         uses = [self.use(x) for x in inputs]
         prepared = prepare(primitive, *[x.layout for x in inputs], **attrs)
         context = self.context
@@ -124,5 +124,5 @@ class GraphRecorder(recording.Recorder):
     def _enter(self, context: Context | None) -> None:
         if context is not self._context and context is not None:
             if self._context is not None:
-                raise tracing.mixed_contexts(self._context, context)
+                raise mixed_contexts(self._context, context)
             self._context = context
