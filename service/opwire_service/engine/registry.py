@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakSet
 
 import numpy as np
@@ -13,9 +13,6 @@ from opwire.wire.errors import InvalidRequestError, NotFoundError, OutOfMemoryEr
 from opwire.wire.messages import Failure, Operand, UploadState
 from opwire_service.engine.account import Account, Tally
 from opwire_service.engine.buffers import Buffer, Constant, Snapshot, Source, View
-
-if TYPE_CHECKING:
-    from opwire_service.engine.programs import Program
 
 INCOMPLETE = Failure(InvalidRequestError.code, "the tensor's upload has not finished")
 _NEVER_MADE = Failure(
@@ -68,6 +65,10 @@ class Downloads(dict[int, Snapshot | None]):
                 watcher(handle)
 
 
+class _Program(Protocol):
+    captured_set: frozenset[Buffer]
+
+
 class Registry:
     """Maps handles to buffers, uploads and downloads."""
 
@@ -76,7 +77,7 @@ class Registry:
         self.tally = Tally()
         self.buffers: dict[int, Buffer] = {}
         # Those that still hold their captured buffers, whether or not they have a handle.
-        self.programs: WeakSet[Program] = WeakSet()
+        self.programs: WeakSet[_Program] = WeakSet()
         self.uploads: dict[int, Filling] = {}
         self.downloads = Downloads()
         # An unknown handle in this range stands for a result that ran out of memory.
