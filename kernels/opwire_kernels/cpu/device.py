@@ -7,7 +7,7 @@ from opwire.prims.layout import Layout
 from opwire_kernels.cancellation import Flag
 from opwire_kernels.cpu import fusions, helpers, native, terms
 from opwire_kernels.cpu.native import INSTRUCTION_SET, THREADS
-from opwire_kernels.devices import Device
+from opwire_kernels.device import Device
 from opwire_kernels.fusion import Fusion
 from opwire_kernels.table import Plan, plan_call
 

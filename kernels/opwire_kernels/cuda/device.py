@@ -21,7 +21,7 @@ from opwire_kernels.cuda.on_host import on_host
 from opwire_kernels.cuda.portable import PORTABLE, is_portable, on_cupy
 from opwire_kernels.cuda.recipes import ALIGNMENT, PLANNERS, Declined, Recipe
 from opwire_kernels.cuda.terms import is_term
-from opwire_kernels.devices import Device, open_device
+from opwire_kernels.device import Device
 from opwire_kernels.fusion import Fusion
 from opwire_kernels.schedule import Runner, Schedule
 from opwire_kernels.table import Plan
@@ -39,11 +39,11 @@ class Cuda(Device):
     alignment = ALIGNMENT
     has_lanes = True
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, cpu: Device) -> None:
         if index >= (cards := runtime.getDeviceCount()):
             raise ValueError(f"there is no cuda:{index}; this machine has cuda:0 to {cards - 1}")
         runtime.setDevice(index)
-        self._cpu, self._lanes = open_device("cpu"), Lanes(index)
+        self._cpu, self._lanes = cpu, Lanes(index)
         self.name, self.threads = f"cuda:{index}", self._cpu.threads
         self.instruction_set = runtime.getDeviceProperties(index)["name"].decode()
         self.memory = CudaMemory(self._lanes)

@@ -8,7 +8,7 @@ from opwire.wire.units import format_bytes
 from opwire_kernels import cancellation
 from opwire_kernels.arrays import Array, array_over
 from opwire_kernels.cuda.lanes import current_lane
-from opwire_kernels.devices import Device
+from opwire_kernels.device import Device
 from opwire_kernels.memory import Memory
 from opwire_kernels.table import Plan
 

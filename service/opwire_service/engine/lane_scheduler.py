@@ -10,7 +10,7 @@ from time import perf_counter
 
 import numpy as np
 
-from opwire_kernels.devices import Device
+from opwire_kernels.device import Device
 from opwire_kernels.lanes import Lane, Mark, Postponed
 from opwire_service.engine.account import Account
 from opwire_service.engine.jobs import Flight, Job, Progress, Scope, Stream

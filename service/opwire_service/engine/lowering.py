@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense
-from opwire_kernels.devices import Device
+from opwire_kernels.device import Device
 from opwire_kernels.schedule import ARENA, Move, Place, Schedule
 from opwire_kernels.table import Plan
 from opwire_service.engine.account import Account

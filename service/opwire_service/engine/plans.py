@@ -13,7 +13,7 @@ from opwire.prims.work import work_of
 from opwire.wire.calls import Call
 from opwire.wire.errors import InvalidRequestError, LimitError
 from opwire.wire.messages import MAX_SIGNATURE_BYTES, Signature
-from opwire_kernels.devices import Device
+from opwire_kernels.device import Device
 from opwire_kernels.fusion import Fusion
 from opwire_kernels.table import Plan
 from opwire_service.engine.account import Account

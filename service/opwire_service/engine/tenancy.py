@@ -7,7 +7,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from opwire.wire.errors import ContextLostError, LimitError
-from opwire_kernels.devices import Device
+from opwire_kernels.device import Device
 from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import Allocator
 from opwire_service.engine.context import LOST, Context
