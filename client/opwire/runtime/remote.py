@@ -220,16 +220,14 @@ class RemoteTransport:
             self._rest.close()
 
     def _finish_download(self, path: str, landing: Landing) -> None:
+        def attempt() -> None:
+            with self._rest.stream("GET", path, params={"offset": landing.filled}) as response:
+                for piece in while_wanted(response.iter_raw()):
+                    landing.write(piece)
+                    patience.renew()
+
         patience = Patience()
-        while True:
-            try:
-                with self._rest.stream("GET", path, params={"offset": landing.filled}) as response:
-                    for piece in while_wanted(response.iter_raw()):
-                        landing.write(piece)
-                        patience.renew()
-                return
-            except (ServerUnreachableError, BusyError) as error:
-                patience.pause_or_raise(error)
+        patience.persist(attempt)
 
     def _ask_of_disk(self, path: str, request: Publish | Lookup, kind: type[Answer]) -> Answer:
         """Wait for as long as the server shows, on another connection, that it is still there."""

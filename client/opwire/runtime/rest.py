@@ -20,7 +20,6 @@ from opwire.runtime.local_token import local_server
 from opwire.runtime.retry import Patience
 from opwire.wire.errors import (
     AuthenticationError,
-    BusyError,
     ContextLostError,
     NotFoundError,
     ServerUnreachableError,
@@ -156,12 +155,7 @@ class Rest:
 
     def persist(self, method: str, path: str, answer: type[Answer], **request: Any) -> Answer:
         """`call`, again and again for a while if need be. The request must be safe to repeat."""
-        patience = Patience()
-        while True:
-            try:
-                return self.call(method, path, answer, **request)
-            except (ServerUnreachableError, BusyError) as error:
-                patience.pause_or_raise(error)
+        return Patience().persist(partial(self.call, method, path, answer, **request))
 
     def open_context(self, opening: bytes) -> ContextInfo:
         deadline = time.monotonic() + _SETTLING_SECONDS

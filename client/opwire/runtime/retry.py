@@ -1,8 +1,12 @@
 """How long a client goes on trying when it cannot get through."""
 
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
-from opwire.wire.errors import BusyError, OpwireError
+from opwire.wire.errors import BusyError, OpwireError, ServerUnreachableError
+
+Result = TypeVar("Result")
 
 _PATIENCE_SECONDS = 10.0
 _LONGEST_PAUSE = 0.5
@@ -18,6 +22,13 @@ class Patience:
         """Start afresh, after some progress."""
         self._deadline: float | None = None
         self._pause = 0.0
+
+    def persist(self, attempt: Callable[[], Result]) -> Result:
+        while True:
+            try:
+                return attempt()
+            except (ServerUnreachableError, BusyError) as error:
+                self.pause_or_raise(error)
 
     def pause_or_raise(self, error: OpwireError) -> None:
         """A busy server is alive, and is waited for as long as it takes."""
