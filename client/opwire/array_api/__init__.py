@@ -13,6 +13,7 @@ from opwire.array_api import indexing as indexing
 from opwire.array_api import numpy_interop as numpy_interop
 from opwire.array_api import printing as printing
 from opwire.array_api import reading as reading
+from opwire.array_api import views as views
 from opwire.array_api import writes as writes
 from opwire.array_api.conversion import *
 from opwire.array_api.creation import *

@@ -213,7 +213,7 @@ class Tensor:
         return self.shape[0]
 
     def __iter__(self) -> Iterator["Tensor"]:
-        return (self[position] for position in range(len(self)))
+        return xp.views.rows(self)
 
     def __contains__(self, value: TensorLike) -> bool:
         return bool(xp.any(self == value))

@@ -1,7 +1,7 @@
 """Functions that return views. They are arithmetic on strides, and send nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opwire import prims
@@ -152,7 +152,11 @@ def flip(x: Tensor, /, axis: Axes = None) -> Tensor:
 def unstack(x: Tensor, /, axis: int = 0) -> tuple[Tensor, ...]:
     """A view of each slice along `axis`."""
     x = tensor(x)
-    x = moveaxis(x, wrap_axis(axis, x.shape), 0)
-    each = strided(x.dtype, x.shape[1:], x.strides[1:])
+    return tuple(rows(moveaxis(x, wrap_axis(axis, x.shape), 0)))
+
+
+def rows(x: Tensor) -> Iterator[Tensor]:
+    """The views along the first axis, each made when it is asked for."""
+    count, each = len(x), strided(x.dtype, x.shape[1:], x.strides[1:])
     first, step = (x.offset, x.strides[0]) if each.size else (0, 0)
-    return tuple(Tensor(x.buffer, each, first + place * step) for place in range(len(x)))
+    return (Tensor(x.buffer, each, first + place * step) for place in range(count))
