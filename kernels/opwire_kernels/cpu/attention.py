@@ -9,13 +9,12 @@ import numpy as np
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
-from opwire.prims.layout import Layout, Shape, strided
+from opwire.prims.layout import Layout, Shape
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.helpers import WORKERS, for_each
 from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, launch
-from opwire_kernels.cpu.pieces import LEAST_CUT, PIECE
+from opwire_kernels.cpu.pieces import LEAST_CUT, PIECE, in_pieces
 from opwire_kernels.cpu.staging import plain, staged
-from opwire_kernels.table import REFERENCE, Plan, tuned
+from opwire_kernels.table import Plan, tuned
 
 _C = Constants("attention")
 _FORMATS = {dtypes.float32: _C.FLOAT32, dtypes.float16: _C.FLOAT16, dtypes.bfloat16: _C.BFLOAT16}
@@ -69,24 +68,9 @@ def _by_samples(
         return None
     # The limits have two axes and the mask four, less any that they are broadcast along.
     limits = 3 if primitive is prims.attention else 7
-    ranks = [*(x.ndim for x in inputs[:limits]), 2, 2, 4]
-    cut = [x.ndim == rank and x.shape[0] > 1 for x, rank in zip(inputs, ranks, strict=False)]
-    firsts = [
-        strided(x.dtype, (step, *x.shape[1:]), x.strides) if is_cut else x
-        for x, is_cut in zip(inputs, cut, strict=True)
-    ]
-    plan = REFERENCE[primitive](*firsts, out=out, scale=scale)
-    assert plan is not None
-
-    def run(*arrays: Array, out: tuple[Array, ...]) -> None:
-        def run_piece(start: int) -> None:
-            part = slice(start, start + step)
-            parts = (x[part] if is_cut else x for x, is_cut in zip(arrays, cut, strict=True))
-            plan.run(*parts, out=tuple(x[part] for x in out))
-
-        for_each(iter(range(0, batch, step)), run_piece)
-
-    return Plan(run, temporaries=WORKERS * plan.temporaries)
+    missing = [rank - x.ndim for rank, x in zip((2, 2, 4), inputs[limits:], strict=False)]
+    missing = [0] * limits + missing + [0] * len(out)
+    return in_pieces(primitive, inputs, out, {"scale": scale}, (batch,), {0: step}, missing)
 
 
 @tuned(prims.attention)

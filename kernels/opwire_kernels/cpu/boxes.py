@@ -1,6 +1,5 @@
 """Plans csrc/kernels/boxes.c."""
 
-
 import numpy as np
 
 from opwire import prims

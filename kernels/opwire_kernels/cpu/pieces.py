@@ -4,15 +4,16 @@ NumPy releases the GIL while it computes. The cut depends on the layouts alone, 
 an axis that a kernel works along, so the threads do not change a result.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
 
 from opwire import prims
-from opwire.prims.core import PRIMITIVES, Kind, Primitive
-from opwire.prims.layout import Layout, strided
+from opwire.prims.core import PRIMITIVES, Attrs, Kind, Primitive
+from opwire.prims.layout import Layout, Shape, strided
 from opwire_kernels.arrays import Array
+from opwire_kernels.cancellation import check
 from opwire_kernels.cpu.helpers import WORKERS, for_each
 from opwire_kernels.cpu.nests import memory_order
 from opwire_kernels.cpu.terms import LAYER_TERMS
@@ -51,6 +52,60 @@ def _steps(whole: Layout, uncut: Collection[int]) -> dict[int, int]:
     return steps
 
 
+def in_pieces(
+    primitive: Primitive,
+    inputs: Sequence[Layout],
+    out: Layout | tuple[Layout, ...],
+    attrs: Attrs,
+    shape: Shape,
+    steps: dict[int, int],
+    missing: Sequence[int],
+    *,
+    threaded: bool = True,
+) -> Plan:
+    """The reference kernel, run on each piece of `shape` that is `steps[axis]` long on each axis.
+
+    Each input, then each output, lacks its `missing` number of the leading axes.
+    """
+
+    def key(x: Layout, lacks: int, starts: tuple[int, ...]) -> tuple[Any, ...]:
+        parts = [slice(None)] * x.ndim
+        for (axis, step), start in zip(steps.items(), starts, strict=True):
+            if 0 <= (own := axis - lacks) < x.ndim and x.shape[own] > 1:
+                parts[own] = slice(start, start + step)
+        return (*parts, ...)
+
+    def first_piece(x: Layout, lacks: int) -> Layout:
+        parts = zip(x.shape, key(x, lacks, (0,) * len(steps)), strict=False)
+        return strided(x.dtype, tuple(len(range(n)[part]) for n, part in parts), x.strides)
+
+    def packed(results: list[Any]) -> Any:
+        return tuple(results) if isinstance(out, tuple) else results[0]
+
+    operands, count = (*inputs, *(out if isinstance(out, tuple) else (out,))), len(inputs)
+    firsts = list(map(first_piece, operands, missing))
+    plan = REFERENCE[primitive](*firsts[:count], out=packed(firsts[count:]), **attrs)
+    assert plan is not None
+    grid = [range(0, shape[axis], step) for axis, step in steps.items()]
+
+    def run(*arrays: Array, out: Array | tuple[Array, ...]) -> None:
+        arrays += out if isinstance(out, tuple) else (out,)
+
+        def run_piece(starts: tuple[int, ...]) -> None:
+            each = zip(arrays, operands, missing, strict=True)
+            parts = [array[key(x, lacks, starts)] for array, x, lacks in each]
+            plan.run(*parts[:count], out=packed(parts[count:]))
+
+        if threaded:
+            for_each(product(*grid), run_piece)
+            return
+        for starts in product(*grid):
+            check()
+            run_piece(starts)
+
+    return Plan(run, temporaries=(WORKERS if threaded else 1) * plan.temporaries)
+
+
 def _plan_pieces(
     primitive: Primitive, *inputs: Layout, out: Layout | tuple[Layout, ...], **attrs: Any
 ) -> Plan | None:
@@ -60,36 +115,8 @@ def _plan_pieces(
     least = LEAST_CUT * (8 // min(whole.dtype.itemsize, 8) * 2 if primitive in _QUICK else 1)
     if whole.size < least or not (steps := _steps(whole, uncut or ())):
         return None
-
-    def sliced(x: Layout, starts: tuple[int, ...]) -> tuple[Any, ...]:
-        key = [slice(None)] * x.ndim
-        for (axis, step), start in zip(steps.items(), starts, strict=True):
-            if (own := axis - whole.ndim + x.ndim) >= 0 and x.shape[own] > 1:
-                key[own] = slice(start, start + step)
-        return (*key, ...)
-
-    def first_piece(x: Layout) -> Layout:
-        parts = zip(x.shape, sliced(x, (0,) * len(steps)), strict=False)
-        return strided(x.dtype, tuple(len(range(n)[part]) for n, part in parts), x.strides)
-
-    def packed(results: list[Any]) -> Any:
-        return tuple(results) if isinstance(out, tuple) else results[0]
-
-    operands, count = (*inputs, *outputs), len(inputs)
-    firsts = list(map(first_piece, operands))
-    plan = REFERENCE[primitive](*firsts[:count], out=packed(firsts[count:]), **attrs)
-    assert plan is not None
-    grid = [range(0, whole.shape[axis], step) for axis, step in steps.items()]
-
-    def run_piece(arrays: tuple[Array, ...], starts: tuple[int, ...]) -> None:
-        parts = [x[sliced(layout, starts)] for x, layout in zip(arrays, operands, strict=True)]
-        plan.run(*parts[:count], out=packed(parts[count:]))
-
-    def run(*arrays: Array, out: Array | tuple[Array, ...]) -> None:
-        arrays += out if isinstance(out, tuple) else (out,)
-        for_each(product(*grid), partial(run_piece, arrays))
-
-    return Plan(run, temporaries=WORKERS * plan.temporaries)
+    missing = [whole.ndim - x.ndim for x in (*inputs, *outputs)]
+    return in_pieces(primitive, inputs, out, attrs, whole.shape, steps, missing)
 
 
 PLANNERS: dict[Primitive, Planner] = {
