@@ -140,13 +140,18 @@ def dense(dtype: DType, shape: Shape, order: Shape | None = None) -> Layout:
     return strided(dtype, shape, tuple(strides))
 
 
+def axes_by_stride(layout: Layout, broadcast: float = 0) -> list[int]:
+    """All axes, the longest stride first. A stride of 0 counts as `broadcast`."""
+    return sorted(range(layout.ndim), key=lambda axis: -(abs(layout.strides[axis]) or broadcast))
+
+
 @lru_cache(maxsize=4096)
 def memory_order(layout: Layout) -> Shape | None:
     """The axes from outermost in memory to innermost, or None for row-major."""
     # Axes that are broadcast or hold one element have no say, and keep their places.
     moving = [a for a, n in enumerate(layout.shape) if n > 1 and layout.strides[a]]
     order = list(range(layout.ndim))
-    ranked = sorted(moving, key=lambda a: -abs(layout.strides[a]))
+    ranked = [a for a in axes_by_stride(layout) if a in moving]
     for place, axis in zip(moving, ranked, strict=True):
         order[place] = axis
     return None if order == sorted(order) else tuple(order)

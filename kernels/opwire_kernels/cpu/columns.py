@@ -10,10 +10,10 @@ from itertools import groupby
 import numpy as np
 
 from opwire.prims import dtypes
-from opwire.prims.layout import Layout, Shape
+from opwire.prims.layout import Layout, Shape, axes_by_stride
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch
-from opwire_kernels.cpu.nests import in_precision, lanes_of, memory_order
+from opwire_kernels.cpu.nests import in_precision, lanes_of
 from opwire_kernels.cpu.staging import staged, wide_in_order
 from opwire_kernels.table import Plan
 
@@ -26,7 +26,7 @@ class Columns:
     """`x`, as it lies in memory, seen as (samples, rows, width), with the rows all reduced."""
 
     def __init__(self, x: Layout, axes: Shape, row_axes: list[int]) -> None:
-        self._order = memory_order(x)
+        self._order = axes_by_stride(x)
         before = self._order[: self._order.index(row_axes[0])]
         self._axes, self._wide = axes, dtypes.accumulator(x.dtype)
         self._rows = math.prod(x.shape[axis] for axis in row_axes)
@@ -54,7 +54,7 @@ class Columns:
     def of(cls, x: Layout, axes: Shape, parameters: Sequence[Layout]) -> "Columns | None":
         """None unless `x` has many rows, which the parameters do not span, and wide ones."""
         shapes = [(1,) * (x.ndim - each.ndim) + each.shape for each in parameters]
-        order = [axis for axis in memory_order(x) if x.shape[axis] > 1]
+        order = [axis for axis in axes_by_stride(x) if x.shape[axis] > 1]
         runs = groupby(order, lambda a: a in axes and all(shape[a] == 1 for shape in shapes))
         row_axes = next((list(run) for is_rows, run in runs if is_rows), None)
         if row_axes is None:

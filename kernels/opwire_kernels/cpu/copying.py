@@ -7,7 +7,7 @@ import numpy as np
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Layout, dense, strided
+from opwire.prims.layout import Layout, axes_by_stride, dense, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import GRAIN, LANES, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.nests import (
@@ -16,7 +16,6 @@ from opwire_kernels.cpu.nests import (
     SHORT,
     Nest,
     long_runs,
-    memory_order,
     nest,
     nest_of_loops,
 )
@@ -41,7 +40,7 @@ def _transposition(loops: Nest, x: Layout, out: Layout) -> Plan | None:
 
 
 def _conversion(x: Layout, out: Layout) -> Plan | None:
-    if (loops := nest(out.shape, (x, out), memory_order(out))) is None:
+    if (loops := nest(out.shape, (x, out), axes_by_stride(out))) is None:
         return None
     if plan := _transposition(loops, x, out):
         return plan
@@ -58,7 +57,7 @@ def _one_by_one(kernel: str, x: Layout, out: Layout) -> Plan | None:
 @tuned(prims.copy)
 def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
     itemsize = x.dtype.itemsize
-    loops = nest(out.shape, (x, out), memory_order(out))
+    loops = nest(out.shape, (x, out), axes_by_stride(out))
     run = loops.loops[0][0] if loops and loops.loops[0][1] == (1, 1) else 0
     if loops and itemsize == 4 and 1 < run <= LANES and len(loops.loops) > 1:
         runs = nest_of_loops(loops.loops[1:], (x.dtype, out.dtype))

@@ -4,9 +4,9 @@ from functools import partial
 
 from opwire import prims
 from opwire.prims import dtypes
-from opwire.prims.layout import Layout, Shape, strided
+from opwire.prims.layout import Layout, Shape, axes_by_stride, strided
 from opwire_kernels.cpu.native import KERNELS, launch, share
-from opwire_kernels.cpu.nests import memory_order, nest
+from opwire_kernels.cpu.nests import nest
 from opwire_kernels.cpu.staging import staged, wide_in_order
 from opwire_kernels.table import Plan, tuned
 
@@ -16,9 +16,9 @@ _LONG_ROW = 64
 
 def plan_along(name: str, x: Layout, *, out: Layout, axes: Shape, **fields: int) -> Plan | None:
     """For a kernel that runs along `axes`, which must merge into one."""
-    order = memory_order(x)
+    order = axes_by_stride(x)
     if x.dtype in dtypes.HALF:
-        wide = wide_in_order(x, order), wide_in_order(out, memory_order(out))
+        wide = wide_in_order(x, order), wide_in_order(out, axes_by_stride(out))
         plan = plan_along(name, wide[0], out=wide[1], axes=axes, **fields)
         return plan and staged(plan, (x, out), wide)
     # The output may be shorter along `axes`.

@@ -8,9 +8,9 @@ import numpy as np
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Shape, merge_axes
+from opwire.prims.layout import Shape, axes_by_stride, merge_axes
 from opwire_kernels.cpu.native import NEST_RANK, TERMS, Constants, Formula, ufunc_loop
-from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision, memory_order, zero_padded
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision, zero_padded
 from opwire_kernels.cpu.terms import CONVERSIONS, cost_of
 from opwire_kernels.fusion import Fusion
 
@@ -51,7 +51,7 @@ def compile_formula(fusion: Fusion) -> Formula | None:
         return None
     result, headed = fusion.result, fusion.head is not None
     operands = fusion.inputs[1:] if headed else (*fusion.inputs, result)
-    order = memory_order(result)
+    order = axes_by_stride(result)
     lists = (result.shape, *(x.broadcast(result.shape).strides for x in operands))
     loops = merge_axes(*([values[axis] for axis in order] for values in lists))[::-1]
     loops = loops or [(1, (0,) * len(operands))]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Layout, Shape, merge_axes
+from opwire.prims.layout import Layout, Shape, axes_by_stride, merge_axes
 from opwire_kernels.cpu.native import LANES, NEST, NEST_OPERANDS, NEST_RANK
 
 # The dtypes that a nest reads and writes as floats with no loss.
@@ -72,16 +72,11 @@ def nest_of_loops(loops: list[tuple[int, Shape]], operands: Sequence[DType]) -> 
 
 def long_runs(out: Layout, operands: Sequence[Layout]) -> Nest | None:
     """Loops in the memory order of `out`, but for an innermost one too short to start for."""
-    if (loops := nest(out.shape, operands, memory_order(out))) is None:
+    if (loops := nest(out.shape, operands, axes_by_stride(out))) is None:
         return None
     first = next((at for at, (extent, _) in enumerate(loops.loops) if extent >= SHORT), 0)
     reordered = [loops.loops[first], *loops.loops[:first], *loops.loops[first + 1 :]]
     return nest_of_loops(reordered, [x.dtype for x in operands])
-
-
-def memory_order(layout: Layout) -> list[int]:
-    """The axes from the outermost in memory to the innermost."""
-    return sorted(range(layout.ndim), key=lambda axis: -abs(layout.strides[axis]))
 
 
 def zero_padded(values: Sequence[int], length: int) -> list[int]:

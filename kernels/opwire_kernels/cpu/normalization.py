@@ -4,12 +4,12 @@ from typing import Any
 
 from opwire import prims
 from opwire.prims.core import broadcast_shapes
-from opwire.prims.layout import Layout, Shape, dense
+from opwire.prims.layout import Layout, Shape, axes_by_stride, dense
 from opwire.prims.normalization import SoftmaxForm
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.columns import Columns
 from opwire_kernels.cpu.native import LANES, NEST, THREADS, Constants, ceil_div, launch, share
-from opwire_kernels.cpu.nests import Nest, in_precision, lanes_of, memory_order, nest
+from opwire_kernels.cpu.nests import Nest, in_precision, lanes_of, nest
 from opwire_kernels.cpu.staging import plain, staged, wide_in_order
 from opwire_kernels.table import Plan, plan_call, tuned
 
@@ -22,7 +22,7 @@ _MOST_TERMS = 256
 
 def _kept_and_reduced(operands: Sequence[Layout], axes: Shape) -> tuple[Nest, Nest] | None:
     """Loops over the other axes and over `axes`, in the first operand's memory order."""
-    x, order = operands[0], memory_order(operands[0])
+    x, order = operands[0], axes_by_stride(operands[0])
     kept = nest(x.shape, operands, (axis for axis in order if axis not in axes))
     reduced = nest(x.shape, operands, (axis for axis in order if axis in axes))
     return (kept, reduced) if kept and reduced else None
@@ -31,7 +31,7 @@ def _kept_and_reduced(operands: Sequence[Layout], axes: Shape) -> tuple[Nest, Ne
 def _in_long_runs(operands: Sequence[Layout], axes: Shape) -> list[Layout]:
     """The operands, or row-major ones if their runs along `axes` are strided or short."""
     x = operands[0]
-    loops = nest(x.shape, operands, (axis for axis in memory_order(x) if axis in axes))
+    loops = nest(x.shape, operands, (axis for axis in axes_by_stride(x) if axis in axes))
     if loops and set(loops.loops[0][1]) == {1} and loops.loops[0][0] >= _LEAST_RUN:
         return list(operands)
     return [each if each.contiguous else plain(each) for each in operands]
@@ -186,7 +186,7 @@ def _standardize_transpose(
 
 def _lines(out: Layout, axis: int) -> tuple[int, dict[str, int]]:
     """How many tasks a softmax kernel has, and its sizes, for operands that lie as `out` does."""
-    order = memory_order(out)
+    order = axes_by_stride(out)
     x, axis = out.permuted(order), order.index(axis)
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     strip = _C.STRIP * lanes_of(out.dtype)
@@ -195,7 +195,7 @@ def _lines(out: Layout, axis: int) -> tuple[int, dict[str, int]]:
 
 
 def _staged_as_output(plan: Plan, *operands: Layout) -> Plan:
-    order = memory_order(operands[-1])
+    order = axes_by_stride(operands[-1])
     return staged(plan, operands, [wide_in_order(x, order) for x in operands])
 
 

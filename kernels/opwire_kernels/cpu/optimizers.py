@@ -1,9 +1,9 @@
 """Plans csrc/kernels/optimizers.c."""
 
 from opwire import prims
-from opwire.prims.layout import Layout
+from opwire.prims.layout import Layout, axes_by_stride
 from opwire_kernels.cpu.native import launch, share
-from opwire_kernels.cpu.nests import NEST_DTYPES, memory_order, nest
+from opwire_kernels.cpu.nests import NEST_DTYPES, nest
 from opwire_kernels.table import Plan, tuned
 
 
@@ -12,7 +12,7 @@ def _adam_step(*inputs: Layout, out: tuple[Layout, Layout, Layout], nesterov: bo
     tensors, numbers = inputs[:4], inputs[4:]
     if any(x.dtype not in NEST_DTYPES for x in tensors) or any(x.size != 1 for x in numbers):
         return None
-    loops = nest(out[0].shape, (*tensors, *out[:2]), memory_order(out[0]))
+    loops = nest(out[0].shape, (*tensors, *out[:2]), axes_by_stride(out[0]))
     if loops is None:
         return None
     chunk, tasks = share(loops.size, 3, multiple=64)

@@ -11,11 +11,10 @@ from typing import Any
 
 from opwire import prims
 from opwire.prims.core import PRIMITIVES, Attrs, Kind, Primitive
-from opwire.prims.layout import Layout, Shape, strided
+from opwire.prims.layout import Layout, Shape, axes_by_stride, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cancellation import check
 from opwire_kernels.cpu.helpers import WORKERS, for_each
-from opwire_kernels.cpu.nests import memory_order
 from opwire_kernels.cpu.terms import LAYER_TERMS
 from opwire_kernels.table import REFERENCE, Plan, Planner
 
@@ -42,7 +41,7 @@ _QUICK = frozenset(
 def _steps(whole: Layout, uncut: Collection[int]) -> dict[int, int]:
     """How long a piece is on each axis that is cut, from the outermost in memory."""
     steps, size = {}, whole.size
-    for axis in memory_order(whole):
+    for axis in axes_by_stride(whole):
         extent, stride = whole.shape[axis], abs(whole.strides[axis])
         if size <= PIECE or axis in uncut:
             continue

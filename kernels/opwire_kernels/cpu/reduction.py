@@ -5,11 +5,11 @@ from typing import Any
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
-from opwire.prims.layout import MAX_RANK, Layout, Shape, dense, strided
+from opwire.prims.layout import MAX_RANK, Layout, Shape, axes_by_stride, dense, strided
 from opwire_kernels.arrays import Array, array_over
 from opwire_kernels.cpu.formulas import NO_FORMULA
 from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, Formula, ceil_div, launch, share
-from opwire_kernels.cpu.nests import in_precision, memory_order, nest
+from opwire_kernels.cpu.nests import in_precision, nest
 from opwire_kernels.table import Plan, Planner, plan_call, tuned
 
 # The least that a task takes of a row of columns, so that its reads stay long.
@@ -34,7 +34,7 @@ def plan_reduction(
     Those of an integer `x` are booleans, which a sum counts.
     """
     counts = x.dtype is dtypes.int64 and kernel == "sum" and terms is not _PLAIN
-    order = memory_order(x)
+    order = axes_by_stride(x)
     wide = dtypes.accumulator(x.dtype)
     partial_out = dense(wide, out.shape)
     kept_axes = [axis for axis in order if axis not in axes]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
-from opwire.prims.layout import Layout
+from opwire.prims.layout import Layout, axes_by_stride
 from opwire_kernels.cpu.native import NEST_RANK, TERMS
-from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, ELEMENT_TYPES, in_precision, memory_order
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, ELEMENT_TYPES, in_precision
 
 # Formulas carry these out for every dtype that they take.
 LAYER_TERMS = frozenset({prims.leaky_relu, prims.elu, prims.activation_jacobian, prims.standardize})
@@ -56,5 +56,5 @@ def is_term(primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool
         return is_mapped(primitive, inputs)
     (x,) = inputs
     # The kernels for copies are better at reordering.
-    inner = [x.strides[axis] for axis in memory_order(out) if out.shape[axis] > 1][-1:]
+    inner = [x.strides[axis] for axis in axes_by_stride(out) if out.shape[axis] > 1][-1:]
     return x.dtype in _SOURCES.get(out.dtype, ()) and set(inner) <= {0, 1}

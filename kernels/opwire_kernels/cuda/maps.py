@@ -4,9 +4,9 @@ import math
 
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Shape
+from opwire.prims.layout import Shape, axes_by_stride
 from opwire_kernels.cuda.recipes import Recipe, View
-from opwire_kernels.cuda.source import Operands, Results, Source, c_type, memory_order, mentioned
+from opwire_kernels.cuda.source import Operands, Results, Source, c_type, mentioned
 
 _THREADS = 256
 # From this size on, a thread loads several elements at once to keep the memory busy.
@@ -47,7 +47,9 @@ def evaluate(
 
     A result may be the very memory of an operand.
     """
-    order = range(len(shape)) if shape is not None else memory_order(results[0][0].layout)
+    order = (
+        range(len(shape)) if shape is not None else axes_by_stride(results[0][0].layout, math.inf)
+    )
     shape = results[0][0].shape if shape is None else shape
     operands = mentioned(operands, [prelude, *(text for _, text in results)])
     source = Source(shape, operands, results, real)

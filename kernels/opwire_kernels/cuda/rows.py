@@ -12,11 +12,11 @@ import numpy as np
 
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Layout, Shape, dense
+from opwire.prims.layout import Layout, Shape, axes_by_stride, dense
 from opwire.prims.reduction import reduced_shape
 from opwire_kernels.cuda.maps import evaluate
 from opwire_kernels.cuda.recipes import Recipe
-from opwire_kernels.cuda.source import Operands, Results, Source, c_type, memory_order, mentioned
+from opwire_kernels.cuda.source import Operands, Results, Source, c_type, mentioned
 
 Fold = Literal["plus", "times", "larger", "smaller"]
 
@@ -98,7 +98,7 @@ def _power_of_two(least: int) -> int:
 def _geometry(lead: Layout, axes: Sequence[int]) -> _Geometry:
     count = math.prod(lead.shape[axis] for axis in axes)
     rows = lead.size // count
-    moving = [axis for axis in memory_order(lead) if lead.shape[axis] > 1]
+    moving = [axis for axis in axes_by_stride(lead, math.inf) if lead.shape[axis] > 1]
     if moving and moving[-1] not in axes:  # neighbouring threads take neighbouring rows
         wanted = max(min(count // 4, _FULL // rows), count // _LONGEST_RUN)
         side_by_side = min(_power_of_two(rows), _WARP)
@@ -146,7 +146,7 @@ def _launch(
     results = [*each_row, *each_element]
     texts = [prelude, *(x.term for x in statistics), *(text for _, text in results)]
     source = Source(lead.shape, mentioned(operands, texts), results, real)
-    order, count = memory_order(lead), math.prod(lead.shape[axis] for axis in axes)
+    order, count = axes_by_stride(lead, math.inf), math.prod(lead.shape[axis] for axis in axes)
     rows, names = lead.size // count, list(source.results)
     lines = [
         _START.format(

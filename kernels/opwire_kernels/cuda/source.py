@@ -61,11 +61,6 @@ def c_type(dtype: DType) -> str:
 _NAMES = {dtype: name for name, dtype in dtypes.BY_NAME.items()}
 
 
-def memory_order(layout: Layout) -> list[int]:
-    """The axes from the outermost in memory to the innermost, with broadcast ones outside."""
-    return sorted(range(layout.ndim), key=lambda axis: -(abs(layout.strides[axis]) or np.inf))
-
-
 def mentioned(operands: Operands, texts: Iterable[str]) -> dict[str, Operand]:
     names = set(re.findall(r"\w+", " ".join(texts)))
     return {name: operand for name, operand in operands.items() if name in names}
