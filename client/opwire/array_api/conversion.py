@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+# `promotion` and `stack` need `asarray` in turn, so they are only used once calls are being made.
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api import recording

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import context_for, integer, integers
 from opwire.array_api.catalog import api
@@ -14,7 +13,7 @@ from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import DEFAULT_DTYPES, cast, common_dtype, scalar, tensor
 from opwire.array_api.tensor import Scalar, Tensor, TensorLike
-from opwire.array_api.views import broadcast_to
+from opwire.array_api.views import broadcast_to, diagonal
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType, as_dtype
 from opwire.runtime.context import Context
@@ -170,5 +169,5 @@ def eye(
 ) -> Tensor:
     """A matrix with ones on the diagonal that lies `k` above the main one."""
     matrix = zeros((n_rows, n_rows if n_cols is None else n_cols), dtype, device=device)
-    xp.diagonal(matrix, integer("k", k)).fill(1)
+    diagonal(matrix, integer("k", k)).fill(1)
     return matrix

@@ -4,11 +4,12 @@ import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import opwire.array_api as xp
+from opwire.array_api import reductions
 from opwire.array_api.catalog import api
+from opwire.array_api.conversion import astype
 from opwire.array_api.promotion import cast, promoted
 from opwire.array_api.tensor import Tensor
-from opwire.array_api.views import restrided
+from opwire.array_api.views import permute_dims, reshape, restrided
 from opwire.prims import dtypes
 from opwire.prims.layout import Shape
 
@@ -33,14 +34,18 @@ class _Operand(NamedTuple):
         axes = [axis for axis, label in enumerate(labels) if label not in kept]
         if not axes:
             return self
-        total = xp.any(x, axes) if x.dtype is dtypes.bool_ else xp.sum(x, axes, dtype=x.dtype)
+        total = (
+            reductions.any(x, axes)
+            if x.dtype is dtypes.bool_
+            else reductions.sum(x, axes, dtype=x.dtype)
+        )
         return _Operand(total, "".join(label for label in labels if label in kept))
 
     def grouped(self, *groups: str) -> Tensor:
         """With one axis for each group of labels."""
         extents = dict(zip(self.labels, self.tensor.shape, strict=True))
-        ordered = xp.permute_dims(self.tensor, [self.labels.index(c) for c in "".join(groups)])
-        return xp.reshape(ordered, [math.prod(extents[c] for c in group) for group in groups])
+        ordered = permute_dims(self.tensor, [self.labels.index(c) for c in "".join(groups)])
+        return reshape(ordered, [math.prod(extents[c] for c in group) for group in groups])
 
 
 @lru_cache(maxsize=1024)
@@ -91,7 +96,7 @@ def _product(left: _Operand, right: _Operand, needed: str, extents: dict[str, in
     # Stack axes stay apart, since merging them could force a copy.
     first, second = left.grouped(*stack, rows, summed), right.grouped(*stack, summed, columns)
     product, labels = first @ second if summed else first * second, stack + rows + columns
-    return _Operand(xp.reshape(product, [extents[c] for c in labels]), labels)
+    return _Operand(reshape(product, [extents[c] for c in labels]), labels)
 
 
 @api()
@@ -122,4 +127,4 @@ def einsum(subscripts: str, /, *operands: Any, optimize: object = True) -> Tenso
             product = _product(product, other, needed, extents)
         pending.append(product)
     result = pending[0].only(output).grouped(*output)
-    return xp.astype(result, dtype, copy=result.buffer is tensors[0].buffer)
+    return astype(result, dtype, copy=result.buffer is tensors[0].buffer)

@@ -4,18 +4,23 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api import elementwise
+from opwire.array_api import elementwise, reductions
 from opwire.array_api.arguments import integers, wrap_axis
 from opwire.array_api.catalog import api
+from opwire.array_api.conversion import asarray
+from opwire.array_api.data_types import inf
 from opwire.array_api.dispatch import bind
+from opwire.array_api.dtype_queries import finfo
+from opwire.array_api.elementwise import isfinite, isnan, where
+from opwire.array_api.indexing import nonzero
+from opwire.array_api.joining import concat, stack
 from opwire.array_api.joining import concat as concatenate
 from opwire.array_api.promotion import promoted, tensor
 from opwire.array_api.reductions import max as amax
 from opwire.array_api.reductions import min as amin
 from opwire.array_api.tensor import Tensor, TensorLike
-from opwire.array_api.views import sliced
+from opwire.array_api.views import expand_dims, permute_dims, reshape, sliced
 from opwire.prims import dtypes
 from opwire.runtime.context import Context
 
@@ -48,38 +53,38 @@ def array(
     obj: Any, /, dtype: Any = None, *, device: Context | None = None, copy: bool | None = True
 ) -> Tensor:
     """`asarray` that copies a tensor by default."""
-    return xp.asarray(obj, dtype, device=device, copy=copy)
+    return asarray(obj, dtype, device=device, copy=copy)
 
 
 @api()
 def ravel(x: Tensor, /) -> Tensor:
     """The elements as a vector. A view if it can be."""
-    return xp.reshape(x, -1)
+    return reshape(x, -1)
 
 
 @api()
 def transpose(x: Tensor, /, axes: Sequence[int] | None = None) -> Tensor:
     """A view with the axes in the order given, or else reversed."""
     x = tensor(x)
-    return xp.permute_dims(x, range(x.ndim)[::-1] if axes is None else axes)
+    return permute_dims(x, range(x.ndim)[::-1] if axes is None else axes)
 
 
 def _with_rank(arrays: Sequence[TensorLike], rank: int) -> list[Tensor]:
     parts = [tensor(x, *arrays) for x in arrays]
-    return [xp.expand_dims(x, range(rank - x.ndim)) for x in parts]
+    return [expand_dims(x, range(rank - x.ndim)) for x in parts]
 
 
 @api()
 def vstack(arrays: Sequence[TensorLike], /) -> Tensor:
     """The arrays joined along the first axis, with vectors as rows."""
-    return xp.concat(_with_rank(arrays, 2))
+    return concat(_with_rank(arrays, 2))
 
 
 @api()
 def hstack(arrays: Sequence[TensorLike], /) -> Tensor:
     """The arrays joined along the second axis, or end to end if they are vectors."""
     parts = _with_rank(arrays, 1)
-    return xp.concat(parts, int(any(x.ndim > 1 for x in parts)))
+    return concat(parts, int(any(x.ndim > 1 for x in parts)))
 
 
 def _pieces(x: Tensor, indices_or_sections: Any, axis: int, *, equal: bool) -> list[Tensor]:
@@ -111,7 +116,7 @@ def array_split(x: Tensor, indices_or_sections: Any, /, axis: int = 0) -> list[T
 @api()
 def argwhere(x: Tensor, /) -> Tensor:
     """A row of coordinates for each element that is not zero. Waits for their count."""
-    return xp.stack(xp.nonzero(x), -1)
+    return stack(nonzero(x), -1)
 
 
 @api()
@@ -125,9 +130,9 @@ def isclose(
 ) -> Tensor:
     """Whether |x1 - x2| <= atol + rtol·|x2|, or they are the same infinity."""
     got, wanted = promoted(x1, x2, to_inexact=True)
-    near = xp.abs(got - wanted) <= atol + rtol * xp.abs(wanted)
-    close = (near & xp.isfinite(wanted)) | (got == wanted)
-    return close | (xp.isnan(got) & xp.isnan(wanted)) if equal_nan else close
+    near = elementwise.abs(got - wanted) <= atol + rtol * elementwise.abs(wanted)
+    close = (near & isfinite(wanted)) | (got == wanted)
+    return close | (isnan(got) & isnan(wanted)) if equal_nan else close
 
 
 @api(served=False)
@@ -140,7 +145,7 @@ def allclose(
     equal_nan: bool = False,
 ) -> bool:
     """Whether `isclose` holds everywhere. Waits for the answer."""
-    return bool(xp.all(isclose(x1, x2, rtol, atol, equal_nan)))
+    return bool(reductions.all(isclose(x1, x2, rtol, atol, equal_nan)))
 
 
 @api(served=False)
@@ -150,7 +155,7 @@ def array_equal(x1: TensorLike, x2: TensorLike, /, equal_nan: bool = False) -> b
     if first.shape != second.shape:
         return False
     same = first == second
-    return bool(xp.all(same | (xp.isnan(first) & xp.isnan(second)) if equal_nan else same))
+    return bool(reductions.all(same | (isnan(first) & isnan(second)) if equal_nan else same))
 
 
 @api()
@@ -167,7 +172,7 @@ def nan_to_num(
         return bind(prims.make_complex, *parts)
     if x.dtype not in dtypes.FLOATING:
         return x.copy()
-    limits = xp.finfo(x)
-    result = xp.where(xp.isnan(x), nan, x)
-    result = xp.where(x == xp.inf, limits.max if posinf is None else posinf, result)
-    return xp.where(x == -xp.inf, limits.min if neginf is None else neginf, result)
+    limits = finfo(x)
+    result = where(isnan(x), nan, x)
+    result = where(x == inf, limits.max if posinf is None else posinf, result)
+    return where(x == -inf, limits.min if neginf is None else neginf, result)

@@ -4,14 +4,16 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import require_choice
 from opwire.array_api.catalog import api
+from opwire.array_api.creation import arange
 from opwire.array_api.dispatch import bind
+from opwire.array_api.elementwise import clip, minimum
+from opwire.array_api.gathering import take
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
-from opwire.array_api.views import sliced
+from opwire.array_api.views import flip, sliced
 from opwire.array_api.writes import fitted
 
 __all__ = ["pad"]
@@ -58,8 +60,8 @@ def _borders(x: Tensor, axis: int, widths: list[int], mode: PadMode) -> tuple[Te
         first, last = sliced(x, axis, None, 1), sliced(x, axis, -1, None)
         return _stretched(first, x, axis, before), _stretched(last, x, axis, after)
     return (
-        xp.flip(sliced(x, axis, skipped, skipped + before), axis),
-        sliced(xp.flip(x, axis), axis, skipped, skipped + after),
+        flip(sliced(x, axis, skipped, skipped + before), axis),
+        sliced(flip(x, axis), axis, skipped, skipped + after),
     )
 
 
@@ -69,15 +71,15 @@ def _extended(x: Tensor, axis: int, widths: list[int], mode: PadMode) -> Tensor:
         raise ValueError(f"axis {axis} of shape {x.shape} is empty; only 'constant' can pad it")
     if max(widths) < extent:
         return _between(*_borders(x, axis, widths, mode), x, axis)
-    places = xp.arange(-widths[0], extent + widths[1], device=x.device)
+    places = arange(-widths[0], extent + widths[1], device=x.device)
     if mode == "edge" or extent == 1:
-        return xp.take(x, xp.clip(places, 0, extent - 1), axis)
+        return take(x, clip(places, 0, extent - 1), axis)
     if mode == "wrap":
-        return xp.take(x, places % extent, axis)
+        return take(x, places % extent, axis)
     repeats_edge = int(mode == "symmetric")
     period = 2 * (extent - 1 + repeats_edge)
     places = places % period
-    return xp.take(x, xp.minimum(places, period - repeats_edge - places), axis)
+    return take(x, minimum(places, period - repeats_edge - places), axis)
 
 
 @api()

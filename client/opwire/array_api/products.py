@@ -4,19 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import opwire.array_api as xp
 from opwire import prims
+from opwire.array_api import reductions
 from opwire.array_api.arguments import integer, wrap_axes, wrap_axis
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.einsum import einsum
-from opwire.array_api.promotion import promoted, tensor
+from opwire.array_api.elementwise import conj
+from opwire.array_api.promotion import promoted
 from opwire.array_api.tensor import Tensor, TensorLike
-from opwire.array_api.views import moveaxis, reshape, restrided
+from opwire.array_api.views import diagonal, moveaxis, reshape
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
 
-__all__ = ["diagonal", "dot", "einsum", "kron", "matmul", "outer", "tensordot", "trace", "vecdot"]
+__all__ = ["dot", "einsum", "kron", "matmul", "outer", "tensordot", "trace", "vecdot"]
 
 
 @api()
@@ -34,7 +35,7 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 def conjugated(x: Tensor) -> Tensor:
     """The conjugate, which for real `x` is `x` itself."""
-    return xp.conj(x) if x.dtype in dtypes.COMPLEX else x
+    return conj(x) if x.dtype in dtypes.COMPLEX else x
 
 
 def adjoint(x: Tensor) -> Tensor:
@@ -108,18 +109,8 @@ def kron(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 
 @api()
-def diagonal(x: Tensor, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    """A view whose last axis runs along the diagonal that lies `offset` above the main one."""
-    x, offset = tensor(x), integer("offset", offset)
-    require_rank("x", x.layout.spec, 2)
-    x = moveaxis(x, wrap_axes((axis1, axis2), x.shape, name="(axis1, axis2)"), (-2, -1))
-    x = x[..., max(-offset, 0) :, max(offset, 0) :]
-    return restrided(x, (*x.shape[:-2], min(x.shape[-2:])), (*x.strides[:-2], sum(x.strides[-2:])))
-
-
-@api()
 def trace(
     x: Tensor, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
 ) -> Tensor:
     """The sum of a `diagonal`."""
-    return xp.sum(diagonal(x, offset, axis1, axis2), -1, dtype=dtype)
+    return reductions.sum(diagonal(x, offset, axis1, axis2), -1, dtype=dtype)

@@ -4,12 +4,25 @@ from typing import Literal
 
 import numpy as np
 
-import opwire.array_api as xp
 from opwire.array_api.arguments import integer, integers, require_choice, wrap_axis
 from opwire.array_api.catalog import api
+from opwire.array_api.creation import arange, zeros
+from opwire.array_api.elementwise import where
+from opwire.array_api.gathering import take
+from opwire.array_api.joining import concat
 from opwire.array_api.promotion import scalar, tensor
+from opwire.array_api.scans import cumulative_sum
+from opwire.array_api.sorting import searchsorted
 from opwire.array_api.tensor import Axes, Tensor, TensorLike
-from opwire.array_api.views import along, restrided, sliced
+from opwire.array_api.views import (
+    along,
+    broadcast_arrays,
+    diagonal,
+    expand_dims,
+    reshape,
+    restrided,
+    sliced,
+)
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
 
@@ -25,7 +38,7 @@ def _duplicated(x: Tensor, counts: dict[int, int], *, each_element: bool) -> Ten
             loop for loop in ((own, copies) if each_element else (copies, own)) if loop[0] != 1
         ]
     spread = restrided(x, [extent for extent, _ in loops], [stride for _, stride in loops])
-    return xp.reshape(spread, [n * counts.get(a, 1) for a, n in enumerate(x.shape)], copy=True)
+    return reshape(spread, [n * counts.get(a, 1) for a, n in enumerate(x.shape)], copy=True)
 
 
 @api()
@@ -34,7 +47,7 @@ def tile(x: Tensor, repetitions: int | tuple[int, ...], /) -> Tensor:
     x, counts = tensor(x), integers("repetitions", repetitions)
     if min(counts, default=0) < 0:
         raise ValueError(f"repetitions is {repetitions}; expected counts of 0 or more")
-    x = xp.expand_dims(x, range(len(counts) - x.ndim))
+    x = expand_dims(x, range(len(counts) - x.ndim))
     return _duplicated(x, dict(enumerate(counts, x.ndim - len(counts))), each_element=False)
 
 
@@ -51,9 +64,9 @@ def repeat(x: Tensor, repeats: TensorLike, /, axis: int | None = None) -> Tensor
         raise ValueError(f"repeats holds {lowest}; expected counts of 0 or more")
     if counts.size == 1:
         return _duplicated(x, {axis: int(counts.item())}, each_element=True)
-    places = xp.arange(int(counts.sum(dtype=np.float64)), device=x.device)
-    ends = xp.cumulative_sum(tensor(repeats, x), dtype=dtypes.int64)
-    return xp.take(x, xp.searchsorted(ends, places, "right"), axis)
+    places = arange(int(counts.sum(dtype=np.float64)), device=x.device)
+    ends = cumulative_sum(tensor(repeats, x), dtype=dtypes.int64)
+    return take(x, searchsorted(ends, places, "right"), axis)
 
 
 @api()
@@ -61,7 +74,7 @@ def roll(x: Tensor, /, shift: int | tuple[int, ...], axis: Axes = None) -> Tenso
     """`x` shifted along axes, or in flattened order, with what falls off the end at the start."""
     x, shifts = tensor(x), integers("shift", shift)
     if axis is None:
-        return xp.reshape(roll(xp.reshape(x, -1), sum(shifts), 0), x.shape)
+        return reshape(roll(reshape(x, -1), sum(shifts), 0), x.shape)
     axes = [wrap_axis(a, x.shape) for a in integers("axis", axis)]
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ValueError(f"shift is {shift}; expected one number, or one for each of axes {axis}")
@@ -72,7 +85,7 @@ def roll(x: Tensor, /, shift: int | tuple[int, ...], axis: Axes = None) -> Tenso
         strict=True,
     ):
         if cut := -distance % (x.shape[a] or 1):
-            result = xp.concat([sliced(result, a, cut, None), sliced(result, a, None, cut)], a)
+            result = concat([sliced(result, a, cut, None), sliced(result, a, None, cut)], a)
     return x.copy() if result is x else result
 
 
@@ -80,7 +93,7 @@ def _on_or_below(x: Tensor, k: int) -> Tensor:
     """A mask of the diagonal `k` and all below it. It is a view of one flag for each diagonal."""
     require_rank("x", x.layout.spec, 2)
     rows, columns = x.shape[-2:]
-    flags = xp.arange(-rows, columns, device=x.device) <= k
+    flags = arange(-rows, columns, device=x.device) <= k
     return restrided(flags, (rows, columns), (-1, 1), rows)
 
 
@@ -88,14 +101,14 @@ def _on_or_below(x: Tensor, k: int) -> Tensor:
 def tril(x: Tensor, /, k: int = 0) -> Tensor:
     """Each matrix with zeros above the diagonal that lies `k` above the main one."""
     x = tensor(x)
-    return xp.where(_on_or_below(x, integer("k", k)), x, scalar(0, x.dtype))
+    return where(_on_or_below(x, integer("k", k)), x, scalar(0, x.dtype))
 
 
 @api()
 def triu(x: Tensor, /, k: int = 0) -> Tensor:
     """Each matrix with zeros below the diagonal that lies `k` above the main one."""
     x = tensor(x)
-    return xp.where(_on_or_below(x, integer("k", k) - 1), scalar(0, x.dtype), x)
+    return where(_on_or_below(x, integer("k", k) - 1), scalar(0, x.dtype), x)
 
 
 @api()
@@ -104,9 +117,9 @@ def diag(x: Tensor, /, k: int = 0) -> Tensor:
     x, k = tensor(x), integer("k", k)
     require_rank("x", x.layout.spec, 1, 2)
     if x.ndim == 2:
-        return xp.diagonal(x, k).copy()
-    matrix = xp.zeros((len(x) + abs(k),) * 2, x.dtype, device=x.device)
-    xp.diagonal(matrix, k).fill(x)
+        return diagonal(x, k).copy()
+    matrix = zeros((len(x) + abs(k),) * 2, x.dtype, device=x.device)
+    diagonal(matrix, k).fill(x)
     return matrix
 
 
@@ -118,7 +131,7 @@ def meshgrid(*arrays: Tensor, indexing: Literal["xy", "ij"] = "xy") -> tuple[Ten
     if indexing == "xy":
         axes[:2] = axes[1::-1]
     vectors = [
-        xp.expand_dims(xp.reshape(tensor(x, *arrays), -1), [a for a in axes if a != axis])
+        expand_dims(reshape(tensor(x, *arrays), -1), [a for a in axes if a != axis])
         for x, axis in zip(arrays, axes, strict=True)
     ]
-    return tuple(grid.copy() for grid in xp.broadcast_arrays(*vectors))
+    return tuple(grid.copy() for grid in broadcast_arrays(*vectors))

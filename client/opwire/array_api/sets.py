@@ -3,12 +3,21 @@
 from functools import reduce
 from typing import NamedTuple
 
-import opwire.array_api as xp
+from opwire.array_api import reductions
 from opwire.array_api.arguments import integer
 from opwire.array_api.catalog import api
-from opwire.array_api.elementwise import comparison_operands, mixes_signs
+from opwire.array_api.creation import zeros, zeros_like
+from opwire.array_api.data_types import nan
+from opwire.array_api.elementwise import comparison_operands, isnan, logical_or, mixes_signs, where
+from opwire.array_api.gathering import scatter, take
+from opwire.array_api.indexing import nonzero
+from opwire.array_api.joining import concat, stack
+from opwire.array_api.padding import pad
 from opwire.array_api.promotion import cast, floating, promoted, tensor
+from opwire.array_api.scans import cumulative_sum, diff
+from opwire.array_api.sorting import argsort, searchsorted, sort
 from opwire.array_api.tensor import Tensor, TensorLike
+from opwire.array_api.views import reshape
 from opwire.prims import dtypes
 from opwire.prims.core import require_dtype, require_rank, require_shape
 
@@ -40,38 +49,38 @@ class UniqueInverse(NamedTuple):
 def _order(x: Tensor) -> Tensor:
     """The flat positions that sort `x`, by real and then by imaginary part if it is complex."""
     if x.dtype not in dtypes.COMPLEX:
-        return xp.argsort(x, None)
-    by_imaginary = xp.argsort(x.imag, None)
-    return by_imaginary[xp.argsort(xp.take(x.real, by_imaginary))]
+        return argsort(x, None)
+    by_imaginary = argsort(x.imag, None)
+    return by_imaginary[argsort(take(x.real, by_imaginary))]
 
 
 def _sorted(x: Tensor) -> Tensor:
-    return xp.take(x, _order(x)) if x.dtype in dtypes.COMPLEX else xp.sort(x, None)
+    return take(x, _order(x)) if x.dtype in dtypes.COMPLEX else sort(x, None)
 
 
 def _starts_run(ordered: Tensor, *, equal_nan: bool = False) -> Tensor:
     """Whether each element differs from the one before it."""
     differs = ordered[1:] != ordered[:-1]
     if equal_nan and ordered.dtype in dtypes.INEXACT:
-        is_number = ~xp.isnan(ordered)
+        is_number = ~isnan(ordered)
         differs = differs & (is_number[1:] | is_number[:-1])
-    return xp.pad(differs, (min(ordered.size, 1), 0), constant_values=True)
+    return pad(differs, (min(ordered.size, 1), 0), constant_values=True)
 
 
 def _run_numbers(order: Tensor, starts_run: Tensor) -> Tensor:
     """For each element in its first place, the number of the run that it is sorted into."""
-    return xp.scatter(order, order, xp.cumulative_sum(starts_run) - 1)
+    return scatter(order, order, cumulative_sum(starts_run) - 1)
 
 
 def _unique_all(x: Tensor, *, equal_nan: bool) -> UniqueAll:
     if equal_nan and x.dtype in dtypes.COMPLEX:  # which brings every NaN into one run
-        x = xp.where(xp.isnan(x), xp.nan, x)
+        x = where(isnan(x), nan, x)
     order = _order(x)
-    ordered = xp.take(x, order)
+    ordered = take(x, order)
     starts_run = _starts_run(ordered, equal_nan=equal_nan)
-    (starts,) = xp.nonzero(starts_run)
-    inverse = xp.reshape(_run_numbers(order, starts_run), x.shape)
-    return UniqueAll(ordered[starts], order[starts], inverse, xp.diff(starts, append=x.size))
+    (starts,) = nonzero(starts_run)
+    inverse = reshape(_run_numbers(order, starts_run), x.shape)
+    return UniqueAll(ordered[starts], order[starts], inverse, diff(starts, append=x.size))
 
 
 @api()
@@ -84,8 +93,8 @@ def unique_all(x: Tensor, /) -> UniqueAll:
 def unique_counts(x: Tensor, /) -> UniqueCounts:
     """The distinct values, and how often each occurs."""
     ordered = _sorted(tensor(x))
-    (starts,) = xp.nonzero(_starts_run(ordered))
-    return UniqueCounts(ordered[starts], xp.diff(starts, append=ordered.size))
+    (starts,) = nonzero(_starts_run(ordered))
+    return UniqueCounts(ordered[starts], diff(starts, append=ordered.size))
 
 
 @api()
@@ -123,17 +132,17 @@ def unique(
 def _is_among(x1: TensorLike, x2: TensorLike) -> Tensor:
     elements, members = promoted(x1, x2)
     if not members.size:
-        return xp.zeros_like(elements, dtypes.bool_)
+        return zeros_like(elements, dtypes.bool_)
     if members.size <= _FEW_MEMBERS:
-        return reduce(xp.logical_or, (elements == member for member in members.reshape(-1)))
+        return reduce(logical_or, (elements == member for member in members.reshape(-1)))
     if elements.dtype in dtypes.COMPLEX:  # equal numbers share a run, and runs have an order
-        both = xp.concat([elements, members], None)
+        both = concat([elements, members], None)
         order = _order(both)
         runs = _run_numbers(order, _starts_run(both[order]))
         elements, members = runs[: elements.size].reshape(elements.shape), runs[elements.size :]
-    members = xp.sort(members, None)
+    members = sort(members, None)
     # Searching all but the last member keeps every place in range.
-    return xp.take(members, xp.searchsorted(members[:-1], elements)) == elements
+    return take(members, searchsorted(members[:-1], elements)) == elements
 
 
 @api()
@@ -156,13 +165,13 @@ def bincount(x: Tensor, /, weights: TensorLike | None = None, minlength: int = 0
     require_dtype("x", x.layout.spec, dtypes.INTEGRAL)
     require_rank("x", x.layout.spec, 1, 1)
     if x.size:
-        lowest, highest = xp.stack([xp.min(x), xp.max(x)]).tolist()
+        lowest, highest = stack([reductions.min(x), reductions.max(x)]).tolist()
         if lowest < 0:
             raise ValueError(f"x holds {lowest}; expected integers that are 0 or more")
         length = max(length, highest + 1)
     if weights is None:
-        return xp.scatter(xp.zeros(length, dtypes.int64, device=x.device), x, 1, mode="add")
+        return scatter(zeros(length, dtypes.int64, device=x.device), x, 1, mode="add")
     amounts = floating(tensor(weights, x))
     require_shape("weights", amounts.layout.spec, x.shape)
     wide = dtypes.promote_types(amounts.dtype, dtypes.float64)
-    return xp.scatter(xp.zeros(length, wide, device=x.device), x, amounts, mode="add")
+    return scatter(zeros(length, wide, device=x.device), x, amounts, mode="add")

@@ -2,11 +2,15 @@
 
 import math
 
-import opwire.array_api as xp
+from opwire.array_api import reductions
 from opwire.array_api.arguments import wrap_axes
 from opwire.array_api.catalog import api
+from opwire.array_api.elementwise import exp, isfinite, isnan, log, sqrt, square, where
 from opwire.array_api.promotion import cast, floating, tensor
+from opwire.array_api.reductions import mean
+from opwire.array_api.sorting import sort
 from opwire.array_api.tensor import Axes, Tensor
+from opwire.array_api.views import expand_dims, moveaxis, reshape
 from opwire.prims import dtypes
 from opwire.prims.dtypes import accumulator, real_part
 
@@ -16,24 +20,26 @@ __all__ = ["count_nonzero", "logsumexp", "median", "std", "var"]
 def root(total: Tensor, order: float = 2) -> Tensor:
     """The root of a sum of powers. Where that is 0, the slope is 0 as for `abs`, and not NaN."""
     guarded = total.buffer.traced is not None and order > 0
-    base = xp.where(total == 0, 1, total) if guarded else total
-    result = xp.sqrt(base) if order == 2 else base ** (1 / order)
-    return xp.where(total == 0, 0, result) if guarded else result
+    base = where(total == 0, 1, total) if guarded else total
+    result = sqrt(base) if order == 2 else base ** (1 / order)
+    return where(total == 0, 0, result) if guarded else result
 
 
 def _wide_variance(x: Tensor, axis: Axes, correction: float, ddof: float, keepdims: bool) -> Tensor:
     if correction and ddof:
         raise ValueError("got both correction and ddof; expected one, as they mean the same")
     wide = cast(x, accumulator(x.dtype))
-    centered = wide - xp.mean(wide, axis, keepdims=True)
+    centered = wide - mean(wide, axis, keepdims=True)
     if x.dtype in dtypes.COMPLEX:
-        squares = xp.square(centered.real) + xp.square(centered.imag)
+        squares = square(centered.real) + square(centered.imag)
     else:
-        squares = xp.square(centered)
+        squares = square(centered)
     if not (lost := float(correction or ddof)):
-        return xp.mean(squares, axis, keepdims=keepdims)
+        return mean(squares, axis, keepdims=keepdims)
     count = math.prod(x.shape[a] for a in wrap_axes(axis, x.shape))
-    return xp.sum(squares, axis, keepdims=keepdims) / (count - lost if count > lost else math.nan)
+    return reductions.sum(squares, axis, keepdims=keepdims) / (
+        count - lost if count > lost else math.nan
+    )
 
 
 @api()
@@ -69,7 +75,7 @@ def std(
 @api()
 def count_nonzero(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """How many elements are not zero."""
-    return xp.sum(cast(tensor(x), dtypes.bool_), axis, keepdims=keepdims)
+    return reductions.sum(cast(tensor(x), dtypes.bool_), axis, keepdims=keepdims)
 
 
 @api()
@@ -77,12 +83,12 @@ def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Ten
     """log(sum(exp(x))), without overflow on the way."""
     x = floating(x)
     if not x.size:
-        return xp.log(xp.sum(x, axis, keepdims=keepdims))
+        return log(reductions.sum(x, axis, keepdims=keepdims))
     wide = cast(x, accumulator(x.dtype))
-    peak = xp.max(wide, axis, keepdims=True)
-    shift = xp.where(xp.isfinite(peak), peak, 0)
-    logarithm = xp.log(xp.sum(xp.exp(wide - shift), axis, keepdims=keepdims))
-    return cast(logarithm + xp.reshape(shift, logarithm.shape), x.dtype)
+    peak = reductions.max(wide, axis, keepdims=True)
+    shift = where(isfinite(peak), peak, 0)
+    logarithm = log(reductions.sum(exp(wide - shift), axis, keepdims=keepdims))
+    return cast(logarithm + reshape(shift, logarithm.shape), x.dtype)
 
 
 @api()
@@ -90,13 +96,13 @@ def median(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor
     """The middle value, or the mean of the middle two. NaN if there is one, or no value."""
     x = tensor(x)
     if not x.size:
-        return xp.mean(x, axis, keepdims=keepdims)
+        return mean(x, axis, keepdims=keepdims)
     if x.dtype not in dtypes.INEXACT:  # narrower integers have no fast sort
         x = cast(x, dtypes.promote_types(x.dtype, dtypes.int32))
     axes = wrap_axes(axis, x.shape)
-    moved = xp.moveaxis(x, axes, range(-len(axes), 0))
-    rows = xp.sort(xp.reshape(moved, (*moved.shape[: x.ndim - len(axes)], -1)))
+    moved = moveaxis(x, axes, range(-len(axes), 0))
+    rows = sort(reshape(moved, (*moved.shape[: x.ndim - len(axes)], -1)))
     length, last = rows.shape[-1], rows[..., -1]
-    middle = xp.mean(rows[..., (length - 1) // 2 : length // 2 + 1], -1)
-    result = xp.where(xp.isnan(last), last, middle) if x.dtype in dtypes.INEXACT else middle
-    return xp.expand_dims(result, axes) if keepdims else result
+    middle = mean(rows[..., (length - 1) // 2 : length // 2 + 1], -1)
+    result = where(isnan(last), last, middle) if x.dtype in dtypes.INEXACT else middle
+    return expand_dims(result, axes) if keepdims else result

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opwire import prims
-from opwire.array_api.arguments import integers, wrap_axes, wrap_axis
+from opwire.array_api.arguments import integer, integers, wrap_axes, wrap_axis
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import tensor
@@ -15,7 +15,7 @@ from opwire.prims.core import require_rank
 from opwire.prims.layout import Shape, check_shape, dense, strided
 
 __all__ = [
-    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "expand_dims", "flip",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "diagonal", "expand_dims", "flip",
     "matrix_transpose", "moveaxis", "permute_dims", "reshape", "squeeze", "swapaxes", "unstack",
 ]  # fmt: skip
 
@@ -146,6 +146,16 @@ def flip(x: Tensor, /, axis: Axes = None) -> Tensor:
     axes = wrap_axes(axis, x.shape)
     strides = [-stride if a in axes else stride for a, stride in enumerate(x.strides)]
     return restrided(x, x.shape, strides, sum((x.shape[a] - 1) * x.strides[a] for a in axes))
+
+
+@api()
+def diagonal(x: Tensor, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """A view whose last axis runs along the diagonal that lies `offset` above the main one."""
+    x, offset = tensor(x), integer("offset", offset)
+    require_rank("x", x.layout.spec, 2)
+    x = moveaxis(x, wrap_axes((axis1, axis2), x.shape, name="(axis1, axis2)"), (-2, -1))
+    x = x[..., max(-offset, 0) :, max(offset, 0) :]
+    return restrided(x, (*x.shape[:-2], min(x.shape[-2:])), (*x.strides[:-2], sum(x.strides[-2:])))
 
 
 @api()
