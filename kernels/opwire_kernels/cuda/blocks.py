@@ -9,8 +9,7 @@ from cupy.cuda import runtime
 
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array
-from opwire_kernels.cuda.lanes import CudaLane
-from opwire_kernels.cuda.shortage import raising_memory_error
+from opwire_kernels.cuda.lanes import CudaLane, raising_memory_error
 
 # The serial of each lane's latest use.
 _Uses = dict[CudaLane, int]

@@ -15,9 +15,8 @@ import cupy
 
 from opwire_kernels.arrays import Array
 from opwire_kernels.cuda.blocks import addresses, array_over
-from opwire_kernels.cuda.lanes import CudaLane, current_lane
+from opwire_kernels.cuda.lanes import CudaLane, current_lane, raising_memory_error
 from opwire_kernels.cuda.recipes import Launches
-from opwire_kernels.cuda.shortage import raising_memory_error
 from opwire_kernels.schedule import ARENA, Move, MoveError, Place, Schedule
 
 # Graphs are kept for this many pairs of a lane and an arena.

@@ -1,4 +1,4 @@
-"""CUDA streams and events, and the record in which a kernel reports a bad index."""
+"""CUDA streams and events, and the errors that come back from the card."""
 
 import threading
 from collections import deque
@@ -12,7 +12,6 @@ import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
-from opwire_kernels.cuda.shortage import raising_memory_error
 from opwire_kernels.errors import id_error, image_error, index_error, probability_error
 from opwire_kernels.lanes import Postponed
 
@@ -25,6 +24,28 @@ _ERRORS: dict[int, Callable[[int, int], Exception]] = {
     5: lambda value, extent: index_error(value % 2**64, extent),
 }
 _MOST_HELD = 16
+
+
+# The attribute that holds the status, and its value. By name, since CuPy loads them at first use.
+_OUT_OF_MEMORY = {
+    "CUDARuntimeError": ("status", 2),
+    "CUDADriverError": ("status", 2),
+    "CUBLASError": ("status", 3),
+    "CUSOLVERError": ("status", 2),
+    "CuFFTError": ("result", 2),
+}
+
+
+@contextmanager
+def raising_memory_error() -> Iterator[None]:
+    """CuPy's libraries each report a lack of memory differently. The engine knows MemoryError."""
+    try:
+        yield
+    except RuntimeError as error:
+        field = _OUT_OF_MEMORY.get(type(error).__name__)
+        if field is None or getattr(error, field[0]) != field[1]:
+            raise
+        raise MemoryError(f"the GPU is out of memory ({error})") from None
 
 
 class _Thread(threading.local):

@@ -14,9 +14,14 @@ from opwire.wire.pieces import PIECE_BYTES
 from opwire_kernels.arrays import Array
 from opwire_kernels.cuda.blocks import addresses, array_over, new_block
 from opwire_kernels.cuda.copying import copy
-from opwire_kernels.cuda.lanes import CudaLane, Lanes, current_lane, lane_if_any
+from opwire_kernels.cuda.lanes import (
+    CudaLane,
+    Lanes,
+    current_lane,
+    lane_if_any,
+    raising_memory_error,
+)
 from opwire_kernels.cuda.recipes import Launches, Recipe
-from opwire_kernels.cuda.shortage import raising_memory_error
 from opwire_kernels.memory import Memory
 
 _STAGED_BYTES = 4 * PIECE_BYTES

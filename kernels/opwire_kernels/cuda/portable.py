@@ -15,8 +15,7 @@ from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array
 from opwire_kernels.cuda.blocks import addresses, temporary
-from opwire_kernels.cuda.lanes import CudaLane, current_lane
-from opwire_kernels.cuda.shortage import raising_memory_error
+from opwire_kernels.cuda.lanes import CudaLane, current_lane, raising_memory_error
 from opwire_kernels.table import Plan
 
 _BUILT_IN = dtypes.ALL - {dtypes.bfloat16}

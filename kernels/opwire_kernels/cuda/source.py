@@ -16,9 +16,8 @@ import numpy as np
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, merge_axes, strided
-from opwire_kernels.cuda.lanes import CudaLane
+from opwire_kernels.cuda.lanes import CudaLane, raising_memory_error
 from opwire_kernels.cuda.recipes import Declined, Recipe, View
-from opwire_kernels.cuda.shortage import raising_memory_error
 
 # A product and a sum round apart, so that a fused chain has the bits of its single calls.
 _OPTIONS = ("--std=c++17", "--fmad=false")

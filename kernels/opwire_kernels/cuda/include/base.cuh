@@ -101,17 +101,17 @@ struct Fault {
     uint64 kind;
     int64 *report;
 
-    __device__ void raise(FaultKind found, int64 value, int64 bound, int64 move) {
+    __device__ void raise(FaultKind found, int64 value, int64 bound, int64 op) {
         if (atomicCAS(&kind, 0, found)) return;
-        report[0] = found, report[1] = value, report[2] = bound, report[3] = move;
+        report[0] = found, report[1] = value, report[2] = bound, report[3] = op;
     }
 };
 
 /* A position that is safe to use: a negative index counts from the end, and a bad one gives 0. */
-template <class T> DEVICE int64 checked(T index, int64 extent, Fault *fault, int64 move) {
+template <class T> DEVICE int64 checked(T index, int64 extent, Fault *fault, int64 op) {
     int64 position = index < (T)0 ? (int64)index + extent : (int64)index;
     if ((uint64)position < (uint64)extent) return position;
-    fault->raise(index < (T)0 ? BAD_INDEX : BAD_UNSIGNED_INDEX, index, extent, move);
+    fault->raise(index < (T)0 ? BAD_INDEX : BAD_UNSIGNED_INDEX, index, extent, op);
     return 0;
 }
 
