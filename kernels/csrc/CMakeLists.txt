@@ -17,7 +17,11 @@ Python_add_library(_detect MODULE WITH_SOABI detect.c)
 install(TARGETS _detect DESTINATION opwire_kernels/cpu)
 
 # One module for each instruction set, so that no code runs before the CPU is known to have it.
+set(ONLY_INSTRUCTION_SET "" CACHE STRING "For a quick test build: leave out the others")
 function(add_instruction_set name)
+  if(ONLY_INSTRUCTION_SET AND NOT name STREQUAL ONLY_INSTRUCTION_SET)
+    return()
+  endif()
   Python_add_library(_${name} MODULE WITH_SOABI module.c formula.c nest.c pool.c ${KERNELS})
   target_compile_definitions(_${name} PRIVATE INSTRUCTION_SET=${name})
   add_library(${name}_float64 OBJECT ${IN_BOTH_PRECISIONS})

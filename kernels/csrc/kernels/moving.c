@@ -9,9 +9,16 @@ typedef struct {
     uint64_t low, high;
 } sixteen_bytes;
 
+/* Clang checks for overlap as it runs. Its own pragma would warn of each loop that stays scalar. */
+#if defined(__clang__)
+#define NO_OVERLAP
+#else
+#define NO_OVERLAP _Pragma("GCC ivdep")
+#endif
+
 /* Known strides let the compiler use vectors. Both sides are read, so that nothing branches. */
 #define SELECT_SPAN(type, c_step, a_step, b_step, out_step)   \
-    _Pragma("GCC ivdep") for (int64_t i = 0; i < count; i++) { \
+    NO_OVERLAP for (int64_t i = 0; i < count; i++) {          \
         const type yes = a[i * a_step], no = b[i * b_step];   \
         out[i * out_step] = c[i * c_step] ? yes : no;         \
     }
