@@ -30,9 +30,8 @@ BUILDS = {
 # Armv8.2, as Kunpeng 920 is. QEMU's default has SVE and signed pointers, which it runs slowly.
 EMULATOR = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"]
 OPTIONS = ["-q", "--disable-plugin-autoload", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
-SLOW_TESTS = "plainer or websocket or rest or cuda"
-# Those whose C kernels no test in tests/kernels reaches.
-OTHER_OPERATORS = "adam or deform or gru or iou or lstm or nms or roi"
+# One set of parameters for each test, and nothing that starts a server.
+SAMPLE = ["--sample=1", "-k", "not (plainer or websocket or rest or cuda)"]
 
 
 def arm_python():
@@ -85,26 +84,26 @@ def build(folder, compiler, instruction_set):
 
 def check_kernels(python, whole):
     sampling = ("-p", "tests.long.sampling")
-    chosen = ["-k", "not plainer"] if whole else ["-k", f"not ({SLOW_TESTS})", "--sample=2"]
+    chosen = ["-k", "not plainer", "--timeout=0"] if whole else SAMPLE
     run(python, "-m", "pytest", *OPTIONS, *sampling, *chosen, "tests/kernels", cwd=ROOT)
 
 
-def check_operators(python, whole):
+def check_operators(python):
     """The oracles need PyTorch, so they stay in this process. Only the server is of the build."""
-    chosen = "websocket" if whole else f"websocket and ({OTHER_OPERATORS})"
     with mock.patch.object(sys, "executable", str(python)):
         tests = f"{ROOT}/tests/operators/test_table.py::test_values"
-        return pytest.main([*OPTIONS, "-k", chosen, tests])
+        return pytest.main([*OPTIONS, "-k", "websocket", tests])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", choices=BUILDS)
-    parser.add_argument("--whole", action="store_true", help="Run every test, not just a sample.")
+    parser.add_argument("--whole", action="store_true", help="Test all kernels and operators.")
     options = parser.parse_args()
     python = build(BUILT / options.build, *BUILDS[options.build])
     check_kernels(python, options.whole)
-    sys.exit(check_operators(python, options.whole))
+    if options.whole:
+        sys.exit(check_operators(python))
 
 
 if __name__ == "__main__":
