@@ -15,6 +15,8 @@ from opwire_kernels.table import Plan
 # A call of BLAS cannot be stopped, so it gets about this cost at most. Its own loops take a few
 # hundred terms at a time, so nothing is lost while it has this many.
 LONGEST_CALL, _LEAST_TERMS = 2**28, 512
+# By a vector, BLAS keeps a few running sums, fewer on Arm, which drift over more terms than this.
+_MOST_VECTOR_TERMS = 2**15
 
 
 def _term_cost(rows: int, columns: int) -> int:
@@ -44,6 +46,8 @@ def _plan(a: Layout, b: Layout, out: Layout) -> Plan | None:
     while _term_cost(*tile) * min(depth, _LEAST_TERMS) > LONGEST_CALL:
         tile[tile[1] > tile[0]] = ceil_div(max(tile), 32) * 16
     calls = ceil_div(_term_cost(*tile) * depth, LONGEST_CALL)
+    if min(rows, columns) == 1:
+        calls = max(calls, ceil_div(depth, _MOST_VECTOR_TERMS))
     run = launch(
         f"blas_{out.dtype}",
         tasks * ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]),
