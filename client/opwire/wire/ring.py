@@ -16,7 +16,7 @@ import numpy as np
 
 from opwire.wire.pieces import PIECE_BYTES
 
-AVAILABLE = sys.platform == "linux" and hasattr(os, "memfd_create")
+AVAILABLE = sys.platform == "linux"
 
 # Few enough to stay in the cores' shared cache.
 _SLOTS = 4

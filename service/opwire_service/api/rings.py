@@ -1,6 +1,7 @@
 """Serves bulk bytes through shared memory to clients of the server's own user and host."""
 
 import asyncio
+import ctypes
 import fcntl
 import os
 import secrets
@@ -21,6 +22,11 @@ MAX_RINGS = 16
 _GREETING_BYTES = 64 * 1024
 _PAUSE_SECONDS = 0.1
 
+# A Python built for an old C library, as conda's are, lacks `os.memfd_create` and these names.
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
+
 
 class Rings:
     """Each ring belongs to one context, and has a thread, so that its copies hold up no one."""
@@ -35,7 +41,7 @@ class Rings:
         """What clients find the rings by, or "" if there are none. The first call starts them."""
         if self._name is None:
             self._name = ""
-            if ring.AVAILABLE:
+            if ring.AVAILABLE and hasattr(_LIBC, "memfd_create"):
                 with suppress(OSError):
                     self._name = self._listen(port)
         return self._name
@@ -95,12 +101,13 @@ def _serve(peer: socket.socket, tenancy: Tenancy, context: str, cleanup: ExitSta
 
 def _share(peer: socket.socket) -> Ring:
     """Memory with no name, which ends with its last user, is all there, and cannot shrink."""
-    descriptor = os.memfd_create("opwire-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = _LIBC.memfd_create(b"opwire-ring", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "cannot create shared memory")
     try:
         os.fchmod(descriptor, 0o600)
         os.posix_fallocate(descriptor, 0, ring.RING_BYTES)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
         shared = Ring(peer, descriptor)
         socket.send_fds(peer, [b"\0"], [descriptor])
     finally:
