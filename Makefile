@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # An editable install keeps its compiled kernels, so it is redone when any of these changes.
 BUILT_FROM := pyproject.toml $(shell find kernels/csrc -type f)
 
-.PHONY: demo test installed ranges dist lint bench sanitize dev bytecode
+.PHONY: demo test installed ranges clang arm dist lint bench sanitize dev bytecode
 
 demo: $(VENV)/installed
 	$(BIN)/opwire demo
@@ -19,6 +19,10 @@ installed: dist
 # And with the oldest.
 ranges: installed
 	$(BIN)/python -m tests.long.installed build/dist --resolution lowest-direct
+
+# The C kernels as clang builds them, and on an emulated Arm CPU. WHOLE=1 runs more than a sample.
+clang arm: dev
+	$(BIN)/python -m tests.long.builds $@ $(if $(WHOLE),--whole)
 
 # Each wheel is built from its source archive, so this tests both.
 dist: dev
