@@ -42,6 +42,16 @@ def test_small_tensors_fill_memory_and_lose_nothing():
         assert (first + 2).tolist() == [3]
 
 
+def test_memory_that_small_tensors_have_left_is_not_taken_twice():
+    with local_server("--memory-limit=128MiB") as server, opwire.connect(server.url, server.token):
+        before = resident(server, "VmRSS")
+        small = [opwire.ones(MIB // 8, "uint8") for _ in range(900)]
+        opwire.synchronize()
+        del small[:-1]  # the last keeps the heap from shrinking
+        assert opwire.full(120 * MIB, 3, dtype="uint8").min().item() == 3
+        assert resident(server) - before < 176 * MIB
+
+
 def sum_or_none(array, context):
     with suppress(opwire.OutOfMemoryError):
         return opwire.asarray(array, device=context).sum().item()

@@ -9,6 +9,7 @@ from opwire.wire.errors import OutOfMemoryError
 from opwire.wire.units import format_bytes
 from opwire_kernels.arrays import Array
 from opwire_kernels.memory import ALIGNMENT, Memory
+from opwire_service.engine.heap import trim_heap
 
 _COARSEST_STEP = 2**20
 _LEAST_CACHE = 256 * 2**20
@@ -16,6 +17,8 @@ _LEAST_CACHE = 256 * 2**20
 _SMALL_BLOCK, _MOST_SMALL_BLOCKS = 1024, 1024
 # This much overhead lies outside the limit, so that tensors alone can fill it.
 _FREE_OVERHEAD = 8 * 2**20
+# As may this much of dropped blocks, whose pages the heap keeps for blocks that fit there.
+_MOST_DROPPED = 16 * 2**20
 
 
 def block_size(nbytes: int) -> int:
@@ -60,6 +63,8 @@ class Allocator:
         self.peak = 0
         self.cached = 0
         self.allocations = 0
+        # Bytes in blocks that have gone back to the heap since it was last trimmed.
+        self._dropped = 0
         self.lock = threading.RLock()
         self._owners = 0
         # By owner and size.
@@ -118,6 +123,7 @@ class Allocator:
     def _forget_derived(self, size: int) -> None:
         with self.lock:
             self.derived -= size
+            self._dropped += size
 
     def release(self, block: Array, owner: int) -> None:
         size = len(block)
@@ -127,6 +133,8 @@ class Allocator:
         if fits and (size > _SMALL_BLOCK or len(blocks) < _MOST_SMALL_BLOCKS):
             self.cached += size
             blocks.append(block)
+        else:
+            self._dropped += size
 
     def reserve(self, size: int) -> None:
         """Count `size` bytes, which the caller takes elsewhere, against the limit."""
@@ -159,6 +167,9 @@ class Allocator:
             self._derived_in.pop().blocks.clear()
         spare = max(room - self.derived - self.kept, 0)
         self.trim(min(spare, max(self.peak, _LEAST_CACHE)))
+        if self.cached + self._dropped > spare + _MOST_DROPPED:
+            self._dropped = 0
+            trim_heap()
 
     def unreserve(self, size: int) -> None:
         self.allocated -= size
@@ -170,5 +181,6 @@ class Allocator:
             if blocks := self._free[key]:
                 blocks.pop()
                 self.cached -= key[1]
+                self._dropped += key[1]
             else:
                 del self._free[key]
