@@ -18,6 +18,7 @@ from opwire.mindspore.functions.registry import OPERATORS
 from opwire.prims import dtypes
 from opwire.prims.layout import Shape
 from opwire.runtime.buffers import Buffer
+from opwire.transforms.trees import map_leaves, register_tree_node
 from opwire.wire.pieces import Array
 
 # Python numbers are narrower in MindSpore than in NumPy.
@@ -26,35 +27,31 @@ _NARROWED = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64
 
 def unwrapped(value: Any, seen: set[Buffer] | None = None) -> Any:
     """`value` with opwire's tensors and dtypes for MindSpore's. `seen` collects their buffers."""
-    if isinstance(value, Tensor):
-        value = value.to_opwire()
-    if isinstance(value, xp.Tensor):
-        if seen is not None:
-            seen.add(value.buffer)
-    elif isinstance(value, Type):
-        return element_of(value)
-    elif isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(unwrapped(x, seen) for x in value)
-    elif isinstance(value, dict):
-        return {key: unwrapped(x, seen) for key, x in value.items()}
-    return value
+
+    def leaf(x: Any) -> Any:
+        x = x.to_opwire() if isinstance(x, Tensor) else x
+        if seen is not None and isinstance(x, xp.Tensor):
+            seen.add(x.buffer)
+        return element_of(x) if isinstance(x, Type) else x
+
+    return map_leaves(leaf, value, Tensor)
 
 
 def wrapped(value: Any, seen: set[Buffer] | None = None) -> Any:
     """The inverse of `unwrapped`. Given `seen`, no result shares memory with another tensor."""
-    if isinstance(value, xp.Tensor):
+
+    def leaf(x: Any) -> Any:
+        if not isinstance(x, xp.Tensor):
+            return BY_ELEMENT[x] if isinstance(x, np.dtype) else x
         if seen is not None:
-            buffer, layout = value.buffer, value.layout
+            buffer, layout = x.buffer, x.layout
             whole = layout.contiguous and layout.size == buffer.layout.size
             if buffer in seen or not whole or type(buffer.handle) is bytes:
-                value = value.copy()
+                x = x.copy()
             seen.add(buffer)
-        return Tensor.from_opwire(value)
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(wrapped(x, seen) for x in value)
-    if isinstance(value, dict):
-        return {key: wrapped(x, seen) for key, x in value.items()}
-    return BY_ELEMENT[value] if isinstance(value, np.dtype) else value
+        return Tensor.from_opwire(x)
+
+    return map_leaves(leaf, value, Tensor)
 
 
 def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,7 +60,8 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         seen: set[Buffer] = set()
-        return wrapped(function(*unwrapped(args, seen), **unwrapped(kwargs, seen)), seen)
+        keywords = kwargs and unwrapped(kwargs, seen)
+        return wrapped(function(*unwrapped(args, seen), **keywords), seen)
 
     return call
 
@@ -271,6 +269,9 @@ class Tensor:
         return _method(name).__get__(self)
 
 
+# A `Parameter` is left a leaf: `grad` knows it by identity, so `compile` takes it by reference.
+register_tree_node(Tensor, lambda x: ([x._value], None), lambda _, xs: Tensor.from_opwire(*xs))
+
 _COMPARABLE = (Tensor, xp.Tensor, int, float, complex, np.generic, np.ndarray)
 # These take something else first, or mean something else as MindSpore's methods.
 _NOT_METHODS = frozenset({"full", "select", "where", "eye", "ones", "zeros", "range"})
@@ -380,6 +381,11 @@ class ParameterTuple(tuple[Parameter, ...]):
                     f"mindspore.ParameterTuple: got a {type(item).__name__}; expected Parameters"
                 )
         return super().__new__(cls, items)
+
+    @classmethod
+    def _make(cls, items: list[Any]) -> tuple[Any, ...]:
+        """How a tree is rebuilt. Once its leaves are something else, this is a plain tuple."""
+        return (cls if all(isinstance(x, Parameter) for x in items) else tuple)(items)
 
     def clone(self, prefix: str, init: str = "same") -> "ParameterTuple":
         """Clones, each named `prefix.name`."""

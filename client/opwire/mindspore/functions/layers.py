@@ -145,7 +145,7 @@ def conv2d(
     if pad_mode.lower() != "pad" and any(integers("padding", padding)):
         raise ValueError(f"padding is {padding} with pad_mode {pad_mode!r}; expected 0, or 'pad'")
     steps, gaps = _spatial("stride", stride), _spatial("dilation", dilation)
-    pairs = "same" if pad_mode.lower() == "same" else _borders(padding)
+    pairs: Any = "same" if pad_mode.lower() == "same" else _borders(padding)
     return nn.conv2d(x, weight, bias, steps, pairs, gaps, groups)
 
 

@@ -11,7 +11,7 @@ from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.traced_numbers import TracedFloat, TracedInt
 from opwire.runtime.current import current_context
-from opwire.transforms.trees import map_leaves
+from opwire.transforms.trees import NODES, flatten, map_leaves
 
 _ARRAYS = (Tensor, np.ndarray)
 _NUMBERS = (int, float, TracedInt, TracedFloat)
@@ -68,6 +68,11 @@ class Arguments:
             elif type(x) in _NUMBERS:
                 self.numbers.append(x.real)  # a plain number, even of one that left a trace
                 parts.append(x.__class__)
+            elif type(x) in NODES:
+                children, static = NODES[type(x)][0](x)
+                self.statics += (type(x), *flatten(static)[0])
+                parts += (type(x), _static(static))
+                self._describe(tuple(children))
             elif isinstance(x, tuple | list | dict):
                 self._describe(x)
             elif isinstance(x, np.ndarray):
