@@ -13,14 +13,13 @@ from opwire.torch.aten.table import call_lowering
 from opwire.torch.device import NAME
 from opwire.torch.tensors import PLAIN_TYPES, write_lock
 
-_module: Any = importlib.import_module("torch.optim.adam")
-_usual_step = _module._multi_tensor_adam
+_usual_step = importlib.import_module("torch.optim.adam")._multi_tensor_adam
 
 _NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
 _UNUSUAL = ("amsgrad", "has_complex", "capturable", "differentiable", "grad_scale", "found_inf")
 
 
-def _step(*lists: list[torch.Tensor], **options: Any) -> None:
+def step(*lists: list[torch.Tensor], **options: Any) -> None:
     parameters, _, means, squares, _, steps = lists
     if (
         torch.compiler.is_compiling()
@@ -28,7 +27,7 @@ def _step(*lists: list[torch.Tensor], **options: Any) -> None:
         or any(options[name] is not None and options[name] is not False for name in _UNUSUAL)
         or not all(isinstance(options[name], int | float) for name in _NUMBERS)
         or not all(type(x) in PLAIN_TYPES and x.device.type == NAME for x in parameters)
-        or not all(step.is_cpu for step in steps)
+        or not all(count.is_cpu for count in steps)
     ):
         _usual_step(*lists, **options)
         return
@@ -39,7 +38,3 @@ def _step(*lists: list[torch.Tensor], **options: Any) -> None:
     with write_lock(parameters[0]):
         call_lowering(adam, (*lists[:-1], counts), chosen)
     torch.autograd.graph.increment_version([*parameters, *means, *squares])
-
-
-def register() -> None:
-    _module._multi_tensor_adam = _step

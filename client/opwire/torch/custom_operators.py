@@ -33,16 +33,17 @@ _WITHOUT_DERIVATIVES = (
 )
 
 
+OPERATORS = {
+    dotted.rpartition(".")[2]: function
+    for dotted, function in FUNCTIONS.items()
+    if dotted.rpartition(".")[0] == _NAMESPACE
+}
+
+
 def register() -> None:
-    """Also offer each function as a method of tensors and under `torch.ops.npu`."""
     ADAPTERS[_NAMESPACE] = _adapted
-    for dotted, function in FUNCTIONS.items():
-        namespace, _, name = dotted.rpartition(".")
-        if namespace == _NAMESPACE:
-            vars(function)["default"] = function
-            setattr(getattr(torch.ops, NAME), name, function)
-            if name in vars(Tensor):
-                setattr(torch.Tensor, name, vars(Tensor)[name])
+    for function in OPERATORS.values():
+        vars(function)["default"] = function  # as under `torch.ops`
 
 
 def _adapted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

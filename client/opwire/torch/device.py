@@ -28,7 +28,7 @@ class _Guard(torch._C._acc.DeviceGuard):
     """PyTorch calls this as it leaves a backward step, even while a hook's exception is pending.
 
     Python makes that a `SystemError`, which would abort the process from inside a destructor. So
-    the exception is set aside here, and `_backward` raises it.
+    the exception is set aside here, and `backward` raises it.
     """
 
     _TYPE = torch._C._autograd.DeviceType.PrivateUse1
@@ -42,7 +42,7 @@ class _Guard(torch._C._acc.DeviceGuard):
         return self._TYPE
 
 
-def _backward(*args: Any, **kwargs: Any) -> Any:
+def backward(*args: Any, **kwargs: Any) -> Any:
     try:
         # It then runs in the caller's thread, and so in its context and on its stream.
         with torch.autograd.set_multithreading_enabled(False):
@@ -58,12 +58,6 @@ def register(module: ModuleType) -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(
         NAME, module, device_guard=_Guard()
     )
-    # So that `.npu()` takes a lazy module, whose parameters have no shapes yet.
-    parameters: Any = torch.nn.parameter
-    parameters.UninitializedTensorMixin._allowed_methods.append(getattr(torch.Tensor, NAME))
-    vars(torch.autograd)["_engine_run_backward"] = _backward
-    # The transformer layers' shortcut for inference needs nested tensors, which the device lacks.
-    torch.backends.mha.set_fastpath_enabled(False)
 
 
 def require_index(device: torch.device | None) -> None:

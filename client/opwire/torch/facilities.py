@@ -5,7 +5,6 @@ from functools import update_wrapper
 from typing import Any
 
 import torch
-from torch.utils._device import _device_constructors
 
 from opwire.torch import npu
 from opwire.torch.device import NAME
@@ -13,28 +12,7 @@ from opwire.torch.npu.devices import DEVICE, require_device
 
 _PlainGenerator: Any = torch.Generator
 _record_stream = torch.Tensor.record_stream
-_ChunkOptions: Any = torch.nn.LinearCrossEntropyOptions
-_adjust = _ChunkOptions._adjust
-
-_FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
-# `torch.accelerator`'s names for those of `torch.npu`, where its own functions raise or mislead.
-_ACCELERATOR = {
-    "current_stream": "current_stream",
-    "device_index": "device",
-    "empty_cache": "empty_cache",
-    "empty_host_cache": "empty_cache",
-    "get_memory_info": "mem_get_info",
-    "max_memory_allocated": "max_memory_allocated",
-    "max_memory_reserved": "max_memory_reserved",
-    "memory_allocated": "memory_allocated",
-    "memory_reserved": "memory_reserved",
-    "memory_stats": "memory_stats",
-    "reset_accumulated_memory_stats": "reset_accumulated_memory_stats",
-    "reset_peak_memory_stats": "reset_peak_memory_stats",
-    "set_device_index": "set_device",
-    "set_stream": "set_stream",
-    "synchronize": "synchronize",
-}
+_adjust: Any = torch.nn.LinearCrossEntropyOptions._adjust
 
 
 class _AnyGenerator(type(_PlainGenerator)):  # type: ignore[misc]
@@ -64,9 +42,9 @@ class _DeviceGenerator(_PlainGenerator):  # type: ignore[misc]
         return Generator(DEVICE).set_state(self.get_state())
 
 
-def _pin_memory(x: torch.Tensor, device: Any = None) -> torch.Tensor:
+def pin_memory(x: torch.Tensor, device: Any = None) -> torch.Tensor:
     """A copy that says it is pinned. Transfers to the engine are as fast from any memory."""
-    return x if _is_pinned(x) else _pinned(x.clone())
+    return x if is_pinned(x) else _pinned(x.clone())
 
 
 def _pinned(x: torch.Tensor) -> torch.Tensor:
@@ -76,11 +54,11 @@ def _pinned(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _is_pinned(x: torch.Tensor, device: Any = None) -> bool:
+def is_pinned(x: torch.Tensor, device: Any = None) -> bool:
     return torch._C._has_storage(x) and hasattr(x.untyped_storage(), "opwire_pinned")
 
 
-def _pinning(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def pinning(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """PyTorch would ask the device for an allocator of pinned memory, which only C++ can give."""
 
     def make(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -88,7 +66,9 @@ def _pinning(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor
             return factory(*args, **kwargs)
         return _pinned(factory(*args, **kwargs | {"pin_memory": False}))
 
-    return standing_in(factory, make)
+    stand_in = standing_in(factory, make)
+    stand_in.__qualname__ = factory.__name__  # by which pickle finds it
+    return stand_in
 
 
 def standing_in(function: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,23 +79,23 @@ def standing_in(function: Any, wrapper: Callable[..., Any]) -> Callable[..., Any
     return update_wrapper(wrapper, function)
 
 
-def _record_any_stream(x: torch.Tensor, stream: Any) -> None:
+def record_any_stream(x: torch.Tensor, stream: Any) -> None:
     # The engine orders a tensor's uses across streams by itself.
     if not isinstance(stream, npu.Stream):
         _record_stream(x, stream)
 
 
-def _scatter(x: torch.Tensor, devices: list[int], *_: Any) -> list[torch.Tensor]:
+def scatter(x: torch.Tensor, devices: list[int], *_: Any) -> list[torch.Tensor]:
     for device in devices:
         require_device(device)
     return [x.to(DEVICE)]
 
 
-def _gather(parts: list[torch.Tensor], dim: int, destination: int) -> torch.Tensor:
+def gather(parts: list[torch.Tensor], dim: int, destination: int) -> torch.Tensor:
     return torch.cat(parts, dim).to("cpu" if destination == -1 else DEVICE)
 
 
-def _adjust_as_on_the_cpu(
+def adjust_as_on_the_cpu(
     options: Any,
     num_batches: int,
     in_features: int,
@@ -126,26 +106,3 @@ def _adjust_as_on_the_cpu(
     """On a device that it does not know, `linear_cross_entropy` would add its chunks in 16 bits."""
     like = torch.device("cpu") if device is not None and device.type == NAME else device
     return _adjust(options, num_batches, in_features, num_classes, dtype, like)
-
-
-def register() -> None:
-    _ChunkOptions._adjust = _adjust_as_on_the_cpu
-    if not torch.cuda.is_available():  # then `DataParallel` chooses this device, and calls these
-        vars(torch._C).update(_scatter=_scatter, _gather=_gather)
-    vars(torch)["Generator"] = Generator
-    # `with torch.device` knows factories by identity. It meets the originals, and Dynamo these.
-    constructors = _device_constructors()
-    for name in _FACTORIES:
-        vars(torch)[name] = factory = _pinning(getattr(torch, name))
-        factory.__qualname__ = name  # by which pickle finds it
-        constructors.add(factory)
-    methods = {
-        "pin_memory": _pin_memory,
-        "is_pinned": _is_pinned,
-        "record_stream": _record_any_stream,
-    }
-    for name, method in methods.items():
-        setattr(torch.Tensor, name, method)
-    for module in (torch.accelerator, torch.accelerator.memory):
-        for name in _ACCELERATOR.keys() & vars(module):
-            setattr(module, name, getattr(npu, _ACCELERATOR[name]))

@@ -45,7 +45,5 @@ def _by_device(plain: Any, on_device: Any) -> type:
     return stand_in
 
 
-def register() -> None:
-    vars(torch).update(
-        Stream=_by_device(_PlainStream, _DeviceStream), Event=_by_device(_PlainEvent, _DeviceEvent)
-    )
+Stream = _by_device(_PlainStream, _DeviceStream)
+Event = _by_device(_PlainEvent, _DeviceEvent)

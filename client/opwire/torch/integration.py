@@ -5,8 +5,7 @@ import torch
 from opwire import torch_npu
 from opwire.launch.aliases import alias
 from opwire.runtime.sites import pass_over
-from opwire.torch import adam, custom_operators, facilities, generic_streams, npu, optim, storages
-from opwire.torch.compiling import backend
+from opwire.torch import custom_operators, npu, optim, patches
 
 # Programs compare this with PyTorch's, whose releases the vendor's follow.
 _VERSION = torch.__version__.partition("+")[0]
@@ -14,12 +13,8 @@ _VERSION = torch.__version__.partition("+")[0]
 
 def register() -> None:
     pass_over(torch.__path__[0])
-    storages.register()
-    facilities.register()
-    generic_streams.register()
-    adam.register()
-    backend.register()
     custom_operators.register()
+    patches.apply()
     vars(torch_npu).update(npu=npu, optim=optim, __version__=_VERSION)
     alias("torch.npu", npu.__name__)
     alias("opwire.torch_npu.npu", npu.__name__)

@@ -10,12 +10,8 @@ _module: Any = torch._tensor_str
 _values_as_text = _module._tensor_str
 
 
-def _read_first(x: torch.Tensor, indent: int) -> Any:
+def read_first(x: torch.Tensor, indent: int) -> Any:
     # Of a larger tensor only the corners are shown, and only they are read.
     if x.device.type == NAME and x.numel() <= _module.PRINT_OPTS.threshold:
         x = x.cpu()
     return _values_as_text(x, indent)
-
-
-def register() -> None:
-    _module._tensor_str = _read_first

@@ -88,7 +88,7 @@ def _by_device(usual: Callable[..., Any], on_device: Callable[..., Any]) -> Call
     return method
 
 
-def register() -> None:
-    _Storage.__new__ = staticmethod(_new)
-    for name, on_device in _ON_DEVICE.items():
-        setattr(_Storage, name, _by_device(getattr(_Storage, name), on_device))
+METHODS = {
+    "__new__": staticmethod(_new),
+    **{name: _by_device(getattr(_Storage, name), method) for name, method in _ON_DEVICE.items()},
+}

@@ -3,19 +3,16 @@
 import logging
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
 from typing import Any
 
 import torch
 
-from opwire.array_api.conversion import asarray
 from opwire.torch.aten.gradients import is_observed
 from opwire.torch.compiling.operands import Operands, is_on_device, is_weight
 from opwire.torch.compiling.programs import Programs
 from opwire.torch.compiling.recordable import unknown_calls
-from opwire.torch.compiling.regions import keep_functions_out_of_transforms, make_eager
+from opwire.torch.compiling.regions import make_eager
 from opwire.torch.device import NAME
-from opwire.torch.frames import never_compiled
 from opwire.transforms.compiling import can_replay
 
 BACKEND = "opwire"
@@ -54,14 +51,14 @@ class _Graph:
         return self._module.forward(*[inputs[place] for place in sorted(inputs)])
 
 
-def _uses_device(module: Any) -> bool:
+def uses_device(module: Any) -> bool:
     return any(is_on_device(node.meta.get("example_value")) for node in module.graph.nodes)
 
 
 def backend(module: Any, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
     """Inductor's modes and options are ignored."""
     make_eager(module)
-    if _uses_device(module):
+    if uses_device(module):
         if not (unknown := unknown_calls(module)):
             return _Graph(module, examples)
         _log.info(_UNCOMPILED, f"it calls {', '.join(unknown)}")
@@ -72,37 +69,3 @@ def backend(module: Any, examples: Sequence[Any], **_: Any) -> Callable[..., Any
             stacklevel=1,
         )
     return module.forward  # type: ignore[no-any-return]
-
-
-@cache
-def _join_dynamo() -> None:
-    dynamo: Any = torch._dynamo
-    dynamo.register_backend(backend, name=BACKEND)
-    keep_functions_out_of_transforms()
-    # A draw from a generator ends a graph, but Dynamo knows only the exact class.
-    builder = dynamo.variables.builder.VariableBuilder
-    builder._type_dispatch()[type(torch.Generator(NAME))] = builder.wrap_user_defined
-    # A call of opwire's own ends a graph. All public functions have one code object, a wrapper's.
-    never_compiled(asarray)
-    for package in ("opwire", "opwire_service", "opwire_kernels"):
-        dynamo.trace_rules.add(package)
-    dynamo.trace_rules.clear_lru_cache()
-
-
-def register() -> None:
-    usual_compile = torch.compile
-    default: Any = torch._TorchCompileInductorWrapper
-    inductor = default.__call__
-
-    @wraps(usual_compile)
-    def compile_(*args: Any, **kwargs: Any) -> Any:
-        _join_dynamo()  # not before now, since it takes seconds to import
-        return usual_compile(*args, **kwargs)
-
-    def by_device(self: Any, module: Any, examples: Sequence[Any], **options: Any) -> Any:
-        if _uses_device(module):
-            return backend(module, examples)
-        return inductor(self, module, examples, **options)
-
-    vars(torch)["compile"] = compile_
-    default.__call__ = by_device

@@ -84,11 +84,9 @@ def applied(forward: Any, backward: Any, *args: Any, **options: Any) -> Any:
     return _Custom.apply(forward, backward, options, *args)  # type: ignore[no-untyped-call]
 
 
-def keep_functions_out_of_transforms() -> None:
+def outside_transforms(usual: Any) -> Any:
     """End a graph at a custom function under `torch.func`, where Dynamo drops its `backward`."""
     dynamo: Any = torch._dynamo
-    variable = dynamo.variables.misc.AutogradFunctionVariable
-    usual = variable.call_apply
 
     def call_apply(self: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
         if torch._C._are_functorch_transforms_active() and any(
@@ -103,7 +101,7 @@ def keep_functions_out_of_transforms() -> None:
             )
         return usual(self, tracer, args, kwargs)
 
-    variable.call_apply = call_apply
+    return call_apply
 
 
 _EAGER = {"tag_activation_checkpoint": checkpointed, "autograd_function_apply": applied}
