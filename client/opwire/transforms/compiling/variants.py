@@ -29,8 +29,8 @@ _WRITES_ARRAY = (
     "only a copy; pass opwire.asarray(array), or write to x.copy()"
 )
 _REPLACES_ITEM = (
-    "opwire.compile: the function puts a new tensor in a list, dict or object argument, of which it "
-    "has only a copy; return the tensor, or write it into the old one with x[...] = value"
+    "opwire.compile: the function puts a new tensor in a list or dict argument, of which it has "
+    "only a copy; return the tensor, or write it into the old one with x[...] = value"
 )
 
 _tick = count().__next__
