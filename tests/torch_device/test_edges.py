@@ -60,6 +60,8 @@ def test_a_bound_beyond_the_dtype_binds_nothing(dtype, expression, expected):
         "x.clamp(min=200)",
         "x.clamp_max_(-200)",
         "x ** 257",
+        "x.add_(x, alpha=300)",
+        "x.addcmul_(x, x, value=300)",
         "F.threshold(x, 257, 0)",
         "x.masked_fill(x > 0, 257)",
         "x.masked_fill_(x > 0, torch.tensor(257))",

@@ -98,13 +98,18 @@ def multiply(x: Operand, y: Operand) -> Tensor:
     return _scaling(prims.multiply, x, y)
 
 
+def _factor(value: Any, dtype: DType) -> Tensor:
+    is_checked = type(value) is int and dtype in dtypes.INTEGRAL
+    return number(held(value, dtype) if is_checked else value, dtype)
+
+
 def _combined(primitive: Primitive, x: Operand, y: Operand, alpha: Any = 1) -> Tensor:
     if alpha != 1:
         dtype = common_dtype(x, y)
         if isinstance(alpha, float) and dtype not in dtypes.INEXACT:
             raise TypeError(f"alpha is {alpha}; expected an integer for {dtype} operands")
         wide = dtypes.accumulator(dtype)
-        y = pointwise(prims.multiply, number(y, wide), number(alpha, wide))
+        y = pointwise(prims.multiply, number(y, wide), _factor(alpha, wide))
         return number(pointwise(primitive, number(x, wide), y), dtype)
     return pointwise(primitive, x, y)
 
@@ -170,7 +175,7 @@ def _power(x: Operand, y: Operand) -> Tensor:
 def _addcmul(x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
     dtype = common_dtype(x, y, z)
     x, y, z = (number(t, dtypes.accumulator(dtype)) for t in (x, y, z))
-    scaled = y if value == 1 else multiply(y, number(value, y.dtype))
+    scaled = y if value == 1 else multiply(y, _factor(value, y.dtype))
     return number(pointwise(prims.add, x, multiply(scaled, z)), dtype)
 
 
