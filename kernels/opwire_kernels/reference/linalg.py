@@ -83,7 +83,7 @@ def _log_determinant(x: Array) -> tuple[Array, Array]:
         signs, logarithms = linalg(np.linalg.slogdet, x)
         return signs, logarithms
     wide = dtypes.promote_types(x.dtype, dtypes.float64)
-    (factorise,) = scipy.linalg.get_lapack_funcs(["getrf"], dtype=wide)
+    factorise: Any = scipy.linalg.get_lapack_funcs("getrf", dtype=wide)
     signs, logarithms = np.zeros(x.shape[:-2], wide), np.full(x.shape[:-2], -np.inf)
     for place in np.ndindex(signs.shape):
         check()
