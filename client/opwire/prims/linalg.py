@@ -1,4 +1,4 @@
-"""Factorisations and inverses. Each works on the last two axes of a stack of matrices."""
+"""Factorisations, solvers and inverses, on the last two axes of a stack of matrices."""
 
 import math
 from typing import Any, Literal, TypeAlias
@@ -141,3 +141,12 @@ def svd(x: Spec, *, mode: SvdMode) -> tuple[Spec, ...]:
         return (values,)
     left, right = (rows, columns) if mode == "full" else (count, count)
     return Spec(x.dtype, (*stack, rows, left)), values, Spec(x.dtype, (*stack, right, columns))
+
+
+@primitive(work=lambda x1, x2, *, out, **_: out.size * x1.shape[-1])
+def solve_triangular(x1: Spec, x2: Spec, *, upper: bool, unit: bool) -> Spec:
+    """As `solve`, reading one triangle of `x1`, whose diagonal counts as ones if `unit`.
+
+    A zero on the diagonal gives infinities or NaN.
+    """
+    return solve.infer([x1, x2], {})[0]

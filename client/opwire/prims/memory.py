@@ -1,4 +1,4 @@
-"""Primitives that create, move and convert elements."""
+"""Primitives that create, move, convert and check elements."""
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
@@ -103,3 +103,23 @@ def copy_into(*tensors: Spec) -> tuple[Spec, ...]:
         require_same_dtype(target=target, source=source)
         require_shape("source", source, target.shape)
     return ()
+
+
+@primitive(work=one_pass)
+def checked_ids(ids: Spec, *, count: int) -> Spec:
+    """`ids` as int64. One outside 0 to `count` - 1 fails the call: none counts from the end."""
+    require_dtype("ids", ids, dtypes.INTEGRAL)
+    return Spec(dtypes.int64, ids.shape)
+
+
+@primitive(work=one_pass)
+def checked_probabilities(x: Spec) -> Spec:
+    """A copy of `x`. A value outside 0 to 1 fails the call, and so does NaN."""
+    require_dtype("x", x, dtypes.FLOATING)
+    return x
+
+
+@primitive(work=one_pass, takes_float8=True)
+def frozen(x: Spec) -> Spec:
+    """A copy of `x` that is a constant to every derivative."""
+    return x

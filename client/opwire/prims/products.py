@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Products of dense and sparse matrices."""
 
 from opwire.prims import dtypes
 from opwire.prims.core import (
@@ -11,7 +11,7 @@ from opwire.prims.core import (
     require_shape,
 )
 from opwire.prims.layout import Layout, Shape, Spec
-from opwire.prims.work import PER_ELEMENT
+from opwire.prims.work import PER_ELEMENT, one_pass
 
 
 def _product_shape(x1: Spec, x2: Spec) -> Shape:
@@ -57,3 +57,34 @@ def int8_matmul(x1: Spec, x2: Spec) -> Spec:
     """`matmul` of int8 operands, summed in int32."""
     require_dtype("x1", x1, frozenset({dtypes.int8}))
     return Spec(dtypes.int32, _product_shape(x1, x2))
+
+
+@primitive(work=one_pass, in_place=[{3}])
+def addr(
+    column: Spec, row: Spec, alpha: Spec, base: Spec | None = None, beta: Spec | None = None
+) -> Spec:
+    """(alpha·column)·row + beta·base, all broadcast, in one pass. Bools use AND and OR."""
+    require_dtype("column", column, dtypes.ORDERED)
+    require_same_dtype(column=column, row=row, alpha=alpha, base=base, beta=beta)
+    if base is not None and beta is None:
+        raise ValueError("got base without beta; expected both or neither")
+    shapes = [x.shape for x in (column, row, alpha, base, beta) if x is not None]
+    return Spec(column.dtype, broadcast_shapes(*shapes))
+
+
+@primitive(work=lambda values, *_, out: values.size * out.shape[1])
+def csr_matmul(values: Spec, indices: Spec, pointers: Spec, b: Spec) -> Spec:
+    """Row m is the sum of values[p] · b[indices[p]] over pointers[m] <= p < pointers[m + 1].
+
+    An index outside `b` is an error, as are pointers that do not rise from 0 to len(values).
+    """
+    require_dtype("values", values, frozenset({dtypes.float32, dtypes.float64}))
+    require_same_dtype(values=values, b=b)
+    require_dtype("indices", indices, frozenset({dtypes.int32}))
+    require_same_dtype(indices=indices, pointers=pointers)
+    require_rank("values", values, 1, 1)
+    require_shape("indices", indices, values.shape)
+    require_rank("b", b, 2, 2)
+    if pointers.ndim != 1 or not pointers.size:
+        raise ValueError(f"pointers has shape {pointers.shape}; expected (rows + 1,)")
+    return Spec(b.dtype, (pointers.size - 1, b.shape[1]))

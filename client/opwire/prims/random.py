@@ -15,7 +15,7 @@ from opwire.prims.core import (
 )
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape, Spec, check_shape
-from opwire.prims.work import n_log_n, one_pass
+from opwire.prims.work import PER_STEP, n_log_n, one_pass
 
 Distribution: TypeAlias = Literal[
     "uniform", "bernoulli", "normal", "exponential", "gamma", "poisson", "integers", "multinomial",
@@ -86,3 +86,19 @@ def draw_indices(key: Spec, weights: Spec, *, count: int, replace: bool) -> Spec
     if count > choices and not (replace and choices):
         raise ValueError(f"cannot draw {count} of {choices} choices with replace={replace}")
     return Spec(dtypes.int64, (*rows, count))
+
+
+@primitive(work=lambda state, *, steps, **_: PER_STEP * steps)
+def congruential_walk(
+    state: Spec, *, steps: int, factor: float, increment: float, modulus: float
+) -> Spec:
+    """Each state after each of `steps` steps, on a new axis before the last.
+
+    A step is s ← |factor·s + increment - modulus·⌊s·(factor / modulus)⌋|, with each operation
+    rounded to float32.
+    """
+    require_dtype("state", state, frozenset({dtypes.float32}))
+    require_rank("state", state, 1)
+    if steps < 0 or not modulus > 0:
+        raise ValueError(f"steps is {steps} and modulus is {modulus}; expected positive numbers")
+    return Spec(state.dtype, (*state.shape[:-1], steps, state.shape[-1]))

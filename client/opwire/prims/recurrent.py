@@ -1,7 +1,7 @@
-"""One recurrent layer in one direction over a whole sequence, and its two linearisations.
+"""Recurrences over a whole sequence: a recurrent layer, its two linearisations, and CTC.
 
-T is the number of steps, B the batch and H the hidden size. Gates lie side by side along the last
-axis, in blocks of H:
+A layer runs in one direction. T is the number of steps, B the batch and H the hidden size. Gates
+lie side by side along the last axis, in blocks of H:
 
     tanh, logistic, relu   z, of which the new h is that function; `slope` is relu's below zero
     lstm                   input, forget, candidate, output
@@ -26,7 +26,7 @@ from opwire.prims.core import (
 from opwire.prims.layout import Layout, Spec
 from opwire.prims.work import PER_STEP
 
-__all__ = ["recur", "recur_cotangent", "recur_tangent"]
+__all__ = ["ctc_paths", "recur", "recur_cotangent", "recur_tangent"]
 
 
 class Cell(NamedTuple):
@@ -139,3 +139,18 @@ def recur_cotangent(
         cell, gates=gates, cotangent=cotangent, weight=weight, history=history, mask=mask
     )
     return specs["drive"], specs["initial"]
+
+
+@primitive(work=lambda emitted, *_, **__: PER_STEP * emitted.shape[0])
+def ctc_paths(emitted: Spec, skips: Spec) -> Spec:
+    """The log-probability of being in each state after 0, 1, 2 and up to all of the frames.
+
+    `emitted` has the (frames, batch, states) log-probabilities. Paths start in state 0. In a frame
+    they stay, move on by one, or move by two. That adds the new state's entry in `skips`, which
+    is (1, batch, states) and holds 0 or -inf.
+    """
+    require_dtype("emitted", emitted, dtypes.FLOATING - dtypes.HALF)
+    require_rank("emitted", emitted, 3, 3)
+    require_same_dtype(emitted=emitted, skips=skips)
+    require_shape("skips", skips, (1, *emitted.shape[1:]))
+    return Spec(emitted.dtype, (emitted.shape[0] + 1, *emitted.shape[1:]))

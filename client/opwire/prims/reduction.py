@@ -1,11 +1,12 @@
-"""Primitives that reduce axes. The reduced axes stay in the result, with extent 1."""
+"""Reductions and running totals. A reduced axis stays in the result, with extent 1."""
 
 from typing import Any
 
 from opwire.prims import dtypes
-from opwire.prims.core import Kind, Primitive, require_axes, require_dtype
+from opwire.prims.core import Kind, Primitive, primitive, require_axes, require_dtype
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape, Spec
+from opwire.prims.work import one_pass
 
 
 def reduced_shape(shape: Shape, axes: Shape) -> Shape:
@@ -50,3 +51,21 @@ reduce_all = _reduction("reduce_all", dtypes.BOOLEAN)
 reduce_any = _reduction("reduce_any", dtypes.BOOLEAN)
 argmax = Primitive("argmax", _position_of_extreme, kind=Kind.REDUCTION)
 argmin = Primitive("argmin", _position_of_extreme, kind=Kind.REDUCTION)
+
+
+def _running_total(x: Spec, *, axis: int) -> Spec:
+    require_dtype("x", x, dtypes.NUMERIC)
+    require_axes(x, axis)
+    return x
+
+
+cumulative_sum = Primitive("cumulative_sum", _running_total, kind=Kind.ALONG_AXIS, work=one_pass)
+cumulative_prod = Primitive("cumulative_prod", _running_total, kind=Kind.ALONG_AXIS, work=one_pass)
+
+
+@primitive(kind=Kind.ALONG_AXIS, work=one_pass)
+def running_extreme(x: Spec, *, axis: int, largest: bool) -> Spec:
+    """Where along `axis` the largest or smallest element so far was last seen. NaN beats all."""
+    require_dtype("x", x, dtypes.REAL)
+    require_axes(x, axis)
+    return Spec(dtypes.int64, x.shape)

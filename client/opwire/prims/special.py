@@ -1,10 +1,7 @@
-"""Bessel functions, bit counts and running extremes."""
+"""Bessel functions, the families of the gamma and error functions, and bit counts."""
 
 from opwire.prims import dtypes
-from opwire.prims.core import Kind, primitive, require_axes, require_dtype
-from opwire.prims.elementwise import unary
-from opwire.prims.layout import Spec
-from opwire.prims.work import one_pass
+from opwire.prims.elementwise import binary, unary
 
 # The suffix is the kind and the order. A final "e" scales away the exponential growth or decay.
 BESSEL = tuple(
@@ -14,9 +11,14 @@ BESSEL = tuple(
 bitwise_count = unary("bitwise_count", dtypes.UNSIGNED, lambda _: dtypes.uint8, in_place=True)
 
 
-@primitive(kind=Kind.ALONG_AXIS, work=one_pass)
-def running_extreme(x: Spec, *, axis: int, largest: bool) -> Spec:
-    """Where along `axis` the largest or smallest element so far was last seen. NaN beats all."""
-    require_dtype("x", x, dtypes.REAL)
-    require_axes(x, axis)
-    return Spec(dtypes.int64, x.shape)
+lgamma = unary("lgamma", dtypes.FLOATING, in_place=True)
+digamma = unary("digamma", dtypes.FLOATING, in_place=True)
+# The derivative of `digamma`.
+trigamma = unary("trigamma", dtypes.FLOATING, in_place=True)
+erfinv = unary("erfinv", dtypes.FLOATING, in_place=True)
+# exp(x²) · erfc(x)
+erfcx = unary("erfcx", dtypes.FLOATING, in_place=True)
+# The standard normal distribution's quantile.
+ndtri = unary("ndtri", dtypes.FLOATING, in_place=True)
+# Hurwitz's: the sum of (x2 + k) ** -x1 over k from 0.
+zeta = binary("zeta", dtypes.FLOATING, in_place=True)

@@ -17,7 +17,7 @@ from opwire.prims.core import (
 )
 from opwire.prims.layout import Layout, Shape, Spec, check_shape
 from opwire.prims.resampling import _resampled
-from opwire.prims.work import PER_ELEMENT, PER_STEP
+from opwire.prims.work import PER_ELEMENT, PER_STEP, PER_TURN, one_pass
 
 # (before, after) for each spatial axis.
 Padding: TypeAlias = tuple[tuple[int, int], ...]
@@ -227,3 +227,33 @@ def _require_result(y: Spec, forward: Spec | tuple[Spec, ...]) -> None:
     assert isinstance(forward, Spec)
     require_same_dtype(x=forward, y=y)
     require_shape("y", y, forward.shape)
+
+
+@primitive(work=one_pass, in_place=[()])
+def im2col(x: Spec, *, window: Shape, stride: Shape, padding: Padding, dilation: Shape) -> Spec:
+    """(N, C, spatial...) as (N, C·taps, positions): a column for each window, padded with zeros."""
+    require_rank("x", x, 3, 5)
+    positions = window_positions(x.shape[2:], window, stride, padding, dilation)
+    return Spec(x.dtype, (x.shape[0], x.shape[1] * math.prod(window), math.prod(positions)))
+
+
+@primitive(work=lambda columns, *, window, **_: PER_TURN * math.prod(window))
+def col2im(
+    columns: Spec,
+    *,
+    extents: Shape,
+    window: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+) -> Spec:
+    """The transpose of `im2col`: the columns summed into an (N, C, extents...) tensor."""
+    require_dtype("columns", columns, dtypes.NUMERIC)
+    require_rank("columns", columns, 3, 3)
+    if not 1 <= len(extents) <= 3 or min(extents) < 0:
+        raise ValueError(f"extents is {extents}; expected 1 to 3 integers, none negative")
+    positions = window_positions(extents, window, stride, padding, dilation)
+    batch, taps = columns.shape[0], math.prod(window)
+    channels = -(-columns.shape[1] // taps)
+    require_shape("columns", columns, (batch, channels * taps, math.prod(positions)))
+    return Spec(columns.dtype, (batch, channels, *extents))

@@ -8,7 +8,7 @@ from opwire.array_api.arguments import at_least, integer, real
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
-from opwire.prims.sampling import MAX_BIN_SAMPLES
+from opwire.prims.regions import MAX_BIN_SAMPLES
 from opwire.torch_npu.operands import integer_list, shaped, wide_as
 
 __all__ = ["npu_ps_roi_pooling", "npu_roi_align", "npu_roi_alignbk"]

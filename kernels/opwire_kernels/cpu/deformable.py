@@ -9,7 +9,7 @@ from opwire_kernels.cpu.contraction import PANEL
 from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.staging import aligned, plain, staged
 from opwire_kernels.cpu.windows import WindowAxis, window_axes
-from opwire_kernels.reference.deformable import weigh_samples
+from opwire_kernels.reference.regions import weigh_samples
 from opwire_kernels.table import Plan, tuned
 
 _C = Constants("deformable")

@@ -14,7 +14,7 @@ from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import GRAIN, KERNELS, launch, share
 from opwire_kernels.cpu.nests import Nest, nest, nest_of_loops
 from opwire_kernels.cpu.staging import plain, staged
-from opwire_kernels.reference import guards, indexing
+from opwire_kernels.reference import indexing, memory
 from opwire_kernels.table import Plan, tuned
 
 # The scratch starts with a word that tells of a bad index, on a cache line of its own.
@@ -125,7 +125,7 @@ def plan_checked_ids(ids: Layout, *, out: Layout, count: int) -> Plan | None:
         failed = np.zeros(1, np.int64)
         find(ids, out, failed)
         if failed[0]:
-            guards.checked_ids(ids, out=out, count=count)  # for its message
+            memory.checked_ids(ids, out=out, count=count)  # for its message
 
     return Plan(run)
 

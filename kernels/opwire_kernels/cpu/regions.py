@@ -5,7 +5,7 @@ import numpy as np
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape
-from opwire.prims.sampling import RegionMethod
+from opwire.prims.regions import RegionMethod
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.staging import aligned, plain, staged

@@ -6,7 +6,7 @@ from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import launch, share
 from opwire_kernels.cpu.staging import plain, staged
-from opwire_kernels.reference.sparse import require_csr
+from opwire_kernels.reference.products import require_csr
 from opwire_kernels.table import Plan, tuned
 
 

@@ -6,7 +6,7 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.boxes import OverlapBase
 from opwire.prims.layout import Shape
-from opwire.prims.sampling import RegionMethod
+from opwire.prims.regions import RegionMethod
 from opwire_kernels.cuda.copying import densely
 from opwire_kernels.cuda.maps import evaluate
 from opwire_kernels.cuda.ordering import ascending_order

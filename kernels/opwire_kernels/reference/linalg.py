@@ -10,8 +10,8 @@ from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array, store, widened
 from opwire_kernels.cancellation import check
 from opwire_kernels.reference.long_factorizations import is_long, linalg
-from opwire_kernels.reference.stoppable import matrix_product
-from opwire_kernels.table import Estimate, kernel
+from opwire_kernels.reference.stoppable import checked, matrix_product
+from opwire_kernels.table import Estimate, kernel, wide_copies
 
 # From here on, a determinant takes long enough that other threads would notice.
 _NOTICEABLE_SIDE = 256
@@ -160,3 +160,16 @@ def svd(x: Array, *, out: Any, mode: prims.SvdMode) -> None:
         store(out, linalg(np.linalg.svdvals, finite_values(x)))
     else:
         _store_each(out, linalg(np.linalg.svd, finite_values(x), full_matrices=mode == "full"))
+
+
+@kernel(prims.solve_triangular, temporaries=wide_copies(3))
+def solve_triangular(x1: Array, x2: Array, *, out: Array, upper: bool, unit: bool) -> None:
+    if upper:  # backwards, it is a lower triangle
+        x1, x2, out = x1[..., ::-1, ::-1], x2[..., ::-1, :], out[..., ::-1, :]
+    matrix, solved = widened(x1), widened(np.broadcast_to(x2, out.shape)).copy()
+    for row in checked(range(matrix.shape[-1])):
+        this = np.s_[row : row + 1]
+        solved[..., this, :] -= matrix[..., this, :row] @ solved[..., :row, :]
+        if not unit:
+            solved[..., this, :] /= matrix[..., this, this]
+    store(out, solved)

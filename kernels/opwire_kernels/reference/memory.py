@@ -5,6 +5,7 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, strided
 from opwire_kernels.arrays import Array, array_over, store
+from opwire_kernels.errors import id_error, probability_error
 from opwire_kernels.table import kernel, wide_copies
 
 
@@ -62,3 +63,24 @@ def update_view(x: Array, values: Array, *, out: Array, strides: Shape, offset: 
     array_over(memory, strided(x.dtype, values.shape, strides), offset)[...] = values
     if result is not out:
         out[...] = result
+
+
+@kernel(prims.checked_ids)
+def checked_ids(ids: Array, *, out: Array, count: int) -> None:
+    for value in (int(ids.min()), int(ids.max())):
+        if not 0 <= value < count:
+            raise id_error(value, count)
+    store(out, ids)
+
+
+@kernel(prims.checked_probabilities)
+def checked_probabilities(x: Array, *, out: Array) -> None:
+    for value in (float(x.min()), float(x.max())):
+        if not 0 <= value <= 1:
+            raise probability_error(value)
+    store(out, x)
+
+
+@kernel(prims.frozen)
+def frozen(x: Array, *, out: Array) -> None:
+    store(out, x)

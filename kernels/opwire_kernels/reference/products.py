@@ -1,11 +1,12 @@
 import numpy as np
+from scipy import sparse
 
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array, store, widened
-from opwire_kernels.reference.stoppable import matrix_product
-from opwire_kernels.table import kernel
+from opwire_kernels.reference.stoppable import checked, matrix_product
+from opwire_kernels.table import kernel, wide_copies
 
 
 def _operand_copies(*inputs: Layout, out: Layout) -> int:
@@ -33,3 +34,45 @@ def biased_matmul(x1: Array, x2: Array, bias: Array, *, out: Array) -> None:
 def int8_matmul(x1: Array, x2: Array, *, out: Array) -> None:
     # float64 holds these sums exactly, and its product is far faster than that of integers.
     store(out, matrix_product(x1.astype(np.float64), x2.astype(np.float64)).astype(np.int64))
+
+
+@kernel(prims.addr, temporaries=wide_copies(3))
+def addr(
+    column: Array,
+    row: Array,
+    alpha: Array,
+    base: Array | None = None,
+    beta: Array | None = None,
+    *,
+    out: Array,
+) -> None:
+    result = widened(alpha) * widened(column) * widened(row)
+    if base is not None and beta is not None:
+        result = result + widened(beta) * widened(base)
+    store(out, result)
+
+
+# Of one call of SciPy, which cannot be stopped.
+_MOST_PRODUCTS, _LEAST_COLUMNS = 2**29, 32
+
+
+def require_csr(indices: Array, pointers: Array, columns: int) -> None:
+    if pointers[0] or pointers[-1] != len(indices) or (pointers[1:] < pointers[:-1]).any():
+        raise ValueError(
+            f"pointers runs from {pointers[0]} to {pointers[-1]}; "
+            f"expected it to start at 0, never fall, and end at {len(indices)}"
+        )
+    for index in (indices.min(), indices.max()) if len(indices) else ():
+        if not 0 <= index < columns:
+            raise IndexError(f"indices holds {index}; expected at least 0 and below {columns}")
+
+
+@kernel(prims.csr_matmul, temporaries=wide_copies(5))
+def csr_matmul(values: Array, indices: Array, pointers: Array, b: Array, *, out: Array) -> None:
+    # SciPy checks no bounds, so it gets copies that no other stream can change after the check.
+    indices, pointers = indices.copy(), pointers.copy()
+    require_csr(indices, pointers, len(b))
+    matrix = sparse.csr_array((values, indices, pointers), (len(out), len(b)))
+    step = max(_MOST_PRODUCTS // max(len(values), 1), _LEAST_COLUMNS)
+    for start in checked(range(0, out.shape[1], step)):
+        out[:, start : start + step] = matrix @ b[:, start : start + step]

@@ -156,3 +156,12 @@ def draw_indices(key: Array, weights: Array, *, out: Array, count: int, replace:
             descending=False,
             count=count,
         )
+
+
+@kernel(prims.congruential_walk, temporaries=lambda state, **_: 4 * state.nbytes)
+def congruential_walk(
+    state: Array, *, out: Array, steps: int, factor: float, increment: float, modulus: float
+) -> None:
+    for step in checked(range(steps)):
+        state = np.abs(factor * state + increment - modulus * np.floor(state * (factor / modulus)))
+        out[..., step, :] = state

@@ -1,10 +1,13 @@
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy import special
 
 from opwire import prims
 from opwire.prims import dtypes
+from opwire.prims.core import Primitive
 from opwire_kernels.arrays import Array, store, widened
 from opwire_kernels.reference.elementwise import PLAIN_UFUNCS
 from opwire_kernels.table import kernel, wide_copies
@@ -20,9 +23,34 @@ for _primitive in prims.BESSEL:
     PLAIN_UFUNCS[_primitive] = (_function, dtypes.FLOATING)
 
 
-@kernel(prims.running_extreme, temporaries=wide_copies(3))
-def running_extreme(x: Array, *, out: Array, axis: int, largest: bool) -> None:
-    x = widened(x)
-    leads = (x == (np.maximum if largest else np.minimum).accumulate(x, axis)) | (x != x)
-    positions = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
-    np.maximum.accumulate(leads * positions, axis, out=out)
+def _apply(function: Callable[..., Array], *inputs: Array, out: Array) -> None:
+    store(out, function(*map(widened, inputs)))
+
+
+def _trigamma(x: Array) -> Any:
+    # SciPy would count up from a negative x in steps of one.
+    x = x.astype(np.float64)
+    series = special.zeta(2, np.where(x < 0, 1 - x, x))
+    return np.where(x < 0, (np.pi / np.sin(np.pi * (x - np.round(x)))) ** 2 - series, series)
+
+
+def _erfinv(x: Array) -> Any:
+    # SciPy throws and catches a C++ exception for each value out of range.
+    return special.erfinv(np.where(abs(x) > 1, np.nan, x))
+
+
+_FUNCTIONS: dict[Primitive, Callable[..., Array]] = {
+    prims.lgamma: special.gammaln,
+    prims.digamma: special.digamma,
+    prims.trigamma: _trigamma,
+    prims.erfinv: _erfinv,
+    prims.erfcx: special.erfcx,
+    prims.ndtri: special.ndtri,
+    prims.zeta: special.zeta,
+}
+for _primitive, _function in _FUNCTIONS.items():
+    kernel(_primitive, temporaries=wide_copies(10 if _function is _trigamma else 3))(
+        partial(_apply, _function)
+    )
+    if isinstance(_function, np.ufunc):
+        PLAIN_UFUNCS[_primitive] = (_function, dtypes.FLOATING)

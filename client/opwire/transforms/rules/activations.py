@@ -40,5 +40,5 @@ def _elu(x: Tensor, alpha: Tensor) -> Tensor:
 
 
 @differentiated_as(prims.activation_jacobian)
-def _jacobian(t: Tensor, x: Tensor, alpha: Tensor, *, function: Activation) -> Tensor:
+def _activation_jvp(t: Tensor, x: Tensor, alpha: Tensor, *, function: Activation) -> Tensor:
     return t * _SLOPES[function](cast(x, alpha.dtype), alpha)

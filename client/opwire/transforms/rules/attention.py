@@ -32,19 +32,19 @@ def _attention_jvp(
     moving = [dx for dx in tangents[:3] if dx is not None]
     mask_moves = any(dx is not None for dx in tangents[5:])
     if mask_moves or not inputs[1].shape[2] or not isinstance(tape := innermost(moving), Tape):
-        return _composed_tangents(tangents, inputs, out, scale)
+        return _composite_jvp(tangents, inputs, out, scale)
     moved = [tape.tracer_of(or_zero(dx, x)) for dx, x in zip(tangents[:3], inputs, strict=False)]
     saved = [*moved, *out, *inputs]
     found = tape.record(
-        "attention", _gradients, saved, {"scale": scale}, [x.layout.spec for x in out]
+        "attention", _attention_vjp, saved, {"scale": scale}, [x.layout.spec for x in out]
     )
     return [tensor_of(x, moving[0].buffer.context) for x in found]
 
 
-def _gradients(cotangents: Tangents, *saved: Any, scale: float) -> Tangents:
+def _attention_vjp(cotangents: Tangents, *saved: Any, scale: float) -> Tangents:
     t, out, inputs = cotangents[0], saved[3:6], saved[6:]
     if t is None or cotangents[1] is not None or cotangents[2] is not None:
-        found = _composed_gradients(list(map(or_zero, cotangents, out)), inputs, out, scale)
+        found = _composite_vjp(list(map(or_zero, cotangents, out)), inputs, out, scale)
     else:
         wide = [cast(x, out[1].dtype) for x in (t, *inputs[:3])]
         operands = [*wide[1:], *inputs[3:]]
@@ -54,13 +54,13 @@ def _gradients(cotangents: Tangents, *saved: Any, scale: float) -> Tangents:
     return [*(cast(x, inputs[0].dtype) for x in found), *[None] * (len(saved) - 3)]
 
 
-def _composed_gradients(
+def _composite_vjp(
     cotangents: Sequence[Tensor], inputs: Sequence[Tensor], out: Sequence[Tensor], scale: float
 ) -> Sequence[Tensor]:
-    """The transpose of `_composed_tangents`, for as many results as there are cotangents."""
+    """The transpose of `_composite_jvp`, for as many results as there are cotangents."""
 
     def moved(*tangents: Tensor) -> list[Tensor]:
-        found = _composed_tangents(list(tangents), inputs, out, scale) or [None] * len(out)
+        found = _composite_jvp(list(tangents), inputs, out, scale) or [None] * len(out)
         return list(map(or_zero, found, cotangents))
 
     gradients: Sequence[Tensor] = vjp(moved, *(xp.zeros_like(x) for x in inputs[:3]))[1](cotangents)
@@ -77,7 +77,7 @@ def _backward_jvp(tangents: Tangents, *inputs: Tensor, out: list[Tensor], scale:
             dict(enumerate(inputs)) | dict(zip(places, values, strict=True))
         ).values()
         results = bind_all(prims.attention, forward, {"scale": scale})
-        return list(_composed_gradients([t], forward, results, scale))
+        return list(_composite_vjp([t], forward, results, scale))
 
     if not places:
         return None
@@ -86,11 +86,11 @@ def _backward_jvp(tangents: Tangents, *inputs: Tensor, out: list[Tensor], scale:
 
 @transpose_rule(prims.attention_backward)
 def _backward_transpose(cotangents: Tangents, t: Spec, *saved: Tensor, scale: float) -> Tangents:
-    moved = _composed_tangents(cotangents, saved[3:], saved[:3], scale)
+    moved = _composite_jvp(cotangents, saved[3:], saved[:3], scale)
     return [moved[0] if moved else None, *[None] * len(saved)]
 
 
-def _composed_tangents(
+def _composite_jvp(
     tangents: Tangents, inputs: Sequence[Tensor], out: Sequence[Tensor], scale: float
 ) -> Tangents | None:
     dtype, wide = out[0].dtype, accumulator(out[0].dtype)

@@ -11,6 +11,7 @@ from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.layout import Spec
+from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
 from opwire.transforms.rules.families import (
     Tangents,
@@ -189,3 +190,26 @@ def _svd_jvp(tangents: Sequence[Tensor], x: Tensor, *, out: Any, mode: str) -> A
     if rows < columns:
         dv = dv + (adjoint(dx) @ u - v @ adjoint(inner)) * (1 / across)
     return du, _paired(u, moved), adjoint(dv)
+
+
+broadcasting(prims.solve_triangular)
+
+
+@jvp_rule(prims.solve_triangular)
+def _solve_triangular_jvp(
+    tangents: Tangents, x1: Tensor, _: Tensor, *, out: Tensor, upper: bool, unit: bool
+) -> Tensor:
+    dx1, change = tangents
+    if dx1 is not None:
+        read = xp.triu(dx1, k=int(unit)) if upper else xp.tril(dx1, k=-unit)
+        change = total(change, read @ -out)
+    assert change is not None
+    return bind(prims.solve_triangular, x1, change, upper=upper, unit=unit)
+
+
+@transpose_rule(prims.solve_triangular)
+def _solve_triangular_transpose(
+    cotangent: Tensor, x1: Tensor, x2: Spec, *, upper: bool, unit: bool
+) -> Tangents:
+    pulled = bind(prims.solve_triangular, x1.mT, cotangent, upper=not upper, unit=unit)
+    return [None, unbroadcast(pulled, x2.shape)]

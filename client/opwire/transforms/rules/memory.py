@@ -17,6 +17,7 @@ from opwire.transforms.rules.families import (
     no_batching,
     no_derivative,
     piecewise_constant,
+    piecewise_linear,
     unbroadcast,
     zero,
 )
@@ -96,3 +97,10 @@ def _view_batch(batch: Batch, x: Tensor, *, shape: Shape, strides: Shape, offset
 def _update_view_batch(batch: Batch, *inputs: Tensor, strides: Shape, offset: int) -> Tensor:
     x, values = batch.everywhere(*inputs)
     return bind(prims.update_view, x, values, strides=(_batch_stride(x), *strides), offset=offset)
+
+
+along_axes(prims.checked_ids)
+along_axes(prims.checked_probabilities)
+along_axes(prims.frozen)
+piecewise_constant(prims.frozen)
+piecewise_linear(prims.checked_probabilities)(lambda tangents, x, *, out: tangents[0])

@@ -135,7 +135,7 @@ def _standardize_transpose(
 
 
 @transpose_rule(prims.standardize_transpose)
-def _standardize_again(
+def _standardize_transpose_transpose(
     cotangents: Tangents,
     t: Spec,
     x: Tensor,
@@ -185,7 +185,7 @@ def _normalize_jvp(
     if dx is None:
         return [_by_parameters(x, mean, variance, dweight, dbias, eps), None, None]
     point = (x, mean, variance, weight)
-    moved = _normalized_tangent(dx, dweight, dbias, point, axes=axes, eps=eps, center=center)
+    moved = _normalized_jvp(dx, dweight, dbias, point, axes=axes, eps=eps, center=center)
     attrs = {"axes": axes, "eps": eps}
     weighted, plain = bind_all(prims.standardize_transpose, [dx, x, mean, variance], attrs)
     share = 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
@@ -193,7 +193,7 @@ def _normalize_jvp(
     return [moved, plain * share if center else None, dvariance]
 
 
-def _normalized_tangent(
+def _normalized_jvp(
     dx: Tensor | None,
     dweight: Tensor | None,
     dbias: Tensor | None,
@@ -206,7 +206,7 @@ def _normalized_tangent(
         # As one entry of a tape, all three gradients come from one call.
         bias = scalar(0, mean.dtype) if dbias is None else dbias
         inputs = [*map(tape.tracer_of, (dx, dweight, bias)), *point]
-        (moved,) = tape.record("normalize", _all_gradients, inputs, attrs, [x.layout.spec])
+        (moved,) = tape.record("normalize", _normalize_vjp, inputs, attrs, [x.layout.spec])
         return tensor_of(moved, dx.buffer.context)
     return total(
         None
@@ -216,7 +216,7 @@ def _normalized_tangent(
     )
 
 
-def _all_gradients(
+def _normalize_vjp(
     cotangent: Tensor, x: Spec, weight: Spec, bias: Spec, *point: Tensor, **attrs: Any
 ) -> Tangents:
     attrs["shared"] = _shared_axes(cotangent, weight, bias)
@@ -230,7 +230,7 @@ def _normalize_backward_transpose(
     cotangents: Tangents, t: Spec, *point: Tensor, shared: Shape, **attrs: Any
 ) -> Tangents:
     dx, dweight, dbias = cotangents
-    return [_normalized_tangent(dx, dweight, dbias, point, **attrs), *[None] * len(point)]
+    return [_normalized_jvp(dx, dweight, dbias, point, **attrs), *[None] * len(point)]
 
 
 @jvp_rule(prims.normalize_backward)

@@ -1,4 +1,6 @@
 import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import opwire.array_api as xp
 from opwire import prims
@@ -11,7 +13,17 @@ from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents, aligned, bilinear, broadcasting, total
+from opwire.transforms.rules.composed import differentiated_as
+from opwire.transforms.rules.families import (
+    Tangents,
+    aligned,
+    bilinear,
+    broadcasting,
+    no_batching,
+    total,
+    wide_jvp_rule,
+    zero,
+)
 
 bilinear(prims.matmul)
 broadcasting(prims.matmul)
@@ -67,3 +79,32 @@ def _biased_matmul_batch(batch: Batch, x1: Tensor, x2: Tensor, bias: Tensor) -> 
     if not batch.has_axis[2]:
         return bind(prims.biased_matmul, x1, x2, bias)
     return cast(wide_product(x1, x2) + cast(addend, dtypes.float32), bias.dtype)
+
+
+broadcasting(prims.addr)
+
+
+def _product_terms(tangents: Tangents, factors: Sequence[Tensor]) -> Iterator[Tensor]:
+    for position, tangent in enumerate(tangents):
+        if tangent is not None:
+            # The small factors first, so that only the last product fills the matrix.
+            chosen = [*factors[:position], tangent, *factors[position + 1 :]]
+            yield reduce(xp.multiply, sorted(chosen, key=lambda x: x.size))
+
+
+@wide_jvp_rule(prims.addr, out_for=())
+def _addr_jvp(tangents: Tangents, *inputs: Tensor, out: Tensor) -> Tensor | None:
+    outer = _product_terms(tangents[:3], inputs[:3])
+    return total(*outer, *_product_terms(tangents[3:], inputs[3:]))
+
+
+no_batching(prims.csr_matmul, "put the batch among the columns of the dense matrix")
+
+
+@differentiated_as(prims.csr_matmul)
+def _csr_matmul(values: Tensor, indices: Tensor, pointers: Tensor, b: Tensor) -> Tensor:
+    entries = xp.arange(values.size, dtype=pointers.dtype, device=pointers.device)
+    rows = xp.searchsorted(pointers[1:], entries, side="right")
+    nothing = zero(Spec(b.dtype, (pointers.size - 1, b.shape[1])))
+    terms = values[:, None] * xp.take(b, indices, axis=0)
+    return bind(prims.scatter, nothing, terms, rows, axis=0, mode="add")

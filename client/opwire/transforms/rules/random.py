@@ -9,7 +9,7 @@ from opwire.prims.dtypes import float64
 from opwire.prims.layout import Shape
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
-from opwire.transforms.rules.families import Tangents, or_zero
+from opwire.transforms.rules.families import Tangents, along_axes, no_derivative, or_zero
 
 
 @jvp_rule(prims.draw)
@@ -53,3 +53,7 @@ def _draw_indices_batch(batch: Batch, key: Tensor, weights: Tensor, **attrs: Any
     if batch.has_axis[0]:
         key, weights = key[0], batch.everywhere(key, weights)[1]
     return bind(prims.draw_indices, key, weights, **attrs)
+
+
+along_axes(prims.congruential_walk)
+no_derivative(prims.congruential_walk, "it makes random numbers")

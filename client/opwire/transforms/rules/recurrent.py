@@ -10,7 +10,14 @@ from opwire.prims.layout import Spec
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents, or_zero, total, zero
+from opwire.transforms.rules.families import (
+    Tangents,
+    no_batching,
+    no_derivative,
+    or_zero,
+    total,
+    zero,
+)
 from opwire.transforms.rules.regions import merged, split
 
 
@@ -65,14 +72,14 @@ _linear_in_first(1, prims.recur_cotangent)
 
 
 @transpose_rule(prims.recur_tangent)
-def _tangent_transpose(
+def _jvp_transpose(
     cotangent: Tensor, drive: Spec, initial: Spec, *saved: Tensor, **attrs: Any
 ) -> Tangents:
     return [*bind_all(prims.recur_cotangent, [cotangent, *saved], attrs), *[None] * len(saved)]
 
 
 @transpose_rule(prims.recur_cotangent)
-def _cotangent_transpose(given: Tangents, _: Spec, *saved: Tensor, **attrs: Any) -> Tangents:
+def _vjp_transpose(given: Tangents, _: Spec, *saved: Tensor, **attrs: Any) -> Tangents:
     history, gates = saved[1:3]
     moved = or_zero(given[0], gates), or_zero(given[1], history[:, 0])
     return [bind(prims.recur_tangent, *moved, *saved, **attrs), *[None] * len(saved)]
@@ -101,3 +108,7 @@ def _batched(primitive: Primitive, *parameters: int) -> None:
 _batched(prims.recur, 2, 3)
 _batched(prims.recur_tangent, 2)
 _batched(prims.recur_cotangent, 1)
+
+
+no_batching(prims.ctc_paths, "put the batch among the sequences")
+no_derivative(prims.ctc_paths, "the loss's gradient comes from the same recurrence, run backwards")

@@ -1,5 +1,6 @@
 """Convolution, pooling and interpolation. Each family is closed under differentiation."""
 
+from functools import partial
 from typing import Any, TypeAlias
 
 import opwire.array_api as xp
@@ -174,7 +175,9 @@ def _avg_pool_transpose(cotangent: Tensor, x: Spec, **attrs: Any) -> Tangents:
 
 
 @transpose_rule(prims.avg_pool_transpose)
-def _avg_pool_again(cotangent: Tensor, y: Spec, *, extents: Shape, **attrs: Any) -> Tangents:
+def _avg_pool_transpose_transpose(
+    cotangent: Tensor, y: Spec, *, extents: Shape, **attrs: Any
+) -> Tangents:
     return [bind(prims.avg_pool, cotangent, **attrs)]
 
 
@@ -184,5 +187,30 @@ def _resample_transpose(cotangent: Tensor, x: Spec, *, extents: Shape, **attrs: 
 
 
 @transpose_rule(prims.resample_transpose)
-def _resample_again(cotangent: Tensor, y: Spec, *, extents: Shape, **attrs: Any) -> Tangents:
+def _resample_transpose_transpose(
+    cotangent: Tensor, y: Spec, *, extents: Shape, **attrs: Any
+) -> Tangents:
     return [bind(prims.resample, cotangent, extents=y.shape[2:], **attrs)]
+
+
+def _as_more_samples(primitive: Primitive, batch: Batch, x: Tensor, **attrs: Any) -> Tensor:
+    samples = x.shape[1]
+    result = bind(primitive, x.reshape(batch.size * samples, *x.shape[2:]), **attrs)
+    return result.reshape(batch.size, samples, *result.shape[1:])
+
+
+for _primitive in (prims.im2col, prims.col2im):
+    linear(_primitive)
+    batch_rule(_primitive)(partial(_as_more_samples, _primitive))
+
+
+@transpose_rule(prims.im2col)
+def _im2col_transpose(cotangent: Tensor, x: Spec, **geometry: Any) -> Tangents:
+    return [bind(prims.col2im, cotangent, extents=x.shape[2:], **geometry)]
+
+
+@transpose_rule(prims.col2im)
+def _col2im_transpose(
+    cotangent: Tensor, columns: Spec, *, extents: Shape, **geometry: Any
+) -> Tangents:
+    return [bind(prims.im2col, cotangent, **geometry)]

@@ -1,4 +1,4 @@
-/* Region pooling, as prims/sampling.py defines it. */
+/* Region pooling, as prims/regions.py defines it. */
 
 /* The pixels that a bin touches along one axis. */
 template <class T> struct Pixels {
