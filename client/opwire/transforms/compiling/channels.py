@@ -10,16 +10,6 @@ from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout, Shape, dense, strided
 from opwire.transforms.compiling.graph import Node, Use
 
-_POOLS = frozenset({prims.max_pool, prims.avg_pool})
-# Their operands and results should all lie one way.
-_ALIKE = frozenset(
-    {*prims.ELEMENTWISE, *_POOLS, prims.where, prims.cast, prims.standardize, prims.copy_into}
-)
-# They are as quick on a first input that lies either way.
-_INDIFFERENT = frozenset(
-    {prims.conv, prims.copy, prims.reduce_mean, prims.reduce_sum, prims.reduce_max}
-)
-
 
 def with_channels_last(nodes: list[Node], results: Collection[int]) -> list[Node]:
     """The same calls. A group of results that should lie alike changes whole, or not at all."""
@@ -28,7 +18,10 @@ def with_channels_last(nodes: list[Node], results: Collection[int]) -> list[Node
         for node in nodes
         if node.outputs
         and node.outputs[0] not in results
-        and (node.prepared.call.primitive is prims.conv or node.prepared.call.primitive in _ALIKE)
+        and (
+            (primitive := node.prepared.call.primitive) is prims.conv
+            or primitive.memory_format == "same"
+        )
         and node.prepared.outputs[0].contiguous
         and _is_image(node.prepared.outputs[0])
     }
@@ -42,7 +35,7 @@ def with_channels_last(nodes: list[Node], results: Collection[int]) -> list[Node
         for position, x in enumerate(node.inputs):
             if x.handle in images and not _takes_either(primitive, position, x, images[x.handle]):
                 fixed.append(x.handle)
-        if primitive in _ALIKE:
+        if primitive.memory_format == "same":
             made = map(Use, node.outputs, [0], node.prepared.outputs)
             group = [x.handle for x in (*node.inputs, *made) if _is_image(x.layout)]
             fixed += [handle for handle in group if handle not in images]
@@ -55,9 +48,9 @@ def with_channels_last(nodes: list[Node], results: Collection[int]) -> list[Node
 
 
 def _takes_either(primitive: Primitive, position: int, x: Use, image: Layout) -> bool:
-    if primitive in _ALIKE:
+    if primitive.memory_format == "same":
         return x.layout is image and not x.offset
-    return primitive in _INDIFFERENT and not position and _moved(x, image) is not None
+    return primitive.memory_format == "any" and not position and _moved(x, image) is not None
 
 
 def _order(image: Layout) -> Shape:

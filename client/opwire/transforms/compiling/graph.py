@@ -34,7 +34,7 @@ class Node(NamedTuple):
 
     @property
     def targets(self) -> list[Use]:
-        return [] if self.outputs else self.inputs[: len(self.inputs) // 2]
+        return self.inputs[: len(self.inputs) // 2] if self.prepared.call.primitive.writes else []
 
 
 def span_of(views: Sequence[Tensor | Use]) -> tuple[int, int]:

@@ -48,7 +48,7 @@ class _Merger:
 
     def take(self, position: int, node: Node) -> Node | None:
         node = node._replace(inputs=list(map(self.renamed, node.inputs)))
-        if not node.outputs:
+        if node.prepared.call.primitive.writes:
             self._latest_write.update((x.handle, position) for x in node.targets)
             return node
         prepared, inputs = node.prepared, node.inputs
