@@ -66,6 +66,11 @@ REFERENCE: dict[Primitive, Planner] = {}
 TUNED: dict[Primitive, Planner] = {}
 
 
+def is_served(primitive: Primitive) -> bool:
+    """A client runs the others as their composite forms. The engine itself carries out writes."""
+    return primitive in REFERENCE or primitive.writes
+
+
 def wide_copies(count: int) -> Estimate:
     """Room for `count` copies of the largest operand, at 4 bytes an element or more."""
 

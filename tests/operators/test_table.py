@@ -8,6 +8,7 @@ import pytest
 
 import opwire
 from opwire.array_api.catalog import served_functions
+from opwire.array_api.dispatch import COMPOSITES
 from opwire.prims.core import PRIMITIVES
 from opwire_kernels.devices import open_device
 from opwire_kernels.table import REFERENCE
@@ -106,6 +107,8 @@ def test_every_served_function_has_a_case():
     assert served_functions().keys() - {case.name for case in CASES} == set()
 
 
-def test_every_primitive_has_a_reference_kernel():
+def test_every_primitive_has_a_reference_kernel_or_a_composite_form():
     open_device("reference")
-    assert {name for name, p in PRIMITIVES.items() if p not in REFERENCE} == {"copy_into"}
+    assert {name for name, p in PRIMITIVES.items() if p not in {*REFERENCE, *COMPOSITES}} == {
+        "copy_into"
+    }

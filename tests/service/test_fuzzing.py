@@ -32,6 +32,8 @@ from opwire.wire.messages import (
     Slot,
     encode,
 )
+from opwire_kernels import reference  # noqa: F401  (fills the table)
+from opwire_kernels.table import is_served
 from opwire_service.process import local_server
 from tests.helpers import http_client
 from tests.operators.table import all_cases, convert, leaves
@@ -252,7 +254,7 @@ def accepted_calls(rng, primitive, real, attempts):
             yield Call(primitive, list(layouts), attrs, None)
 
 
-@pytest.mark.parametrize("name", sorted(PRIMITIVES))
+@pytest.mark.parametrize("name", sorted(x.name for x in PRIMITIVES.values() if is_served(x)))
 def test_a_primitive_with_odd_attributes(http, context_id, real_calls, name):
     rng, primitive = random.Random(name), PRIMITIVES[name]
     calls = accepted_calls(rng, primitive, real_calls[primitive], 1000 * ROUNDS)

@@ -1,6 +1,6 @@
 """`bind`: the one way in which a primitive is called."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from itertools import combinations, starmap
@@ -27,6 +27,9 @@ from opwire.wire.errors import LimitError, NotFoundError
 from opwire.wire.messages import Instruction, encode
 
 _MAX_INPUTS = 2048
+
+# Each fused primitive's values from other primitives, as `form(*inputs, **attrs)`.
+COMPOSITES: dict[Primitive, Callable[..., Any]] = {}
 
 
 class Prepared(NamedTuple):
@@ -86,7 +89,7 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
     if context is None:
         context = current_context()
     if primitive.name not in context.primitives:
-        raise unknown_to(context, primitive)
+        return decomposed(primitive, inputs, attrs, context)
     handles = []
     results = []
     for layout in outputs:
@@ -107,8 +110,21 @@ def mixed_contexts(first: Context, second: Context) -> ValueError:
     )
 
 
-def unknown_to(context: Context, primitive: Primitive) -> NotFoundError:
-    return NotFoundError(f"{context!r} has no primitive {primitive.name}; upgrade the server")
+def decomposed(
+    primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs, context: Context | None = None
+) -> list[Tensor]:
+    """The results of a call from its composite form, as `context` has no kernel for it."""
+    if primitive not in COMPOSITES:
+        raise NotFoundError(f"{context!r} has no primitive {primitive.name}; upgrade the server")
+    call = prepare(primitive, *[x.layout for x in inputs], **attrs).call
+    found = COMPOSITES[primitive](*inputs, **call.attrs)
+    results = [found] if isinstance(found, Tensor) else found
+    assert [x.shape for x in results] == [x.shape for x in call.outputs]
+    # The form may return a view or a wider dtype. A primitive's results have buffers of their own.
+    return [
+        bind(prims.cast, x, dtype=layout.dtype, order=None if place else call.order)
+        for place, (x, layout) in enumerate(zip(results, call.outputs, strict=True))
+    ]
 
 
 def writing(target: Tensor) -> AbstractContextManager[object]:

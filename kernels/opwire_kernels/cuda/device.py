@@ -27,7 +27,7 @@ from opwire_kernels.device import Device
 from opwire_kernels.fusion import Fusion
 from opwire_kernels.memory import Memory
 from opwire_kernels.schedule import Runner, Schedule
-from opwire_kernels.table import Plan
+from opwire_kernels.table import Plan, is_served
 
 for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):  # they fill the table
     importlib.import_module(f"{__package__}.{_module.name}")
@@ -89,7 +89,9 @@ class Cuda(Device):
         self.instruction_set = runtime.getDeviceProperties(index)["name"].decode()
         self.memory = CudaMemory(self._lanes)
         known = {prims.copy_into, *PLANNERS, *map(PRIMITIVES.__getitem__, PORTABLE)}
-        self.on_cpu = sorted(name for name, x in PRIMITIVES.items() if x not in known)
+        self.on_cpu = sorted(
+            name for name, x in PRIMITIVES.items() if is_served(x) and x not in known
+        )
         # cuDNN loads most of itself at its first plan, which must not be made while clients wait.
         image = dense(dtypes.float32, (2, 1, 1))
         sliding = {"stride": (1,), "padding": ((0, 0),), "dilation": (1,), "groups": 1}

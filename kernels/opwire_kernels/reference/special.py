@@ -10,21 +10,17 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire_kernels.arrays import Array, store, widened
 from opwire_kernels.reference.elementwise import PLAIN_UFUNCS
-from opwire_kernels.table import kernel, wide_copies
-
-
-def _bessel(function: np.ufunc, x: Array, *, out: Array) -> None:
-    store(out, function(widened(x)))
-
-
-for _primitive in prims.BESSEL:
-    _function = getattr(special, _primitive.name.removeprefix("bessel_"))
-    kernel(_primitive, temporaries=wide_copies(2))(partial(_bessel, _function))
-    PLAIN_UFUNCS[_primitive] = (_function, dtypes.FLOATING)
+from opwire_kernels.table import REFERENCE, kernel, wide_copies
 
 
 def _apply(function: Callable[..., Array], *inputs: Array, out: Array) -> None:
     store(out, function(*map(widened, inputs)))
+
+
+for _primitive in prims.BESSEL:
+    _function = getattr(special, _primitive.name.removeprefix("bessel_"))
+    kernel(_primitive, temporaries=wide_copies(2))(partial(_apply, _function))
+    PLAIN_UFUNCS[_primitive] = (_function, dtypes.FLOATING)
 
 
 def _trigamma(x: Array) -> Any:
@@ -40,12 +36,17 @@ def _erfinv(x: Array) -> Any:
 
 
 _FUNCTIONS: dict[Primitive, Callable[..., Array]] = {
+    # An elementwise primitive of floats that has the name of a SciPy ufunc is that ufunc.
+    **{
+        primitive: getattr(special, primitive.name)
+        for primitive, accepted in prims.ELEMENTWISE.items()
+        if accepted == dtypes.FLOATING
+        and primitive not in REFERENCE
+        and isinstance(getattr(special, primitive.name, None), np.ufunc)
+    },
     prims.lgamma: special.gammaln,
-    prims.digamma: special.digamma,
     prims.trigamma: _trigamma,
     prims.erfinv: _erfinv,
-    prims.erfcx: special.erfcx,
-    prims.ndtri: special.ndtri,
     prims.zeta: special.zeta,
 }
 for _primitive, _function in _FUNCTIONS.items():

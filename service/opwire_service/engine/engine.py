@@ -7,6 +7,7 @@ from importlib.metadata import version
 from opwire.prims.core import PRIMITIVES
 from opwire.wire.messages import PROTOCOL_VERSION, ContextInfo, Status
 from opwire_kernels.devices import open_device
+from opwire_kernels.table import is_served
 from opwire_service.engine.allocator import Allocator
 from opwire_service.engine.context import Context
 from opwire_service.engine.heap import trim_heap
@@ -62,7 +63,7 @@ class Engine:
         return not self.is_busy and all(time.monotonic() - at > _QUIET_SECONDS for at in heard)
 
     def describe(self, context: Context) -> ContextInfo:
-        primitives = frozenset(PRIMITIVES)
+        primitives = frozenset(name for name, x in PRIMITIVES.items() if is_served(x))
         return ContextInfo(
             context.id, PROTOCOL_VERSION, self.device.name, context.lease, primitives
         )

@@ -11,11 +11,11 @@ import msgspec
 from opwire.prims.core import Kind
 from opwire.prims.work import work_of
 from opwire.wire.calls import Call
-from opwire.wire.errors import InvalidRequestError, LimitError
+from opwire.wire.errors import InvalidRequestError, LimitError, NotFoundError
 from opwire.wire.messages import MAX_SIGNATURE_BYTES, Signature
 from opwire_kernels.device import Device
 from opwire_kernels.fusion import Fusion
-from opwire_kernels.table import Plan
+from opwire_kernels.table import Plan, is_served
 from opwire_service.engine.account import Account
 
 # Work this small finishes sooner than it could be handed to a worker.
@@ -124,6 +124,8 @@ class Plans(dict[Any, Planned]):
 
     def _plan(self, encoded: bytes) -> Planned:
         call = _checked_call(encoded)
+        if not is_served(call.primitive):
+            raise NotFoundError(f"{call.primitive.name} has no kernel; send its composite form")
         work = work_of(call.primitive, call.inputs, call.outputs, call.attrs)
         plan = None
         if work > self._work_limit:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from opwire.array_api import recording, tracing
-from opwire.array_api.dispatch import copy_into, mixed_contexts, prepare, unknown_to
+from opwire.array_api.dispatch import copy_into, decomposed, mixed_contexts, prepare
 from opwire.array_api.recording import Symbol
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
@@ -46,7 +46,7 @@ class GraphRecorder(recording.Recorder):
         prepared = prepare(primitive, *[x.layout for x in inputs], **attrs)
         context = self.context
         if primitive.name not in context.primitives:
-            raise unknown_to(context, primitive)
+            return decomposed(primitive, inputs, attrs, context)
         results = [Tensor(Buffer(context, self._symbol(), x), x, 0) for x in prepared.outputs]
         handles = [int(x.buffer.handle) for x in results]
         self._made.update(handles)

@@ -5,8 +5,7 @@ from opwire import nn, prims
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims.activations import Activation
-from opwire.transforms.rules.composed import differentiated_as
-from opwire.transforms.rules.families import broadcasting
+from opwire.transforms.rules.composite import composite
 
 
 def _negative_part(x: Tensor) -> Tensor:
@@ -25,20 +24,17 @@ _SLOPES: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {
     "elu": lambda x, alpha: xp.where(x > 0, 1, alpha * xp.exp(_negative_part(x))),
 }
 
-for _primitive in (prims.leaky_relu, prims.elu, prims.activation_jacobian):
-    broadcasting(_primitive)
 
-
-@differentiated_as(prims.leaky_relu)
+@composite(prims.leaky_relu)
 def _leaky_relu(x: Tensor, alpha: Tensor) -> Tensor:
     return xp.where(x > 0, x, alpha * _negative_part(x))
 
 
-@differentiated_as(prims.elu)
+@composite(prims.elu)
 def _elu(x: Tensor, alpha: Tensor) -> Tensor:
     return xp.where(x > 0, x, alpha * xp.expm1(_negative_part(cast(x, alpha.dtype))))
 
 
-@differentiated_as(prims.activation_jacobian)
+@composite(prims.activation_jacobian)
 def _activation_jvp(t: Tensor, x: Tensor, alpha: Tensor, *, function: Activation) -> Tensor:
     return t * _SLOPES[function](cast(x, alpha.dtype), alpha)

@@ -16,7 +16,6 @@ from opwire.transforms.reverse import transpose_rule
 from opwire.transforms.rules.families import (
     Tangents,
     bilinear,
-    broadcasting,
     difference,
     linear,
     masked,
@@ -29,8 +28,6 @@ from opwire.transforms.rules.families import (
     zero,
 )
 
-for _primitive in (*prims.ELEMENTWISE, prims.where):
-    broadcasting(_primitive)
 for _primitive in (prims.ceil, prims.floor, prims.trunc, prims.round, prims.floor_divide):
     piecewise_constant(_primitive)
 for _primitive in (prims.negative, prims.conj, prims.real, prims.imag, prims.make_complex):

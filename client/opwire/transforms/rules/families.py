@@ -10,7 +10,7 @@ from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.prims.core import Primitive
+from opwire.prims.core import PRIMITIVES, Kind, Primitive
 from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import BILINEAR, LINEAR, Rule, jvp_rule
@@ -163,3 +163,11 @@ def broadcasting(primitive: Primitive) -> None:
     @batch_rule(primitive)
     def rule(batch: Batch, *inputs: Tensor, **attrs: Any) -> list[Tensor]:
         return bind_all(primitive, aligned(inputs, batch.has_axis), attrs)
+
+
+# Batching rules that follow from a primitive's kind. Its own module may give another.
+for _primitive in PRIMITIVES.values():
+    if _primitive.kind is Kind.ELEMENTWISE:
+        broadcasting(_primitive)
+    elif _primitive.kind in (Kind.REDUCTION, Kind.ALONG_AXIS):
+        along_axes(_primitive)

@@ -24,8 +24,7 @@ from opwire.transforms.rules.families import (
 
 for _primitive in (prims.copy, prims.cast, prims.concat, prims.view, prims.update_view):
     linear(_primitive)
-for _primitive in (prims.copy, prims.cast, prims.saturate, prims.concat):
-    along_axes(_primitive)
+along_axes(prims.concat)
 piecewise_constant(prims.saturate)
 no_derivative(prims.arange, "its start and step are plain numbers")
 no_batching(prims.arange, "its start and step are plain numbers")

@@ -13,7 +13,7 @@ from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.composed import differentiated_as
+from opwire.transforms.rules.composite import composite
 from opwire.transforms.rules.families import (
     Tangents,
     aligned,
@@ -101,7 +101,7 @@ def _addr_jvp(tangents: Tangents, *inputs: Tensor, out: Tensor) -> Tensor | None
 no_batching(prims.csr_matmul, "put the batch among the columns of the dense matrix")
 
 
-@differentiated_as(prims.csr_matmul)
+@composite(prims.csr_matmul)
 def _csr_matmul(values: Tensor, indices: Tensor, pointers: Tensor, b: Tensor) -> Tensor:
     entries = xp.arange(values.size, dtype=pointers.dtype, device=pointers.device)
     rows = xp.searchsorted(pointers[1:], entries, side="right")

@@ -11,18 +11,12 @@ from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
 from opwire.transforms.rules.families import (
     Tangents,
-    along_axes,
     linear,
     or_zero,
     piecewise_linear,
     wide_jvp_rule,
 )
 
-for _primitive in (
-    prims.reduce_sum, prims.reduce_mean, prims.reduce_prod, prims.reduce_max, prims.reduce_min,
-    prims.reduce_all, prims.reduce_any, prims.argmax, prims.argmin,
-):  # fmt: skip
-    along_axes(_primitive)
 linear(prims.reduce_sum)
 linear(prims.reduce_mean)
 
@@ -68,8 +62,6 @@ def _prod_jvp(tangents: list[Tensor], x: Tensor, *, out: Tensor, axes: Shape) ->
     return cast(dx, out.dtype).reshape(out.shape)
 
 
-along_axes(prims.cumulative_sum)
-along_axes(prims.cumulative_prod)
 linear(prims.cumulative_sum)
 
 

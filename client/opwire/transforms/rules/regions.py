@@ -110,6 +110,7 @@ def _neighbours(
     ]
 
 
+# The tangent is composed of gathers and products, so every higher derivative follows.
 def _samples_jvp(
     dx: Tensor | None,
     doffsets: Tensor | None,

@@ -5,10 +5,7 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims.sorting import Side
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
-from opwire.transforms.rules.families import Tangents, along_axes, or_zero
-
-along_axes(prims.sort)
-along_axes(prims.argsort)
+from opwire.transforms.rules.families import Tangents, or_zero
 
 
 @batch_rule(prims.searchsorted)

@@ -9,9 +9,7 @@ from opwire.array_api.promotion import scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import PRIMITIVES
 from opwire.transforms.rules.elementwise import _by_result, _unary
-from opwire.transforms.rules.families import Tangents, along_axes, wide_jvp_rule
-
-along_axes(prims.running_extreme)
+from opwire.transforms.rules.families import Tangents, wide_jvp_rule
 
 
 def _bessel(suffix: str, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Convolution, pooling and interpolation. Each family is closed under differentiation."""
+"""Convolution, pooling and patches. Each family is closed under differentiation."""
 
 from functools import partial
 from typing import Any, TypeAlias
@@ -44,7 +44,7 @@ def _empty_batch(primitive: Primitive, batch: Batch, *inputs: Tensor, **attrs: A
     return zero(Spec(result.dtype, (0, *result.shape))).copy()
 
 
-def _by_sample(primitive: Primitive) -> None:
+def by_sample(primitive: Primitive) -> None:
     @batch_rule(primitive)
     def rule(batch: Batch, *inputs: Tensor, **attrs: Any) -> Tensor:
         if not batch.size:
@@ -135,7 +135,7 @@ def _weight_gradient_transpose(
 
 def _routing(primitive: Primitive, transposed: Primitive) -> None:
     """The first input only chooses the route, and the second is carried along it."""
-    _by_sample(primitive)
+    by_sample(primitive)
 
     @jvp_rule(primitive)
     def jvp(
@@ -150,8 +150,8 @@ def _routing(primitive: Primitive, transposed: Primitive) -> None:
 
 _routing(prims.max_pool_gather, prims.max_pool_scatter)
 _routing(prims.max_pool_scatter, prims.max_pool_gather)
-_by_sample(prims.max_pool)
-_by_sample(prims.adaptive_argmax)
+by_sample(prims.max_pool)
+by_sample(prims.adaptive_argmax)
 
 
 @piecewise_linear(prims.max_pool)
@@ -159,14 +159,9 @@ def _max_pool_jvp(tangents: list[Tensor], x: Tensor, *, out: Tensor, **attrs: An
     return bind(prims.max_pool_gather, x, *tangents, **attrs)
 
 
-for _primitive in (
-    prims.avg_pool,
-    prims.avg_pool_transpose,
-    prims.resample,
-    prims.resample_transpose,
-):
+for _primitive in (prims.avg_pool, prims.avg_pool_transpose):
     linear(_primitive)
-    _by_sample(_primitive)
+    by_sample(_primitive)
 
 
 @transpose_rule(prims.avg_pool)
@@ -179,18 +174,6 @@ def _avg_pool_transpose_transpose(
     cotangent: Tensor, y: Spec, *, extents: Shape, **attrs: Any
 ) -> Tangents:
     return [bind(prims.avg_pool, cotangent, **attrs)]
-
-
-@transpose_rule(prims.resample)
-def _resample_transpose(cotangent: Tensor, x: Spec, *, extents: Shape, **attrs: Any) -> Tangents:
-    return [bind(prims.resample_transpose, cotangent, extents=x.shape[2:], **attrs)]
-
-
-@transpose_rule(prims.resample_transpose)
-def _resample_transpose_transpose(
-    cotangent: Tensor, y: Spec, *, extents: Shape, **attrs: Any
-) -> Tangents:
-    return [bind(prims.resample, cotangent, extents=y.shape[2:], **attrs)]
 
 
 def _as_more_samples(primitive: Primitive, batch: Batch, x: Tensor, **attrs: Any) -> Tensor:
