@@ -14,7 +14,7 @@ from time import perf_counter
 import numpy as np
 
 from opwire_kernels.cancellation import Flag
-from opwire_kernels.devices import Device
+from opwire_kernels.device import Device
 from opwire_kernels.host import usable_cpus
 from opwire_kernels.priority import lower_priority
 from opwire_service.engine.account import Account
