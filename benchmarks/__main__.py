@@ -10,7 +10,7 @@ import click
 import opwire
 from benchmarks import rows
 from benchmarks.harness import Row, measure
-from benchmarks.report import draw_chart, tables
+from benchmarks.report import draw_chart, tables, write_page
 from opwire_service.process import local_server
 
 
@@ -25,8 +25,11 @@ def all_rows(device: str) -> list[Row]:
 @click.argument("texts", nargs=-1)
 @click.option("--rounds", default=5, show_default=True, help="Turns for each contender.")
 @click.option("--chart", type=click.Path(path_type=Path), help="Also draw them, as SVG or PNG.")
+@click.option("--page", type=click.Path(path_type=Path), help="Also write them as a Markdown page.")
 @click.option("--device", default="cpu", show_default=True, help="cuda:N has rows of its own.")
-def main(texts: tuple[str, ...], rounds: int, chart: Path | None, device: str) -> None:
+def main(
+    texts: tuple[str, ...], rounds: int, chart: Path | None, page: Path | None, device: str
+) -> None:
     """Time the rows whose family or problem holds one of TEXTS, or all rows."""
     chosen = [
         row
@@ -49,6 +52,8 @@ def main(texts: tuple[str, ...], rounds: int, chart: Path | None, device: str) -
                     disagreements.append(str(error))
     click.echo(f"{status['instruction_set']}, {status['threads']} threads\n")
     click.echo("\n".join(tables(results)))
+    if page:
+        write_page(results, status["instruction_set"], status["threads"], page)
     if chart:
         draw_chart(results, chart)
     if disagreements:

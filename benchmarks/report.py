@@ -1,14 +1,28 @@
-"""Results as Markdown tables, and as a chart."""
+"""Results as Markdown tables, as a page of the docs, and as a chart."""
 
+import os
+import platform
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.harness import COUNTED_SECONDS, FLOOR, KERNELS, OPWIRE, Result
 
 SMALL = "Rows that the peer finishes in under 0.2 ms"
+_PAGE = """\
+# Benchmark rows
+
+`python -m benchmarks --page` writes this page, so do not edit it. [Performance](performance.md) has
+the summary and the method. A speed-up is the peer's time over opwire's, so under 1 is a loss.
+
+- Machine: {machine}
+- Peers: {peers}
+
+{tables}
+"""
 _OWN_GROUPS = {
     "wire": "The wire",
     "model": "Whole models",
@@ -57,10 +71,29 @@ def tables(results: Sequence[Result]) -> Iterator[str]:
         mean, losing = statistics.geometric_mean(speedups), sum(x < 0.8 for x in speedups)
         yield f"| {name} | {len(members)} | {mean:.2f} | {speedups[0]:.2f} | {losing} |"
     for name, members in groups.items():
-        yield f"\n### {name}\n"
+        yield f"\n## {name}\n"
         yield "| Family | Problem | opwire, ms | Best peer | Peer, ms | Speed-up | Over floor |"
         yield "|---|---|--:|---|--:|--:|--:|"
         yield from map(_line, members)
+
+
+def _machine(instruction_set: str, threads: int) -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return (
+        f"{threads} threads on {model[1] if model else platform.machine()} with {instruction_set}, "
+        f"{memory / 2**30:.0f} GiB, {platform.system()}, Python {platform.python_version()}"
+    )
+
+
+def write_page(results: Sequence[Result], instruction_set: str, threads: int, path: Path) -> None:
+    text = _PAGE.format(
+        machine=_machine(instruction_set, threads),
+        peers=f"PyTorch {version('torch')} and ONNX Runtime {version('onnxruntime')}",
+        tables="\n".join(tables(results)),
+    )
+    path.write_text(text, "utf-8")
 
 
 def draw_chart(results: Sequence[Result], path: Path) -> None:
