@@ -210,6 +210,11 @@ def _stand_ins(
 
 def _plain(leaf: Any) -> Any:
     if not isinstance(leaf, (*_PLAIN, TracedNumber)):
+        if type(leaf).__module__.partition(".")[0] == "torch":
+            raise TypeError(
+                f"opwire.compile: the function returned PyTorch's {type(leaf).__name__}; expected "
+                "opwire's tensors. For PyTorch code, use torch.compile"
+            )
         raise TypeError(
             f"opwire.compile: the function returned a {type(leaf).__name__}; expected tensors, "
             "numbers and strings, in tuples, lists and dicts"

@@ -120,7 +120,7 @@ class _Walk:
         self._waiting.append((found, is_read, around))
 
     def _add_named(self, name: str, found: Found, is_read: bool) -> None:
-        if is_read and type(found.value) in _SIZED:
+        if is_read and (type(found.value) in _SIZED or _is_on_torch_cpu(found.value)):
             self._measured.append((name, found))
         else:
             self._add(found, is_read)
@@ -226,7 +226,28 @@ class _Walk:
             for holder, getter in _HELD.items():
                 if issubclass(kind, holder):
                     self._add(guards.step(found, getter), is_read)
+            if is_read:
+                self._torch_values(found)
             self._object(found)
+
+    def _torch_values(self, found: Found) -> None:
+        """A program has only a copy of what it takes from PyTorch's tensors on the CPU."""
+        guards, value, torch = self.guards, found.value, sys.modules.get("torch")
+        if torch is None:
+            return
+        if issubclass(type(value), torch.nn.Module):
+            self._add(guards.step(found, attrgetter("_parameters", "_buffers", "_modules")))
+        elif _is_on_torch_cpu(value):
+            if value.layout != torch.strided or value.is_quantized or value.is_nested:
+                guards.is_blind = True
+                return
+            guards.expect(found, _torch_contents, value.nbytes)
+            if value.is_leaf and value.requires_grad:
+                self._owners.append(_Owner(found, None, {"grad"}))
+        elif issubclass(type(value), torch.Tensor) and value.device.type == "npu":
+            # It is captured, but `w.data = ...` gives it other memory.
+            self._add(guards.step(found, methodcaller("untyped_storage")))
+            guards.expect(found, _torch_layout)
 
     def _function(self, found: Found) -> None:
         guards, function = self.guards, found.value
@@ -334,7 +355,7 @@ class _Walk:
             keys = guards.step(table, dict.keys)
             guards.expect(keys, methodcaller("isdisjoint", unbound))
         for _, found in self._measured:
-            guards.expect(found, _outline if type(found.value) is np.ndarray else _length)
+            guards.expect(found, _length if type(found.value) in (*_CONTAINERS, set) else _outline)
         # Where all attributes are followed, an iterator among them need not be one that is used.
         guards.is_blind |= self._has_iterator and (
             "next" in self._globals or not self._computes_attributes
@@ -354,6 +375,11 @@ def _is_library(module: object) -> bool:
 
 def _is_library_module(value: object) -> bool:
     return type(value) is ModuleType and _is_library(value.__name__)
+
+
+def _is_on_torch_cpu(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(type(value), torch.Tensor) and value.is_cpu
 
 
 def _may_hold_code(value: Any) -> bool:
@@ -392,6 +418,17 @@ def _typed(value: Any) -> tuple[type, Any]:
 def _contents(value: Any) -> tuple[Any, ...]:
     data = np.asarray(value) if isinstance(value, _BUFFERS) else value
     return type(value), data.dtype, data.shape, data.tobytes()
+
+
+def _torch_contents(value: Any) -> tuple[Any, ...]:
+    """Its version would miss a write through `data` or NumPy, and NumPy lacks some dtypes."""
+    dense = value.new_empty(value.shape).copy_(value.detach())
+    data = dense.view(-1).view(sys.modules["torch"].uint8).numpy()
+    return value.device, value.dtype, value.shape, data.tobytes()
+
+
+def _torch_layout(value: Any) -> tuple[Any, ...]:
+    return value.dtype, value.shape, value.stride(), value.storage_offset()
 
 
 def _outline(value: Any) -> tuple[Any, ...]:
