@@ -129,3 +129,8 @@ def test_metadata(tmp_path):
             opwire.save(target, tensors, metadata=metadata)
     with safetensors.safe_open(path, "numpy") as file:
         assert file.metadata() == {"format": "pt", "größe": '"1"'}
+
+
+def test_a_mistyped_folder_is_not_found(tmp_path):
+    with pytest.raises(FileNotFoundError, match="chekpoint"):
+        opwire.load(tmp_path / "chekpoint")

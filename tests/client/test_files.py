@@ -156,6 +156,7 @@ def test_foreign_elements_are_refused(tmp_path):
     np.save(tmp_path / "void.npy", np.ones(2, dtypes.bfloat16))
     eight_bits = {"x": torch.ones(2).to(torch.float8_e4m3fnuz)}
     safetensors.torch.save_file(eight_bits, tmp_path / "f8.safetensors")
+    (tmp_path / "model.pt").touch()
     for name, cause in {
         "pickle.npy": "Object arrays",
         "pickle.npz": "Object arrays",

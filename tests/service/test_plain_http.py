@@ -194,3 +194,9 @@ def test_the_openapi_document_agrees_with_its_examples(http, context_id):
     assert (
         replies.json()["replies"][0]["data"] == examples.MESSAGES["Replies"]["replies"][0]["data"]
     )
+
+
+def test_a_handle_without_its_context_asks_for_it(http, kept):
+    response = post(http, "asarray", kept)
+    assert response.status_code == 404
+    assert "needs the `context`" in response.text

@@ -45,6 +45,7 @@ def load(
     through the client's memory.
     """
     source, context = Path(path).expanduser(), context_for(device)
+    source.stat()  # or a mistyped folder would be blamed on its suffix
     files = checkpoint_in(source) if source.is_dir() else [source]
     kind = SAFETENSORS if is_index(files[0]) else format_of(files[0])
     if keys is not None and not kind.named:
@@ -205,6 +206,11 @@ def _require_savable(name: object, x: object, kind: Format) -> None:
     # A zip file ends a name at a NUL, and safetensors keeps the other for its own use.
     if kind.named and ("\0" in name or (name, kind.suffix) == ("__metadata__", ".safetensors")):
         raise ValueError(f"a {kind.suffix} file cannot name a tensor {name!r}; rename it")
+    if type(x).__module__.partition(".")[0] == "torch":
+        raise TypeError(
+            f"{name!r} is PyTorch's {type(x).__name__}; expected opwire's tensor or a NumPy array. "
+            "Save PyTorch's with torch.save or safetensors.torch.save_file"
+        )
     if not isinstance(x, Tensor | np.ndarray) or isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{name!r} is a {type(x).__name__}; expected a tensor or a NumPy array")
     if (dtype := as_dtype(x.dtype)) not in kind.dtypes:

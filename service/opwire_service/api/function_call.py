@@ -176,6 +176,8 @@ class Invocation:
 
     def _borrow(self, held: HeldTensor) -> opwire.Tensor:
         registry = self._owner.registry
+        if self._call.context is None:
+            raise opwire.NotFoundError(f"handle {held.handle} needs the `context` that holds it")
         if held.handle in self._made:
             raise opwire.NotFoundError(f"handle {held.handle} is not known")
         layout = whole = registry.buffer(held.handle).layout
