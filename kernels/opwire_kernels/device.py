@@ -7,9 +7,9 @@ from opwire.prims.layout import Layout
 from opwire_kernels import reference  # noqa: F401  (fills the table)
 from opwire_kernels.cancellation import Flag
 from opwire_kernels.fusion import Fusion
-from opwire_kernels.lanes import Lane
 from opwire_kernels.memory import Memory
 from opwire_kernels.schedule import HostRunner, Runner, Schedule
+from opwire_kernels.streams import DeviceStream
 from opwire_kernels.table import Plan, plan_call
 
 
@@ -22,12 +22,12 @@ class Device:
     # Of each intermediate result in a program's arena, in bytes.
     alignment = 64
     memory = Memory()
-    # Whether its plans only launch work, which it then carries out on a `lane`.
-    has_lanes = False
+    # Whether its plans only launch work, which it then carries out on a `DeviceStream`.
+    has_streams = False
     # The primitives that it leaves to the server's CPU, whatever their dtypes.
     on_cpu: Sequence[str] = ()
 
-    def lane(self) -> Lane:
+    def acquire_stream(self) -> DeviceStream:
         raise NotImplementedError
 
     def plan(

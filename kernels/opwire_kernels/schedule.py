@@ -1,4 +1,4 @@
-"""A program as a device sees it: plans, and the places in memory that each one reads and writes."""
+"""A program as a device sees it: plans, and the buffer slices that each one reads and writes."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from opwire_kernels.table import Plan
 ARENA, CONSTANTS = 0, 1
 
 
-class Place(NamedTuple):
+class BufferSlice(NamedTuple):
     """A view of a slot. `offset` counts bytes from the slot's start."""
 
     slot: int
@@ -29,30 +29,30 @@ class Place(NamedTuple):
         return array_over(block, self.layout, (start + self.offset) // self.layout.dtype.itemsize)
 
 
-class Move(NamedTuple):
+class ScheduledOp(NamedTuple):
     """One run of a plan. It keeps `packing` only if the program never writes to that input."""
 
     name: str
     plan: Plan
-    inputs: tuple[Place, ...]
-    outputs: tuple[Place, ...]
-    scratch: Place | None
+    inputs: tuple[BufferSlice, ...]
+    outputs: tuple[BufferSlice, ...]
+    scratch: BufferSlice | None
     site: int
 
 
 class Schedule(NamedTuple):
-    moves: list[Move]
+    ops: list[ScheduledOp]
     slots: int
     # The arena holds every intermediate result and all scratch. Nothing in it outlasts a replay.
     arena_bytes: int
-    # The positions of the moves whose plans have a packing.
+    # The positions of the ops whose plans have a packing.
     packable: list[int]
-    # Where each stretch of moves ends. A replay runs a stretch at a time, or else a move at a time.
+    # Where each segment of ops ends. A replay runs a segment at a time, or else an op at a time.
     stops: list[int]
 
 
-class MoveError(Exception):
-    """The move at `position` raised this error's cause. No later one has run."""
+class OpError(Exception):
+    """The op at `position` raised this error's cause. No later one has run."""
 
     def __init__(self, position: int) -> None:
         self.position = position
@@ -64,13 +64,13 @@ class Runner(Protocol):
     def bind(
         self, blocks: Sequence[Array], starts: Sequence[int], packed: Sequence[Array | None]
     ) -> None:
-        """Give each slot a uint8 block and a start in it, and each packable move its form.
+        """Give each slot a uint8 block and a start in it, and each packable op its form.
 
         The caller holds all of them until its last call of `run`.
         """
 
     def run(self, first: int, stop: int) -> None:
-        """Run the moves from `first` up to `stop`. Raises `MoveError`."""
+        """Run the ops from `first` up to `stop`. Raises `OpError`."""
 
 
 class HostRunner:
@@ -78,12 +78,12 @@ class HostRunner:
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._numbers: dict[Place, int] = {}
-        self._calls = [self._call(move) for move in schedule.moves]
-        self._places: list[list[tuple[int, Place]]] = [[] for _ in range(schedule.slots)]
-        for place, number in self._numbers.items():
-            self._places[place.slot].append((number, place))
-        # An array for each place, then one for each packed form.
+        self._numbers: dict[BufferSlice, int] = {}
+        self._calls = [self._call(op) for op in schedule.ops]
+        self._slices: list[list[tuple[int, BufferSlice]]] = [[] for _ in range(schedule.slots)]
+        for buffer_slice, number in self._numbers.items():
+            self._slices[buffer_slice.slot].append((number, buffer_slice))
+        # An array for each buffer slice, then one for each prepacked weight.
         self._arrays: list[Any] = [None] * (len(self._numbers) + len(schedule.packable))
         self._blocks: list[object] = [None] * schedule.slots
         self._starts = [0] * schedule.slots
@@ -100,8 +100,8 @@ class HostRunner:
         for slot in moved:
             self._blocks[slot] = None
             block = _borrowed(blocks[slot])
-            for number, place in self._places[slot]:
-                self._arrays[number] = place.array(block, starts[slot])
+            for number, buffer_slice in self._slices[slot]:
+                self._arrays[number] = buffer_slice.array(block, starts[slot])
         self._blocks, self._starts = references, list(starts)
         for number, form in enumerate(packed):
             reference = None if form is None else weakref.ref(form)
@@ -118,26 +118,26 @@ class HostRunner:
                 else:
                     run(*inputs(arrays), out=out(arrays), scratch=arrays[scratch])
         except Exception as error:
-            raise MoveError(stop - 1 - length_hint(calls)) from error
+            raise OpError(stop - 1 - length_hint(calls)) from error
 
     def _use_form(self, number: int, form: Array | None) -> None:
         position, entry = self._schedule.packable[number], len(self._numbers) + number
         self._arrays[entry] = None if form is None else _borrowed(form)
         self._calls[position] = self._call(
-            self._schedule.moves[position], None if form is None else entry
+            self._schedule.ops[position], None if form is None else entry
         )
 
-    def _call(self, move: Move, form: int | None = None) -> tuple[Any, Any, Any, int | None]:
+    def _call(self, op: ScheduledOp, form: int | None = None) -> tuple[Any, Any, Any, int | None]:
         """What to run, what picks its inputs and its `out` among the arrays, and its scratch."""
-        run, inputs = move.plan.run, list(map(self._number, move.inputs))
-        if form is not None and (packing := move.plan.packing):
+        run, inputs = op.plan.run, list(map(self._number, op.inputs))
+        if form is not None and (packing := op.plan.packing):
             run, inputs[packing.position] = packing.run, form
-        outputs = list(map(self._number, move.outputs))
+        outputs = list(map(self._number, op.outputs))
         out = itemgetter(*outputs) if outputs else _picker(outputs)
-        return run, _picker(inputs), out, move.scratch and self._number(move.scratch)
+        return run, _picker(inputs), out, op.scratch and self._number(op.scratch)
 
-    def _number(self, place: Place) -> int:
-        return self._numbers.setdefault(place, len(self._numbers))
+    def _number(self, buffer_slice: BufferSlice) -> int:
+        return self._numbers.setdefault(buffer_slice, len(self._numbers))
 
 
 def _picker(numbers: list[int]) -> Callable[[list[Any]], Any]:

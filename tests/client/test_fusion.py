@@ -20,7 +20,7 @@ FLOATS = [opwire.float32] * 3 + [opwire.float64] * 2 + [opwire.float16, opwire.b
 
 @pytest.fixture(autouse=True)
 def whole_batches(monkeypatch):
-    """The caretaker sends what a slow program has queued, which would cut chains at random."""
+    """The heartbeat thread sends what a slow program has queued, and would cut chains at random."""
     monkeypatch.setattr(Batcher, "flush", lambda self: None)
 
 

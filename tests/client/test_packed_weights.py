@@ -12,7 +12,7 @@ MIB = 2**20
 
 @pytest.fixture
 def packers(monkeypatch):
-    """The allocator that lent room, for each packed form that is made."""
+    """The allocator that lent room, for each prepacked weight that is made."""
     derive, seen = Allocator.derive, []
 
     def noting(allocator, *args):
@@ -49,7 +49,7 @@ WRITES = {
 
 @pytest.mark.usefixtures("embedded")
 @pytest.mark.parametrize("name", WRITES)
-def test_a_write_drops_the_packed_form(name, packers):
+def test_a_write_drops_the_prepacked_weight(name, packers):
     x, weight = whole_numbers(9, 200), whole_numbers(200, 100, seed=1)
     left, right = opwire.asarray(x), opwire.asarray(weight.copy())
     for made in (1, 2):
@@ -60,7 +60,7 @@ def test_a_write_drops_the_packed_form(name, packers):
         WRITES[name](weight, np)
 
 
-def test_packed_forms_give_way_to_tensors(packers):
+def test_prepacked_weights_give_way_to_tensors(packers):
     with opwire.connect("embedded", memory_limit="32MiB"):
         x, weight = whole_numbers(2, 1024), whole_numbers(1024, 1024, seed=1)
         left, right = opwire.asarray(x), opwire.asarray(weight)

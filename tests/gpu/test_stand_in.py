@@ -93,7 +93,7 @@ def test_graphs(card, stand_in):
     ids=["an index check", "a step on the CPU"],
 )
 def test_a_program_keeps_its_memory_after_it_waits(card, stand_in, launch, monkeypatch, waiting):
-    monkeypatch.setattr("opwire_service.engine.lowering._STRETCH_WORK", 1)  # checks end a stretch
+    monkeypatch.setattr("opwire_service.engine.lowering._SEGMENT_WORK", 1)  # checks end a segment
     order = on_card(np.arange(64))
     program = opwire.compile(lambda x: waiting(x, order)[::-1] * 2)
     arguments = [on_card(np.full(64, value, float32)) for value in (1, 2)]
@@ -155,7 +155,7 @@ def test_a_scatter_that_fails_leaves_its_target(card, stand_in, error):
 def test_a_write_that_is_fused_with_a_failed_step_is_made(card, monkeypatch):
     # However slow this machine is, the fused step is to run on the thread that brings it.
     monkeypatch.setattr("opwire_service.engine.plans._QUICK_SECONDS", 60)
-    monkeypatch.setattr("opwire_service.engine.lane_scheduler.SLICE_SECONDS", 60)
+    monkeypatch.setattr("opwire_service.engine.device_scheduler.SLICE_SECONDS", 60)
     x, ones = on_card(np.zeros(LARGE, float32)), on_card(np.ones(LARGE, float32))
     failed = ones[on_card(np.full(LARGE, LARGE))]
     with pytest.raises(IndexError):
@@ -256,7 +256,7 @@ def test_a_kernel_that_writes_nothing_shows_no_other_tenants_values(
         eventually(lambda: not engine.allocator.allocated)
         if trimmed:
             engine.allocator.trim()
-            with connect(engine, "alice"):  # the card frees it in its lane's own time
+            with connect(engine, "alice"):  # the card frees it in its stream's own time
                 on_card([1])
         monkeypatch.setattr(engine.device, "plan", lambda *_: Plan(lambda *_, out: None))
         with connect(engine, "bob"):
@@ -276,7 +276,7 @@ def test_a_closed_contexts_memory_is_not_reused_under_its_kernels(engine, stand_
         assert set(doubled.tolist()) == {2}
 
 
-def test_a_stuck_step_on_the_cpu_gives_up_its_lane_and_writes_nothing(engine, monkeypatch):
+def test_a_stuck_step_on_the_cpu_gives_up_its_stream_and_writes_nothing(engine, monkeypatch):
     entered, may_end, threads = threading.Event(), threading.Event(), []
 
     def stuck(*_, out):

@@ -61,7 +61,7 @@ def test_commands_for_one_server_refuse_a_list(command):
 
 
 def test_a_list_of_nodes_passes_over_the_drained_and_the_dead(monkeypatch):
-    monkeypatch.setattr(retry, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(retry, "_RETRY_SECONDS", 0.2)
     with (
         local_server() as one,
         local_server(env={"OPWIRE_TOKEN": one.token}) as two,

@@ -71,7 +71,7 @@ class Batcher:
         # Finalizers append here and do nothing else, since they can run at any point.
         self.freed: deque[int] = deque()
         self.last_sent = time.monotonic()
-        # Set while the caretaker is in its long sleep.
+        # Set while the heartbeat thread is in its long sleep.
         self.dozing = False
         self.wake = Bell()
         self.closed: str | None = None

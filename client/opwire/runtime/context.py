@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from opwire.runtime.batcher import Batcher
-from opwire.runtime.caretaker import start_caretaker
+from opwire.runtime.heartbeat import start_heartbeat
 from opwire.runtime.transport import Transport
 from opwire.wire.messages import MAX_TENSORS
 
@@ -71,10 +71,10 @@ class Context:
         # The handle that `watch_overflow` was given.
         self.overflow_flag: int | None = None
         if tended:
-            start_caretaker(self.batcher)
+            start_heartbeat(self.batcher)
 
     def __del__(self) -> None:
-        # Only a flag, since a finalizer can run at any point. The caretaker does the closing.
+        # Only a flag, since a finalizer can run at any point. The heartbeat thread closes it.
         self.batcher.closed = self.batcher.closed or CLOSED
 
     def __repr__(self) -> str:

@@ -16,7 +16,7 @@ from opwire.runtime.downloads import DirectDownloads
 from opwire.runtime.errands import run_aside, while_wanted
 from opwire.runtime.known_copies import KnownCopies
 from opwire.runtime.rest import SILENCE_SECONDS, WATCHED_TIMEOUT, Answer, Rest, Watch
-from opwire.runtime.retry import Patience
+from opwire.runtime.retry import Backoff
 from opwire.runtime.shared_memory import SharedMemory, is_wanted
 from opwire.runtime.transport import Landing, Ledger, Ticket
 from opwire.runtime.websocket import WebSocket
@@ -136,7 +136,7 @@ class RemoteTransport:
     def upload(self, handle: int, size: int, pieces: Callable[[int], Iterable[memoryview]]) -> None:
         if self._shared.upload(handle, pieces(0)):
             return
-        path, start, patience = f"{self._path}/uploads/{handle}", 0, Patience()
+        path, start, backoff = f"{self._path}/uploads/{handle}", 0, Backoff()
         keep, arrived = {"keep": True} if self.ledger.copies else {}, 0
 
         def silence() -> float:
@@ -162,8 +162,8 @@ class RemoteTransport:
             except (ServerUnreachableError, BusyError, LimitError) as error:  # the last, if stalled
                 before, start = start, self._rest.persist("GET", path, UploadState).received
                 if start > before:
-                    patience.renew()
-                patience.pause_or_raise(error)
+                    backoff.renew()
+                backoff.pause_or_raise(error)
 
     @contextmanager
     def download(self, handle: int, size: int) -> Iterator[Callable[[Landing], None]]:
@@ -224,10 +224,10 @@ class RemoteTransport:
             with self._rest.stream("GET", path, params={"offset": landing.filled}) as response:
                 for piece in while_wanted(response.iter_raw()):
                     landing.write(piece)
-                    patience.renew()
+                    backoff.renew()
 
-        patience = Patience()
-        patience.persist(attempt)
+        backoff = Backoff()
+        backoff.persist(attempt)
 
     def _ask_of_disk(self, path: str, request: Publish | Lookup, kind: type[Answer]) -> Answer:
         """Wait for as long as the server shows, on another connection, that it is still there."""

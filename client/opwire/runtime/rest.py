@@ -17,7 +17,7 @@ import msgspec
 
 from opwire.runtime.errands import run_aside, while_wanted
 from opwire.runtime.local_token import local_server
-from opwire.runtime.retry import Patience
+from opwire.runtime.retry import Backoff
 from opwire.wire.errors import (
     AuthenticationError,
     ContextLostError,
@@ -155,7 +155,7 @@ class Rest:
 
     def persist(self, method: str, path: str, answer: type[Answer], **request: Any) -> Answer:
         """`call`, again and again for a while if need be. The request must be safe to repeat."""
-        return Patience().persist(partial(self.call, method, path, answer, **request))
+        return Backoff().persist(partial(self.call, method, path, answer, **request))
 
     def open_context(self, opening: bytes) -> ContextInfo:
         deadline = time.monotonic() + _SETTLING_SECONDS

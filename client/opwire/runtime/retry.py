@@ -8,11 +8,11 @@ from opwire.wire.errors import BusyError, OpwireError, ServerUnreachableError
 
 Result = TypeVar("Result")
 
-_PATIENCE_SECONDS = 10.0
+_RETRY_SECONDS = 10.0
 _LONGEST_PAUSE = 0.5
 
 
-class Patience:
+class Backoff:
     """Pauses between attempts at something that is safe to repeat."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Patience:
     def pause_or_raise(self, error: OpwireError) -> None:
         """A busy server is alive, and is waited for as long as it takes."""
         if isinstance(error, BusyError) or self._deadline is None:
-            self._deadline = time.monotonic() + _PATIENCE_SECONDS
+            self._deadline = time.monotonic() + _RETRY_SECONDS
         elif time.monotonic() > self._deadline:
             raise error
         time.sleep(self._pause)

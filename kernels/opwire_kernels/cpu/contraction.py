@@ -45,7 +45,7 @@ _IN_PLACE_ROWS = 96
 ALIASING_FLOATS = 256
 # The fewest terms that are worth a partial result of their own.
 _PART_TERMS = 2048
-# Fewer elements than this are packed in less time than it takes to look up their packed form.
+# Fewer elements than this are packed in less time than it takes to look up a prepacked weight.
 _LEAST_PACKED = 4096
 
 # The arrays that an epilogue reads.

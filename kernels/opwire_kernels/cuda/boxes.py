@@ -128,7 +128,7 @@ _POOL = """
 const Region<real> region(numbers_of_region, region_step);
 real mean = 0;
 if (!region.is_among(batch)) {{
-    if ({reads}) fault->raise(BAD_IMAGE, region.image, batch, move);
+    if ({reads}) fault->raise(BAD_IMAGE, region.image, batch, op);
 }} else if (region.is_finite()) {{
     mean = plane_of<real>(x + (int64)region.image * image_step, down, across).mean(
         {bins}<real>(region.top, region.height, tall, bin_row, height{samples}),

@@ -18,10 +18,10 @@ from opwire_kernels.arrays import Array, array_over
 from opwire_kernels.cancellation import Flag
 from opwire_kernels.cuda.elementwise import fuse
 from opwire_kernels.cuda.graphs import GraphRunner
-from opwire_kernels.cuda.lanes import CudaLane, Lanes, current_lane
 from opwire_kernels.cuda.memory import CudaMemory
 from opwire_kernels.cuda.portable import PORTABLE, is_portable, on_cupy
 from opwire_kernels.cuda.recipes import ALIGNMENT, PLANNERS, Declined, Recipe
+from opwire_kernels.cuda.streams import CudaStream, StreamPool, current_stream
 from opwire_kernels.cuda.terms import is_term
 from opwire_kernels.device import Device
 from opwire_kernels.fusion import Fusion
@@ -52,24 +52,24 @@ def on_host(
     room = cpu.memory.default_limit()
 
     def run(*arrays: Array, out: Array | tuple[Array, ...]) -> None:
-        lane = current_lane()
-        lane.require_time()
+        stream = current_stream()
+        stream.require_time()
         if needed > room:
             raise MemoryError(
                 f"runs on the server's CPU, which lacks {format_bytes(needed)} for it"
             )
-        lane.used_host = True
+        stream.used_host = True
         blocks = [cpu.memory.block(x.nbytes) for x in outputs]
         results = tuple(map(array_over, blocks, outputs))
         scratch = {"scratch": cpu.memory.block(plan.scratch)} if plan.scratch else {}
         copies = list(map(memory.to_host, arrays))
-        lane.wait()
-        lane.is_unattended = True
+        stream.wait()
+        stream.is_unattended = True
         try:
             plan.run(*copies, out=results if isinstance(out, tuple) else results[0], **scratch)
         finally:
-            cancellation.check()  # the lane may have gone to another stream
-            lane.is_unattended = False
+            cancellation.check()  # the stream may have gone to another job
+            stream.is_unattended = False
         for target, block in zip(out if isinstance(out, tuple) else (out,), blocks, strict=True):
             memory.write(target, block)
 
@@ -78,16 +78,16 @@ def on_host(
 
 class Cuda(Device):
     alignment = ALIGNMENT
-    has_lanes = True
+    has_streams = True
 
     def __init__(self, index: int, cpu: Device) -> None:
         if index >= (cards := runtime.getDeviceCount()):
             raise ValueError(f"there is no cuda:{index}; this machine has cuda:0 to {cards - 1}")
         runtime.setDevice(index)
-        self._cpu, self._lanes = cpu, Lanes(index)
+        self._cpu, self._streams = cpu, StreamPool(index)
         self.name, self.threads = f"cuda:{index}", self._cpu.threads
         self.instruction_set = runtime.getDeviceProperties(index)["name"].decode()
-        self.memory = CudaMemory(self._lanes)
+        self.memory = CudaMemory(self._streams)
         known = {prims.copy_into, *PLANNERS, *map(PRIMITIVES.__getitem__, PORTABLE)}
         self.on_cpu = sorted(
             name for name, x in PRIMITIVES.items() if is_served(x) and x not in known
@@ -97,8 +97,8 @@ class Cuda(Device):
         sliding = {"stride": (1,), "padding": ((0, 0),), "dilation": (1,), "groups": 1}
         self.plan(prims.conv, (image, dense(dtypes.float32, (1, 1, 1))), (image,), sliding)
 
-    def lane(self) -> CudaLane:
-        return self._lanes.acquire()
+    def acquire_stream(self) -> CudaStream:
+        return self._streams.acquire()
 
     def plan(
         self,
@@ -107,7 +107,7 @@ class Cuda(Device):
         outputs: tuple[Layout, ...],
         attrs: Attrs,
     ) -> Plan:
-        recipe, operands = Recipe(self._lanes, inputs, outputs), (*inputs, *outputs)
+        recipe, operands = Recipe(self._streams, inputs, outputs), (*inputs, *outputs)
         if not any(x.size for x in outputs):
             return recipe.plan()
         if primitive is not prims.copy and _has_float8(operands):
@@ -127,7 +127,7 @@ class Cuda(Device):
 
     def plan_fusion(self, fusion: Fusion) -> Plan | None:
         out = fusion.tail.out if fusion.tail else fusion.result
-        recipe = Recipe(self._lanes, fusion.inputs, (out,))
+        recipe = Recipe(self._streams, fusion.inputs, (out,))
         with suppress(Declined):
             fuse(recipe, fusion)
             return recipe.plan()

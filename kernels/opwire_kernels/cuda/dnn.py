@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from opwire.prims import dtypes
 from opwire.prims.layout import Shape, dense
-from opwire_kernels.cuda.lanes import CudaLane
 from opwire_kernels.cuda.libraries import LibraryError, cudnn, one_and_zero
 from opwire_kernels.cuda.recipes import Declined, Recipe, View
+from opwire_kernels.cuda.streams import CudaStream
 
 Direction: TypeAlias = Literal["Forward", "BackwardData", "BackwardFilter"]
 
@@ -133,7 +133,7 @@ def add_convolution(recipe: Recipe, direction: Direction, problem: Problem, *vie
     if max(view.layout.size for view in views) >= 2**31:
         raise Declined
     try:
-        with recipe.lanes.idle_lane() as lane, cudnn.handle(lane) as handle:
+        with recipe.streams.idle_stream() as stream, cudnn.handle(stream) as handle:
             usual = _TENSOR_CORES if dtype in dtypes.HALF else _NO_TENSOR_CORES
             exact = rounding = _Choice(handle, direction, problem, views, usual)
             if dtype is dtypes.float32:
@@ -142,9 +142,9 @@ def add_convolution(recipe: Recipe, direction: Direction, problem: Problem, *vie
         raise Declined from None
     run, (one, zero) = getattr(cudnn, f"Convolution{direction}"), one_and_zero(dtype)
 
-    def launch(lane: CudaLane, first: int, second: int, result: int, workspace: int) -> None:
-        x = rounding if lane.tf32 else exact
-        with cudnn.handle(lane) as handle:
+    def launch(stream: CudaStream, first: int, second: int, result: int, workspace: int) -> None:
+        x = rounding if stream.tf32 else exact
+        with cudnn.handle(stream) as handle:
             run(
                 *(handle, one, x.first, first, x.second, second, x.convolution, x.algorithm),
                 *(workspace, x.workspace, zero, x.result, result),

@@ -57,7 +57,7 @@ def _saturate(recipe: Recipe, x: View, *, out: View, dtype: DType) -> None:
 @planner(prims.checked_probabilities)
 def _checked_probabilities(recipe: Recipe, x: View, *, out: View) -> None:
     recipe.checks = True
-    report = "fault->raise(BAD_PROBABILITY, __double_as_longlong(x), 0, move);"
+    report = "fault->raise(BAD_PROBABILITY, __double_as_longlong(x), 0, op);"
     evaluate(recipe, {"x": x}, [(out, "x")], prelude=f"if (!(x >= 0 && x <= 1)) {report}")
 
 

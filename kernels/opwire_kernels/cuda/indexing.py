@@ -12,11 +12,11 @@ from opwire.prims.core import broadcast_shapes
 from opwire.prims.indexing import ScatterMode
 from opwire.prims.layout import Shape
 from opwire_kernels.cuda.copying import as_bits, copy, densely
-from opwire_kernels.cuda.lanes import CudaLane
 from opwire_kernels.cuda.maps import evaluate
 from opwire_kernels.cuda.ordering import ascending_order
 from opwire_kernels.cuda.recipes import Declined, Recipe, View, planner
 from opwire_kernels.cuda.source import Address, Operand, Operands, counter
+from opwire_kernels.cuda.streams import CudaStream
 
 # One thread combines the updates of an element. With more of them on average, the host is quicker.
 _MOST_REPEATS = 4096
@@ -34,7 +34,7 @@ def _selection(
         operands[f"index{number}"] = index.strided(shape, strides)
         operands[f"extent{number}"] = x.shape[axis + number]
         operands[f"stride{number}"] = x.strides[axis + number]
-        terms.append(f"checked(index{number}, extent{number}, fault, move) * stride{number}")
+        terms.append(f"checked(index{number}, extent{number}, fault, op) * stride{number}")
     return operands, " + ".join(terms)
 
 
@@ -110,9 +110,9 @@ def _copy_unless_in_place(recipe: Recipe, x: View, out: View) -> None:
     copy(recipe, x, out=out)
     launch, places = recipe.steps.pop()
 
-    def unless_in_place(lane: CudaLane, source: int, target: int) -> None:
+    def unless_in_place(stream: CudaStream, source: int, target: int) -> None:
         if source != target:
-            launch(lane, source, target)
+            launch(stream, source, target)
 
     recipe.steps.append((unless_in_place, places))
 
@@ -120,6 +120,6 @@ def _copy_unless_in_place(recipe: Recipe, x: View, out: View) -> None:
 @planner(prims.checked_ids)
 def _checked_ids(recipe: Recipe, ids: View, *, out: View, count: int) -> None:
     recipe.checks = True
-    check = "if ((uint64)(int64)id >= (uint64)count) fault->raise(BAD_ID, id, count, move);"
+    check = "if ((uint64)(int64)id >= (uint64)count) fault->raise(BAD_ID, id, count, op);"
     operands: Operands = {"id": ids, "count": min(max(count, 0), 2**63 - 1)}
     evaluate(recipe, operands, [(out, "id")], prelude=check)

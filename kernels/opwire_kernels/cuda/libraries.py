@@ -10,7 +10,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
-from opwire_kernels.cuda.lanes import CudaLane
+from opwire_kernels.cuda.streams import CudaStream
 
 # The letters in which signatures are given.
 _TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64}
@@ -42,15 +42,15 @@ class Library:
         raise AttributeError(name)
 
     @contextmanager
-    def handle(self, lane: CudaLane) -> Iterator[ctypes.c_void_p]:
-        """A handle that launches on the lane, and that no other thread is using."""
-        idle = self._idle.setdefault(lane.lanes.index, [])
+    def handle(self, stream: CudaStream) -> Iterator[ctypes.c_void_p]:
+        """A handle that launches on the stream, and that no other thread is using."""
+        idle = self._idle.setdefault(stream.streams.index, [])
         try:
             handle = idle.pop()
         except IndexError:
             self._create(ctypes.byref(handle := ctypes.c_void_p()))
         try:
-            self._set_stream(handle, lane.stream.ptr)
+            self._set_stream(handle, stream.raw.ptr)
             yield handle
         finally:
             idle.append(handle)

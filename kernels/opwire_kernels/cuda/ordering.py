@@ -3,12 +3,12 @@
 import cupy
 
 from opwire.prims import dtypes
-from opwire_kernels.cuda.lanes import CudaLane
 from opwire_kernels.cuda.maps import evaluate
-from opwire_kernels.cuda.portable import on_lane
+from opwire_kernels.cuda.portable import on_stream
 from opwire_kernels.cuda.recipes import Recipe, View
 from opwire_kernels.cuda.rows import Statistic, reduce_rows, row_major
 from opwire_kernels.cuda.source import Address, Operands, counter
+from opwire_kernels.cuda.streams import CudaStream
 
 # Up to this many comparisons, each key counts those before it. That never waits for the card.
 _FEW_PAIRS = 2**24
@@ -19,12 +19,12 @@ def ascending_order(recipe: Recipe, keys: View) -> View:
     (rows, length), order = keys.shape, recipe.temporary(dtypes.int64, keys.shape)
     if rows * length * length > _FEW_PAIRS:
 
-        def sort(lane: CudaLane, *addresses: int) -> None:
+        def sort(stream: CudaStream, *addresses: int) -> None:
             source, target = (
-                cupy.ndarray(x.shape, x.dtype, _pointer(address, x.layout.nbytes, lane))
+                cupy.ndarray(x.shape, x.dtype, _pointer(address, x.layout.nbytes, stream))
                 for x, address in zip((keys, order), addresses, strict=True)
             )
-            with on_lane(lane):
+            with on_stream(stream):
                 target[...] = cupy.argsort(source, kind="stable")
 
         recipe.add(sort, keys, order)
@@ -54,7 +54,7 @@ def ascending_order(recipe: Recipe, keys: View) -> View:
     return order
 
 
-def _pointer(address: int, nbytes: int, lane: CudaLane) -> cupy.cuda.MemoryPointer:
+def _pointer(address: int, nbytes: int, stream: CudaStream) -> cupy.cuda.MemoryPointer:
     return cupy.cuda.MemoryPointer(
-        cupy.cuda.UnownedMemory(address, nbytes, None, lane.lanes.index), 0
+        cupy.cuda.UnownedMemory(address, nbytes, None, stream.streams.index), 0
     )

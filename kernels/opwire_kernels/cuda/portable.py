@@ -15,7 +15,7 @@ from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array
 from opwire_kernels.cuda.blocks import addresses, temporary
-from opwire_kernels.cuda.lanes import CudaLane, current_lane, raising_memory_error
+from opwire_kernels.cuda.streams import CudaStream, current_stream, raising_memory_error
 from opwire_kernels.table import Plan
 
 _BUILT_IN = dtypes.ALL - {dtypes.bfloat16}
@@ -39,26 +39,26 @@ def is_portable(primitive: Primitive, operands: Sequence[Layout]) -> bool:
 
 
 @contextmanager
-def on_lane(lane: CudaLane) -> Iterator[None]:
+def on_stream(stream: CudaStream) -> Iterator[None]:
     """CuPy's own pool would keep its temporaries for good, unseen by the memory limit."""
     with (
         raising_memory_error(),
-        lane.stream,
-        cupy.cuda.using_allocator(partial(temporary, lane)),
+        stream.raw,
+        cupy.cuda.using_allocator(partial(temporary, stream)),
         cupyx.errstate(linalg="raise"),
         scipy.fft.set_backend(cupyx.scipy.fft, only=True),
     ):
-        # A kept plan of cuFFT's would lend its one work area to every lane.
+        # A kept plan of cuFFT's would lend its one work area to every stream.
         cupy.fft.config.get_plan_cache().set_size(0)
         yield
 
 
 def on_cupy(primitive: Primitive, plan: Plan) -> Plan:
     def run(*inputs: Array, out: Array | tuple[Array, ...]) -> None:
-        lane = current_lane()
-        lane.require_time()  # CuPy compiles its kernels at their first use, and some of them wait
-        addresses(inputs + out if isinstance(out, tuple) else (*inputs, out), lane)
-        with on_lane(lane):
+        stream = current_stream()
+        stream.require_time()  # CuPy compiles its kernels at their first use, and some of them wait
+        addresses(inputs + out if isinstance(out, tuple) else (*inputs, out), stream)
+        with on_stream(stream):
             plan.run(*(map(_paired, inputs) if primitive is prims.rfft else inputs), out=out)
 
     return plan._replace(run=run)

@@ -7,10 +7,10 @@ from opwire.prims import dtypes
 from opwire.prims.layout import merge_axes
 from opwire_kernels.blas_layouts import INT_LIMIT, blas_form
 from opwire_kernels.cuda.copying import copy, densely
-from opwire_kernels.cuda.lanes import CudaLane
 from opwire_kernels.cuda.libraries import cublas, one_and_zero
 from opwire_kernels.cuda.recipes import Declined, Recipe, View, planner
 from opwire_kernels.cuda.rows import Statistic, accumulator, reduce_rows, row_major
+from opwire_kernels.cuda.streams import CudaStream
 
 # cudaDataType, and cublasComputeType_t.
 _DATA_TYPES = {
@@ -87,14 +87,14 @@ def _gemm(recipe: Recipe, a: View, b: View, out: View, *, adds: bool) -> None:
     rounding = _TF32 if a.dtype is dtypes.float32 else exact
     room = min(max(256 * out.layout.size, _LEAST_WORKSPACE), _MOST_WORKSPACE)
 
-    def launch(lane: CudaLane, left: int, right: int, result: int, workspace: int) -> None:
-        with cublas.handle(lane) as handle:
+    def launch(stream: CudaStream, left: int, right: int, result: int, workspace: int) -> None:
+        with cublas.handle(stream) as handle:
             cublas.SetMathMode(handle, _NO_NARROW_SUMS)
             cublas.SetWorkspace_v2(handle, workspace, room)
             cublas.GemmStridedBatchedEx(
                 handle,
                 *(*flags, *sizes, one, right, *first, left, *second, beta, result, *third),
-                *(count, rounding if lane.tf32 else exact, _ANY_ALGORITHM),
+                *(count, rounding if stream.tf32 else exact, _ANY_ALGORITHM),
             )
 
     recipe.add(launch, a, b, out, recipe.temporary(dtypes.uint8, (room,)))

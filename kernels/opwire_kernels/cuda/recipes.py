@@ -9,7 +9,7 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, dense, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cuda.blocks import addresses
-from opwire_kernels.cuda.lanes import CudaLane, Lanes, current_lane
+from opwire_kernels.cuda.streams import CudaStream, StreamPool, current_stream
 from opwire_kernels.table import Plan
 
 ALIGNMENT = 256
@@ -18,7 +18,7 @@ _MOST_LAUNCHES = 4096
 # A call of up to these launches and elements may be waited for on the thread that received it.
 _FEW_LAUNCHES, _FEW_ELEMENTS = 16, 2**22
 
-# Called with the lane, and then the address of each of its places. It does not wait.
+# Called with the stream, and then the address of each of its places. It does not wait.
 Launch: TypeAlias = Callable[..., object]
 Function = TypeVar("Function", bound=Callable[..., None])
 
@@ -98,43 +98,47 @@ class Launches:
     def __call__(
         self, *inputs: Array, out: Array | tuple[Array, ...], scratch: Array | None = None
     ) -> None:
-        lane = current_lane()
+        stream = current_stream()
         if not (self.has_run and self._is_quick):
-            lane.require_time()
+            stream.require_time()
         if self.checks:
-            lane.catch_up()
+            stream.catch_up()
         arrays = inputs + out if isinstance(out, tuple) else (*inputs, out)
         try:
-            self.launch(lane, addresses(arrays if scratch is None else (*arrays, scratch), lane))
+            self.launch(
+                stream, addresses(arrays if scratch is None else (*arrays, scratch), stream)
+            )
         finally:
             if self.checks:
-                lane.wait()
-                if report := lane.fault.take(lane.stream):
+                stream.wait()
+                if report := stream.fault.take(stream.raw):
                     raise report.error()
 
-    def load(self, lane: CudaLane) -> None:
+    def load(self, stream: CudaStream) -> None:
         """Compile our kernels. That can fail, so it comes before any of them writes."""
         for load in self._loads:
-            load(lane)
+            load(stream)
 
-    def launch(self, lane: CudaLane, starts: Sequence[int]) -> None:
+    def launch(self, stream: CudaStream, starts: Sequence[int]) -> None:
         """`starts` has the address of each input, each output and the scratch."""
         if not self.has_run:
-            self.load(lane)
+            self.load(stream)
         for launch, places in self._steps:
-            launch(lane, *[starts[slot] + offset for slot, offset in places])
+            launch(stream, *[starts[slot] + offset for slot, offset in places])
         self.has_run = True
 
 
 class Recipe:
     """Collects the launches of one call."""
 
-    def __init__(self, lanes: Lanes, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> None:
-        self.lanes = lanes
+    def __init__(
+        self, streams: StreamPool, inputs: Sequence[Layout], outputs: Sequence[Layout]
+    ) -> None:
+        self.streams = streams
         views = [View(slot, 0, layout) for slot, layout in enumerate((*inputs, *outputs))]
         self.inputs, self.outputs = views[: len(inputs)], views[len(inputs) :]
         self.steps: list[tuple[Launch, list[tuple[int, int]]]] = []
-        self.loads: list[Callable[[CudaLane], None]] = []
+        self.loads: list[Callable[[CudaStream], None]] = []
         # Whether a kernel may report a fault, and whether a launch waits for the card after all.
         self.checks = self.waits = False
         # Bytes that the launches take from CuPy.

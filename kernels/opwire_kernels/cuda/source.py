@@ -16,8 +16,8 @@ import numpy as np
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, merge_axes, strided
-from opwire_kernels.cuda.lanes import CudaLane, raising_memory_error
 from opwire_kernels.cuda.recipes import Declined, Recipe, View
+from opwire_kernels.cuda.streams import CudaStream, raising_memory_error
 
 # A product and a sum round apart, so that a fused chain has the bits of its single calls.
 _OPTIONS = ("--std=c++17", "--fmad=false")
@@ -66,7 +66,7 @@ def mentioned(operands: Operands, texts: Iterable[str]) -> dict[str, Operand]:
 
 
 class Source:
-    """One kernel. Besides its operands, its text may use `real`, `fault` and `move`."""
+    """One kernel. Besides its operands, its text may use `real`, `fault` and `op`."""
 
     def __init__(self, shape: Shape, operands: Operands, results: Results, real: DType) -> None:
         self._shape = shape
@@ -141,7 +141,7 @@ class Source:
         if len(self._views) + len(self._numbers) > _MOST_PARAMETERS or grid[0] >= 2**31:
             raise Declined
         numbers = np.array(self._numbers or [0], np.int64)
-        parameters = ", ".join([*self._parameters, "Numbers numbers", "Fault *fault", "int64 move"])
+        parameters = ", ".join([*self._parameters, "Numbers numbers", "Fault *fault", "int64 op"])
         text = "\n".join(
             [
                 f"typedef {self._index} index;",
@@ -194,13 +194,13 @@ class _Kernel:
         self._numbers = numbers.view(f"V{numbers.nbytes}")
         self._function: Any = None
 
-    def load(self, lane: CudaLane) -> None:
+    def load(self, stream: CudaStream) -> None:
         if self._function is None:
-            self._function = _compiled(lane.lanes.index, *self._source)
+            self._function = _compiled(stream.streams.index, *self._source)
 
-    def __call__(self, lane: CudaLane, *addresses: int) -> None:
-        arguments = (*addresses, self._numbers, lane.fault.address, lane.move)
-        self._function(self._grid, self._block, arguments, 0, lane.stream)
+    def __call__(self, stream: CudaStream, *addresses: int) -> None:
+        arguments = (*addresses, self._numbers, stream.fault.address, stream.op)
+        self._function(self._grid, self._block, arguments, 0, stream.raw)
 
 
 @cache

@@ -16,7 +16,7 @@ from opwire_service.engine.tenancy import Tenancy
 Result = TypeVar("Result")
 
 _THREADS_PER_TENANT = 8
-_VIGIL_SECONDS = 0.00015
+_POLL_SECONDS = 0.00015
 _limiters: weakref.WeakKeyDictionary[Tenancy, anyio.CapacityLimiter] = weakref.WeakKeyDictionary()
 
 
@@ -49,7 +49,7 @@ async def in_thread(tenancy: Tenancy, function: Callable[[], Result]) -> Result:
         tenancy.errands -= 1
 
 
-class Vigil:
+class BusyPoller:
     """Keeps the loop polling for a moment, while a client keeps coming back within that moment.
 
     Waking a sleeping loop costs as much as serving a small call does.
@@ -62,14 +62,14 @@ class Vigil:
 
     def note_arrival(self) -> None:
         # Twice, since a client that found the loop asleep seems later than it was.
-        self._is_prompt = perf_counter() - self._answered_at < 2 * _VIGIL_SECONDS
+        self._is_prompt = perf_counter() - self._answered_at < 2 * _POLL_SECONDS
         self._until = 0.0
 
     def note_answer(self) -> None:
         """Call once the client has nothing left to wait for."""
         self._answered_at = perf_counter()
         if self._is_prompt:
-            self._until = self._answered_at + _VIGIL_SECONDS
+            self._until = self._answered_at + _POLL_SECONDS
             if not self._polling:
                 self._poll()
 

@@ -16,7 +16,7 @@ from opwire.wire.messages import Batch, Reply, encode
 from opwire_service.api import intake
 from opwire_service.api.codec import STALL_SECONDS, decode, failure_of, refusal
 from opwire_service.api.gate import tenancy_of
-from opwire_service.api.loop import Vigil, on_this_loop
+from opwire_service.api.loop import BusyPoller, on_this_loop
 from opwire_service.api.shortcut import ANNOUNCED, shortcut_of
 from opwire_service.engine.session import Session, queued_bytes
 from opwire_service.engine.tenancy import Tenancy
@@ -57,7 +57,7 @@ class _Exchange:
         self._socket = socket
         self._tenancy = tenancy
         self._session = session
-        self._vigil = Vigil()
+        self._poller = BusyPoller()
         # Workers append to it, and every reply leaves through it, so that none overtakes another.
         self._outbox: deque[tuple[Reply, bool]] = deque()
         self._is_held_up = asyncio.Event()
@@ -92,7 +92,7 @@ class _Exchange:
         paused_at = perf_counter()
         with suppress(WebSocketDisconnect):
             while (message := await self._socket.receive())["type"] == "websocket.receive":
-                self._vigil.note_arrival()
+                self._poller.note_arrival()
                 if ANNOUNCED in message:
                     await self._take_large(message[ANNOUNCED])
                 else:
@@ -144,7 +144,7 @@ class _Exchange:
     def _take_at_once(self, data: bytes) -> bool:
         if not intake.is_brief(self._tenancy, len(data)):
             return False
-        self._vigil.note_arrival()
+        self._poller.note_arrival()
         number = _UNKNOWN_BATCH
         try:
             batch = decode(data, Batch, msgpack=True)
@@ -180,7 +180,7 @@ class _Exchange:
         if outbox:
             self._is_held_up.set()
         elif not self._session.context.queued_batches:
-            self._vigil.note_answer()
+            self._poller.note_answer()
 
     async def _empty_outbox(self) -> None:
         while self._outbox:

@@ -20,7 +20,7 @@ from opwire_service.engine.account import Account, Tally
 from opwire_service.engine.allocator import Forms, block_size
 
 
-class Incident:
+class PendingError:
     """A failure on its way to the client, which hears of it once."""
 
     __slots__ = ("delivered", "failure")
@@ -38,7 +38,7 @@ class Source(Protocol):
     @property
     def buffer(self) -> "Buffer | None": ...
     @property
-    def trouble(self) -> Failure | Incident | None: ...
+    def error_state(self) -> Failure | PendingError | None: ...
 
 
 class Buffer:
@@ -48,12 +48,12 @@ class Buffer:
         "account",
         "array",
         "block",
+        "error_state",
         "layout",
         "packed",
         "snapshots",
         "storage_format",
         "tally",
-        "trouble",
     )
 
     writable = True
@@ -64,8 +64,8 @@ class Buffer:
         self.tally = tally
         self.layout = layout
         self.block: Array | None = None
-        # A Failure means that it holds no values; an Incident, that a write to it was skipped.
-        self.trouble: Failure | Incident | None = None
+        # A Failure means that it holds no values; a PendingError, that a write to it was skipped.
+        self.error_state: Failure | PendingError | None = None
         self.snapshots: weakref.WeakSet[Snapshot] | None = None
         # Forms of its present contents that kernels have asked for.
         self.packed: Forms | None = None
@@ -143,8 +143,8 @@ class View:
         return self.buffer.account.memory.array_over(self.buffer.block, self.layout, self.offset)
 
     @property
-    def trouble(self) -> Failure | Incident | None:
-        return self.buffer.trouble
+    def error_state(self) -> Failure | PendingError | None:
+        return self.buffer.error_state
 
 
 class Constant:
@@ -153,7 +153,7 @@ class Constant:
     __slots__ = ("_memory", "data", "layout", "offset")
 
     buffer = None
-    trouble = None
+    error_state = None
 
     def __init__(self, data: bytes, layout: Layout, offset: int, memory: Memory) -> None:
         _require_inside(layout, offset, len(data))

@@ -125,20 +125,20 @@ class Context:
         del self._unfinished[job]
         batch = job.batch
         failure = None
-        if job.stream.incident is not None and self.account.room < 0:
+        if job.stream.pending_error is not None and self.account.room < 0:
             self.registry.forget_starved(x for call in batch.instructions for x in call.outputs)
             self.free([])
         if batch.reads or batch.wait != "none":
             streams = list(self._streams.items()) if batch.wait == "context" else []
             for number, stream in [(batch.stream, job.stream), *streams]:
-                if (incident := stream.incident) is not None:
-                    incident.delivered, failure = True, incident.failure
+                if (pending_error := stream.pending_error) is not None:
+                    pending_error.delivered, failure = True, pending_error.failure
                     if not stream.jobs:
                         del self._streams[number]
                     break
         # An idle stream is kept only for its error. Past the limit, failed tensors still raise.
         if len(job.stream.jobs) == 1 and (
-            job.stream.incident is None or len(self._streams) > MAX_STREAMS
+            job.stream.pending_error is None or len(self._streams) > MAX_STREAMS
         ):
             self._streams.pop(batch.stream, None)
         return failure

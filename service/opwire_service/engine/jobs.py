@@ -15,9 +15,9 @@ import numpy as np
 from opwire.wire import errors
 from opwire.wire.messages import NULL_SIGNATURES, Batch, Failure, Operand, Timing
 from opwire_kernels.cancellation import Flag, current_flag
-from opwire_kernels.lanes import Lane, Mark, Postponed
+from opwire_kernels.streams import DeviceStream, Event, Postponed
 from opwire_service.engine.account import Account
-from opwire_service.engine.buffers import Incident
+from opwire_service.engine.buffers import PendingError
 from opwire_service.engine.replays import Replay
 from opwire_service.engine.steps import Step, mark_failed
 
@@ -61,13 +61,13 @@ class Scope(Enum):
     ALL = auto()
 
 
-class Flight:
+class InFlight:
     """A stream's jobs that the device has been given, and has not been seen to finish."""
 
-    def __init__(self, lane: Lane) -> None:
-        self.lane = lane
+    def __init__(self, device_stream: DeviceStream) -> None:
+        self.device_stream = device_stream
         # One for each such job, from the head of the stream. None if it was waited for.
-        self.marks: deque[Mark | None] = deque()
+        self.events: deque[Event | None] = deque()
         self.watched = False
         self.landing = threading.Lock()
         # When the device finished the latest job.
@@ -79,19 +79,19 @@ class Stream:
         self.jobs: deque[Job] = deque()
         # Whether a thread is running it, or it is in the workers' queue.
         self.active = False
-        self._incident: Incident | None = None
-        # On a device that has lanes, while it has work.
-        self.flight: Flight | None = None
+        self._pending_error: PendingError | None = None
+        # On a device with streams, while it has work.
+        self.in_flight: InFlight | None = None
 
     @property
-    def incident(self) -> Incident | None:
+    def pending_error(self) -> PendingError | None:
         """The first failure that the client has not heard of."""
-        incident = self._incident
-        return None if incident is None or incident.delivered else incident
+        pending_error = self._pending_error
+        return None if pending_error is None or pending_error.delivered else pending_error
 
-    def report(self, incident: Incident) -> None:
-        if self.incident is None:
-            self._incident = incident
+    def report(self, pending_error: PendingError) -> None:
+        if self.pending_error is None:
+            self._pending_error = pending_error
 
 
 class Job:
@@ -112,7 +112,7 @@ class Job:
         self.timings: list[Timing] = []
         # By the device's own clock, if it has one.
         self.finished_at: float | None = None
-        # On a device that has lanes: when it got one, and the name of its last large step.
+        # On a device with streams: when it got one, and the name of its last large step.
         self.launched_at: float | None = None
         self.last_large: str | None = None
         # How many jobs on other streams must finish first, and the jobs that wait for this one.
@@ -162,10 +162,10 @@ class Job:
 
     def _running_on_device(self, name: str) -> Running | None:
         """A device tells only when a whole job has ended, so one step stands for them all."""
-        flight, jobs = self.stream.flight, self.stream.jobs.copy()
-        if flight is None or not jobs or jobs[0] is not self or self.blockers:
+        in_flight, jobs = self.stream.in_flight, self.stream.jobs.copy()
+        if in_flight is None or not jobs or jobs[0] is not self or self.blockers:
             return None
-        return Running(name, perf_counter() - max(self.launched_at or 0, flight.landed_at))
+        return Running(name, perf_counter() - max(self.launched_at or 0, in_flight.landed_at))
 
     def cancel(self, *, finish_write: bool = False) -> None:
         """Drop the steps that have not begun, and stop the one that is running."""
@@ -221,7 +221,7 @@ class Job:
                 self._began = now
             try:
                 for source in step.inputs:
-                    if source.trouble is not None and self._inherits_failure(step):
+                    if source.error_state is not None and self._inherits_failure(step):
                         break
                 else:
                     step.run(account)
@@ -271,42 +271,42 @@ class Job:
     def abort(self, error: Exception) -> None:
         """The device itself has failed."""
         failure = _failure("the device", 0, error)
-        self.stream.report(Incident(failure))
+        self.stream.report(PendingError(failure))
         while self.steps:
             self._fail(self.steps.popleft(), failure)
 
     def _note_timing(self, step: Step, began: float, now: float) -> float:
         name = step.name
-        if flight := self.stream.flight:
-            flight.lane.drain()
-            name += " (on the CPU)" * flight.lane.used_host
-            flight.lane.used_host, now = False, perf_counter()
+        if in_flight := self.stream.in_flight:
+            in_flight.device_stream.drain()
+            name += " (on the CPU)" * in_flight.device_stream.used_host
+            in_flight.device_stream.used_host, now = False, perf_counter()
         self.timings.append(Timing(name, began, now - began, step.site))
         return now
 
     def _inherits_failure(self, step: Step) -> bool:
         for source in step.inputs:
-            if isinstance(source.trouble, Failure):
-                if flight := self.stream.flight:
-                    flight.lane.require_time()  # a fused step's other parts cannot be put off
-                self._fail(step, source.trouble)
+            if isinstance(source.error_state, Failure):
+                if in_flight := self.stream.in_flight:
+                    in_flight.device_stream.require_time()  # a fused step's other parts cannot wait
+                self._fail(step, source.error_state)
                 return True
         for source in step.inputs:
-            if isinstance(source.trouble, Incident) and source.buffer is not None:
-                self.stream.report(source.trouble)
-                if source.trouble.delivered:
-                    source.buffer.trouble = None
+            if isinstance(source.error_state, PendingError) and source.buffer is not None:
+                self.stream.report(source.error_state)
+                if source.error_state.delivered:
+                    source.buffer.error_state = None
         return False
 
     def _fail(self, step: Step, failure: Failure) -> None:
-        self.stream.report(Incident(failure))
+        self.stream.report(PendingError(failure))
         # The stream raises only its first failure, and that stands for every write skipped since.
-        mark_failed(step, failure, self.stream.incident or Incident(failure))
+        mark_failed(step, failure, self.stream.pending_error or PendingError(failure))
 
 
 def _mark_cancelled(step: Step) -> None:
     for output in step.outputs:
-        output.trouble = _CANCELLED
+        output.error_state = _CANCELLED
 
 
 def _put_off(step: Step, progress: Progress) -> Progress:

@@ -7,7 +7,7 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense
 from opwire_kernels.device import Device
-from opwire_kernels.schedule import ARENA, Move, Place, Schedule
+from opwire_kernels.schedule import ARENA, BufferSlice, Schedule, ScheduledOp
 from opwire_kernels.table import Plan
 from opwire_service.engine.account import Account
 from opwire_service.engine.arena import Arena
@@ -15,10 +15,10 @@ from opwire_service.engine.buffers import Buffer, Source
 from opwire_service.engine.dataflow import held, offset_of
 from opwire_service.engine.steps import Compute, Step, Write
 
-# A stretch ends at this much work, so that a replay can be cancelled and others get their turn.
-_STRETCH_WORK = 2**34
-# What a byte that is touched, and the start of a move, cost in multiply-adds.
-_BYTE_WORK, _MOVE_WORK = 4, 2**19
+# A segment ends at this much work, so that a replay can be cancelled and others get their turn.
+_SEGMENT_WORK = 2**34
+# What a byte that is touched, and the start of an op, cost in multiply-adds.
+_BYTE_WORK, _OP_WORK = 4, 2**19
 
 
 class _Call(NamedTuple):
@@ -40,7 +40,7 @@ class Lowering:
         self._arena = Arena(device.alignment)
         self._offsets: dict[Buffer, int] = {}
         self._copies: dict[tuple[Layout, Layout], Plan] = {}
-        # Of all the moves, in multiply-adds.
+        # Of all the ops, in multiply-adds.
         self.work = 0
 
     def schedule(self, steps: Sequence[Step]) -> Schedule:
@@ -51,24 +51,24 @@ class Lowering:
             for x in (*call.inputs, *call.outputs)
         }
         written = {x.buffer for call in calls for x in call.outputs}
-        moves, stops, stretch = [], [], 0
+        ops, stops, segment = [], [], 0
         for position, call in enumerate(calls):
             operands = [held(x) for x in (*call.inputs, *call.outputs)]
             packing = call.plan.packing
             packs = packing is not None and operands[packing.position].buffer not in written
-            moves.append(self._move(call, call.plan if packs else call.plan._replace(packing=None)))
+            ops.append(self._op(call, call.plan if packs else call.plan._replace(packing=None)))
             for x in operands:
                 if last_use[x.buffer] == position and x.buffer in self._offsets:
                     self._arena.give_back(self._offsets.pop(x.buffer))
             work = call.work + _BYTE_WORK * sum(x.layout.nbytes for x in operands)
             self.work += work
-            if stretch and stretch + work > _STRETCH_WORK:
+            if segment and segment + work > _SEGMENT_WORK:
                 stops.append(position)
-                stretch = 0
-            stretch += work + _MOVE_WORK
-        packable = [position for position, move in enumerate(moves) if move.plan.packing]
+                segment = 0
+            segment += work + _OP_WORK
+        packable = [position for position, op in enumerate(ops) if op.plan.packing]
         slots = 1 + len(self._slots)
-        return Schedule(moves, slots, self._arena.nbytes, packable, [*stops, len(moves)])
+        return Schedule(ops, slots, self._arena.nbytes, packable, [*stops, len(ops)])
 
     def _calls(self, step: Step) -> Iterator[_Call]:
         if isinstance(step, Write):
@@ -96,21 +96,21 @@ class Lowering:
             self._copies[layouts] = self._device.plan(prims.copy, layouts[:1], layouts[1:], {})
         return _Call(write.name, self._copies[layouts], [source], [target], write.site)
 
-    def _move(self, call: _Call, plan: Plan) -> Move:
-        inputs, outputs = (tuple(map(self._place, side)) for side in (call.inputs, call.outputs))
+    def _op(self, call: _Call, plan: Plan) -> ScheduledOp:
+        inputs, outputs = (tuple(map(self._slice, side)) for side in (call.inputs, call.outputs))
         scratch = None
         if plan.scratch:
             layout = dense(dtypes.uint8, (plan.scratch,))
-            scratch = Place(ARENA, self._arena.take(plan.scratch), layout)
+            scratch = BufferSlice(ARENA, self._arena.take(plan.scratch), layout)
             self._arena.give_back(scratch.offset)
-        return Move(call.name, plan, inputs, outputs, scratch, call.site)
+        return ScheduledOp(call.name, plan, inputs, outputs, scratch, call.site)
 
-    def _place(self, source: Source) -> Place:
+    def _slice(self, source: Source) -> BufferSlice:
         view = held(source)
         buffer, layout = view.buffer, view.layout
         offset = offset_of(view) * layout.dtype.itemsize
         if buffer in self._slots:
-            return Place(self._slots[buffer], offset, layout)
+            return BufferSlice(self._slots[buffer], offset, layout)
         if buffer not in self._offsets:
             self._offsets[buffer] = self._arena.take(buffer.layout.nbytes)
-        return Place(ARENA, self._offsets[buffer] + offset, layout)
+        return BufferSlice(ARENA, self._offsets[buffer] + offset, layout)

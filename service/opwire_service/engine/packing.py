@@ -1,4 +1,4 @@
-"""Keeps the packed forms of weights, until their buffer is written to or the room is needed."""
+"""Keeps prepacked weights, until their buffer is written to or the room is needed."""
 
 from opwire_kernels.arrays import Array
 from opwire_kernels.table import Packing
@@ -9,7 +9,7 @@ from opwire_service.engine.buffers import Buffer, Source, View
 _MOST_FORMS = 4096
 
 
-def packed_form(source: Source, packing: Packing) -> Array | None:
+def prepacked_weight(source: Source, packing: Packing) -> Array | None:
     """The packed bytes, from the second use on: an operand that is used once gains nothing."""
     if not isinstance(source, Buffer | View):
         return None

@@ -15,7 +15,7 @@ from opwire.wire.messages import (
     Operand,
     Slot,
 )
-from opwire_kernels.schedule import CONSTANTS, Place, Runner
+from opwire_kernels.schedule import CONSTANTS, BufferSlice, Runner
 from opwire_service.engine.account import BOOKKEEPING_BYTES, Account
 from opwire_service.engine.allocator import block_size
 from opwire_service.engine.buffers import Buffer, Constant, Source, View
@@ -28,8 +28,8 @@ from opwire_service.engine.steps import Step
 
 _FIRST_CAPTURED = CONSTANTS + 1
 _WIDEST_ITEM = 16
-# About what the objects of a move take.
-_MOVE_BYTES = 1024
+# About what the objects of an op take.
+_OP_BYTES = 1024
 _LEAST_ALLOWANCE = 64 * 2**20
 # From this size on, no tensor's block is an odd multiple of a device's alignment.
 _LEAST_ARENA = 16384
@@ -122,19 +122,19 @@ class Program(Buffer):
 
     def _survey(self) -> None:
         schedule = self.schedule
-        # For each slot, the widest element that is read in it, and the last move that writes it.
+        # For each slot, the widest element that is read in it, and the last op that writes it.
         self.alignments = [1] * schedule.slots
         self.last_writes = [-1] * schedule.slots
-        for position, move in enumerate(schedule.moves):
-            for slot, _, layout in (*move.inputs, *move.outputs):
+        for position, op in enumerate(schedule.ops):
+            for slot, _, layout in (*op.inputs, *op.outputs):
                 self.alignments[slot] = max(self.alignments[slot], layout.dtype.itemsize)
-            for place in move.outputs:
-                self.last_writes[place.slot] = position
-        plans = {id(move.plan.run): move.plan for move in schedule.moves}.values()
+            for buffer_slice in op.outputs:
+                self.last_writes[buffer_slice.slot] = position
+        plans = {id(op.plan.run): op.plan for op in schedule.ops}.values()
         self.temporaries = max((plan.temporaries for plan in plans), default=0)
         self._bookkeeping = (
             BOOKKEEPING_BYTES * schedule.slots
-            + sum(_MOVE_BYTES * (1 + len(move.inputs) // 8) for move in schedule.moves)
+            + sum(_OP_BYTES * (1 + len(op.inputs) // 8) for op in schedule.ops)
             + sum(PLAN_BYTES + plan.tables for plan in plans)
         )
         # No tensor takes a block of this size, so the allocator hands the same one back each time.
@@ -156,20 +156,20 @@ class Program(Buffer):
         self.captured_handles = [slot.handle for slot in self.captured_slots]
         self.written_handles = [self.captured_handles[position] for position in positions]
         self.written_arguments = [x - self.first_argument for x in self.written[len(positions) :]]
-        # For each packable move: its packing, its operand's place, and that operand if it is known.
+        # For each packable op: its packing, its operand's slice, and that operand if it is known.
         self.packings = []
         for position in self.schedule.packable:
-            move = self.schedule.moves[position]
-            packing = move.plan.packing
+            op = self.schedule.ops[position]
+            packing = op.plan.packing
             assert packing is not None
-            place = move.inputs[packing.position]
-            is_captured = _FIRST_CAPTURED <= place.slot < self.first_argument
+            buffer_slice = op.inputs[packing.position]
+            is_captured = _FIRST_CAPTURED <= buffer_slice.slot < self.first_argument
             source = (
-                view_at(self.captured[place.slot - _FIRST_CAPTURED], 0, place)
+                view_at(self.captured[buffer_slice.slot - _FIRST_CAPTURED], 0, buffer_slice)
                 if is_captured
                 else None
             )
-            self.packings.append((packing, place, source))
+            self.packings.append((packing, buffer_slice, source))
         registry.buffers[self._handle] = self
         registry.programs.add(self)
 
@@ -196,8 +196,12 @@ class Define:
         self.outputs[0].take_memory()
 
 
-def view_at(buffer: Buffer, start: int, place: Place) -> View:
-    return View(buffer, place.layout, (start + place.offset) // place.layout.dtype.itemsize)
+def view_at(buffer: Buffer, start: int, buffer_slice: BufferSlice) -> View:
+    return View(
+        buffer,
+        buffer_slice.layout,
+        (start + buffer_slice.offset) // buffer_slice.layout.dtype.itemsize,
+    )
 
 
 def require_holds(name: str, nbytes: int, start: int, size: int) -> None:

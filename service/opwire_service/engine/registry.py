@@ -48,7 +48,7 @@ class Filling:
             self.buffer.account.memory.write(self.buffer.array[state.received : end], fresh)
             state.received = end
             if end == state.size:
-                self.buffer.trouble = None
+                self.buffer.error_state = None
 
 
 class Downloads(dict[int, Snapshot | None]):
@@ -99,14 +99,14 @@ class Registry:
             if handle not in self._forgotten:
                 raise NotFoundError(f"handle {handle} is not known: freed, or never made") from None
         failed = Buffer(self.account, _ANY_SIZE)
-        failed.trouble = _NEVER_MADE
+        failed.error_state = _NEVER_MADE
         return failed
 
     def forget_starved(self, handles: Iterable[int]) -> None:
         """Drop the results that ran out of memory, since even their handles take some."""
         for handle in handles:
-            trouble = buffer.trouble if (buffer := self.buffers.get(handle)) else None
-            if isinstance(trouble, Failure) and trouble.code == OutOfMemoryError.code:
+            error_state = buffer.error_state if (buffer := self.buffers.get(handle)) else None
+            if isinstance(error_state, Failure) and error_state.code == OutOfMemoryError.code:
                 del self.buffers[handle]
                 known = self._forgotten or range(handle, handle + 1)
                 self._forgotten = range(min(known.start, handle), max(known.stop, handle + 1))

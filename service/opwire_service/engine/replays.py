@@ -10,14 +10,14 @@ from opwire.prims.layout import dense
 from opwire.wire.errors import InvalidRequestError, LimitError
 from opwire.wire.messages import Instruction, Operand
 from opwire_kernels.arrays import Array
-from opwire_kernels.lanes import Postponed
-from opwire_kernels.schedule import CONSTANTS, MoveError, Place, Runner
+from opwire_kernels.schedule import CONSTANTS, BufferSlice, OpError, Runner
+from opwire_kernels.streams import Postponed
 from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import block_size
 from opwire_service.engine.buffers import Buffer, Source
 from opwire_service.engine.instructions import READ_ONLY
 from opwire_service.engine.overflow import note_overflow
-from opwire_service.engine.packing import packed_form
+from opwire_service.engine.packing import prepacked_weight
 from opwire_service.engine.plans import Pace
 from opwire_service.engine.programs import Program, require_holds, view_at
 from opwire_service.engine.registry import Registry
@@ -27,7 +27,7 @@ _block_of = attrgetter("block")
 
 
 class Replay:
-    """Takes all its memory, then runs a stretch of moves in each turn that its job gives it."""
+    """Takes all its memory, then runs a segment of ops in each turn that its job gives it."""
 
     # Its job's steps, at whose head it stays until its last turn.
     queue: deque[Step]
@@ -105,29 +105,29 @@ class Replay:
         schedule = program.schedule
         if not self._turn:
             self._begin()
-        stop = min(first + 1, len(schedule.moves)) if self._stepwise else schedule.stops[self._turn]
+        stop = min(first + 1, len(schedule.ops)) if self._stepwise else schedule.stops[self._turn]
         if self._stepwise and first < stop:
-            self.name, self.site = schedule.moves[first].name, schedule.moves[first].site
+            self.name, self.site = schedule.ops[first].name, schedule.ops[first].site
         try:
             self._runner.run(first, stop)
             if self._flag is not None and first < stop:
                 self._watch(self._flag, first)
-        except MoveError as error:
+        except OpError as error:
             self._blame(error.position)
             raise _cause_of(error) from None
         self._position, self._turn, self.inputs = stop, self._turn + 1, ()
-        if stop < len(schedule.moves):
+        if stop < len(schedule.ops):
             self.queue.appendleft(self)
         else:
             program.runners.append(self._runner)
             self._give_back()
 
     def _watch(self, flag: Source, position: int) -> None:
-        move = self.program.schedule.moves[position]
+        op = self.program.schedule.ops[position]
         try:
-            note_overflow(flag, map(self._array, move.inputs), map(self._array, move.outputs))
+            note_overflow(flag, map(self._array, op.inputs), map(self._array, op.outputs))
         except MemoryError as error:
-            raise MoveError(position) from error
+            raise OpError(position) from error
 
     def _begin(self) -> None:
         self._give_back()  # an earlier try may have run out of memory
@@ -153,9 +153,9 @@ class Replay:
         ]
         self._packed = [
             None
-            if (source := known or self._operand(place)) is None
-            else packed_form(source, packing)
-            for packing, place, known in program.packings
+            if (source := known or self._operand(buffer_slice)) is None
+            else prepacked_weight(source, packing)
+            for packing, buffer_slice, known in program.packings
         ]
         try:
             self._runner: Runner = program.runners.pop()
@@ -172,20 +172,28 @@ class Replay:
             return argument.block
         return self._account.memory.constant(argument, dense(dtypes.uint8, (len(argument),)), 0)
 
-    def _operand(self, place: Place) -> Source | None:
-        position = place.slot - self.program.first_argument
-        held = self.program if place.slot == CONSTANTS else self._arguments[position]
-        return view_at(held, self._starts[place.slot], place) if isinstance(held, Buffer) else None
+    def _operand(self, buffer_slice: BufferSlice) -> Source | None:
+        position = buffer_slice.slot - self.program.first_argument
+        held = self.program if buffer_slice.slot == CONSTANTS else self._arguments[position]
+        return (
+            view_at(held, self._starts[buffer_slice.slot], buffer_slice)
+            if isinstance(held, Buffer)
+            else None
+        )
 
-    def _array(self, place: Place) -> Array:
-        start = (self._starts[place.slot] + place.offset) // place.layout.dtype.itemsize
-        return self._account.memory.array_over(self._blocks[place.slot], place.layout, start)
+    def _array(self, buffer_slice: BufferSlice) -> Array:
+        start = (
+            self._starts[buffer_slice.slot] + buffer_slice.offset
+        ) // buffer_slice.layout.dtype.itemsize
+        return self._account.memory.array_over(
+            self._blocks[buffer_slice.slot], buffer_slice.layout, start
+        )
 
     def _blame(self, position: int) -> None:
-        """Stand for the move that failed, with only the writes that it kept from happening."""
+        """Stand for the op that failed, with only the writes that it kept from happening."""
         program = self.program
-        move = program.schedule.moves[position]
-        self.name, self.site = move.name, move.site
+        op = program.schedule.ops[position]
+        self.name, self.site = op.name, op.site
         pairs = zip(program.written, self.targets, strict=True)
         self.targets = [target for slot, target in pairs if program.last_writes[slot] >= position]
         program.runners.append(self._runner)
@@ -198,7 +206,7 @@ class Replay:
             self._account.unreserve(self.program.temporaries)
 
 
-def _cause_of(error: MoveError) -> BaseException:
+def _cause_of(error: OpError) -> BaseException:
     """Taken out of `error`, since a cycle of the two would keep the replay's buffers alive."""
     cause, error.__cause__, error.__context__ = error.__cause__, None, None
     if isinstance(cause, MemoryError):  # the job would try again, and write twice

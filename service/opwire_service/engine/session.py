@@ -134,7 +134,7 @@ class Session:
             if job.cancelled_at is not None:
                 reason = self.context.farewell if self.context.closed else _CANCELLED
                 error = Failure(ContextLostError.code, reason)
-            failed = job.stream.incident is not None
+            failed = job.stream.pending_error is not None
             data = [] if error else data
             finished_at = job.finished_at or time.perf_counter()
             reply = Reply(

@@ -10,9 +10,9 @@ from opwire.wire.pieces import pieces_of
 from opwire_kernels.arrays import Array
 from opwire_service.engine.account import BOOKKEEPING_BYTES, Account
 from opwire_service.engine.allocator import block_size
-from opwire_service.engine.buffers import Buffer, Incident, Snapshot, Source, View
+from opwire_service.engine.buffers import Buffer, PendingError, Snapshot, Source, View
 from opwire_service.engine.overflow import note_overflow
-from opwire_service.engine.packing import packed_form
+from opwire_service.engine.packing import prepacked_weight
 from opwire_service.engine.plans import SMALL_BYTES, Pace, Planned, Usage
 from opwire_service.engine.registry import INCOMPLETE, Filling, Registry
 
@@ -54,21 +54,21 @@ class _Base:
         return sum(block_size(output.layout.nbytes) for output in self.outputs)
 
 
-def mark_failed(step: Step, failure: Failure, incident: Incident) -> None:
+def mark_failed(step: Step, failure: Failure, pending_error: PendingError) -> None:
     """Leave the marks of a step that failed, or whose input did."""
     if isinstance(step, Fused):
-        step.salvage(failure, incident)
+        step.salvage(failure, pending_error)
         return
-    _mark(step, failure, incident)
+    _mark(step, failure, pending_error)
 
 
-def _mark(step: Step, failure: Failure, incident: Incident) -> None:
+def _mark(step: Step, failure: Failure, pending_error: PendingError) -> None:
     for output in step.outputs:
         output.release()
-        output.trouble = failure
+        output.error_state = failure
     for target in step.targets:
-        if target.buffer is not None and not isinstance(target.trouble, Failure):
-            target.buffer.trouble = incident
+        if target.buffer is not None and not isinstance(target.error_state, Failure):
+            target.buffer.error_state = pending_error
 
 
 class Compute(_Base):
@@ -102,7 +102,10 @@ class Compute(_Base):
 
     def _run_kernel(self, account: Account, arrays: list[Array], out: object) -> None:
         run, scratch_bytes, temporaries, _, packing = self.planned.plan  # type: ignore[misc]
-        if packing and (packed := packed_form(self.inputs[packing.position], packing)) is not None:
+        if (
+            packing
+            and (packed := prepacked_weight(self.inputs[packing.position], packing)) is not None
+        ):
             run, arrays[packing.position] = packing.run, packed
         if not scratch_bytes and temporaries < SMALL_BYTES:
             run(*arrays, out=out)
@@ -188,24 +191,24 @@ class Fused(Compute):
             part.run(account)
         return None
 
-    def salvage(self, failure: Failure, incident: Incident) -> None:
+    def salvage(self, failure: Failure, pending_error: PendingError) -> None:
         """Run the parts that the failure does not reach: a skipped write keeps the old values."""
         if self._current is not None:
-            _mark(self._current, failure, incident)
+            _mark(self._current, failure, pending_error)
         elif not any(part.targets for part in self._parts):
-            _mark(self, failure, incident)
+            _mark(self, failure, pending_error)
             return
         while self._parts:
             part = self._parts.popleft()
             written = (part.outputs or part.targets)[0]
             assert written.buffer is not None
             try:
-                if any(isinstance(source.trouble, Failure) for source in part.inputs):
-                    _mark(part, failure, incident)
+                if any(isinstance(source.error_state, Failure) for source in part.inputs):
+                    _mark(part, failure, pending_error)
                 else:
                     part.run(written.buffer.account)
             except Exception:  # the stream reports only its first failure
-                _mark(part, failure, incident)
+                _mark(part, failure, pending_error)
 
 
 class WatchedCompute(Compute):
@@ -264,7 +267,7 @@ class Reserve(_Base):
         (buffer,) = self.outputs
         buffer.allocate()
         account.memory.settle()
-        buffer.trouble = INCOMPLETE if buffer.layout.nbytes else None
+        buffer.error_state = INCOMPLETE if buffer.layout.nbytes else None
         self._registry.uploads[self._handle] = Filling(buffer)
         if self._registry.buffers.get(self._handle) is not buffer:  # freed while it was queued
             self._registry.uploads.pop(self._handle, None)

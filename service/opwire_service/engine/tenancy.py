@@ -11,8 +11,8 @@ from opwire_kernels.device import Device
 from opwire_service.engine.account import Account
 from opwire_service.engine.allocator import Allocator
 from opwire_service.engine.context import LOST, Context
+from opwire_service.engine.device_scheduler import DeviceScheduler
 from opwire_service.engine.kept import KeptUploads
-from opwire_service.engine.lane_scheduler import LaneScheduler
 from opwire_service.engine.plans import Plans
 from opwire_service.engine.scheduler import Scheduler, Traffic
 from opwire_service.engine.session import Session
@@ -47,7 +47,7 @@ class Tenancy:
         self.name = name
         self.account = Account(pool)
         self.plans = Plans(device, self.account, settings.work_limit)
-        scheduler = LaneScheduler if device.has_lanes else Scheduler
+        scheduler = DeviceScheduler if device.has_streams else Scheduler
         self.scheduler = scheduler(self.account, traffic, device)
         self.weights = Weights(settings.state_dir / "published" / name, self.account)
         self.kept = KeptUploads(self.account, settings.keep_uploads)

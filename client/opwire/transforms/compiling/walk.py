@@ -228,6 +228,8 @@ class _Walk:
                     self._add(guards.step(found, getter), is_read)
             if is_read:
                 self._torch_values(found)
+                if kind.__module__.startswith("pandas") and hasattr(kind, "to_numpy"):
+                    self._add(guards.step(found, methodcaller("to_numpy")))
             self._object(found)
 
     def _torch_values(self, found: Found) -> None:

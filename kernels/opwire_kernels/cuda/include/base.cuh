@@ -93,7 +93,7 @@ DEVICE int quotient(int x, int64 divisor, int64 magic, int64 shift) {
 }
 DEVICE int64 quotient(int64 x, int64 divisor, int64 magic, int64 shift) { return x / divisor; }
 
-/* cuda/lanes.py has the errors for these. */
+/* cuda/streams.py has the errors for these. */
 enum FaultKind { BAD_INDEX = 1, BAD_ID, BAD_IMAGE, BAD_PROBABILITY, BAD_UNSIGNED_INDEX };
 
 /* `report` is the host's memory, which is written only when something is wrong. */

@@ -13,7 +13,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from opwire_kernels.errors import id_error, image_error, index_error, probability_error
-from opwire_kernels.lanes import Postponed
+from opwire_kernels.streams import Postponed
 
 # By `FaultKind` in include/base.cuh. Each takes the value, and the bound that it broke.
 _ERRORS: dict[int, Callable[[int, int], Exception]] = {
@@ -49,20 +49,20 @@ def raising_memory_error() -> Iterator[None]:
 
 
 class _Thread(threading.local):
-    lane: "CudaLane | None" = None
+    stream: "CudaStream | None" = None
 
 
 _thread = _Thread()
 
 
-def current_lane() -> "CudaLane":
-    lane = _thread.lane
-    assert lane is not None
-    return lane
+def current_stream() -> "CudaStream":
+    stream = _thread.stream
+    assert stream is not None
+    return stream
 
 
-def lane_if_any() -> "CudaLane | None":
-    return _thread.lane
+def stream_if_any() -> "CudaStream | None":
+    return _thread.stream
 
 
 class Report(NamedTuple):
@@ -71,7 +71,7 @@ class Report(NamedTuple):
     kind: int
     value: int
     bound: int
-    move: int
+    op: int
 
     def error(self) -> Exception:
         return _ERRORS[self.kind](self.value, self.bound)
@@ -101,16 +101,16 @@ class Fault:
         return report
 
 
-class CudaMark:
-    def __init__(self, lane: "CudaLane") -> None:
-        self._lane, self._serial, self._origin = lane, lane.serial, lane.origin
-        self._event = lane.stream.record(cupy.cuda.Event(block=True))
+class CudaEvent:
+    def __init__(self, stream: "CudaStream") -> None:
+        self._stream, self._serial, self._origin = stream, stream.serial, stream.origin
+        self._event = stream.raw.record(cupy.cuda.Event(block=True))
 
     @property
     def reached(self) -> bool:
-        if self._lane.landed < self._serial and self._event.done:
-            self._lane.landed = self._serial
-        return self._lane.landed >= self._serial
+        if self._stream.landed < self._serial and self._event.done:
+            self._stream.landed = self._serial
+        return self._stream.landed >= self._serial
 
     @property
     def time(self) -> float:
@@ -122,13 +122,13 @@ class CudaMark:
         self._event.synchronize()
 
 
-class CudaLane:
-    def __init__(self, lanes: "Lanes") -> None:
-        self.lanes = lanes
-        self.stream = cupy.cuda.Stream(non_blocking=True)
-        self.fault = Fault(self.stream)
+class CudaStream:
+    def __init__(self, streams: "StreamPool") -> None:
+        self.streams = streams
+        self.raw = cupy.cuda.Stream(non_blocking=True)
+        self.fault = Fault(self.raw)
         # The number under which kernels report to `fault`.
-        self.move = 0
+        self.op = 0
         self.tf32 = self.used_host = self.is_unattended = False
         # Work belongs to the serial under which it was launched. That of `landed` is all done.
         self.serial, self.landed = 1, 0
@@ -139,14 +139,14 @@ class CudaLane:
         self._deadline: float | None = None
 
     @contextmanager
-    def running(self, deadline: float | None) -> Iterator["CudaLane"]:
-        runtime.setDevice(self.lanes.index)
-        outer, _thread.lane, self._deadline = _thread.lane, self, deadline
+    def running(self, deadline: float | None) -> Iterator["CudaStream"]:
+        runtime.setDevice(self.streams.index)
+        outer, _thread.stream, self._deadline = _thread.stream, self, deadline
         self.is_unattended = False
         try:
             yield self
         finally:
-            _thread.lane = outer
+            _thread.stream = outer
 
     def hold(self, source: object) -> None:
         """Keep the host's memory for a copy that has already been launched. It may wait."""
@@ -165,7 +165,7 @@ class CudaLane:
 
     def catch_up(self) -> None:
         """Called before brief work that will be waited for."""
-        while self._deadline is not None and not self.stream.done:
+        while self._deadline is not None and not self.raw.done:
             if perf_counter() > self._deadline:
                 raise Postponed
 
@@ -175,55 +175,55 @@ class CudaLane:
 
     def wait(self) -> None:
         """As `drain`, but never postponed."""
-        self.stream.synchronize()
+        self.raw.synchronize()
         self.landed = self.serial
         self.serial += 1
 
-    def mark(self) -> CudaMark:
-        mark = CudaMark(self)
+    def record_event(self) -> CudaEvent:
+        event = CudaEvent(self)
         self.serial += 1
-        return mark
+        return event
 
     def release(self) -> None:
         self._let_go()
-        self.lanes.idle.append(self)
+        self.streams.idle.append(self)
 
 
-class Lanes:
-    """The lanes of one card. None is ever destroyed, so a block can be freed on any."""
+class StreamPool:
+    """The streams of one card. None is ever destroyed, so a block can be freed on any."""
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self.idle: list[CudaLane] = []
+        self.idle: list[CudaStream] = []
         # Whether memory is cleared as it comes from the driver, whose pool all tenants share.
         self.clears = False
 
-    def acquire(self) -> CudaLane:
+    def acquire(self) -> CudaStream:
         runtime.setDevice(self.index)
         try:
-            lane = self.idle.pop()
+            stream = self.idle.pop()
         except IndexError:
             with raising_memory_error():
-                lane = CudaLane(self)
-        lane.origin = (lane.stream.record(lane.origin[0]), perf_counter())
-        return lane
+                stream = CudaStream(self)
+        stream.origin = (stream.raw.record(stream.origin[0]), perf_counter())
+        return stream
 
     @contextmanager
-    def borrowed(self) -> Iterator[CudaLane]:
-        """This thread's lane, or outside a stream, an idle one. What it is given is waited for."""
-        if (lane := _thread.lane) is not None:
-            lane.catch_up()
-            yield lane
-            lane.wait()
+    def borrowed(self) -> Iterator[CudaStream]:
+        """This thread's stream, or outside a job, an idle one. What it is given is waited for."""
+        if (stream := _thread.stream) is not None:
+            stream.catch_up()
+            yield stream
+            stream.wait()
         else:
-            with self.idle_lane() as lane:
-                yield lane
+            with self.idle_stream() as stream:
+                yield stream
 
     @contextmanager
-    def idle_lane(self) -> Iterator[CudaLane]:
-        with self.acquire().running(None) as lane:
+    def idle_stream(self) -> Iterator[CudaStream]:
+        with self.acquire().running(None) as stream:
             try:
-                yield lane
+                yield stream
             finally:
-                lane.wait()
-                lane.release()
+                stream.wait()
+                stream.release()

@@ -8,8 +8,8 @@ class Postponed(Exception):  # noqa: N818
     """A step would keep this thread waiting past its deadline. It has changed nothing."""
 
 
-class Mark(Protocol):
-    """A point in a lane."""
+class Event(Protocol):
+    """A point in a stream."""
 
     @property
     def reached(self) -> bool: ...
@@ -21,15 +21,15 @@ class Mark(Protocol):
     def wait(self) -> None: ...
 
 
-class Lane(Protocol):
-    """One of the device's own queues. It serves one stream, and one thread at a time."""
+class DeviceStream(Protocol):
+    """One of the device's own queues. It serves one client stream, one thread at a time."""
 
     # Whether float32 products may round their operands to TensorFloat-32.
     tf32: bool
     # Set by a step that ran on the host's CPU.
     used_host: bool
-    # While such a step is in its kernel. The lane is idle, and if the step is cancelled meanwhile,
-    # its thread does not come back to the lane.
+    # While such a step is in its kernel. The stream is idle. If the step is cancelled meanwhile,
+    # its thread does not come back to the stream.
     is_unattended: bool
 
     def running(self, deadline: float | None) -> AbstractContextManager[object]:
@@ -41,7 +41,7 @@ class Lane(Protocol):
     def drain(self) -> None:
         """Wait for everything that has been launched."""
 
-    def mark(self) -> Mark: ...
+    def record_event(self) -> Event: ...
 
     def release(self) -> None:
-        """Give it back, once its last mark has been reached."""
+        """Give it back, once its last event has been reached."""

@@ -21,9 +21,9 @@ _HEARTBEAT_STREAM = 0
 _tended: set[Batcher] = set()
 
 
-def start_caretaker(batcher: Batcher) -> None:
+def start_heartbeat(batcher: Batcher) -> None:
     _tended.add(batcher)
-    threading.Thread(target=_tend, args=(batcher,), name="opwire-caretaker", daemon=True).start()
+    threading.Thread(target=_tend, args=(batcher,), name="opwire-heartbeat", daemon=True).start()
 
 
 def _tend(batcher: Batcher) -> None:
