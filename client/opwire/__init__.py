@@ -6,7 +6,9 @@ from opwire import nn as nn
 from opwire import optim as optim
 from opwire import random as random
 from opwire.array_api import *
-from opwire.array_api.inspection import __array_namespace_info__ as __array_namespace_info__
+from opwire.array_api.functions.inspection import (
+    __array_namespace_info__ as __array_namespace_info__,
+)
 from opwire.files import *
 from opwire.runtime.context import Context as Context
 from opwire.runtime.current import connect as connect

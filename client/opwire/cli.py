@@ -15,7 +15,7 @@ from opwire import __version__
 from opwire.array_api.catalog import function_list
 from opwire.launch.command import launch
 from opwire.runtime.current import EMBEDDED
-from opwire.runtime.rest import Rest
+from opwire.runtime.network.rest import Rest
 from opwire.wire.errors import OpwireError
 from opwire.wire.listing import LABEL_LENGTH, ContextList, ContextRow
 from opwire.wire.messages import DEFAULT_PORT, FunctionList, Status

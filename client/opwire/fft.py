@@ -10,8 +10,8 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import integer, integers, wrap_axes, wrap_axis
 from opwire.array_api.catalog import api
-from opwire.array_api.creation import dtype_or
 from opwire.array_api.dispatch import bind
+from opwire.array_api.functions.creation import dtype_or
 from opwire.array_api.promotion import cast, floating, tensor, wide
 from opwire.array_api.tensor import Axes, Tensor
 from opwire.prims import dtypes

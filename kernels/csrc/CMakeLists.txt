@@ -5,13 +5,14 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(Threads REQUIRED)
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
-file(GLOB KERNELS CONFIGURE_DEPENDS kernels/*.c)
+file(GLOB_RECURSE KERNELS CONFIGURE_DEPENDS kernels/*.c)
 # These are compiled a second time, with `real` as double.
-set(IN_BOTH_PRECISIONS formula.c nest.c kernels/columns.c kernels/elementwise.c
-    kernels/normalization.c kernels/normalization_backward.c kernels/power.c kernels/rank_one.c
-    kernels/reduction.c kernels/softmax.c kernels/special.c kernels/ctc.c kernels/pooling.c
-    kernels/pooling_backward.c kernels/pooling_pixels.c kernels/pooling_winners.c
-    kernels/resampling.c)
+set(IN_BOTH_PRECISIONS formula.c nest.c kernels/layers/columns.c kernels/fused/elementwise.c
+    kernels/layers/normalization.c kernels/layers/normalization_backward.c kernels/fused/power.c
+    kernels/products/rank_one.c kernels/fused/reduction.c kernels/layers/softmax.c
+    kernels/fused/special.c kernels/layers/ctc.c kernels/layers/pooling.c
+    kernels/layers/pooling_backward.c kernels/layers/pooling_pixels.c
+    kernels/layers/pooling_winners.c kernels/layers/resampling.c)
 
 Python_add_library(_detect MODULE WITH_SOABI detect.c)
 install(TARGETS _detect DESTINATION opwire_kernels/cpu)

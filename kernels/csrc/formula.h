@@ -1,5 +1,5 @@
 /* A formula: a chain of elementwise terms, worked out a cache-sized block at a time.
- * cpu/formulas.py compiles one. An unfused elementwise call is a formula of one term.
+ * cpu/fused/formulas.py compiles one. An unfused elementwise call is a formula of one term.
  * All its terms have one precision, which is that of the kernel that runs it.
  *
  * To give a product an epilogue:

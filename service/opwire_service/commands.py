@@ -14,7 +14,7 @@ from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
 from opwire.wire.errors import OpwireError
 from opwire.wire.units import format_bytes
-from opwire_service.engine.heap import use_one_heap
+from opwire_service.engine.memory.heap import use_one_heap
 from opwire_service.settings import ServerSettings
 from opwire_service.tenants import TenantsFile
 

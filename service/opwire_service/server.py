@@ -14,7 +14,7 @@ from types import FrameType
 import uvicorn
 
 from opwire.array_api.catalog import served_functions
-from opwire.runtime.local_token import announced
+from opwire.runtime.network.local_token import announced
 from opwire.wire.messages import MAX_MESSAGE_BYTES
 from opwire.wire.units import format_bytes
 from opwire_service.api.app import create_app

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import opwire
 from opwire.cli import main
-from opwire.runtime.rest import Rest
+from opwire.runtime.network.rest import Rest
 from opwire_service.process import local_server
 from tests.helpers import eventually, http_client
 from tests.relay import Relay

@@ -5,7 +5,7 @@ import pytest
 
 import opwire
 from opwire import nn
-from opwire_service.engine.allocator import Allocator
+from opwire_service.engine.memory.allocator import Allocator
 
 MIB = 2**20
 

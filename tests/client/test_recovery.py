@@ -18,7 +18,9 @@ ROUTES = pytest.mark.parametrize("transport", ["websocket", "rest"])
 
 @ROUTES
 def test_random_faults_lose_nothing_and_repeat_nothing(server, transport, monkeypatch):
-    monkeypatch.setattr("opwire.runtime.remote._REOPEN_SECONDS", 0)  # so that sockets get many
+    monkeypatch.setattr(
+        "opwire.runtime.network.remote._REOPEN_SECONDS", 0
+    )  # so that sockets get many
     rng = np.random.default_rng(len(transport))  # new content, or it would not travel
     with Relay(server.url) as relay, opwire.connect(relay.url, server.token, transport=transport):
         total = opwire.zeros((), opwire.int64)

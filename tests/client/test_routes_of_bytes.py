@@ -14,7 +14,7 @@ import pytest
 
 import opwire
 from opwire.runtime import transport
-from opwire.runtime.rest import Rest
+from opwire.runtime.network.rest import Rest
 from opwire.wire import ring
 from opwire.wire.messages import encode
 from opwire_service.api.rings import MAX_RINGS

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opwire
-from opwire.runtime import rest
+from opwire.runtime.network import rest
 from tests.helpers import environment, run_python
 from tests.relay import Relay
 

@@ -93,7 +93,9 @@ def test_graphs(card, stand_in):
     ids=["an index check", "a step on the CPU"],
 )
 def test_a_program_keeps_its_memory_after_it_waits(card, stand_in, launch, monkeypatch, waiting):
-    monkeypatch.setattr("opwire_service.engine.lowering._SEGMENT_WORK", 1)  # checks end a segment
+    monkeypatch.setattr(
+        "opwire_service.engine.planning.lowering._SEGMENT_WORK", 1
+    )  # checks end a segment
     order = on_card(np.arange(64))
     program = opwire.compile(lambda x: waiting(x, order)[::-1] * 2)
     arguments = [on_card(np.full(64, value, float32)) for value in (1, 2)]
@@ -154,8 +156,8 @@ def test_a_scatter_that_fails_leaves_its_target(card, stand_in, error):
 
 def test_a_write_that_is_fused_with_a_failed_step_is_made(card, monkeypatch):
     # However slow this machine is, the fused step is to run on the thread that brings it.
-    monkeypatch.setattr("opwire_service.engine.plans._QUICK_SECONDS", 60)
-    monkeypatch.setattr("opwire_service.engine.device_scheduler.SLICE_SECONDS", 60)
+    monkeypatch.setattr("opwire_service.engine.planning.plans._QUICK_SECONDS", 60)
+    monkeypatch.setattr("opwire_service.engine.scheduling.device_scheduler.SLICE_SECONDS", 60)
     x, ones = on_card(np.zeros(LARGE, float32)), on_card(np.ones(LARGE, float32))
     failed = ones[on_card(np.full(LARGE, LARGE))]
     with pytest.raises(IndexError):

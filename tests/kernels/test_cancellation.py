@@ -15,7 +15,9 @@ from opwire import complex128, float32, float64, int32, int64, prims
 from opwire.wire.calls import Call
 from opwire_kernels.arrays import array_over
 from opwire_kernels.cancellation import CancelledError, Flag, current_flag
-from opwire_kernels.cpu import blas, helpers, stacks, triangular
+from opwire_kernels.cpu import helpers, stacks
+from opwire_kernels.cpu.linalg import triangular
+from opwire_kernels.cpu.products import blas
 from opwire_kernels.devices import open_device
 from opwire_kernels.reference import long_factorizations, stoppable
 from tests.kernels.guarded import assert_agrees_with_reference, layout_of, random_array, run_tuned

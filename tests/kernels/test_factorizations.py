@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opwire import prims
-from opwire_kernels.cpu import lapack
+from opwire_kernels.cpu.linalg import lapack
 from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
 from tests.operators.table import TOLERANCES, assert_matches
 

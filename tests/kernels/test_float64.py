@@ -8,7 +8,7 @@ import pytest
 
 from opwire import float32, float64, prims
 from opwire.prims.layout import dense
-from opwire_kernels.cpu.formulas import compile_formula
+from opwire_kernels.cpu.fused.formulas import compile_formula
 from opwire_kernels.fusion import Fusion, Term
 from tests.kernels.guarded import assert_agrees_with_reference, run_tuned
 

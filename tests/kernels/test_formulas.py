@@ -4,7 +4,7 @@ import pytest
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import dense
-from opwire_kernels.cpu import formulas
+from opwire_kernels.cpu.fused import formulas
 from opwire_kernels.devices import open_device
 from opwire_kernels.fusion import Fusion, Stage, Term
 from tests.kernels.guarded import (

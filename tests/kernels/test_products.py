@@ -11,7 +11,8 @@ from opwire import bfloat16, float16, float32, prims
 from opwire.prims import dtypes
 from opwire.prims.window import window_positions
 from opwire.wire.calls import Call
-from opwire_kernels.cpu import contraction, winograd
+from opwire_kernels.cpu.convolutions import winograd
+from opwire_kernels.cpu.products import contraction
 from opwire_kernels.devices import open_device
 from opwire_kernels.fusion import Fusion, Stage, Term
 from tests.kernels.guarded import (

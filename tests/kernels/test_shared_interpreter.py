@@ -9,7 +9,7 @@ import pytest
 
 from opwire import prims
 from opwire.wire.calls import Call
-from opwire_kernels.cpu import lapack
+from opwire_kernels.cpu.linalg import lapack
 from opwire_kernels.table import plan_call
 from tests.kernels.guarded import layout_of
 

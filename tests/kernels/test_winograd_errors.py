@@ -5,7 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from opwire import float32, prims
-from opwire_kernels.cpu import winograd
+from opwire_kernels.cpu.convolutions import winograd
 from tests.kernels.guarded import run_tuned
 from tests.kernels.test_layouts_and_pairs import laid_out
 from tests.kernels.test_products import FIRST, LAST, geometry

@@ -16,10 +16,10 @@ with atheris.instrument_imports(include=["opwire", "opwire_service", "opwire_ker
     from opwire.prims import dtypes
     from opwire.prims.layout import dense
     from opwire.wire.messages import Batch
-    from opwire_service.api.bounds import decoded_bytes
+    from opwire_service.api.calls.bounds import decoded_bytes
     from opwire_service.api.codec import decode
-    from opwire_service.engine.admission import admit
     from opwire_service.engine.engine import Engine
+    from opwire_service.engine.planning.admission import admit
     from opwire_service.engine.settings import EngineSettings
 
 TENANCY = Engine(EngineSettings()).tenancy()

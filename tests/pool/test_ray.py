@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import opwire
 from opwire.cli import main
-from opwire.runtime import retry
+from opwire.runtime.network import retry
 from opwire_service.process import local_server
 from tests.helpers import http_client
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from opwire.runtime.local_token import announced, local_server
+from opwire.runtime.network.local_token import announced, local_server
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there do records name their machine")

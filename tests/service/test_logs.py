@@ -19,7 +19,7 @@ FAULTY_SERVER = """
 import threading, warnings
 from opwire.cli import main
 from opwire_service.api import app
-from opwire_service.engine import steps
+from opwire_service.engine.scheduling import steps
 
 class Unraisable:
     def __del__(self):

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import opwire
 from opwire.wire.messages import MSGPACK, Replies
-from opwire_service.api import bounds, long_json
-from opwire_service.api.bounds import Budget
-from opwire_service.api.inline_tensors import read_tensor
-from opwire_service.api.spellings import InlineTensor
+from opwire_service.api.calls import bounds, long_json
+from opwire_service.api.calls.bounds import Budget
+from opwire_service.api.calls.inline_tensors import read_tensor
+from opwire_service.api.calls.spellings import InlineTensor
 from tests.helpers import eventually, http_client
 
 TEXT = st.text('ab"\\,[]{}:/é\n😀', max_size=30)

@@ -5,9 +5,10 @@ import threading
 import pytest
 
 import opwire
-from opwire_service.engine import plans, scheduler, steps
-from opwire_service.engine.plans import Pace, Usage
-from opwire_service.engine.scheduler import Traffic
+from opwire_service.engine.planning import plans
+from opwire_service.engine.planning.plans import Pace, Usage
+from opwire_service.engine.scheduling import scheduler, steps
+from opwire_service.engine.scheduling.scheduler import Traffic
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from opwire.aclnn.device import DEVICE
 from opwire.aclnn.memory import DEVICE_MEMORY, HOST_MEMORY
 from opwire.aclnn.status import StatusError, acl_error, value_and_acl_error
 from opwire.array_api.arguments import integer
-from opwire.array_api.creation import zeros
+from opwire.array_api.functions.creation import zeros
 from opwire.prims import dtypes
 from opwire.prims.layout import MAX_ELEMENTS
 from opwire.runtime.current import current_context

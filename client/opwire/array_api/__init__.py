@@ -16,23 +16,23 @@ from opwire.array_api import reading as reading
 from opwire.array_api import views as views
 from opwire.array_api import writes as writes
 from opwire.array_api.conversion import *
-from opwire.array_api.creation import *
-from opwire.array_api.data_types import *
 from opwire.array_api.dlpack import *
-from opwire.array_api.dtype_queries import *
-from opwire.array_api.elementwise import *
-from opwire.array_api.gathering import *
+from opwire.array_api.functions.creation import *
+from opwire.array_api.functions.data_types import *
+from opwire.array_api.functions.dtype_queries import *
+from opwire.array_api.functions.elementwise import *
+from opwire.array_api.functions.gathering import *
+from opwire.array_api.functions.joining import *
+from opwire.array_api.functions.numpy_names import *
+from opwire.array_api.functions.padding import *
+from opwire.array_api.functions.products import *
+from opwire.array_api.functions.rearranging import *
+from opwire.array_api.functions.reductions import *
+from opwire.array_api.functions.scans import *
+from opwire.array_api.functions.sets import *
+from opwire.array_api.functions.sorting import *
+from opwire.array_api.functions.statistics import *
 from opwire.array_api.indexing import *
-from opwire.array_api.joining import *
-from opwire.array_api.numpy_names import *
-from opwire.array_api.padding import *
-from opwire.array_api.products import *
-from opwire.array_api.rearranging import *
-from opwire.array_api.reductions import *
-from opwire.array_api.scans import *
-from opwire.array_api.sets import *
-from opwire.array_api.sorting import *
-from opwire.array_api.statistics import *
 from opwire.array_api.views import *
 
 if not _typing.TYPE_CHECKING:

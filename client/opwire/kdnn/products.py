@@ -3,10 +3,10 @@
 from typing import Any
 
 from opwire import prims
-from opwire.array_api.affine import product_plus, wide_product
 from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
+from opwire.array_api.functions.affine import product_plus, wide_product
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.kdnn.operands import (

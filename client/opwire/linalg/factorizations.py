@@ -5,7 +5,7 @@ from typing import NamedTuple
 from opwire import prims
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind, bind_all
-from opwire.array_api.products import adjoint
+from opwire.array_api.functions.products import adjoint
 from opwire.array_api.promotion import floating
 from opwire.array_api.tensor import Tensor
 

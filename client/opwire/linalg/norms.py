@@ -6,8 +6,8 @@ from collections.abc import Callable
 import opwire.array_api as xp
 from opwire.array_api.arguments import wrap_axes
 from opwire.array_api.catalog import api
+from opwire.array_api.functions.statistics import root
 from opwire.array_api.promotion import cast, floating, wide
-from opwire.array_api.statistics import root
 from opwire.array_api.tensor import Axes, Tensor
 from opwire.linalg.factorizations import svdvals
 from opwire.prims import dtypes

@@ -8,7 +8,7 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
-from opwire.array_api.products import conjugated
+from opwire.array_api.functions.products import conjugated
 from opwire.array_api.promotion import cast, floating, promoted, tensor, wide
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.linalg.factorizations import svdvals

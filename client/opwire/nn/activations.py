@@ -8,7 +8,7 @@ from opwire.array_api.arguments import wrap_axis
 from opwire.array_api.catalog import api
 from opwire.array_api.conversion import asarray
 from opwire.array_api.dispatch import bind
-from opwire.array_api.elementwise import mapped, unary
+from opwire.array_api.functions.elementwise import mapped, unary
 from opwire.array_api.promotion import cast, floating, promoted, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.nn.precision import widened

@@ -3,12 +3,12 @@
 from typing import Literal
 
 from opwire import prims
-from opwire.array_api.affine import product_plus
 from opwire.array_api.arguments import integer
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
-from opwire.array_api.padding import pad
-from opwire.array_api.products import matmul
+from opwire.array_api.functions.affine import product_plus
+from opwire.array_api.functions.padding import pad
+from opwire.array_api.functions.products import matmul
 from opwire.array_api.promotion import promoted
 from opwire.array_api.tensor import Tensor
 from opwire.nn.geometry import (

@@ -11,7 +11,7 @@ from opwire import prims
 from opwire.array_api.arguments import integers, require_choice
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
-from opwire.array_api.padding import PadMode
+from opwire.array_api.functions.padding import PadMode
 from opwire.array_api.promotion import floating, tensor
 from opwire.array_api.tensor import Tensor
 from opwire.nn.geometry import PerAxis, per_axis

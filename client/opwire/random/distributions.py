@@ -10,7 +10,7 @@ import numpy as np
 import opwire.array_api as xp
 from opwire.array_api.arguments import integer
 from opwire.array_api.catalog import api
-from opwire.array_api.creation import dtype_or
+from opwire.array_api.functions.creation import dtype_or
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType

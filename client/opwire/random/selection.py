@@ -7,8 +7,8 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api import arguments
 from opwire.array_api.catalog import api
-from opwire.array_api.creation import dtype_or
 from opwire.array_api.dispatch import bind
+from opwire.array_api.functions.creation import dtype_or
 from opwire.array_api.promotion import floating
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims import dtypes

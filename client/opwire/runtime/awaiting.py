@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from opwire.runtime.batcher import Awaiter, current_awaiter
 from opwire.runtime.context import Context, choose_stream
-from opwire.runtime.errands import run_aside
+from opwire.runtime.network.errands import run_aside
 
 Result = TypeVar("Result")
 

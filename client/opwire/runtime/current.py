@@ -61,11 +61,11 @@ def connect(
             "a server takes its settings from `opwire serve`"
         )
     elif "," in url:
-        from opwire.runtime.nodes import open_on_lightest  # noqa: PLC0415
+        from opwire.runtime.network.nodes import open_on_lightest  # noqa: PLC0415
 
         context = Context(open_on_lightest(url, token, transport, lease, ca, shared_memory))
     else:
-        from opwire.runtime.remote import RemoteTransport  # noqa: PLC0415  (httpx loads slowly)
+        from opwire.runtime.network.remote import RemoteTransport  # noqa: PLC0415  (httpx loads slowly)
 
         context = Context(RemoteTransport(url, token, transport, lease, ca, shared_memory))
     with _Process.lock:

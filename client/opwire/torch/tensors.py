@@ -15,8 +15,8 @@ import torch
 
 from opwire import prims
 from opwire.array_api.conversion import constant
-from opwire.array_api.creation import zeros
 from opwire.array_api.dispatch import bind, copy_into
+from opwire.array_api.functions.creation import zeros
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import opwire.array_api as xp
 from opwire.array_api.arguments import integer, integers
 from opwire.array_api.catalog import api
-from opwire.array_api.creation import dtype_or
+from opwire.array_api.functions.creation import dtype_or
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes

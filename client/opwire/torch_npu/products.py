@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import opwire.array_api as xp
-from opwire.array_api.affine import product_plus
 from opwire.array_api.arguments import integer, integers
 from opwire.array_api.catalog import api
+from opwire.array_api.functions.affine import product_plus
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes

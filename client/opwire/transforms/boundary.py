@@ -10,8 +10,8 @@ import numpy as np
 from opwire import prims
 from opwire.array_api.arguments import integers
 from opwire.array_api.conversion import asarray
-from opwire.array_api.creation import zeros
 from opwire.array_api.dispatch import bind
+from opwire.array_api.functions.creation import zeros
 from opwire.array_api.promotion import DEFAULT_DTYPES, common_dtype, tensor
 from opwire.array_api.tensor import Scalar, Tensor, read_only
 from opwire.array_api.tracing import Tracer, placed, tensor_of

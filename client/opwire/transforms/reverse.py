@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any
 
-from opwire.array_api.creation import ones_like
+from opwire.array_api.functions.creation import ones_like
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.tracing import tensor_of
 from opwire.prims import dtypes

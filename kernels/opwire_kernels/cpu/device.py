@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout
 from opwire_kernels.cancellation import Flag
-from opwire_kernels.cpu import fusions, helpers, native, terms
+from opwire_kernels.cpu import helpers, native
+from opwire_kernels.cpu.fused import fusions, terms
 from opwire_kernels.cpu.native import INSTRUCTION_SET, THREADS
 from opwire_kernels.device import Device
 from opwire_kernels.fusion import Fusion

@@ -14,8 +14,8 @@ from opwire.prims.core import PRIMITIVES, Attrs, Kind, Primitive
 from opwire.prims.layout import Layout, Shape, axes_by_stride, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cancellation import check
+from opwire_kernels.cpu.fused.terms import LAYER_TERMS
 from opwire_kernels.cpu.helpers import WORKERS, for_each
-from opwire_kernels.cpu.terms import LAYER_TERMS
 from opwire_kernels.table import REFERENCE, Plan, Planner
 
 # Elements in a piece: enough to hide the hand-overs of the GIL.

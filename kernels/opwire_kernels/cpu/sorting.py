@@ -3,7 +3,7 @@
 from opwire import prims
 from opwire.prims.layout import Layout
 from opwire.prims.sorting import Side
-from opwire_kernels.cpu.folds import plan_along
+from opwire_kernels.cpu.fused.folds import plan_along
 from opwire_kernels.cpu.native import KERNELS, Constants, launch, share
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned

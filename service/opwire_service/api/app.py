@@ -15,9 +15,7 @@ from opwire.wire.messages import Status
 from opwire_service.api import (
     context_list,
     contexts,
-    handles,
     metrics,
-    ops,
     overview,
     pages,
     pool,
@@ -25,6 +23,7 @@ from opwire_service.api import (
     socket,
     transfers,
 )
+from opwire_service.api.calls import handles, ops
 from opwire_service.api.codec import refusal, respond
 from opwire_service.api.gate import Gate, engine_of, tenancy_of
 from opwire_service.api.openapi import complete_document, described

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from opwire.wire.errors import BusyError
 from opwire.wire.messages import NULL_SIGNATURES, Batch
 from opwire_service.api.loop import in_thread
-from opwire_service.engine.plans import Planned
-from opwire_service.engine.programs import Program
+from opwire_service.engine.planning.plans import Planned
+from opwire_service.engine.planning.programs import Program
 from opwire_service.engine.session import Session, queued_bytes
 from opwire_service.engine.tenancy import Tenancy
 

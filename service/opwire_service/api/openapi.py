@@ -7,7 +7,7 @@ import msgspec
 from fastapi import FastAPI
 
 from opwire.wire.messages import MSGPACK, ErrorBody, Signature
-from opwire_service.api import spellings
+from opwire_service.api.calls import spellings
 from opwire_service.api.examples import MESSAGES, Example
 
 _REFERENCE = "#/components/schemas/{name}"

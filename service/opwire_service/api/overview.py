@@ -16,8 +16,8 @@ from opwire_service.api.codec import respond
 from opwire_service.api.context_list import context_row, visible_contexts
 from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.openapi import described
-from opwire_service.engine.census import Census
-from opwire_service.engine.jobs import Running
+from opwire_service.engine.memory.census import Census
+from opwire_service.engine.scheduling.jobs import Running
 from opwire_service.engine.tenancy import Tenancy
 
 router = APIRouter(tags=["health"])
@@ -142,9 +142,7 @@ def tenant_row(tenancy: Tenancy) -> TenantRow:
     )
 
 
-def operator_rows(
-    tenancies: list[Tenancy], running: Iterable[Running] = ()
-) -> list[OperatorRow]:
+def operator_rows(tenancies: list[Tenancy], running: Iterable[Running] = ()) -> list[OperatorRow]:
     calls: Counter[str] = Counter()
     seconds: defaultdict[str, float] = defaultdict(float)
     for tenancy in tenancies:

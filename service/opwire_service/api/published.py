@@ -7,15 +7,15 @@ from fastapi import APIRouter, Request, Response
 
 from opwire.wire.errors import InvalidRequestError
 from opwire.wire.messages import Found, Lookup, Publish, Published, PublishedList, View
-from opwire_service.api.bounds import Budget
-from opwire_service.api.calling import as_refusals
+from opwire_service.api.calls.bounds import Budget
+from opwire_service.api.calls.calling import as_refusals
+from opwire_service.api.calls.function_call import Invocation
+from opwire_service.api.calls.spellings import FunctionCall, Publication, ToPublish
 from opwire_service.api.codec import read_message, respond
 from opwire_service.api.examples import PUBLISH
-from opwire_service.api.function_call import Invocation
 from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.loop import in_thread
 from opwire_service.api.openapi import described
-from opwire_service.api.spellings import FunctionCall, Publication, ToPublish
 from opwire_service.engine import publishing
 
 router = APIRouter(prefix="/v1", tags=["published"])

@@ -8,8 +8,8 @@ from typing import Any
 
 from opwire.array_api.catalog import function_list
 from opwire.wire.errors import OpwireError
+from opwire_service.api.calls.spellings import TENSOR_KINDS
 from opwire_service.api.examples import CALLS, CONTEXT, PUBLISH, Example
-from opwire_service.api.spellings import TENSOR_KINDS
 
 
 def reference_parts(document: dict[str, Any], node_example: str) -> dict[str, str]:

@@ -15,7 +15,7 @@ from opwire_service.api.connections import connection_of
 from opwire_service.api.gate import tenancy_of
 from opwire_service.api.loop import on_this_loop
 from opwire_service.api.openapi import described
-from opwire_service.engine.registry import Downloads
+from opwire_service.engine.memory.registry import Downloads
 
 router = APIRouter(prefix="/v1/contexts/{context}", tags=["transfers"])
 

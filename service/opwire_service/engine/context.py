@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from opwire.wire.messages import MAX_STREAMS, Batch, Failure, MemoryStats
-from opwire_service.engine.account import BOOKKEEPING_BYTES, Account
-from opwire_service.engine.admission import admit
-from opwire_service.engine.instructions import refuse_if_malformed
-from opwire_service.engine.jobs import Job, Running, Stream
+from opwire_service.engine.memory.account import BOOKKEEPING_BYTES, Account
+from opwire_service.engine.memory.registry import Registry
 from opwire_service.engine.owners import Owner
-from opwire_service.engine.plans import Planned, Plans
-from opwire_service.engine.programs import Program
-from opwire_service.engine.registry import Registry
-from opwire_service.engine.scheduler import Scheduler
+from opwire_service.engine.planning.admission import admit
+from opwire_service.engine.planning.instructions import refuse_if_malformed
+from opwire_service.engine.planning.plans import Planned, Plans
+from opwire_service.engine.planning.programs import Program
+from opwire_service.engine.scheduling.jobs import Job, Running, Stream
+from opwire_service.engine.scheduling.scheduler import Scheduler
 
 LOST = "the context is gone: it was closed, its lease ran out, or the server restarted"
 

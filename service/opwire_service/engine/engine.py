@@ -8,10 +8,10 @@ from opwire.prims.core import PRIMITIVES
 from opwire.wire.messages import PROTOCOL_VERSION, ContextInfo, Status
 from opwire_kernels.devices import open_device
 from opwire_kernels.table import is_served
-from opwire_service.engine.allocator import Allocator
 from opwire_service.engine.context import Context
-from opwire_service.engine.heap import trim_heap
-from opwire_service.engine.scheduler import Traffic
+from opwire_service.engine.memory.allocator import Allocator
+from opwire_service.engine.memory.heap import trim_heap
+from opwire_service.engine.scheduling.scheduler import Traffic
 from opwire_service.engine.settings import EngineSettings
 from opwire_service.engine.tenancy import OPERATOR, Tenancy
 

@@ -8,8 +8,8 @@ import numpy as np
 from opwire.wire.calls import layout_message
 from opwire.wire.errors import ContextLostError, InvalidRequestError, error_from
 from opwire.wire.messages import Batch, Found, Lookup, Publish, Published, Read, Reply
-from opwire_service.engine.account import BOOKKEEPING_BYTES
 from opwire_service.engine.context import Context
+from opwire_service.engine.memory.account import BOOKKEEPING_BYTES
 from opwire_service.engine.tenancy import Tenancy
 
 

@@ -6,13 +6,13 @@ from functools import partial
 
 from opwire.wire.errors import ContextLostError, InvalidRequestError, LimitError, NotFoundError
 from opwire.wire.messages import MAX_INLINE_BYTES, MAX_UNFINISHED_BATCHES, Batch, Failure, Reply
-from opwire_service.engine.account import BOOKKEEPING_BYTES
 from opwire_service.engine.context import Context
-from opwire_service.engine.jobs import Job
-from opwire_service.engine.kept import KeptUploads
-from opwire_service.engine.plans import Planned
-from opwire_service.engine.programs import Program
-from opwire_service.engine.scheduler import Scheduler
+from opwire_service.engine.memory.account import BOOKKEEPING_BYTES
+from opwire_service.engine.memory.kept import KeptUploads
+from opwire_service.engine.planning.plans import Planned
+from opwire_service.engine.planning.programs import Program
+from opwire_service.engine.scheduling.jobs import Job
+from opwire_service.engine.scheduling.scheduler import Scheduler
 
 Watcher = Callable[[Reply], None]
 

@@ -8,13 +8,13 @@ from weakref import WeakValueDictionary
 
 from opwire.wire.errors import ContextLostError, LimitError
 from opwire_kernels.device import Device
-from opwire_service.engine.account import Account
-from opwire_service.engine.allocator import Allocator
 from opwire_service.engine.context import LOST, Context
-from opwire_service.engine.device_scheduler import DeviceScheduler
-from opwire_service.engine.kept import KeptUploads
-from opwire_service.engine.plans import Plans
-from opwire_service.engine.scheduler import Scheduler, Traffic
+from opwire_service.engine.memory.account import Account
+from opwire_service.engine.memory.allocator import Allocator
+from opwire_service.engine.memory.kept import KeptUploads
+from opwire_service.engine.planning.plans import Plans
+from opwire_service.engine.scheduling.device_scheduler import DeviceScheduler
+from opwire_service.engine.scheduling.scheduler import Scheduler, Traffic
 from opwire_service.engine.session import Session
 from opwire_service.engine.settings import EngineSettings
 from opwire_service.engine.weights import Weights

@@ -23,8 +23,8 @@ from opwire.wire.errors import InvalidRequestError, LimitError, NotFoundError, O
 from opwire.wire.messages import Published
 from opwire.wire.units import format_bytes
 from opwire_kernels.arrays import Array
-from opwire_service.engine.account import Account
-from opwire_service.engine.buffers import Buffer, ReadOnlyBuffer
+from opwire_service.engine.memory.account import Account
+from opwire_service.engine.memory.buffers import Buffer, ReadOnlyBuffer
 
 log = logging.getLogger("opwire")
 

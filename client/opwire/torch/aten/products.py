@@ -8,8 +8,8 @@ import torch
 
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.affine import product_plus, scaled_sum, wide_product
 from opwire.array_api.dispatch import bind
+from opwire.array_api.functions.affine import product_plus, scaled_sum, wide_product
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank, require_same_dtype

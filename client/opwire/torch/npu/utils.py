@@ -3,7 +3,7 @@
 import torch
 
 from opwire import torch_npu
-from opwire.array_api.creation import zeros
+from opwire.array_api.functions.creation import zeros
 from opwire.prims import dtypes
 from opwire.torch.npu.devices import *  # noqa: F403
 from opwire.torch.npu.streams import *  # noqa: F403

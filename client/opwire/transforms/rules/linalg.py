@@ -6,7 +6,7 @@ from typing import Any
 import opwire.array_api as xp
 from opwire import linalg, prims
 from opwire.array_api.dispatch import bind
-from opwire.array_api.products import adjoint, conjugated
+from opwire.array_api.functions.products import adjoint, conjugated
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes

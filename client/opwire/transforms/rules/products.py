@@ -4,8 +4,8 @@ from functools import reduce
 
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.affine import wide_product
 from opwire.array_api.dispatch import bind
+from opwire.array_api.functions.affine import wide_product
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes

@@ -1,0 +1,1 @@
+"""The public functions of the namespace, by subject."""

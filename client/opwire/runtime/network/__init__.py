@@ -1,0 +1,1 @@
+"""The transport to a server, and the routes that it uses."""

@@ -1,0 +1,111 @@
+/* Sums, maxima and minima over the `reduced` loops, for every position of the `kept` ones.
+ *
+ * The reduced elements are cut into parts of `part` elements, and the result of part k goes
+ * k·part_stride further into `out`, for a second pass to finish. Results are divided by `divisor`.
+ * A task is one part of `chunk` kept positions.
+ *
+ * The elements are those of the first array of `terms`, or if it has any terms, its values, which
+ * are then worked out `ahead` or more at a time. Array number `out` is the output, which is
+ * int64_t for a sum that `counts` booleans. */
+#include "formula.h"
+#include "kernels/polling.h"
+
+enum { X, OUT };
+
+PLAN(reduce_plan, formula terms; int64_t out, ahead, chunk, part, part_stride, counts; double divisor;
+     nest kept, reduced;);
+
+typedef floats (*combiner)(floats, floats);
+
+/* How many rows a partial result takes before it moves to the total. */
+#define ROWS 64
+
+/* A total is more precise than its parts, so that long sums do not drift. For doubles that takes
+ * Neumaier's summation, whose steps overflow only if the sum does. An infinite one has no excess. */
+typedef struct {
+    double value;
+    BY_PRECISION(, double excess;)
+} total;
+
+INLINE total combined(total t, real part, combiner combine) {
+    if (combine != plus) return (total){combine(splat((real)t.value), splat(part))[0]};
+#if defined(DOUBLE_PRECISION)
+    const int leads = fabs(part) > fabs(t.value);
+    const double sum = t.value + part, larger = leads ? part : t.value, smaller = leads ? t.value : part;
+    return (total){sum, isfinite(sum) ? t.excess + (sum - larger - smaller) : 0};
+#else
+    return (total){t.value + part};
+#endif
+}
+
+/* The formula's values that are at hand. */
+typedef struct {
+    BUFFER(values);
+    int64_t begin, end;
+} lookahead;
+
+/* The elements in span `s` of `loops`, moved by span `by` of `outer`. */
+INLINE const real *elements(const reduce_plan *p, const nest *loops, const span *s,
+                             const nest *outer, const span *by, lookahead *w) {
+    if (!has_terms(&p->terms))
+        return fetch(loops, s, X, moved(outer, by, X, p->terms.arrays[0]), w->values);
+    int64_t at = s->at[X] + by->at[X];
+    if (at < w->begin || at + s->length > w->end) {
+        int64_t count = least(most(s->length, p->ahead), p->terms.table->size - at);
+        apply_formula(&p->terms, w->values, count, at, 1, count, count);
+        w->begin = at, w->end = at + count;
+    }
+    return w->values + (at - w->begin);
+}
+
+/* With `columns`, neighbouring results share a vector; else the elements of one result do. */
+INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real identity, int columns) {
+    lookahead input;
+    input.begin = input.end = 0;
+    BUFFER(partial);
+    total totals[BLOCK];
+    int64_t chunks = ceil_div(p->kept.size, p->chunk), part = task / chunks;
+    FOR_SPANS(kept, &p->kept, task % chunks * p->chunk, p->chunk, columns ? BLOCK : 1) {
+        for (int64_t i = 0; i < (columns ? kept.length : 1); i++) totals[i] = (total){identity};
+        int64_t rows = 0;
+        FOR_SPANS(s, &p->reduced, part * p->part, p->part, columns ? 1 : BLOCK) {
+            if (cancelled_among(s.left, s.length)) return;
+            if (columns) {
+                const real *from = elements(p, &p->kept, &kept, &p->reduced, &s, &input);
+                FOR_VECTORS(i, n, kept.length, {
+                    floats v = load_first(from + i, n);
+                    store(partial + i, rows ? combine(load(partial + i), v) : v);
+                });
+                if (++rows < ROWS && s.left > 1) continue;
+                for (int64_t i = rows = 0; i < kept.length; i++)
+                    totals[i] = combined(totals[i], partial[i], combine);
+            } else {
+                const real *from = elements(p, &p->reduced, &s, &p->kept, &kept, &input);
+                floats result = splat(identity), other = result; /* two in turn hide the latency */
+                FOR_VECTORS(i, n, s.length, {
+                    floats next = combine(other, padded(load_first(from + i, n), n, identity));
+                    other = result;
+                    result = next;
+                });
+                totals[0] = combined(totals[0], fold_lanes(combine(result, other), combine), combine);
+            }
+        }
+        void *out = p->terms.arrays[p->out];
+        const int64_t at = kept.at[OUT] + part * p->part_stride, stride = p->kept.strides[0][OUT];
+        if (combine == plus && p->counts) {
+            for (int64_t i = 0; i < kept.length; i++) ((int64_t *)out)[at + i * stride] = totals[i].value;
+            continue;
+        }
+        for (int64_t i = 0; i < kept.length; i++)
+            partial[i] = (real)((totals[i].value - BY_PRECISION(0, totals[i].excess)) / p->divisor);
+        scatter_floats(partial, out, p->kept.types[OUT], at, stride, kept.length);
+    }
+}
+
+#define REDUCTION(name, combine, identity)                                          \
+    KERNEL(name##_rows, reduce_plan) { reduce(p, task, combine, identity, 0); }     \
+    KERNEL(name##_columns, reduce_plan) { reduce(p, task, combine, identity, 1); }
+
+REDUCTION(sum, plus, 0)
+REDUCTION(max, maximum, -INFINITY)
+REDUCTION(min, minimum, INFINITY)

@@ -1,0 +1,147 @@
+/* What attention and its gradient share: blocks of rows and of keys, and their products. */
+#pragma once
+#include "kernels/polling.h"
+#include "vector_math.h"
+
+PLAN(attention_plan, const void *query, *key, *value; const int64_t *first, *end;
+     const void *mask; void *out; float *largest, *total, *scratch; const int64_t *strides;
+     int64_t format, mask_format, groups, sharing, queries, keys, depth, width, blocks;
+     int64_t thread_scratch; double scale;);
+
+enum { NO_MASK = -1, FLOAT32, FLOAT16, BFLOAT16, BOOLEAN };
+/* Where each operand's strides start. */
+enum { QUERY = 0, KEY = 4, VALUE = 8, MASK = 12, FIRST = 16, END = 20 };
+
+#define ROWS 64
+#define KEYS 96
+#define TILE_ROWS 6
+#define TILE_VECTORS (REGISTERS / 8)
+
+typedef struct {
+    int64_t count, mask_at[ROWS], out_at[ROWS];
+    int32_t first[ROWS], end[ROWS];
+    /* `largest` is -inf until a row has seen a key. */
+    float largest[ROWS], total[ROWS];
+    /* Keys that some row sees, and keys that all do. */
+    int64_t any_first, any_end, all_first, all_end;
+} row_block;
+
+/* Element (i, j) lies at at[i * pitch + j * step]. */
+typedef struct {
+    const float *at;
+    int64_t pitch, step;
+} matrix;
+
+INLINE int64_t whole_vectors(int64_t count) { return ceil_div(count, LANES) * LANES; }
+
+/* `count` elements of an input, `step` apart from element `at`, as floats; then zeros. */
+INLINE floats read_vector(const void *x, int64_t format, int64_t at, int64_t step, int64_t count) {
+    if (format == FLOAT32) return padded(load_every((const float *)x + at, step, count), count, 0);
+    const uint16_t *from = (const uint16_t *)x + at;
+    halves bits = {0};
+    if (step == 1 && count == LANES) memcpy(&bits, from, sizeof bits);
+    else for (int lane = 0; lane < count; lane++) bits[lane] = from[lane * step];
+    return format == FLOAT16 ? from_float16(bits) : from_bfloat16(bits);
+}
+
+/* Keys or values as rows of whole vectors: where they lie if they can be, or else in `staged`.
+ * Rows that are read many times are packed, since far-apart ones share a set of the cache. */
+static matrix read_rows(const void *x, int64_t format, int64_t at, const int64_t *strides,
+                        int64_t count, int64_t length, int reread, float *staged) {
+    const int64_t pitch = whole_vectors(length), between = strides[2], step = strides[3];
+    if (format == FLOAT32 && step == 1 && pitch == length && (between == length || !reread))
+        return (matrix){(const float *)x + at, between, 1};
+    for (int64_t j = 0; j < count; j++, at += between)
+        FOR_VECTORS(i, n, length,
+                    store(staged + j * pitch + i, read_vector(x, format, at + i * step, step, n)));
+    return (matrix){staged, pitch, 1};
+}
+
+INLINE void tile(float *c, int64_t pitch, matrix a, matrix b, int64_t terms, int adds,
+                 const int rows, const int vectors) {
+    floats sums[TILE_ROWS][TILE_VECTORS];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
+    for (int64_t j = 0; j < terms; j++, a.at += a.step, b.at += b.pitch) {
+        floats right[TILE_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) right[v] = load(b.at + v * LANES);
+        UNROLL for (int r = 0; r < rows; r++) {
+            floats left = splat(a.at[r * a.pitch]);
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[r][v] = multiply_add(left, right[v], sums[r][v]);
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            float *to = c + r * pitch + v * LANES;
+            store(to, adds ? load(to) + sums[r][v] : sums[r][v]);
+        }
+}
+
+INLINE void strip(float *c, int64_t pitch, matrix a, matrix b, int64_t rows, int64_t terms,
+                  int adds, const int vectors) {
+#define TILES_OF(n)                                                \
+    for (; rows >= n; rows -= n, c += n * pitch, a.at += n * a.pitch) \
+        tile(c, pitch, a, b, terms, adds, n, vectors)
+    TILES_OF(TILE_ROWS);
+    TILES_OF(4);
+    TILES_OF(2);
+    TILES_OF(1);
+}
+
+/* c = a·b, or c += a·b. The rows of b and c are `pitch` floats long, in whole vectors. */
+static void product(float *c, int64_t pitch, matrix a, matrix b, int64_t rows, int64_t terms,
+                    int adds) {
+    int64_t left = pitch;
+#define STRIPS_OF(n)                                                             \
+    for (; left >= n * LANES; left -= n * LANES, c += n * LANES, b.at += n * LANES) \
+        strip(c, pitch, a, b, rows, terms, adds, n)
+    STRIPS_OF(TILE_VECTORS);
+    STRIPS_OF(2);
+    STRIPS_OF(1);
+}
+
+/* Masks the scores of `count` keys from `start`. They are (rows, keys), `pitch` and `step` apart. */
+static void apply_mask(const attention_plan *p, const row_block *rows, int64_t start, int64_t count,
+                       float *scores, int64_t pitch, int64_t step) {
+    const int64_t along = p->strides[MASK + 3];
+    for (int64_t r = 0; r < rows->count; r++, scores += pitch) {
+        const int64_t at = rows->mask_at[r] + start * along;
+        if (p->mask_format == BOOLEAN) {
+            const uint8_t *seen = (const uint8_t *)p->mask + at;
+            for (int64_t j = 0; j < count; j++) {
+                /* A table, since a branch on an irregular mask is mispredicted. */
+                const float choices[] = {-INFINITY, scores[j * step]};
+                scores[j * step] = choices[seen[j * along] != 0];
+            }
+        } else {
+            const float *added = (const float *)p->mask + at;
+            for (int64_t j = 0; j < count; j++) scores[j * step] += added[j * along];
+        }
+    }
+}
+
+/* Fills in `rows` from row `start` on, and stages their scaled queries `pitch` and `step` apart. */
+static void read_queries(const attention_plan *p, int64_t sample, int64_t group, int64_t start,
+                         row_block *rows, float *staged, int64_t pitch, int64_t step) {
+    const int64_t *s = p->strides;
+    for (int64_t r = 0; r < ROWS; r++) rows->largest[r] = -INFINITY;
+    for (int64_t r = 0; r < rows->count; r++) {
+        const int64_t query = (start + r) / p->sharing;
+        const int64_t head = group * p->sharing + (start + r) % p->sharing;
+        int64_t first = least(most(p->first[sample * s[FIRST] + query * s[FIRST + 1]], 0), p->keys);
+        int64_t end = least(most(p->end[sample * s[END] + query * s[END + 1]], 0), p->keys);
+        rows->first[r] = first, rows->end[r] = end;
+        rows->all_first = most(rows->all_first, first), rows->all_end = least(rows->all_end, end);
+        if (first < end)
+            rows->any_first = least(rows->any_first, first), rows->any_end = most(rows->any_end, end);
+        rows->mask_at[r] = sample * s[MASK] + head * s[MASK + 1] + query * s[MASK + 2];
+        rows->out_at[r] = (sample * p->groups * p->sharing + head) * p->queries + query;
+        const int64_t at = sample * s[QUERY] + head * s[QUERY + 1] + query * s[QUERY + 2];
+        FOR_VECTORS(i, n, p->depth, {
+            floats v = read_vector(p->query, p->format, at + i * s[QUERY + 3], s[QUERY + 3], n);
+            v *= (float)p->scale;
+            for (int lane = 0; lane < n; lane++) staged[r * pitch + (i + lane) * step] = v[lane];
+        });
+    }
+}

@@ -1,0 +1,1 @@
+"""Elementwise calls and reductions, alone or fused."""

@@ -1,0 +1,163 @@
+"""Compiles a fusion's terms into the table that csrc/formula.c runs."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.dtypes import DType
+from opwire.prims.layout import Shape, axes_by_stride, merge_axes
+from opwire_kernels.cpu.fused.terms import CONVERSIONS, cost_of
+from opwire_kernels.cpu.native import NEST_RANK, TERMS, Constants, Formula, ufunc_loop
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision, zero_padded
+from opwire_kernels.fusion import Fusion
+
+_C = Constants("formula")
+_BLOCK_BYTES, _GAP = 4096, 16
+# A result this large would be gone from the cache before it was read, so it is written past it.
+_STREAMING_BYTES = 32 * 2**20
+# Its blocks are short, so that loads and stores overlap the arithmetic.
+_STREAMING_BLOCK_BYTES, _PREFETCH_BYTES = 2048, 4096
+# The rows of blocks that gain by being tall.
+_NARROW = 64
+
+_ROUNDINGS = {dtypes.float16: "as_float16", dtypes.bfloat16: "as_bfloat16"}
+_LOAD = "load"
+_BORROWED_LOOPS = {"pow_float64": ufunc_loop(np.pow, np.pow.types.index("dd->d"))}
+
+NO_FORMULA = Formula(np.zeros(8 + NEST_RANK, np.int64), 0, 0)
+
+
+class _Step(NamedTuple):
+    function: str
+    # Earlier steps, or for a load the operand.
+    sources: tuple[int, ...]
+    parameter: float = 0.0
+
+
+def _precision(fusion: Fusion) -> DType | None:
+    """The dtype that the terms work in. None if they differ, since each must round as if alone."""
+    values = [x.dtype for x in fusion.inputs] + [term.dtype for term in fusion.terms]
+    rounding = [term for term in fusion.terms if term.dtype is not dtypes.int64]
+    wide = {dtypes.float64 in (term.dtype, values[term.operands[-1]]) for term in rounding}
+    return None if len(wide) > 1 else dtypes.float64 if True in wide else dtypes.float32
+
+
+def compile_formula(fusion: Fusion) -> Formula | None:
+    """Its arrays are the inputs but for the head's result, then the output if there is no head."""
+    if (real := _precision(fusion)) is None:
+        return None
+    result, headed = fusion.result, fusion.head is not None
+    operands = fusion.inputs[1:] if headed else (*fusion.inputs, result)
+    order = axes_by_stride(result)
+    lists = (result.shape, *(x.broadcast(result.shape).strides for x in operands))
+    loops = merge_axes(*([values[axis] for axis in order] for values in lists))[::-1]
+    loops = loops or [(1, (0,) * len(operands))]
+    steps = _steps(fusion)
+    registers = _registers(steps)
+    count = max(registers) + 1
+    if len(loops) > NEST_RANK or len(operands) > _C.FORMULA_ARRAYS or count > _C.MOST_REGISTERS:
+        return None
+
+    # A tail's formula stores nothing, and its result may have any type.
+    types = [ALL_ELEMENT_TYPES.get(x.dtype, 0) for x in operands]
+    if name := _converting_term(fusion, steps, loops[0][1]):
+        steps[-1] = steps[-1]._replace(function=name)
+        types = [
+            _C.AS_STORED if step else own for own, step in zip(types, loops[0][1], strict=True)
+        ]
+    streams = result.nbytes >= _STREAMING_BYTES and not headed
+    narrow = not headed and _gains_by_height(fusion, loops)
+    longest = _STREAMING_BLOCK_BYTES if streams and not narrow else _BLOCK_BYTES
+    room = _C.REGISTER_BYTES // real.itemsize // count - _GAP
+    block = min(longest // real.itemsize, room // _NARROW * _NARROW)
+    words = [len(loops), result.size, *zero_padded([extent for extent, _ in loops], NEST_RANK)]
+    prefetch = _PREFETCH_BYTES // real.itemsize * streams
+    words += [block, _NARROW if narrow else block, prefetch, streams, len(operands), len(steps)]
+    for number, element_type in enumerate(types):
+        strides = [loop[number] for _, loop in loops]
+        words += [element_type, *zero_padded(strides, NEST_RANK)]
+    for (function, sources, parameter), register in zip(steps, registers, strict=True):
+        places = sources if function == _LOAD else [registers[source] for source in sources]
+        name = in_precision(function, real)
+        words += [0 if function == _LOAD else TERMS[name], register, len(places)]
+        words += zero_padded(places, _C.TERM_OPERANDS)
+        words += struct.unpack("q", struct.pack("d", parameter))
+        words += _BORROWED_LOOPS.get(name, (0, 0))
+    cost = sum(cost_of(step.function) for step in steps if step.function != _LOAD)
+    return Formula(np.array(words, np.int64), len(operands), cost * real.itemsize // 4, real)
+
+
+def _converting_term(fusion: Fusion, steps: list[_Step], along: Shape) -> str | None:
+    """The form of a lone CHEAP_TERM that takes 16-bit floats as they lie, if the operands suit."""
+    dtype = fusion.result.dtype
+    if dtype not in dtypes.HALF or fusion.head or fusion.tail or len(fusion.terms) > 1:
+        return None
+    name, inputs = f"{steps[-1].function}_{dtype.name}", zip(fusion.inputs, along, strict=False)
+    suit = all(not step or (step == 1 and x.dtype is dtype) for x, step in inputs)
+    return name if suit and along[-1] == 1 and name in TERMS else None
+
+
+def _gains_by_height(fusion: Fusion, loops: list[tuple[int, Shape]]) -> bool:
+    """Whether an operand is transposed, or the deviations would be worked out for each row."""
+    if len(loops) < 2:
+        return False
+    (_, along), (_, down) = loops[:2]
+    variances = [term.operands[2] for term in fusion.terms if term.primitive is prims.standardize]
+    return any(
+        (abs(along[number]) > 1 and down[number] == 1)
+        or (number in variances and along[number] and not down[number])
+        for number in range(len(fusion.inputs))
+    )
+
+
+def _steps(fusion: Fusion) -> list[_Step]:
+    steps: list[_Step] = []
+    # The step that makes each of the fusion's values. An input is loaded at its first use.
+    made: dict[int, int] = {}
+    headed = fusion.head is not None
+
+    def emit(function: str, *sources: int, parameter: float = 0.0) -> int:
+        steps.append(_Step(function, sources, parameter))
+        return len(steps) - 1
+
+    def rounded(step: int, dtype: DType) -> int:
+        return emit(_ROUNDINGS[dtype], step) if dtype in _ROUNDINGS else step
+
+    if headed:
+        made[0] = rounded(emit(_LOAD, _C.TILE), fusion.inputs[0].dtype)
+    last = len(fusion.inputs) + len(fusion.terms) - 1
+    for number, term in enumerate(fusion.terms, len(fusion.inputs)):
+        for operand in term.operands:
+            if operand not in made:
+                made[operand] = emit(_LOAD, operand - headed)
+        sources, attrs = [made[operand] for operand in term.operands], dict(term.attrs)
+        if term.primitive in CONVERSIONS:
+            step = sources[0]
+        elif term.primitive is prims.activation_jacobian:
+            step = emit(f"{attrs['function']}_slope", *sources)
+        else:
+            if term.primitive is prims.standardize:
+                x, mean, variance, weight, bias = sources
+                scale = emit("inverse_deviation", variance, parameter=attrs["eps"])
+                sources = [x, mean, emit("multiply", scale, weight), bias]
+            step = emit(term.primitive.name, *sources)
+        is_stored = number == last and not headed and fusion.tail is None  # which rounds it
+        made[number] = step if is_stored else rounded(step, term.dtype)
+    if made[last] != len(steps) - 1 or steps[-1].function == _LOAD:
+        emit("copy", made[last])
+    return steps
+
+
+def _registers(steps: list[_Step]) -> list[int]:
+    """Each step's register. It is never that of a source, which may be laid out otherwise."""
+    reads = [() if step.function == _LOAD else step.sources for step in steps]
+    last_use = {source: number for number, sources in enumerate(reads) for source in sources}
+    registers: list[int] = []
+    free: list[int] = []
+    for number, sources in enumerate(reads):
+        registers.append(free.pop() if free else max(registers, default=-1) + 1)
+        free += {registers[source] for source in sources if last_use[source] == number}
+    return registers

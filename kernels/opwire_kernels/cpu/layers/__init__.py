@@ -1,0 +1,1 @@
+"""Layers of networks, other than products and convolutions."""

@@ -1,0 +1,1 @@
+"""Matrix products, and the contraction that convolution shares with them."""

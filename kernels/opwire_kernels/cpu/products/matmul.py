@@ -1,0 +1,80 @@
+"""Matrix products as contractions, but for those that OpenBLAS takes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout
+from opwire_kernels.cpu.fused.formulas import NO_FORMULA
+from opwire_kernels.cpu.fused.fusions import with_epilogue
+from opwire_kernels.cpu.native import LANES, Formula
+from opwire_kernels.cpu.products.blas import plan_blas
+from opwire_kernels.cpu.products.contraction import PANEL, Arithmetic
+from opwire_kernels.cpu.products.integer_matmul import plan_integers
+from opwire_kernels.cpu.products.matrices import plan_matrices
+from opwire_kernels.cpu.products.pairs import can_pair, paired
+from opwire_kernels.cpu.staging import plain, staged
+from opwire_kernels.table import Plan, tuned
+
+# Pairing the left operand takes a pass of its own, which smaller products do not repay.
+_LEAST_PAIRED = 2**16
+# NumPy is as quick with fewer products of integers than this, or fewer columns.
+_LEAST_INTEGERS, _LEAST_INTEGER_COLUMNS = 2**14, 4
+# With up to this many columns and far more rows, the rows go in the lanes.
+_FEW_COLUMNS = LANES // 2
+# A left operand whose terms are not adjacent is copied, if more columns than this read it.
+_COPYING_COLUMNS = 2 * PANEL
+
+
+def _plan_floats(
+    x1: Layout, x2: Layout, out: Layout, *vector: Layout, **settings: Any
+) -> Plan | None:
+    loaders: list[Callable[..., object]] = []
+    if can_pair(x1, x1.ndim - 1) and out.size * x1.shape[-1] >= _LEAST_PAIRED:
+        a, loader = paired(x1, x1.ndim - 1)
+        loaders.append(loader)
+    else:
+        a = plain(x1, keeps_strides=abs(x1.strides[-1]) <= 1 or out.shape[-1] <= _COPYING_COLUMNS)
+    arithmetic = Arithmetic.PAIRS if loaders else Arithmetic.FLOATS
+    plan = plan_matrices(a, x2, out, arithmetic=arithmetic, **settings)
+    return plan and staged(plan, (x1, x2, *vector, out), (a, x2, *map(plain, vector), out), loaders)
+
+
+def _transposed(x: Layout) -> Layout:
+    return x.permuted((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+@tuned(prims.matmul)
+@with_epilogue(prims.matmul)
+def _matmul(x1: Layout, x2: Layout, *, out: Layout, epilogue: Formula = NO_FORMULA) -> Plan | None:
+    if out.dtype in dtypes.INTEGRAL and out.size * x1.shape[-1] >= _LEAST_INTEGERS:
+        return plan_integers(x1, x2, out) if out.shape[-1] >= _LEAST_INTEGER_COLUMNS else None
+    if out.dtype not in dtypes.FLOATING:
+        return None
+    rows, columns, stacked = out.shape[-2], out.shape[-1], math.prod(x2.shape[:-2]) > 1
+    # These read a matrix once, with nothing to gain from packing it.
+    by_vector = columns == 1 or (rows == 1 and (stacked or columns < LANES))
+    # Widening 16-bit operands first is a pass more, but a tile would leave most of its lanes empty.
+    by_vector &= out.dtype is dtypes.float32 or rows * columns < LANES
+    if out.dtype is dtypes.float64 or by_vector:
+        return plan_blas(x1, x2, out) if epilogue is NO_FORMULA else None
+    return _plan_tiles(x1, x2, out, epilogue=epilogue)
+
+
+@tuned(prims.biased_matmul)
+def _biased_matmul(x1: Layout, x2: Layout, bias: Layout, *, out: Layout) -> Plan | None:
+    return _plan_tiles(x1, x2, out, bias, has_bias=True)
+
+
+def _plan_tiles(x1: Layout, x2: Layout, out: Layout, *bias: Layout, **settings: Any) -> Plan | None:
+    spread = plain(*bias).broadcast(out.shape) if bias else None
+    if out.shape[-1] > _FEW_COLUMNS or out.shape[-2] < 4 * out.shape[-1]:
+        return _plan_floats(x1, x2, out, *bias, bias=spread, **settings)
+    a, b, result = map(_transposed, (x2, x1, out))
+    spread = spread and _transposed(spread)
+    plan = _plan_floats(a, b, result, *bias, bias=spread, packs=False, **settings)
+    return plan and plan._replace(
+        run=lambda x1, x2, *bias, out, **rest: plan.run(x2.mT, x1.mT, *bias, out=out.mT, **rest)
+    )

@@ -1,0 +1,1 @@
+"""Calls by name: any public function in one request."""

@@ -1,0 +1,1 @@
+"""Turns batches and programs into steps."""

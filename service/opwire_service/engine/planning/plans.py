@@ -1,0 +1,196 @@
+"""Checks each distinct signature once, and keeps the kernel's plan for it."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import msgspec
+
+from opwire.prims.core import Kind
+from opwire.prims.work import work_of
+from opwire.wire.calls import Call
+from opwire.wire.errors import InvalidRequestError, LimitError, NotFoundError
+from opwire.wire.messages import MAX_SIGNATURE_BYTES, Signature
+from opwire_kernels.device import Device
+from opwire_kernels.fusion import Fusion
+from opwire_kernels.table import Plan, is_served
+from opwire_service.engine.memory.account import Account
+
+# Work this small finishes sooner than it could be handed to a worker.
+SMALL_BYTES = 64 * 1024
+_SMALL_WORK = 2**21
+# A hand-off would still add a good part to these. The bound on work holds whatever the values are.
+_QUICK_SECONDS, _QUICK_WORK = 0.002, 2**30
+# A call that was taken for quick and ran this many times longer depends on its values.
+_OVERRUN = 16
+_MOST_CACHED_BYTES = 64 * 2**20
+# About what a plan's objects take, besides its tables, and for each byte of its signature.
+PLAN_BYTES, _BYTES_PER_SIGNATURE_BYTE = 4096, 8
+# A longer fusion is named by each of its operators once.
+_MOST_NAMES = 8
+
+_decode_json = msgspec.json.Decoder(Signature).decode
+_decode_msgpack = msgspec.msgpack.Decoder(Signature).decode
+
+
+class Usage:
+    """How much a tenant has used one primitive."""
+
+    __slots__ = ("calls", "seconds")
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.seconds = 0.0
+
+
+class Pace:
+    """Whether a call that is not small is quick enough to run on arrival, by its last run."""
+
+    __slots__ = ("quick", "quick_seconds", "usage")
+
+    def __init__(self, usage: Usage, quick_seconds: float) -> None:
+        self.usage = usage
+        self.quick_seconds = quick_seconds
+        self.quick = False
+
+    def note(self, seconds: float, *, on_arrival: bool) -> None:
+        if on_arrival and seconds > _OVERRUN * self.quick_seconds:
+            self.quick_seconds = 0
+        self.quick = seconds < self.quick_seconds
+
+
+class Role(Enum):
+    """What a step can be in a fusion."""
+
+    HEAD = auto()
+    TERM = auto()
+    TAIL = auto()
+    WRITE = auto()
+
+
+_ROLES = {Kind.PRODUCT: Role.HEAD, Kind.REDUCTION: Role.TAIL}
+
+
+class Planned(NamedTuple):
+    # For a fusion, the costliest of its calls.
+    call: Call
+    # None for `copy_into`, which the engine carries out itself, and for a declined fusion.
+    plan: Plan | None
+    small: bool
+    pace: Pace
+    cached_bytes: int
+    name: str
+    # In multiply-adds.
+    work: int
+    role: Role | None
+
+
+class Plans(dict[Any, Planned]):
+    """One tenant's planned calls, by signature or fusion. Looking up a new signature plans it."""
+
+    def __init__(self, device: Device, account: Account, work_limit: float) -> None:
+        self.usage: defaultdict[str, Usage] = defaultdict(Usage)
+        self.device = device
+        self.fusions_planned = 0
+        self._account = account
+        self._work_limit = work_limit
+        self._lock = threading.Lock()
+        self._cached_bytes = 0
+
+    def __missing__(self, encoded: bytes) -> Planned:
+        return self._keep(encoded, self._plan(encoded))
+
+    def fused(self, fusion: Fusion, parts: Sequence[Planned]) -> Planned:
+        return self.get(fusion) or self._keep(fusion, self._plan_fusion(fusion, parts))
+
+    def _keep(self, key: bytes | Fusion, planned: Planned) -> Planned:
+        with self._lock:
+            if self.setdefault(key, planned) is planned:
+                self._charge(planned.cached_bytes)
+        self.trim(min(self._account.limit // 16, _MOST_CACHED_BYTES))
+        return planned
+
+    def trim(self, keep: int = 0) -> None:
+        """Drop the oldest plans until they take `keep` bytes."""
+        with self._lock:
+            while self._cached_bytes > keep:
+                self._charge(-self.pop(next(iter(self))).cached_bytes)
+
+    def _charge(self, nbytes: int) -> None:
+        self._cached_bytes += nbytes
+        self._account.charge(nbytes)
+
+    def _plan(self, encoded: bytes) -> Planned:
+        call = _checked_call(encoded)
+        if not is_served(call.primitive):
+            raise NotFoundError(f"{call.primitive.name} has no kernel; send its composite form")
+        work = work_of(call.primitive, call.inputs, call.outputs, call.attrs)
+        plan = None
+        if work > self._work_limit:
+            plan = self._refusal(work)
+        elif not call.primitive.writes:
+            plan = self.device.plan(call.primitive, call.inputs, call.outputs, call.attrs)
+        touched = sum(layout.nbytes for layout in (*call.inputs, *call.outputs))
+        touched += plan.temporaries + plan.scratch if plan else 0
+        size = PLAN_BYTES + _BYTES_PER_SIGNATURE_BYTE * len(encoded) + (plan.tables if plan else 0)
+        small = touched <= SMALL_BYTES and work <= _SMALL_WORK
+        name, role = call.primitive.name, self._role(call) if work <= self._work_limit else None
+        return Planned(call, plan, small, self._pace(name, work), size, name, work, role)
+
+    def _role(self, call: Call) -> Role | None:
+        if len(call.outputs) != 1 or not all(x.size for x in (*call.inputs, *call.outputs)):
+            return None
+        if self.device.is_term(call.primitive, call.inputs, call.outputs[0]):
+            return Role.TERM
+        return _ROLES.get(call.primitive.kind) if call.primitive.fuses else None
+
+    def _pace(self, name: str, work: int) -> Pace:
+        return Pace(self.usage[name], _QUICK_SECONDS if work <= _QUICK_WORK else 0)
+
+    def _plan_fusion(self, fusion: Fusion, parts: Sequence[Planned]) -> Planned:
+        self.fusions_planned += 1
+        plan = self.device.plan_fusion(fusion)
+        stages = [stage for stage in (fusion.head, fusion.tail) if stage]
+        names = [term.primitive.name for term in fusion.terms]
+        if len(names) > _MOST_NAMES:
+            names = list(dict.fromkeys(names))
+        if fusion.head:
+            names.insert(0, fusion.head.primitive.name)
+        if fusion.tail:
+            names.append(fusion.tail.primitive.name)
+        # The metrics count it under its head or its tail, or else its first term.
+        work = sum(part.work for part in parts)
+        pace = self._pace((stages or fusion.terms)[0].primitive.name, work)
+        small = all(part.small for part in parts) and work <= _SMALL_WORK
+        size = PLAN_BYTES * (1 + len(parts) // 8) + (plan.tables if plan else 0)
+        role = None if stages else Role.TERM
+        call = max(parts, key=lambda part: part.work).call
+        return Planned(call, plan, small, pace, size, "+".join(names), work, role)
+
+    def _refusal(self, work: int) -> Plan:
+        """A plan that fails as a kernel would, so that the rest of the batch still runs."""
+        message = (
+            f"takes about {work:.2g} operations, and the server allows {self._work_limit:.2g} in "
+            "one call; split the work"
+        )
+
+        def refuse(*_: object, out: object) -> None:
+            raise LimitError(message)
+
+        return Plan(refuse)
+
+
+def _checked_call(encoded: bytes) -> Call:
+    if len(encoded) > MAX_SIGNATURE_BYTES:
+        raise LimitError(f"a signature has {len(encoded)} bytes; the most is {MAX_SIGNATURE_BYTES}")
+    try:
+        # A signature is a map, and no msgpack map starts with this byte.
+        signature = (_decode_json if encoded.startswith(b"{") else _decode_msgpack)(encoded)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"malformed signature: {error}") from None
+    try:
+        return Call.from_signature(signature)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(f"{signature.op[:100]}: {error}") from None

@@ -1,0 +1,1 @@
+"""Runs steps: jobs, streams and workers."""
