@@ -1,6 +1,7 @@
 """A compiled function follows the globals, closure variables and attributes that it reads."""
 
 import gc
+import importlib
 import itertools
 import os
 import random
@@ -12,7 +13,9 @@ from functools import cache, partial
 
 import numpy as np
 import pytest
+import tqdm
 from numpy.testing import assert_array_equal
+from sklearn.preprocessing import StandardScaler
 
 import opwire
 from opwire.transforms.compiling import variants
@@ -383,3 +386,29 @@ def test_an_attribute_that_is_set_and_then_read_is_not_traced_for_ever(traces):
 
     assert [function(opwire.full((), n)).item() for n in range(5)] == [3, 9, 15, 21, 27]
     assert len(traces) <= 2
+
+
+def test_installed_libraries_are_not_read_but_their_objects_are_guarded(embedded):
+    scaler = StandardScaler().fit([[1.0], [3.0]])
+
+    @opwire.compile
+    def centred(x):
+        for _ in tqdm.trange(1, disable=True):
+            x = x - scaler.mean_
+        return x
+
+    x = opwire.zeros(1)
+    assert centred(x).tolist() == centred(x).tolist() == [-2]
+    scaler.fit([[5.0], [7.0]])
+    assert centred(x).tolist() == [-6]
+
+
+def test_an_installed_package_that_defines_the_function_is_guarded(embedded, tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "installed_model.py").write_text("SCALE = 2\ndef step(x): return x * SCALE")
+    monkeypatch.syspath_prepend(folder)
+    model = importlib.import_module("installed_model")
+    step, x = opwire.compile(opwire.vmap(model.step)), opwire.ones(1)
+    assert step(x).tolist() == [2]
+    model.SCALE = 3
+    assert step(x).tolist() == [3]

@@ -36,11 +36,9 @@ from opwire.array_api.recording import Symbol
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.traced_numbers import TracedNumber
 from opwire.transforms.compiling.guards import Found, Guards
+from opwire.transforms.compiling.libraries import OURS, is_library, note_own_code
 from opwire.transforms.compiling.names import names_in
 
-_OURS = ("opwire", "opwire_kernels", "opwire_service")
-# Their code is not read, and their modules are taken to stay as they are.
-_LIBRARIES = frozenset((*_OURS, *sys.stdlib_module_names, "ml_dtypes", "numpy", "scipy", "torch"))
 _SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _NOTES = (set, np.ndarray, np.generic, TracedNumber)
 _CONTAINERS = (tuple, list, deque, dict)
@@ -81,6 +79,7 @@ _UNUSED = frozenset(("__repr__", "__str__", "__del__", "__getstate__", "__setsta
 
 def guards_of(function: Any, statics: Sequence[Any]) -> Guards:
     """`statics` are the arguments that are compared by value. The roots are these two."""
+    note_own_code(getattr(function, "__module__", None))
     return _Walk(function, statics).guards
 
 
@@ -170,7 +169,7 @@ class _Walk:
     def _container(self, found: Found, is_read: bool, around: tuple[int, ...]) -> None:
         guards, value = self.guards, found.value
         guards.expect(found, type)
-        if not _is_library(type(value).__module__):
+        if not is_library(type(value).__module__):
             self._object(found)
         if not is_read:  # so it may grow
             getter: Any = partial(methodcaller, "get") if isinstance(value, dict) else itemgetter
@@ -205,17 +204,17 @@ class _Walk:
         elif kind in _PARTS:
             self._add(found)
         elif issubclass(kind, type):
-            if not _is_library(value.__module__):
+            if not is_library(value.__module__):
                 self._class(found, is_constructed=is_read)
         elif issubclass(kind, ModuleType):
-            if not _is_library(value.__name__):
+            if not is_library(value.__name__):
                 self._owners.append(_Owner(found, guards.step(found, vars), set()))
             self._has_random_module |= value.__name__ in _RANDOM_MODULES
         elif issubclass(kind, _GENERATORS):
             guards.is_blind |= kind is random.SystemRandom
             if kind is not random.SystemRandom:
                 guards.watch_draws(lambda: value)
-        elif kind.__module__.partition(".")[0] in _OURS or hasattr(kind, "cache_info"):
+        elif kind.__module__.partition(".")[0] in OURS or hasattr(kind, "cache_info"):
             # Such as another compiled function, which holds the user's.
             for name, held in getattr(value, "__dict__", {}).items():
                 if _may_hold_code(held):
@@ -253,8 +252,8 @@ class _Walk:
 
     def _function(self, found: Found) -> None:
         guards, function = self.guards, found.value
-        is_library = _is_library(function.__globals__.get("__name__"))
-        names = None if is_library else names_in(function.__code__)
+        module = function.__globals__.get("__name__")
+        names = None if is_library(module) else names_in(function.__code__)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for place, (name, cell) in enumerate(cells):
             with suppress(ValueError):  # not yet bound
@@ -275,7 +274,7 @@ class _Walk:
         self._globals_of(found, names.globals)
         self._opened |= names.opened
         for name in names.imports & sys.modules.keys():
-            if not _is_library(name):
+            if not is_library(name):
                 self._add(guards.step(found, partial(sys.modules.get, name), name))
         if vars(function):
             self._object(found)
@@ -310,13 +309,13 @@ class _Walk:
             if is_special and name not in unused and _may_hold_code(method):
                 self._attribute(owner, name, True)
         for n, base in enumerate(found.value.__bases__):
-            if not _is_library(base.__module__):
+            if not is_library(base.__module__):
                 bases = self.guards.step(found, attrgetter("__bases__"))
                 self._add(self.guards.step(bases, itemgetter(n)), is_constructed)
 
     def _object(self, found: Found) -> None:
         kind, slots = type(found.value), set()
-        if not _is_library(kind.__module__):
+        if not is_library(kind.__module__):
             self._add(self.guards.step(found, type), False)
             members = (pair for base in kind.__mro__ for pair in vars(base).items())
             slots = {name for name, x in members if type(x) is MemberDescriptorType}
@@ -371,12 +370,8 @@ class _Walk:
             guards.watch_draws(lambda: (random.getstate(), np.random.get_state()))
 
 
-def _is_library(module: object) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
-
-
 def _is_library_module(value: object) -> bool:
-    return type(value) is ModuleType and _is_library(value.__name__)
+    return type(value) is ModuleType and is_library(value.__name__)
 
 
 def _is_on_torch_cpu(value: Any) -> bool:
@@ -387,7 +382,7 @@ def _is_on_torch_cpu(value: Any) -> bool:
 def _may_hold_code(value: Any) -> bool:
     """Whether it may lead to code of the user's."""
     if type(value) is FunctionType:
-        return bool(value.__closure__) or not _is_library(value.__globals__.get("__name__"))
+        return bool(value.__closure__) or not is_library(value.__globals__.get("__name__"))
     return callable(value) and not isinstance(value, type)
 
 
@@ -401,7 +396,7 @@ def _is_left_by_a_trace(value: Any) -> bool:
 
 
 def _may_be_written(value: Any) -> bool:
-    return not _is_note(value) if type(value) is Tensor else not _is_library(type(value).__module__)
+    return not _is_note(value) if type(value) is Tensor else not is_library(type(value).__module__)
 
 
 def _in_cell(place: int, function: Any) -> Any:
