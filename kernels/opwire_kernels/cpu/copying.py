@@ -9,16 +9,9 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, axes_by_stride, dense, strided
 from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.fused.borrowed import one_by_one
 from opwire_kernels.cpu.native import GRAIN, LANES, Constants, ceil_div, launch, share
-from opwire_kernels.cpu.nests import (
-    ELEMENT_TYPES,
-    NEST_DTYPES,
-    SHORT,
-    Nest,
-    long_runs,
-    nest,
-    nest_of_loops,
-)
+from opwire_kernels.cpu.nests import ELEMENT_TYPES, NEST_DTYPES, SHORT, Nest, nest, nest_of_loops
 from opwire_kernels.table import Plan, plan_call, tuned
 
 _C = Constants("copying")
@@ -44,14 +37,7 @@ def _conversion(x: Layout, out: Layout) -> Plan | None:
         return None
     if plan := _transposition(loops, x, out):
         return plan
-    return _one_by_one("convert", x, out)
-
-
-def _one_by_one(kernel: str, x: Layout, out: Layout) -> Plan | None:
-    if (loops := long_runs(out, (x, out))) is None:
-        return None
-    chunk, tasks = share(out.size, ceil_div(out.dtype.itemsize, 4), multiple=64)
-    return Plan(launch(kernel, tasks, out.size, chunk=chunk, loops=loops.packed))
+    return one_by_one("convert", x, out=out)
 
 
 @tuned(prims.copy)
@@ -75,7 +61,7 @@ def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
         fields = {"chunk": chunk, "times": times, "loops": sources.packed}
         return Plan(launch(f"copy_repeating_{itemsize}", tasks, out.size, **fields))
     if itemsize not in _CARRIERS or (loops and loops.loops[0][1] == (0, 1)):
-        return _one_by_one(f"move_{itemsize}", x, out)
+        return one_by_one(f"move_{itemsize}", x, out=out)
     return _conversion(*(strided(_CARRIERS[itemsize], y.shape, y.strides) for y in (x, out)))
 
 

@@ -73,12 +73,16 @@ def _cast(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
     return Plan(_launch("cast", loops, x, out, 1, source=source, target=target))
 
 
-def _where(*inputs: Layout, out: Layout) -> Plan | None:
+def one_by_one(kernel: str, *inputs: Layout, out: Layout) -> Plan | None:
+    """For a kernel that takes each element by itself, and needs only its loops."""
     if (loops := long_runs(out, (*inputs, out))) is None:
         return None
-    chunk, tasks = share(out.size, ceil_div(out.dtype.itemsize, 4), 64)
-    kernel = f"select_{out.dtype.itemsize}"
+    chunk, tasks = share(out.size, ceil_div(out.dtype.itemsize, 4), multiple=64)
     return Plan(launch(kernel, tasks, out.size, chunk=chunk, loops=loops.packed))
+
+
+def _where(*inputs: Layout, out: Layout) -> Plan | None:
+    return one_by_one(f"select_{out.dtype.itemsize}", *inputs, out=out)
 
 
 PLANNERS: dict[Primitive, Planner] = {
