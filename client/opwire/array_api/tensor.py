@@ -52,7 +52,7 @@ def _method(name: str) -> Callable[..., "Tensor"]:
     return method
 
 
-def _spread(values: tuple[Any, ...]) -> Any:
+def spread(values: tuple[Any, ...]) -> Any:
     """`f(2, 3)` and `f((2, 3))` mean the same."""
     return values[0] if len(values) == 1 else values
 
@@ -279,14 +279,14 @@ class Tensor:
         return self
 
     def reshape(self, *shape: Any, copy: bool | None = None) -> "Tensor":
-        return xp.reshape(self, _spread(shape), copy=copy)
+        return xp.reshape(self, spread(shape), copy=copy)
 
     def flatten(self) -> "Tensor":
         return self.reshape(-1, copy=True)
 
     def transpose(self, *axes: Any) -> "Tensor":
         """The axes in the order given, or else reversed."""
-        return xp.transpose(self, _spread(axes) if axes else None)
+        return xp.transpose(self, spread(axes) if axes else None)
 
     def sort(self, axis: int = -1, *, descending: bool = False) -> None:
         """Sort in place."""

@@ -13,6 +13,7 @@ import opwire.array_api as xp
 from opwire.array_api.arguments import require_choice
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast
+from opwire.array_api.tensor import spread
 from opwire.mindspore.dtype import BY_ELEMENT, Type, element_of
 from opwire.mindspore.functions.registry import OPERATORS
 from opwire.prims import dtypes
@@ -79,10 +80,6 @@ def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 def _with_keepdims(name: str) -> Callable[..., Any]:
     function = _method(name)
     return lambda self, axis=None, keepdims=False: function(self, axis, keepdims)
-
-
-def _spread(values: tuple[Any, ...]) -> Any:
-    return values[0] if len(values) == 1 else values
 
 
 @api("mindspore", served=False)
@@ -228,7 +225,7 @@ class Tensor:
     max, min = _with_keepdims("amax"), _with_keepdims("amin")
     flatten = ravel = lifted(xp.ravel)
     swapaxes = lifted(xp.swapaxes)
-    reshape = view = lifted(lambda x, *shape: OPERATORS["reshape"](x, _spread(shape)))
+    reshape = view = lifted(lambda x, *shape: OPERATORS["reshape"](x, spread(shape)))
     transpose = permute = lifted(xp.Tensor.transpose)
     argmax = lifted(lambda x, axis=None: cast(OPERATORS["argmax"](x, axis), dtypes.int32))
     argmin = lifted(lambda x, axis=None: OPERATORS["argmin"](x, axis))
