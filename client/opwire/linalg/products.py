@@ -5,11 +5,10 @@ from typing import Any
 import opwire.array_api as xp
 from opwire.array_api.arguments import integer, wrap_axis
 from opwire.array_api.catalog import api
-from opwire.array_api.promotion import cast, promoted, tensor
+from opwire.array_api.promotion import cast, promoted, tensor, wide
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.linalg.solving import inv
 from opwire.prims.core import require_rank
-from opwire.prims.dtypes import accumulator
 from opwire.prims.linalg import require_square
 
 __all__ = ["cross", "diagonal", "matrix_power", "outer", "trace"]
@@ -40,10 +39,9 @@ def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     """The cross product of the 3-vectors along `axis`. The other axes broadcast."""
     operands = _three_long(promoted(x1, x2), axis)
-    dtype = operands[0].dtype
-    a, b = (xp.unstack(cast(x, accumulator(dtype)), wrap_axis(axis, x.shape)) for x in operands)
+    a, b = (xp.unstack(wide(x), wrap_axis(axis, x.shape)) for x in operands)
     parts = [a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return cast(xp.stack(parts, axis), dtype)
+    return cast(xp.stack(parts, axis), operands[0].dtype)
 
 
 def _three_long(operands: list[Tensor], axis: int) -> list[Tensor]:
@@ -60,8 +58,7 @@ def matrix_power(x: Tensor, n: int, /) -> Tensor:
     require_square("x", x.layout.spec)
     if n == 0:
         return xp.full(x.shape, xp.eye(x.shape[-1], dtype=x.dtype, device=x.device))
-    wide = cast(x, accumulator(x.dtype))
-    result = base = inv(wide) if n < 0 else wide
+    result = base = inv(wide(x)) if n < 0 else wide(x)
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result
         if bit == "1":

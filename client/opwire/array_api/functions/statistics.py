@@ -8,11 +8,11 @@ from opwire.array_api.functions import reductions
 from opwire.array_api.functions.elementwise import exp, isfinite, isnan, log, sqrt, square, where
 from opwire.array_api.functions.reductions import mean
 from opwire.array_api.functions.sorting import sort
-from opwire.array_api.promotion import cast, floating, tensor
+from opwire.array_api.promotion import cast, floating, tensor, wide
 from opwire.array_api.tensor import Axes, Tensor
 from opwire.array_api.views import expand_dims, moveaxis, reshape
 from opwire.prims import dtypes
-from opwire.prims.dtypes import accumulator, real_part
+from opwire.prims.dtypes import real_part
 
 __all__ = ["count_nonzero", "logsumexp", "median", "std", "var"]
 
@@ -28,8 +28,8 @@ def root(total: Tensor, order: float = 2) -> Tensor:
 def _wide_variance(x: Tensor, axis: Axes, correction: float, ddof: float, keepdims: bool) -> Tensor:
     if correction and ddof:
         raise ValueError("got both correction and ddof; expected one, as they mean the same")
-    wide = cast(x, accumulator(x.dtype))
-    centered = wide - mean(wide, axis, keepdims=True)
+    values = wide(x)
+    centered = values - mean(values, axis, keepdims=True)
     if x.dtype in dtypes.COMPLEX:
         squares = square(centered.real) + square(centered.imag)
     else:
@@ -84,10 +84,10 @@ def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Ten
     x = floating(x)
     if not x.size:
         return log(reductions.sum(x, axis, keepdims=keepdims))
-    wide = cast(x, accumulator(x.dtype))
-    peak = reductions.max(wide, axis, keepdims=True)
+    values = wide(x)
+    peak = reductions.max(values, axis, keepdims=True)
     shift = where(isfinite(peak), peak, 0)
-    logarithm = log(reductions.sum(exp(wide - shift), axis, keepdims=keepdims))
+    logarithm = log(reductions.sum(exp(values - shift), axis, keepdims=keepdims))
     return cast(logarithm + reshape(shift, logarithm.shape), x.dtype)
 
 
