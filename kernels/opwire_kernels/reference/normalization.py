@@ -107,11 +107,8 @@ def normalize_backward(
     eps: float,
     center: bool,
 ) -> None:
-    t, x, mean, variance, weight = inputs
-    normalize_jacobian(
-        t, x, mean, variance, weight, out=out[0], axes=axes, eps=eps, center=center, transposed=True
-    )
-    standardize_transpose(t, x, mean, variance, out=out[1:], axes=shared, eps=eps)
+    normalize_jacobian(*inputs, out=out[0], axes=axes, eps=eps, center=center, transposed=True)
+    standardize_transpose(*inputs[:4], out=out[1:], axes=shared, eps=eps)
 
 
 def _total(x: Array, axes: Shape) -> Array:
