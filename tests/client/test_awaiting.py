@@ -124,9 +124,8 @@ def test_a_cancelled_wait_does_not_hold_up_the_exit(server):
         import asyncio, atexit, contextlib, opwire
 
         async def main():
-            x = opwire.ones((1000, 1000))
-            for _ in range(300):
-                opwire.matmul(x, x)
+            x = opwire.ones((1, 1, 2**19, 16), opwire.float32)
+            opwire.nn.scaled_dot_product_attention(x, x, x)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(opwire.synchronize_async(), 0.05)
 

@@ -100,7 +100,7 @@ def test_a_later_format_and_a_short_file_are_named(shared, tenant):
 
 
 def test_a_kill_during_a_publish_leaves_a_whole_value(tmp_path, monkeypatch):
-    monkeypatch.setattr("opwire.runtime.network.retry._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("opwire.runtime.network.retry._RETRY_SECONDS", 0)
     drafts, returned = tmp_path / "published" / "operator" / "drafts", 0
 
     def kill_while_writing():
