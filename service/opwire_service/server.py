@@ -25,6 +25,8 @@ from opwire_service.logs import configure_logs
 from opwire_service.settings import ServerSettings
 
 _FAREWELL_SECONDS = 2
+# How long a thread waits for the GIL. Among tenants, short waits matter more than few switches.
+_SWITCH_SECONDS = 0.001
 
 
 class _Server(uvicorn.Server):
@@ -49,6 +51,7 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         self._directory.refresh()  # or a revoked tenant's open sockets would go on working
+        sys.setswitchinterval(_SWITCH_SECONDS / (10 if self._engine.traffic.is_shared else 1))
         if self._state.stopping and (self._engine.is_quiet or time.monotonic() > self._drain_until):
             return True
         return await super().on_tick(counter)
@@ -102,7 +105,6 @@ def serve(settings: ServerSettings) -> None:
         gc.freeze()
         # One batch makes more objects than the default threshold, and none of them in cycles.
         gc.set_threshold(10_000)
-        sys.setswitchinterval(0.001)
         # uvicorn raises the signal again once it has stopped; this lets the clean-up run.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         scheme, host = "https" if settings.tls_cert else "http", f"[{ip}]" if ":" in ip else ip

@@ -6,7 +6,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import TypeVar
 
 import anyio
@@ -16,6 +16,8 @@ from opwire_service.engine.tenancy import Tenancy
 Result = TypeVar("Result")
 
 _THREADS_PER_TENANT = 8
+_TURN_SECONDS, _LONGEST_REST = 0.001, 0.01
+_REST_FOR_WAITING = 4
 _POLL_SECONDS = 0.00015
 _limiters: weakref.WeakKeyDictionary[Tenancy, anyio.CapacityLimiter] = weakref.WeakKeyDictionary()
 
@@ -47,6 +49,30 @@ async def in_thread(tenancy: Tenancy, function: Callable[[], Result]) -> Result:
         raise
     finally:
         tenancy.errands -= 1
+
+
+class Turn:
+    """Shares the event loop between a busy connection and the others."""
+
+    def __init__(self, tenancy: Tenancy) -> None:
+        self._traffic = tenancy.scheduler.traffic
+        self._seconds = self._cpu_seconds = 0.0
+
+    def resume(self) -> None:
+        self._seconds -= perf_counter()
+        self._cpu_seconds -= thread_time()
+
+    async def end_if_used(self) -> None:
+        """Call after `resume`. Among tenants, the connection rests for as long as it has worked.
+
+        It rests longer if the loop had to wait for a core: a loop that sleeps gets one sooner.
+        """
+        self._seconds += perf_counter()
+        self._cpu_seconds += thread_time()
+        if self._seconds > _TURN_SECONDS:
+            rest = self._cpu_seconds + _REST_FOR_WAITING * (self._seconds - self._cpu_seconds)
+            self._seconds = self._cpu_seconds = 0.0
+            await asyncio.sleep(min(rest, _LONGEST_REST) if self._traffic.is_shared else 0)
 
 
 class BusyPoller:

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from contextlib import suppress
 from functools import partial
-from time import perf_counter
 
 import msgspec
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
@@ -16,7 +15,7 @@ from opwire.wire.messages import Batch, Reply, encode
 from opwire_service.api import intake
 from opwire_service.api.codec import STALL_SECONDS, decode, failure_of, refusal
 from opwire_service.api.gate import tenancy_of
-from opwire_service.api.loop import BusyPoller, on_this_loop
+from opwire_service.api.loop import BusyPoller, Turn, on_this_loop
 from opwire_service.api.shortcut import ANNOUNCED, shortcut_of
 from opwire_service.engine.session import Session, queued_bytes
 from opwire_service.engine.tenancy import Tenancy
@@ -26,7 +25,6 @@ router = APIRouter()
 # The number of the reply to a message that could not be read.
 _UNKNOWN_BATCH = -1
 _CHECK_SECONDS = 1.0
-_TURN_SECONDS = 0.001
 
 
 @router.websocket("/v1/contexts/{context}/socket")
@@ -58,6 +56,7 @@ class _Exchange:
         self._tenancy = tenancy
         self._session = session
         self._poller = BusyPoller()
+        self._turn = Turn(tenancy)
         # Workers append to it, and every reply leaves through it, so that none overtakes another.
         self._outbox: deque[tuple[Reply, bool]] = deque()
         self._is_held_up = asyncio.Event()
@@ -89,7 +88,6 @@ class _Exchange:
         self._flush_soon = lambda _: None
 
     async def take_batches(self) -> None:
-        paused_at = perf_counter()
         with suppress(WebSocketDisconnect):
             while (message := await self._socket.receive())["type"] == "websocket.receive":
                 self._poller.note_arrival()
@@ -102,9 +100,7 @@ class _Exchange:
                 self._flush()
                 await self._empty_outbox()
                 # Nothing above has to suspend while this socket has batches waiting.
-                if perf_counter() - paused_at > _TURN_SECONDS:
-                    await asyncio.sleep(0)
-                    paused_at = perf_counter()
+                await self._turn.end_if_used()
 
     async def send_held_up(self) -> None:
         with suppress(WebSocketDisconnect, RuntimeError):
@@ -125,6 +121,7 @@ class _Exchange:
 
     async def _take(self, message: Message) -> None:
         tenancy, number = self._tenancy, _UNKNOWN_BATCH
+        self._turn.resume()
         msgpack = message.get("bytes") is not None
         data = message["bytes" if msgpack else "text"]
         try:

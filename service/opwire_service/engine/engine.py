@@ -27,7 +27,7 @@ class Engine:
         memory = self.device.memory
         self.allocator = Allocator(memory, int(settings.memory_limit or memory.default_limit()))
         self.tenancies: dict[str, Tenancy] = {}
-        self._traffic = Traffic()
+        self.traffic = Traffic()
         self._lock = threading.Lock()
         self._version = version("opwire")
         self._started = self._busy_at = time.monotonic()
@@ -40,7 +40,7 @@ class Engine:
     def tenancy(self, name: str = OPERATOR) -> Tenancy:
         with self._lock:
             if name not in self.tenancies:
-                parts = (self.settings, self.device, self.allocator, self._traffic)
+                parts = (self.settings, self.device, self.allocator, self.traffic)
                 self.tenancies = {**self.tenancies, name: Tenancy(name, *parts)}
             return self.tenancies[name]
 

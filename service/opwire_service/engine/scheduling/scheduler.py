@@ -24,6 +24,7 @@ from opwire_service.engine.scheduling.stuck_threads import exit_without_waiting
 SLICE_SECONDS = 0.001
 _MOST_WORKERS = 16
 _ALONE_SECONDS = 0.1
+_SHARED_SECONDS = 2.0
 # A cancelled step that is still running after this long is abandoned.
 _PATIENCE_SECONDS = 0.4
 # While a tenant has this many abandoned workers still running, it gets no more in their place.
@@ -37,11 +38,19 @@ class Traffic:
         # The scheduler of each worker that is at work.
         self.running: dict[int, Scheduler] = {}
         self._latest: object = None
-        self._latest_at = self._other_at = -math.inf
+        self._latest_tenant: Scheduler | None = None
+        self._latest_at = self._other_at = self._other_tenant_at = -math.inf
 
-    def arrives_alone(self, sender: object, now: float) -> bool:
+    @property
+    def is_shared(self) -> bool:
+        """Whether more than one tenant has sent work of late."""
+        return perf_counter() - self._other_tenant_at < _SHARED_SECONDS
+
+    def arrives_alone(self, tenant: "Scheduler", sender: object, now: float) -> bool:
         """Note work from `sender`, and say whether nobody else has sent any of late."""
         if sender != self._latest:
+            if tenant is not self._latest_tenant:
+                self._latest_tenant, self._other_tenant_at = tenant, self._latest_at
             self._latest, self._other_at = sender, self._latest_at
         self._latest_at = now
         return now - self._other_at > _ALONE_SECONDS
@@ -50,7 +59,7 @@ class Traffic:
 class Scheduler:
     def __init__(self, account: Account, traffic: Traffic, device: Device) -> None:
         self._device = device
-        self._traffic = traffic
+        self.traffic = traffic
         self._running = traffic.running
         self._turn = threading.Lock()
         self._turn_holder = 0
@@ -81,7 +90,7 @@ class Scheduler:
         stream, more = job.stream, True
         try:
             sender = (context_id, job.batch.stream)
-            alone = bool(job.steps) and self._traffic.arrives_alone(sender, perf_counter())
+            alone = bool(job.steps) and self.traffic.arrives_alone(self, sender, perf_counter())
             more = self._run_slice(stream, Scope.QUICK if alone else Scope.SMALL)
         finally:
             if more:
