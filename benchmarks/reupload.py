@@ -86,7 +86,7 @@ def report_batches(nbytes: int, delay: float, bits_per_second: float, rounds: in
 @click.argument("part", type=click.Choice(["again", "once"]), required=False)
 @click.option("--mb", default=500, show_default=True, help="The size of the model.")
 @click.option("--pretrained", help="Also load this causal language model with Transformers.")
-@click.option("--rounds", default=21, show_default=True, help="Uploads of each size of batch.")
+@click.option("--rounds", default=101, show_default=True, help="Uploads of each size of batch.")
 def main(part: str | None, mb: int, pretrained: str | None, rounds: int) -> None:
     """Measure content that is sent again, content that is sent once, or both.
 

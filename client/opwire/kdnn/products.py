@@ -22,7 +22,7 @@ from opwire.kdnn.operands import (
     wide,
 )
 from opwire.prims.core import require_dtype
-from opwire.prims.dtypes import DType
+from opwire.prims.dtypes import HALF, DType
 
 __all__ = [
     "inner_product", "inner_product_backward_data", "inner_product_backward_weights", "matmul",
@@ -36,7 +36,11 @@ def _product(left: Tensor, right: Tensor, dtype: DType, bias: Tensor | None = No
     """A result that is in `dtype`, or else has yet to be rounded."""
     if bias is None:
         return bind(prims.matmul, left, right) if dtype is left.dtype else wide_product(left, right)
-    if bias.dtype is left.dtype is dtype and bias.size == bias.shape[-1] == right.shape[-1]:
+    if (
+        bias.dtype is left.dtype is dtype
+        and dtype in HALF
+        and bias.size == bias.shape[-1] == right.shape[-1]
+    ):
         return product_plus(left, right, bias.reshape(-1))
     return bind(prims.add, wide_product(left, right), wide(bias))
 

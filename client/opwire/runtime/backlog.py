@@ -15,6 +15,8 @@ MOST_SECONDS = 1.0
 _LEAST_WORK = 2**17
 # Seconds for a multiply-add, until a reply says otherwise. Few kernels are slower.
 _FIRST_RATE = 2.5e-10
+# A batch this brief that is waited for builds no backlog, and is not worth learning from.
+_BRIEF_SECONDS = 0.005
 
 
 class Cost(NamedTuple):
@@ -33,6 +35,7 @@ class Backlog:
     def __init__(self) -> None:
         self._rates: dict[Hashable, float] = {}
         self._unsent: list[Cost] = []
+        self._unsent_seconds = 0.0
         self._sent: deque[tuple[Ticket, list[Cost]]] = deque()
         # What `_stream` can still take without another count.
         self._stream = 0
@@ -43,6 +46,7 @@ class Backlog:
         self._unsent.append(cost)
         seconds = self._seconds(cost)
         self._spare_seconds -= seconds
+        self._unsent_seconds += seconds
         return seconds
 
     def has_room(self, stream: int, cost: Cost) -> bool:
@@ -67,10 +71,12 @@ class Backlog:
 
     def note_sent(self, ticket: Ticket) -> None:
         """The open batch has become `ticket`."""
-        if self._unsent:
-            self._learn_from_replies()
-            self._sent.append((ticket, self._unsent))
-            self._unsent = []
+        costs, seconds = self._unsent, self._unsent_seconds
+        if costs:
+            self._unsent, self._unsent_seconds = [], 0.0
+            if seconds > _BRIEF_SECONDS or not ticket.urgent:
+                self._learn_from_replies()
+                self._sent.append((ticket, costs))
 
     def _seconds(self, cost: Cost) -> float:
         return cost.work * self._rates.get(cost.kind, _FIRST_RATE)

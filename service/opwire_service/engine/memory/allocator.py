@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Protocol
 
@@ -68,7 +69,7 @@ class Allocator:
         self.lock = threading.RLock()
         self._owners = 0
         # By owner and size.
-        self._free: dict[tuple[int, int], list[Array]] = {}
+        self._free: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
         # Bytes in forms. Like cached blocks, they fill spare room and give way to tensors.
         self.derived = 0
         self._derived_in: weakref.WeakSet[Forms] = weakref.WeakSet()
@@ -128,7 +129,7 @@ class Allocator:
     def release(self, block: Array, owner: int) -> None:
         size = len(block)
         self.allocated -= size
-        blocks = self._free.setdefault((owner, size), [])
+        blocks = self._free[owner, size]
         fits = self.allocated + self.cached + size <= self.usable
         if fits and (size > _SMALL_BLOCK or len(blocks) < _MOST_SMALL_BLOCKS):
             self.cached += size
@@ -161,6 +162,8 @@ class Allocator:
 
     def _clear_spare_room(self, room: int) -> None:
         """Drop what is only worth having, until it fits in `room`."""
+        if self.cached + self._dropped <= min(room - self.derived - self.kept, _LEAST_CACHE):
+            return
         while self.kept > max(room - self.derived, 0):
             max(self.keepers, key=lambda keeper: keeper.nbytes).evict()
         while self._derived_in and self.derived > room:

@@ -197,13 +197,17 @@ class Job:
             return True
 
     def advance(self, account: Account, deadline: float, scope: Scope) -> Progress:
+        start = perf_counter()
         if scope is not Scope.ALL:  # so its steps are over before anyone could stop them
-            return self._advance(account, deadline, scope)
+            progress = self._advance(account, deadline, scope)
+            self.seconds += perf_counter() - start
+            return progress
         steps, self.thread = self.steps, threading.get_ident()
         watching = current_flag.set(self._flag)
         try:
             return self._advance(account, deadline, scope)
         finally:
+            self.seconds += perf_counter() - start
             current_flag.reset(watching)
             with _parting:
                 self._began = None
@@ -212,12 +216,13 @@ class Job:
 
     def _advance(self, account: Account, deadline: float, scope: Scope) -> Progress:
         steps, profiled, now = self.steps, self.batch.profile, perf_counter()
+        takes_all, takes_quick = scope is Scope.ALL, scope is Scope.QUICK
         while steps and self.cancelled_at is None:
             step, completed = steps[0], False
-            allowed = step.small or scope is Scope.ALL or (scope is Scope.QUICK and step.pace.quick)
+            allowed = step.small or takes_all or (takes_quick and step.pace.quick)
             if not allowed or now > deadline:
                 return Progress.PAUSED
-            if scope is Scope.ALL:
+            if takes_all:
                 self._began = now
             try:
                 for source in step.inputs:
@@ -239,11 +244,10 @@ class Job:
             began, now, pace = now, perf_counter(), step.pace
             # A step that fails early says nothing of how long it would take.
             if not step.small and (completed or pace.quick):
-                pace.note(now - began, on_arrival=scope is Scope.QUICK)
+                pace.note(now - began, on_arrival=takes_quick)
             self._began = None
             pace.usage.calls += 1
             pace.usage.seconds += now - began
-            self.seconds += now - began
             if profiled:
                 now = self._note_timing(step, began, now)
             # Dropping the step is what frees the buffers it was the last to use.
