@@ -275,6 +275,19 @@ def test_malformed_recalls_are_refused(server, http):
     assert post_batch(http, **recalling(array, times=9))[0] == 413
 
 
+def test_a_fast_link_stops_keeping_large_uploads_until_it_slows(server):
+    with far_from(server) as relay:
+        copies, array = opwire.current_context().transport.ledger.copies, fresh(8 * MIB)
+        before = copies_of(server)
+        for _ in range(2):
+            copies.note_streamed(2**30, seconds=1)
+            assert share_sent(relay, [array]) >= 1
+        assert copies_of(server) == before
+        copies.note_streamed(2**30, seconds=10)
+        share_sent(relay, [array])
+        assert share_sent(relay, [array]) < 0.01
+
+
 def test_copies_expire():
     with local_server("--keep-uploads=0.5") as server, far_from(server) as relay:
         share_sent(relay, arrays := [fresh(MIB)])

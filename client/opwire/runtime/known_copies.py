@@ -11,6 +11,9 @@ from opwire.wire.messages import Batch
 
 _MOST_KNOWN = 2 * MAX_COPIES
 _MOST_DOUBLINGS = 10
+# On a link of more bytes a second, keeping an upload takes longer than sending it again would.
+_FAST_LINK = 2e8
+_MOST_FAST_BYTES = 2**30
 
 
 class Abridged(NamedTuple):
@@ -25,10 +28,19 @@ class KnownCopies:
     def __init__(self, prefixes: bytes) -> None:
         self._misses = 0
         self._hopeful_at = 0.0
+        self._fast_bytes = 0
         self.adopt(prefixes)
 
     def __contains__(self, digest: bytes) -> bool:
         return digest[:PREFIX_BYTES] in self._known
+
+    @property
+    def is_worthwhile(self) -> bool:
+        """Whether to hash and keep the next large upload."""
+        return self._fast_bytes < _MOST_FAST_BYTES
+
+    def note_streamed(self, nbytes: int, seconds: float) -> None:
+        self._fast_bytes = self._fast_bytes + nbytes if nbytes > _FAST_LINK * seconds else 0
 
     def adopt(self, prefixes: bytes) -> None:
         starts = range(0, len(prefixes), PREFIX_BYTES)

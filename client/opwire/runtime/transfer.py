@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
 from itertools import count
+from time import perf_counter
 from typing import TypeAlias
 
 import numpy as np
@@ -62,7 +63,7 @@ def upload(context: Context, array: Array) -> Buffer:
             and transport.ledger.unanswered_bytes() + array.nbytes <= _MOST_UNANSWERED_BYTES
         ):
             _send_in_batches(context, array, buffer, advance)
-        elif copies is None:
+        elif copies is None or not copies.is_worthwhile:
             _stream(context, buffer, partial(pieces_of, array), advance)
         else:
             _send_unless_kept(context, array, buffer, copies, advance)
@@ -146,7 +147,10 @@ def _stream(
     context.batcher.wait(
         context.batcher.send(context.next_number(), uploads=reserve, wait="stream")
     )
+    start = perf_counter()
     context.transport.upload(buffer.handle, buffer.layout.nbytes, pieces_from)
+    if copies := context.transport.ledger.copies:
+        copies.note_streamed(buffer.layout.nbytes, perf_counter() - start)
 
 
 def download(context: Context, views: Sequence[tuple[Operand, Layout]]) -> list[Array]:

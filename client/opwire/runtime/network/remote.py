@@ -137,7 +137,8 @@ class RemoteTransport:
         if self._shared.upload(handle, pieces(0)):
             return
         path, start, backoff = f"{self._path}/uploads/{handle}", 0, Backoff()
-        keep, arrived = {"keep": True} if self.ledger.copies else {}, 0
+        copies, arrived = self.ledger.copies, 0
+        keep = {"keep": True} if copies and copies.is_worthwhile else {}
 
         def silence() -> float:
             nonlocal arrived
