@@ -1,6 +1,7 @@
 """Which steps may hold up the thread that received them, in a server the event loop."""
 
 import threading
+import time
 
 import pytest
 
@@ -64,7 +65,7 @@ def test_quick_calls_go_to_workers_while_another_stream_sends(ran_here, monkeypa
 def test_a_sender_is_alone_once_the_others_have_been_silent():
     arrivals = [("a", 0), ("a", 0.01), ("b", 0.02), ("a", 0.03), ("a", 1), ("b", 2)]
     traffic = Traffic()
-    alone = [traffic.arrives_alone(*arrival) for arrival in arrivals]
+    alone = [traffic.arrives_alone("tenant", *arrival) for arrival in arrivals]
     assert alone == [True, True, False, False, True, True]
 
 
@@ -76,3 +77,13 @@ def test_a_call_whose_time_depends_on_its_values_stays_with_the_workers():
     pace.note(1, on_arrival=True)
     pace.note(0.001, on_arrival=False)
     assert not pace.quick
+
+
+def test_a_server_is_shared_while_two_tenants_have_sent_work_of_late():
+    traffic, now = Traffic(), time.perf_counter() + 1000  # so that no stall makes it long ago
+    traffic.arrives_alone("ada", "first stream", now - 2000)
+    traffic.arrives_alone("bob", "second stream", now)
+    traffic.arrives_alone("bob", "third stream", now)
+    assert not traffic.is_shared
+    traffic.arrives_alone("ada", "first stream", now)
+    assert traffic.is_shared
