@@ -129,3 +129,13 @@ def test_closing_frees_everything(small_server):
         for use in (x.numpy, lambda: x + 1, lambda: x.fill(0)):
             with pytest.raises(opwire.ContextLostError, match="closed"):
                 use()
+
+
+def test_more_frees_than_a_batch_holds_all_come_before_the_next_call(embedded, monkeypatch):
+    monkeypatch.setattr("opwire.runtime.batcher.MAX_TENSORS", 10)
+    x = opwire.ones(1)
+    results = [x + 1 for _ in range(95)]
+    opwire.synchronize()
+    del results
+    assert (x + 2).tolist() == [3]
+    assert embedded.transport.memory_stats().buffers <= 3

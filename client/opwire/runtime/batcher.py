@@ -100,6 +100,8 @@ class Batcher:
         while cost is not None and (earlier := self._in_the_way(stream, instruction, cost)):
             self.reply_to(earlier)
         with self._lock:
+            if len(self.freed) > MAX_TENSORS:
+                self._send_frees()
             if stream != self._stream or (
                 self._weight + weight > _FULL and not self._can_wait_for(instruction)
             ):
@@ -124,6 +126,8 @@ class Batcher:
     ) -> Ticket:
         """Send what is queued, with these parts on `stream` after it."""
         with self._lock:
+            if len(self.freed) > MAX_TENSORS:
+                self._send_frees()
             if stream != self._stream or uploads or programs or after:
                 self._start_batch(stream)
             urgent = bool(reads) or wait != "none"
@@ -217,6 +221,11 @@ class Batcher:
         has_large_work = self._weight > len(queued) * (INSTRUCTION_WEIGHT + _LARGE_WEIGHT)
         is_wanted = has_large_work and len(queued) < _LONGEST
         return (is_wanted or self._may_write_directly(instruction)) and is_link(instruction)
+
+    def _send_frees(self) -> None:
+        """Those that one batch cannot hold go first, since the next call may need their memory."""
+        while len(self.freed) > MAX_TENSORS:
+            self._seal(urgent=False)
 
     def _start_batch(self, stream: int) -> None:
         self.require_usable()
