@@ -1,33 +1,45 @@
-"""MindSpore's functional API, as of release 1.8."""
+"""MindSpore's API, as of release 1.8 unless `use_release` asks for 2."""
 
-import importlib
 from typing import Any
 
 from opwire.mindspore import context as context
 from opwire.mindspore import dtype as dtype
 from opwire.mindspore import ops as ops
+from opwire.mindspore import paths, release
+from opwire.mindspore.compiling import jit as jit
 from opwire.mindspore.context import GRAPH_MODE as GRAPH_MODE
 from opwire.mindspore.context import PYNATIVE_MODE as PYNATIVE_MODE
 from opwire.mindspore.context import get_context as get_context
-from opwire.mindspore.context import jit as jit
 from opwire.mindspore.context import set_context as set_context
 from opwire.mindspore.differential import *
 from opwire.mindspore.dtype import *
 from opwire.mindspore.functions.random import get_seed as get_seed
 from opwire.mindspore.functions.random import set_seed as set_seed
+from opwire.mindspore.parameters import Parameter as Parameter
+from opwire.mindspore.parameters import ParameterTuple as ParameterTuple
+from opwire.mindspore.release import use_release as use_release
 from opwire.mindspore.sparse import COOTensor as COOTensor
 from opwire.mindspore.sparse import CSRTensor as CSRTensor
-from opwire.mindspore.tensors import Parameter as Parameter
-from opwire.mindspore.tensors import ParameterTuple as ParameterTuple
 from opwire.mindspore.tensors import Tensor as Tensor
 from opwire.mindspore.tensors import tensor as tensor
 
-__version__ = "1.8.1"
-
 ms_function = jit
+
+# These load on first use, and so do the names that this package offers from them.
+_LAZY = {
+    "amp": "build_train_network DynamicLossScaleManager FixedLossScaleManager LossScaleManager",
+    "nn": "",
+    "train": """
+        Callback CheckpointConfig History LambdaCallback LearningRateScheduler LossMonitor Model
+        ModelCheckpoint RunContext TimeMonitor load_checkpoint load_param_into_net save_checkpoint
+    """,
+}
+_HOMES = {name: module for module, names in _LAZY.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        importlib.import_module(f"{__name__}.nn")
-    raise AttributeError(f"opwire.mindspore has no {name!r}; see docs/mindspore.md")
+    if name == "__version__":
+        return release.version()
+    if name in _HOMES:
+        return getattr(paths.module_at(_HOMES[name]), name)
+    return paths.module_at(name) if name in _LAZY else paths.below("", name)

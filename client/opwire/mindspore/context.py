@@ -1,6 +1,5 @@
 """MindSpore's global settings. They are remembered, and change nothing: the server decides."""
 
-from collections.abc import Callable
 from typing import Any
 
 from opwire.array_api.arguments import require_choice
@@ -25,8 +24,3 @@ def get_context(attr_key: str) -> Any:
     if attr_key not in _settings:
         raise ValueError(f"mindspore.get_context: {attr_key!r} is not set; try {list(_settings)}")
     return _settings[attr_key]
-
-
-def jit(fn: Callable[..., Any] | None = None, **_options: Any) -> Callable[..., Any]:
-    """`fn` itself, as a bare decorator or with options. Calls are already batched."""
-    return jit if fn is None else fn

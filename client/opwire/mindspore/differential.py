@@ -11,7 +11,8 @@ from opwire.array_api.arguments import at_least, integers
 from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast
 from opwire.mindspore.functions.registry import NAMESPACE, require_tensor
-from opwire.mindspore.tensors import Parameter, lifted, unwrapped, wrapped
+from opwire.mindspore.parameters import Parameter
+from opwire.mindspore.tensors import lifted, unwrapped, wrapped
 from opwire.prims import dtypes
 from opwire.transforms.trees import flatten
 
