@@ -20,6 +20,7 @@ with atheris.instrument_imports(include=["opwire", "opwire_service", "opwire_ker
     from opwire_service.api.codec import decode
     from opwire_service.engine.engine import Engine
     from opwire_service.engine.planning.admission import admit
+    from opwire_service.engine.planning.signatures import SignatureTable
     from opwire_service.engine.settings import EngineSettings
 
 TENANCY = Engine(EngineSettings()).tenancy()
@@ -33,7 +34,8 @@ def admit_or_refuse(data):
         registry = context.registry
         registry.create(1, dense(dtypes.uint8, (4096,)))
         batch = decode(data, Batch, msgpack=msgpack)
-        admit(batch, registry, TENANCY.plans, [], None, context.programs_of(batch))
+        signatures = SignatureTable().signatures_of(batch)
+        admit(batch, signatures, registry, TENANCY.plans, [], None, context.programs_of(batch))
 
 
 def seeds():

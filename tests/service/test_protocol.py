@@ -68,7 +68,33 @@ def copy_of(layout, operand=1):
     return {"instructions": [call("copy", [layout], [operand], [2])]}
 
 
+NEGATE, SQUARE = ({"op": op, "inputs": [FOUR]} for op in ("negative", "square"))
+
+
+def test_numbered_signatures_last_until_they_are_replaced(client):
+    client.run(signatures=[NEGATE], calls=[[0, [1], [2]]])
+    client.run(signatures=[SQUARE], first_signature=1, calls=[[1, [2], [3]], [0, [3], [4]]])
+    assert client.read(4) == [-1, -4, -9, -16]
+    assert client.post(signatures=[SQUARE], calls=[[1, [1], [5]]]).status_code == 400
+    client.run(calls=[[1, [1], [5]], [0, [5], [6]]])  # the refused batch replaced nothing
+    assert client.read(6) == [-1, -4, -9, -16]
+    client.run(signatures=[SQUARE])
+    assert client.post(calls=[[1, [1], [7]]]).status_code == 400
+    client.run(calls=[[0, [2], [7]]])
+    assert client.read(7) == [1, 4, 9, 16]
+
+
+def test_the_table_of_signatures_is_bounded(client):
+    for first in range(0, 16384, 4096):
+        client.run(signatures=[NEGATE] * 4096, first_signature=first)
+    assert client.post(signatures=[NEGATE], first_signature=16384).status_code == 413
+    client.run(signatures=[NEGATE])
+
+
 REFUSALS = {
+    "unknown signature": (400, {"calls": [[0, [1], [2]]]}),
+    "gap in the signatures": (400, {"signatures": [NEGATE], "first_signature": 1}),
+    "both forms": (400, {**copy_of(FOUR), "signatures": [NEGATE], "calls": [[0, [1], [3]]]}),
     "unknown handle": (404, copy_of(FOUR, 77)),
     "unknown primitive": (404, {"instructions": [call("eval", [FOUR], [1], [2])]}),
     "view past the end": (400, copy_of({**FOUR, "shape": [5]})),

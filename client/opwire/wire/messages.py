@@ -16,6 +16,8 @@ MAX_PROGRAM_INSTRUCTIONS = 65536
 MAX_PROGRAM_OPERANDS = 2**18
 MAX_PROGRAMS = 16
 MAX_SIGNATURE_BYTES = 2**20
+# A context's table of numbered signatures holds this many, of this many bytes in all.
+MAX_SIGNATURES, MAX_TABLE_BYTES = 16384, 16 * 2**20
 MAX_TENSORS = 32768
 MAX_STREAMS = 1024
 MAX_UNFINISHED_BATCHES = 256
@@ -68,6 +70,15 @@ class Instruction(Message, array_like=True):
 
 # In msgpack and in JSON.
 NULL_SIGNATURES = (Raw(b"\xc0"), Raw(b"null"))
+
+
+class NumberedCall(Message, array_like=True):
+    """An instruction that gives its signature's position in the context's table, or null."""
+
+    signature: Count | None
+    inputs: list[Operand]
+    outputs: list[Number]
+    site: Number = 0
 
 
 class Slot(Message, array_like=True):
@@ -132,6 +143,15 @@ class Batch(Message):
     keep: Annotated[list[tuple[Count, Digest]], Meta(max_length=MAX_INSTRUCTIONS)] = []
     # Positions of instructions whose last operand is the digest of a copy, and stands for it.
     recall: Annotated[list[Count], Meta(max_length=MAX_INSTRUCTIONS)] = []
+    # In place of `instructions`. First, `signatures` replace the table from `first_signature` on.
+    calls: Annotated[list[NumberedCall], Meta(max_length=MAX_INSTRUCTIONS)] = []
+    signatures: Annotated[list[Raw], Meta(max_length=MAX_INSTRUCTIONS)] = []
+    first_signature: Count = 0
+
+    @property
+    def work(self) -> list[NumberedCall] | list[Instruction]:
+        """Its instructions, in whichever form it has them."""
+        return self.calls or self.instructions
 
 
 class Failure(Struct, omit_defaults=True, frozen=True):

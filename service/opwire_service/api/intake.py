@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
 from opwire.wire.errors import BusyError
-from opwire.wire.messages import NULL_SIGNATURES, Batch
+from opwire.wire.messages import Batch
 from opwire_service.api.loop import in_thread
 from opwire_service.engine.planning.plans import Planned
 from opwire_service.engine.planning.programs import Program
@@ -19,7 +19,6 @@ _POLL_SECONDS = 0.005
 # More than this is worth a pause for other connections; and more to plan than this, a thread.
 _FEW_INSTRUCTIONS = 16
 _FEW_SIGNATURE_BYTES = 4096
-_NULLS = set(map(bytes, NULL_SIGNATURES))
 
 
 # Each tenant's batches wait in two lines: to be read, and to be queued. Only the first one polls.
@@ -78,10 +77,8 @@ async def _plan(
     programs: Sequence[Program] = ()
     if batch.programs:
         programs = await in_thread(tenancy, lambda: session.context.programs_of(batch))
-    if len(batch.instructions) > _FEW_INSTRUCTIONS or encoded_bytes > _FEW_SIGNATURE_BYTES:
-        plans = tenancy.plans
-        signatures = {bytes(x.signature) for x in batch.instructions} - _NULLS
-        new = [x for x in signatures if x not in plans]
+    if len(batch.work) > _FEW_INSTRUCTIONS or encoded_bytes > _FEW_SIGNATURE_BYTES:
+        plans, new = tenancy.plans, session.unplanned(batch)
         if sum(map(len, new)) > _FEW_SIGNATURE_BYTES:
             return await in_thread(tenancy, lambda: {x: plans[x] for x in new}), programs
         await asyncio.sleep(0)

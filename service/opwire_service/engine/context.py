@@ -31,6 +31,8 @@ class Context:
         self.lease = lease
         # Bytes of replies that await their acknowledgement.
         self.kept_bytes = 0
+        # Bytes of the signatures that its client has numbered.
+        self.table_bytes = 0
         self._charged = 0
         # Handles and stream numbers for work that the server submits on the client's behalf.
         self.own_numbers = count(-1, -1)
@@ -79,6 +81,7 @@ class Context:
     def enqueue(
         self,
         batch: Batch,
+        signatures: list[bytes],
         planned: dict[bytes, Planned] | None,
         programs: Sequence[Program],
         after: Iterable[Job],
@@ -86,7 +89,9 @@ class Context:
         on_finish: Callable[[Job], None],
     ) -> tuple[Job, bool]:
         """Admit a batch. Returns its job, and whether the caller must start its stream."""
-        steps, replays = admit(batch, self.registry, self.plans, data, planned, programs)
+        steps, replays = admit(
+            batch, signatures, self.registry, self.plans, data, planned, programs
+        )
         stream = self._streams.get(batch.stream) or self._streams.setdefault(batch.stream, Stream())
         job = Job(batch, stream, steps, on_finish)
         for replay in replays:
@@ -108,7 +113,8 @@ class Context:
         """Forget handles, and bring the account up to date with what the context still holds."""
         with self.lock:
             self.registry.free(handles)
-            held = 0 if self.closed else BOOKKEEPING_BYTES * len(self.registry) + self.kept_bytes
+            held = BOOKKEEPING_BYTES * len(self.registry) + self.kept_bytes + self.table_bytes
+            held *= not self.closed
             if held != self._charged:
                 self.account.charge(held - self._charged)
                 self._charged = held
@@ -126,7 +132,7 @@ class Context:
         batch = job.batch
         failure = None
         if job.stream.pending_error is not None and self.account.room < 0:
-            self.registry.forget_starved(x for call in batch.instructions for x in call.outputs)
+            self.registry.forget_starved(x for call in batch.work for x in call.outputs)
             self.free([])
         if batch.reads or batch.wait != "none":
             streams = list(self._streams.items()) if batch.wait == "context" else []

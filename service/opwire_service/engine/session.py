@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import filterfalse
 
 from opwire.wire.errors import ContextLostError, InvalidRequestError, LimitError, NotFoundError
 from opwire.wire.messages import MAX_INLINE_BYTES, MAX_UNFINISHED_BATCHES, Batch, Failure, Reply
@@ -11,6 +12,7 @@ from opwire_service.engine.memory.account import BOOKKEEPING_BYTES
 from opwire_service.engine.memory.kept import KeptUploads
 from opwire_service.engine.planning.plans import Planned
 from opwire_service.engine.planning.programs import Program
+from opwire_service.engine.planning.signatures import REPLAY, SignatureTable
 from opwire_service.engine.scheduling.jobs import Job
 from opwire_service.engine.scheduling.scheduler import Scheduler
 
@@ -31,6 +33,7 @@ class Session:
         self._scheduler = scheduler
         self._lock = context.lock
         self._next_number = 0
+        self._table = SignatureTable()
         self._cancelled = False
         # How many sockets have been opened on it.
         self.sockets = 0
@@ -63,18 +66,31 @@ class Session:
                 if reply := self._replies.pop(number, None):
                     self.context.kept_bytes -= _size(reply)
             self._require_room_for(batch)
+            signatures = self._table.signatures_of(batch)
             recalled = self._kept.serve(batch, self.context.id) if batch.keep or batch.recall else 0
             after = [self._unfinished[n] for n in batch.after if n in self._unfinished]
             data: list[bytes] = []
             queued = queued_bytes(batch, encoded_bytes)
             finish = partial(self._finish, data, queued, recalled)
-            job, must_start = self.context.enqueue(batch, planned, programs, after, data, finish)
+            job, must_start = self.context.enqueue(
+                batch, signatures, planned, programs, after, data, finish
+            )
+            if batch.signatures:
+                self._number_signatures(batch)
             # Recalled bytes fill the queue but not the quota, where they could cause a refusal.
             self.context.account.charge(-recalled, queued + recalled)
             self._unfinished[batch.number] = job
             self._next_number += 1
         if must_start:
             self._scheduler.start(job, self.context.id)
+
+    def unplanned(self, batch: Batch) -> set[bytes]:
+        """The signatures that the batch would have to plan, if it is the next one."""
+        with self._lock:
+            if batch.number != self._next_number:
+                return set()
+            signatures = set(self._table.signatures_of(batch)) - {REPLAY}
+        return set(filterfalse(self.context.plans.__contains__, signatures))
 
     def watch(self, number: int, watcher: Watcher) -> Reply | bool:
         """The batch's reply if it has one. Else whether `watcher` will be called with it."""
@@ -104,6 +120,8 @@ class Session:
         with self._lock:
             self.context.kept_bytes -= sum(map(_size, self._replies.values()))
             self._replies.clear()
+            self.context.table_bytes -= self._table.nbytes
+            self._table = SignatureTable()
 
     def replies(self) -> list[Reply]:
         with self._lock:
@@ -111,6 +129,12 @@ class Session:
 
     def reply_to(self, number: int) -> Reply | None:
         return self._replies.get(number)
+
+    def _number_signatures(self, batch: Batch) -> None:
+        self.context.table_bytes -= self._table.nbytes
+        self._table.update(batch)
+        self.context.table_bytes += self._table.nbytes
+        self.context.free([])
 
     def _require_room_for(self, batch: Batch) -> None:
         if batch.number > self._next_number:
@@ -123,7 +147,7 @@ class Session:
             raise LimitError(f"{MAX_UNFINISHED_BATCHES} batches are unfinished; wait for one")
         if len(self._replies) >= _MAX_KEPT_REPLIES or self.context.kept_bytes >= _MAX_KEPT_BYTES:
             raise LimitError("too many replies are being kept; list some in `acknowledge`")
-        if batch.instructions or batch.uploads or batch.reads or batch.programs:
+        if batch.work or batch.uploads or batch.reads or batch.programs or batch.signatures:
             self.context.account.require_not_overrun()
 
     def _finish(self, data: list[bytes], queued: int, recalled: int, job: Job) -> None:
@@ -150,7 +174,7 @@ class Session:
 
 def queued_bytes(batch: Batch, encoded_bytes: int) -> int:
     """About what a batch takes in memory until it has run."""
-    parts = len(batch.instructions) + len(batch.reads) + len(batch.uploads)
+    parts = len(batch.work) + len(batch.reads) + len(batch.uploads)
     for definition in batch.programs:
         parts += 1 + len(definition.instructions)
     return encoded_bytes + BOOKKEEPING_BYTES * parts

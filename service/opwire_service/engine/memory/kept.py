@@ -67,7 +67,7 @@ class KeptUploads:
             raise InvalidRequestError("`keep` and `recall` name an instruction twice")
         recalled = 0
         for position in sorted(positions):
-            named = batch.instructions[position : position + 1]
+            named = batch.work[position : position + 1]
             inputs = named[0].inputs if named else []
             if not inputs or not isinstance(operand := inputs[-1], bytes):
                 raise InvalidRequestError(

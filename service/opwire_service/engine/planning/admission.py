@@ -9,13 +9,14 @@ from opwire.prims import dtypes
 from opwire.prims.layout import dense
 from opwire.wire.calls import layout_from
 from opwire.wire.errors import InvalidRequestError, LimitError
-from opwire.wire.messages import MAX_INLINE_BYTES, MAX_OPERANDS, NULL_SIGNATURES, Batch
+from opwire.wire.messages import MAX_INLINE_BYTES, MAX_OPERANDS, Batch
 from opwire_service.engine.memory.buffers import Buffer
 from opwire_service.engine.memory.registry import Registry
 from opwire_service.engine.planning.instructions import refuse_if_malformed, step_of, writable
 from opwire_service.engine.planning.planner import improved
 from opwire_service.engine.planning.plans import Planned, Plans
 from opwire_service.engine.planning.programs import Define, Program
+from opwire_service.engine.planning.signatures import REPLAY
 from opwire_service.engine.scheduling.replays import Replay
 from opwire_service.engine.scheduling.steps import (
     Compute,
@@ -32,6 +33,7 @@ _is_small = attrgetter("small")
 
 def admit(
     batch: Batch,
+    signatures: list[bytes],
     registry: Registry,
     plans: Plans,
     data: list[bytes],
@@ -42,7 +44,7 @@ def admit(
 
     Inline reads will append to `data`.
     """
-    if (operands := sum([len(x.inputs) for x in batch.instructions])) > MAX_OPERANDS:
+    if (operands := sum([len(x.inputs) for x in batch.work])) > MAX_OPERANDS:
         raise _too_many(operands)
     known: Mapping[Any, Planned] = ChainMap[Any, Planned](planned, plans) if planned else plans
     buffers_before = len(registry.buffers)
@@ -58,9 +60,9 @@ def admit(
             steps.append(Define(program))
         if batch.overflow_flag is not None:
             flag = writable(registry.resolve(batch.overflow_flag, _FLAG))
-        for instruction in batch.instructions:
-            if instruction.signature not in NULL_SIGNATURES:
-                steps.append(step_of(instruction, registry, known))
+        for instruction, signature in zip(batch.work, signatures, strict=True):
+            if signature != REPLAY:
+                steps.append(step_of(instruction, known[signature], registry))
                 continue
             replays.append(replay := Replay(instruction, registry, flag, profiled=batch.profile))
             steps.append(replay)
@@ -68,7 +70,7 @@ def admit(
                 raise _too_many(operands)
         if batch.reads:
             steps += _reads(batch, registry, data)
-        has_calls = len(replays) < len(batch.instructions)
+        has_calls = len(replays) < len(signatures)
         if flag is not None:
             steps = [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
         elif batch.free and has_calls and not all(map(_is_small, steps)):

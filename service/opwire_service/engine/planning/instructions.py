@@ -1,9 +1,7 @@
 """Turns one instruction into a step, checking every handle and view."""
 
-from collections.abc import Mapping
-
 from opwire.wire.errors import InvalidRequestError, OpwireError
-from opwire.wire.messages import Instruction
+from opwire.wire.messages import Instruction, NumberedCall
 from opwire_service.engine.memory.buffers import Source
 from opwire_service.engine.memory.registry import Registry
 from opwire_service.engine.planning.plans import Planned
@@ -12,8 +10,7 @@ from opwire_service.engine.scheduling.steps import Compute, Step, Write
 READ_ONLY = "a target is a constant or is published, and so is read-only"
 
 
-def step_of(instruction: Instruction, registry: Registry, plans: Mapping[bytes, Planned]) -> Step:
-    planned = plans[bytes(instruction.signature)]
+def step_of(instruction: Instruction | NumberedCall, planned: Planned, registry: Registry) -> Step:
     call = planned.call
     operands, handles = instruction.inputs, instruction.outputs
     if len(operands) != len(call.inputs) or len(handles) != len(call.outputs):

@@ -11,7 +11,7 @@ from opwire.wire.messages import (
     MAX_PROGRAM_OPERANDS,
     MAX_TENSORS,
     Definition,
-    Instruction,
+    NumberedCall,
     Operand,
     Slot,
 )
@@ -220,19 +220,18 @@ def _checked_steps(definition: Definition, names: _Names, plans: Plans) -> list[
             f"the most are {MAX_TENSORS} and {MAX_PROGRAM_OPERANDS}"
         )
     # The cache may be too small to keep them all.
-    planned: dict[bytes, Planned] = {}
+    planned: list[Planned] = []
     room = max(names.account.limit, _LEAST_ALLOWANCE)
     for signature in map(bytes, definition.signatures):
-        planned[signature] = plans[signature]
-        room -= planned[signature].cached_bytes
+        planned.append(plans[signature])
+        room -= planned[-1].cached_bytes
         if room < 0:
             raise OutOfMemoryError("the program's plans alone would fill the quota")
     steps = []
     for number, inputs, outputs, site in definition.instructions:
         if number >= len(definition.signatures):
             raise InvalidRequestError(f"the program has no signature {number}")
-        instruction = Instruction(definition.signatures[number], inputs, outputs, site)
-        steps.append(step_of(instruction, names, planned))
+        steps.append(step_of(NumberedCall(number, inputs, outputs, site), planned[number], names))
     return steps
 
 

@@ -31,6 +31,7 @@ _ERROR_OF_KERNEL: dict[type[Exception], type[errors.OpwireError]] = {
     ValueError: errors.InvalidValueError,
 }
 _CANCELLED = Failure(errors.OpwireError.code, "the call that makes this tensor was cancelled")
+_OF_REPLAYS = (None, *NULL_SIGNATURES)
 # Decides whether a step ended first, or was abandoned first.
 _parting = threading.Lock()
 
@@ -133,10 +134,10 @@ class Job:
         used = [read.source for read in batch.reads]
         written = [upload.handle for upload in batch.uploads]
         targets: list[Operand] = [] if batch.overflow_flag is None else [batch.overflow_flag]
-        for instruction in batch.instructions:
+        for instruction in batch.work:
             used += instruction.inputs
             written += instruction.outputs
-            if not instruction.outputs and instruction.signature not in NULL_SIGNATURES:
+            if not instruction.outputs and instruction.signature not in _OF_REPLAYS:
                 targets += instruction.inputs[: len(instruction.inputs) // 2]
         written += [definition.handle for definition in batch.programs]
         for captured, overwritten in self._replayed:

@@ -8,7 +8,7 @@ from typing import Any
 from opwire.prims import dtypes
 from opwire.prims.layout import dense
 from opwire.wire.errors import InvalidRequestError, LimitError
-from opwire.wire.messages import Instruction, Operand
+from opwire.wire.messages import Instruction, NumberedCall, Operand
 from opwire_kernels.arrays import Array
 from opwire_kernels.schedule import CONSTANTS, BufferSlice, OpError, Runner
 from opwire_kernels.streams import Postponed
@@ -33,7 +33,12 @@ class Replay:
     queue: deque[Step]
 
     def __init__(
-        self, instruction: Instruction, registry: Registry, flag: Source | None, *, profiled: bool
+        self,
+        instruction: Instruction | NumberedCall,
+        registry: Registry,
+        flag: Source | None,
+        *,
+        profiled: bool,
     ) -> None:
         self._arena: Array | None = None
         self._account = registry.account
@@ -55,7 +60,7 @@ class Replay:
     def __del__(self) -> None:
         self._give_back()
 
-    def _take_arguments(self, instruction: Instruction, registry: Registry) -> None:
+    def _take_arguments(self, instruction: Instruction | NumberedCall, registry: Registry) -> None:
         program, operands = self.program, self._operands
         slots, results = program.arguments, program.results
         if len(operands) != len(slots) or len(instruction.outputs) != len(results):
