@@ -2,7 +2,7 @@
 
 from opwire.array_api.catalog import api
 from opwire.array_api.tensor import Tensor
-from opwire.torch_npu import iou
+from opwire.torch_npu.vision import iou
 
 
 @api("torch_npu.contrib.function")

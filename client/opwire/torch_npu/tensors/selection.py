@@ -9,7 +9,7 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
 from opwire.torch_npu.operands import of_kind, real_operand, shaped, target
-from opwire.torch_npu.shapes import npu_pad
+from opwire.torch_npu.tensors.shapes import npu_pad
 
 __all__ = [
     "npu_masked_fill_range",

@@ -11,7 +11,7 @@ from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.layout import Shape
-from opwire.torch_npu.attention_layouts import (
+from opwire.torch_npu.attention.layouts import (
     NO_BAND,
     Lengths,
     Scoring,
