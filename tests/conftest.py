@@ -35,6 +35,8 @@ def private_environment():
             if name.startswith("OPWIRE_") and name != "OPWIRE_INSTRUCTION_SET":
                 patch.delenv(name)
         patch.setenv("XDG_STATE_HOME", state)
+        # An operator that PyTorch's device lacks must not pass a test by running on the CPU.
+        patch.setenv("TORCH_NPU_FALLBACK_CPU_DISABLE", "1")
         yield
 
 

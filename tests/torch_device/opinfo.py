@@ -9,6 +9,7 @@ Otherwise it either raises or is wrong, and none may be wrong.
 
 import argparse
 import contextlib
+import os
 import warnings
 from collections import Counter
 
@@ -18,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import opwire.torch
+from opwire.torch.aten.fallback import STRICT
 
 PASSES, RAISES, WRONG = "passes", "raises", "wrong"
 # Sums in float32 depend on their order, so this is looser than the bound for one rounding.
@@ -174,6 +176,7 @@ def main():
     parser.add_argument("--dtype", default="float32", type=lambda name: getattr(torch, name))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    os.environ[STRICT] = "1"
     counts = Counter()
     for name, op in entries(options.dtype).items():
         if name not in (options.names or [name]) or (

@@ -58,13 +58,3 @@ pytest.raises(RuntimeError, x.cpu)
 
 def test_copying_saving_and_loading():
     run_python(PROGRAM)
-
-
-def test_an_unsupported_version_is_named():
-    program = """
-        import pytest, torch
-        torch.__version__ = "2.1.0"
-        with pytest.raises(ImportError, match="PyTorch 2.1.0 is installed; expected 2.13"):
-            import opwire.torch
-    """
-    run_python(program)

@@ -7,16 +7,9 @@ from typing import Any
 
 import torch
 
+from opwire.torch.frames import never_compiled
+
 NAME = "npu"
-# The hooks for a device written in Python are private, and change between releases.
-SUPPORTED_VERSION = "2.13"
-
-if not torch.__version__.startswith(f"{SUPPORTED_VERSION}."):
-    raise ImportError(
-        f"opwire.torch: PyTorch {torch.__version__} is installed; expected {SUPPORTED_VERSION}"
-    )
-
-from opwire.torch.frames import never_compiled  # noqa: E402  (it needs that version)
 
 _run_backward = torch.autograd.graph._engine_run_backward
 # Any call into C will do.

@@ -12,7 +12,6 @@ from opwire.torch.npu.devices import DEVICE, require_device
 
 _PlainGenerator: Any = torch.Generator
 _record_stream = torch.Tensor.record_stream
-_adjust: Any = torch.nn.LinearCrossEntropyOptions._adjust
 
 
 class _AnyGenerator(type(_PlainGenerator)):  # type: ignore[misc]
@@ -95,14 +94,13 @@ def gather(parts: list[torch.Tensor], dim: int, destination: int) -> torch.Tenso
     return torch.cat(parts, dim).to("cpu" if destination == -1 else DEVICE)
 
 
-def adjust_as_on_the_cpu(
-    options: Any,
-    num_batches: int,
-    in_features: int,
-    num_classes: int,
-    dtype: Any,
-    device: Any = None,
-) -> Any:
-    """On a device that it does not know, `linear_cross_entropy` would add its chunks in 16 bits."""
-    like = torch.device("cpu") if device is not None and device.type == NAME else device
-    return _adjust(options, num_batches, in_features, num_classes, dtype, like)
+def as_on_the_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that is told of the CPU wherever its caller names this device."""
+
+    def told(x: Any) -> Any:
+        return torch.device("cpu") if isinstance(x, torch.device) and x.type == NAME else x
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return method(*map(told, args), **{name: told(x) for name, x in kwargs.items()})
+
+    return update_wrapper(call, method)

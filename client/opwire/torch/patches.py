@@ -65,7 +65,10 @@ def apply() -> None:
     _patch(torch._tensor_str, _tensor_str=printing.read_first)
     _patch(torch.autograd, _engine_run_backward=device.backward)
     _patch(importlib.import_module("torch.optim.adam"), _multi_tensor_adam=adam.step)
-    _patch(torch.nn.LinearCrossEntropyOptions, _adjust=facilities.adjust_as_on_the_cpu)
+    # On a device that it does not know, `linear_cross_entropy` would add its chunks in 16 bits.
+    options = getattr(torch.nn, "LinearCrossEntropyOptions", None)  # new in 2.13
+    if adjust := getattr(options, "_adjust", None):
+        _patch(options, _adjust=facilities.as_on_the_cpu(adjust))
     for module in (torch.accelerator, torch.accelerator.memory):
         names = _ACCELERATOR.keys() & vars(module)
         _patch(module, **{name: getattr(npu, _ACCELERATOR[name]) for name in names})

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from opwire.torch.aten.fallback import NeedsCpuError
 from opwire.torch.aten.gradients import is_observed
+from opwire.torch.compiling.cutting import Cut, call_on_cpu
 from opwire.torch.compiling.operands import Operands, is_on_device, is_weight
 from opwire.torch.compiling.programs import Programs
 from opwire.torch.compiling.recordable import unknown_calls
@@ -31,8 +33,11 @@ class _Graph:
         self._weights = [place for place in places if is_weight(examples[place])]
         self._others = sorted({*places} - {*self._weights})
         self._programs = Programs()
+        self._cut: Cut | None = None
 
     def __call__(self, *inputs: Any) -> Any:
+        if self._cut:
+            return self._cut(*inputs)
         # Hooks on saved tensors, such as those of a checkpoint around this call, must see each one.
         if can_replay() and not is_observed() and not _saving_hooks(False):
             fetch = inputs.__getitem__
@@ -40,11 +45,14 @@ class _Graph:
                 operands = Operands([*map(fetch, self._weights)], [*map(fetch, self._others)])
                 forward = self._programs.find(self._run, operands)
             except Exception as error:  # Nothing has run yet. A real error comes again below.
-                _log.info(_UNCOMPILED, error)
+                if isinstance(error, NeedsCpuError) and (call := call_on_cpu(self._module, inputs)):
+                    self._cut = Cut(self._module, call, _Graph)
+                else:
+                    _log.info(_UNCOMPILED, error)
             else:
                 if forward:
                     return tuple(forward.replay(operands))
-        return self._module.forward(*inputs)
+        return (self._cut or self._module.forward)(*inputs)
 
     def _run(self, weights: Sequence[Any], others: Sequence[Any]) -> Any:
         inputs = dict(zip([*self._weights, *self._others], [*weights, *others], strict=True))

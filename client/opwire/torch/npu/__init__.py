@@ -2,6 +2,7 @@
 
 import torch
 
+from opwire.torch.errors import OutOfMemoryError as OutOfMemoryError
 from opwire.torch.npu import amp as amp
 from opwire.torch.npu import utils as utils
 from opwire.torch.npu.devices import *
