@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
+from opwire.torch.aten.fallback import run_on_cpu
 from opwire.torch.aten.memory import resize
 from opwire.torch.aten.operands import number
 from opwire.torch.aten.schemas import first_written, functional_form, in_place_form, out_names
@@ -28,7 +29,6 @@ from opwire.torch.aten.table import (
     call_lowering,
     raised,
 )
-from opwire.torch.device import NAME
 from opwire.torch.frames import never_compiled
 from opwire.torch.tensors import TORCH_DTYPES, dtype_of, to_opwire, write, write_lock
 from opwire.wire.errors import OpwireError
@@ -129,7 +129,7 @@ def _derived(op: Operator) -> Function:
         # PyTorch makes some pure forms out of the in-place one, which would lead back here.
         copied = partial(_in_place, op, lambda args, kwargs: to_opwire(pure(*args, **kwargs)))
         return partial(_decomposed, op, copied)
-    return partial(_missing, pure or op)
+    return partial(run_on_cpu, op)
 
 
 def _values_of(pure: Operator) -> Function:
@@ -203,16 +203,9 @@ def _store(target: torch.Tensor, result: Tensor) -> None:
 def _decomposed(op: Operator, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     running = _nesting.operators
     if running.count(op) >= _MAX_NESTING:
-        _missing(op)
+        return run_on_cpu(op, *args, **kwargs)
     running.append(op)
     try:
         return function(*args, **kwargs)
     finally:
         running.pop()
-
-
-def _missing(op: Operator, /, *_: Any, **__: Any) -> None:
-    raise NotImplementedError(
-        f"the operator {op} is not implemented for the {NAME} device; "
-        "move its operands to the CPU to run it there"
-    )

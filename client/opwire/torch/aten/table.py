@@ -32,12 +32,20 @@ DIRECT: set[Operator] = set()
 BORROWED: set[Operator] = set()
 # Kernels for other dispatch keys than the device's own.
 LAYERED: dict[tuple[Operator, str], Function] = {}
+# Names that the installed PyTorch has no operator for.
+ABSENT: set[str] = set()
 
 
 def operators(names: str) -> list[Operator]:
-    """The overloads that names such as "add.Tensor relu" stand for."""
-    parts = (name.partition(".") for name in names.split())
-    return [getattr(getattr(aten, name), overload or "default") for name, _, overload in parts]
+    """The overloads that names such as "add.Tensor relu" stand for, where this release has them."""
+    found = []
+    for full_name in names.split():
+        name, _, overload = full_name.partition(".")
+        try:
+            found.append(getattr(getattr(aten, name), overload or "default"))
+        except AttributeError:
+            ABSENT.add(full_name)
+    return found
 
 
 def lowering(names: str, *, direct: bool = False) -> Callable[[Defined], Defined]:
