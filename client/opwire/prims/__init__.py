@@ -11,6 +11,7 @@ from opwire.prims.memory import *
 from opwire.prims.normalization import *
 from opwire.prims.optimizers import *
 from opwire.prims.products import *
+from opwire.prims.quantized import *
 from opwire.prims.random import *
 from opwire.prims.recurrent import *
 from opwire.prims.reduction import *

@@ -70,3 +70,59 @@ def attention_backward(
     for (name, x), expected in zip(given.items(), (results[0], *results), strict=True):
         require_shape(name, x, expected.shape)
     return inputs[0], inputs[1], inputs[2]
+
+
+def _paged_work(
+    query: Layout, keys: Layout, values: Layout, tables: Layout, *_: Layout, **__: Any
+) -> int:
+    scores = math.prod(query.shape[:3]) * tables.shape[1] * keys.shape[1]
+    return scores * (query.shape[3] + values.shape[3] + PER_ELEMENT)
+
+
+@primitive(work=_paged_work)
+def paged_attention(
+    query: Spec,
+    key_cache: Spec,
+    value_cache: Spec,
+    block_tables: Spec,
+    lengths: Spec,
+    *mask: Spec,
+    scale: float,
+    causal: bool,
+    window: int,
+) -> Spec:
+    """`attention` of (batch, queries, heads, depth) on (blocks, block size, heads, depth) caches.
+
+    Row b of `block_tables` lists the blocks that hold sample b's keys, in order. `lengths`
+    broadcasts to (batch, queries). A query sees that many keys, less one for each later query if
+    `causal`, and only the last `window` of them unless that is 0. The optional mask broadcasts to
+    (batch, heads, queries, keys that a row of the table has room for).
+
+    A length past that room, or below 0, is an error. So is a block outside the caches, if it lies
+    between the first key and the last that the sample's queries see. Other entries are not read.
+    """
+    require_dtype("query", query, dtypes.FLOATING)
+    require_same_dtype(query=query, key_cache=key_cache, value_cache=value_cache)
+    for name, x in (("query", query), ("key_cache", key_cache), ("value_cache", value_cache)):
+        require_rank(name, x, 4, 4)
+    (batch, queries, heads, depth), (blocks, block_size, groups, _) = query.shape, key_cache.shape
+    if not groups or heads % groups:
+        raise ValueError(f"key_cache has {groups} heads; expected a divisor of the query's {heads}")
+    if not blocks or not block_size:
+        raise ValueError(f"key_cache has shape {key_cache.shape}; expected room for a key")
+    require_shape("key_cache", key_cache, (blocks, block_size, groups, depth))
+    require_shape("value_cache", value_cache, (blocks, block_size, groups, value_cache.shape[3]))
+    for name, x in (("block_tables", block_tables), ("lengths", lengths)):
+        require_dtype(name, x, frozenset({dtypes.int32, dtypes.int64}))
+    require_rank("block_tables", block_tables, 2, 2)
+    require_shape("block_tables", block_tables, (batch, block_tables.shape[1]))
+    require_broadcasts_to("lengths", lengths, (batch, queries))
+    if not 0 <= window < 2**31:
+        raise ValueError(f"window is {window}; expected a count of keys below 2**31")
+    if len(mask) > 1:
+        raise TypeError(f"got {len(mask)} masks; expected one at most")
+    for x in mask:
+        require_dtype("mask", x, dtypes.BOOLEAN | {dtypes.accumulator(query.dtype)})
+        room = block_tables.shape[1] * block_size
+        require_broadcasts_to("mask", x, (batch, heads, queries, room))
+    return Spec(query.dtype, (batch, queries, heads, value_cache.shape[3]))

@@ -3,7 +3,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from opwire import prims
-from opwire.prims.layout import Layout
+from opwire.prims.dtypes import accumulator
+from opwire.prims.layout import Layout, dense
 from opwire_kernels.arrays import Array, store, widened
 from opwire_kernels.reference.stoppable import checked, matrix_product
 from opwire_kernels.table import kernel
@@ -83,3 +84,62 @@ def attention_backward(*inputs: Array, out: tuple[Array, Array, Array], scale: f
         of_query[block] = _by_shared_heads(of_scores, key)
         of_key += matrix_product(_grouped(of_scores, groups).mT, _grouped(query[block], groups))
         of_value += matrix_product(_grouped(weights, groups).mT, _grouped(t[block], groups))
+
+
+def paged_limits(
+    shape: tuple[int, ...], cache: Array, tables: Array, lengths: Array, causal: bool, window: int
+) -> tuple[Array, Array, Array]:
+    """Each query's first and end key, and the tables with 0 for each entry that is not read.
+
+    `shape` is the query's. Raises if a length or a block is out of range.
+    """
+    (blocks, block_size), room = cache.shape[:2], tables.shape[1] * cache.shape[1]
+    end = np.broadcast_to(lengths, shape[:2]).astype(np.int64)
+    for length in (end.min(), end.max()):
+        if not 0 <= length <= room:
+            raise IndexError(
+                f"length {length} is out of range; expected 0 to {room}, which is what "
+                f"{tables.shape[1]} blocks of {block_size} hold"
+            )
+    if causal:
+        end = np.maximum(end - np.arange(shape[1])[::-1], 0)
+    first = np.maximum(end - window, 0) if window else np.zeros_like(end)
+    starts, lowest = np.arange(0, room, block_size), np.where(end, first, room).min(1)
+    is_read = (starts < end.max(1)[:, None]) & (starts + block_size > lowest[:, None])
+    tables = np.where(is_read, tables, 0)
+    for block in (tables.min(initial=0), tables.max(initial=0)):
+        if not 0 <= block < blocks:
+            raise IndexError(f"block {block} is out of range; expected 0 to {blocks - 1}")
+    return first, end, tables
+
+
+def _paged_temporaries(
+    query: Layout, keys: Layout, values: Layout, tables: Layout, *_: Layout, **__: object
+) -> int:
+    (batch, queries, heads, depth), room = query.shape, tables.shape[1] * keys.shape[1]
+    one = [(1, heads, queries, depth), *[(1, x.shape[2], room, x.shape[3]) for x in (keys, values)]]
+    limits = 8 * (4 * batch * queries + 3 * tables.size)
+    return limits + 2 * _temporaries(*[dense(query.dtype, shape) for shape in one])
+
+
+@kernel(prims.paged_attention, temporaries=_paged_temporaries)
+def paged_attention(
+    query: Array, *inputs: Array, out: Array, scale: float, causal: bool, window: int
+) -> None:
+    *caches, tables, lengths = inputs[:4]
+    first, end, tables = paged_limits(query.shape, caches[0], tables, lengths, causal, window)
+    (batch, queries, heads, _), block_size = query.shape, caches[0].shape[1]
+    scores = (batch, heads, queries, tables.shape[1] * block_size)
+    masks = [np.broadcast_to(x, scores) for x in inputs[4:]]
+    statistic = np.empty((1, heads, queries), accumulator(query.dtype))
+    for sample in checked(range(batch)):
+        places, one = np.arange(end[sample].max()), np.s_[sample : sample + 1]
+        slots = tables[one, places // block_size], places % block_size
+        attention(
+            *[x.swapaxes(1, 2) for x in (query[one], caches[0][slots], caches[1][slots])],
+            first[one],
+            end[one],
+            *[x[one, ..., : len(places)] for x in masks],
+            out=(out[one].swapaxes(1, 2), statistic, statistic),
+            scale=scale,
+        )

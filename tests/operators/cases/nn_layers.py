@@ -2,14 +2,35 @@
 
 import numpy as np
 
-from opwire import float32, int32, int64, uint8
+from opwire import float32, int8, int32, int64, nn, uint8
+from tests.operators import language_oracles as oracles
 from tests.operators.cases.nn import CHANNEL, IMAGES, VOLUME, activation, case
-from tests.operators.table import Raises, Sample, indices, normal, uniform, values
+from tests.operators.table import OpCase, Raises, Sample, indices, normal, uniform, values
 
 SIGNAL = normal(2, 3, 11)
 QUERY, KEY, VALUE = normal(2, 4, 3, 6), normal(2, 4, 5, 6), normal(2, 4, 5, 2)
 SEES = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 1, 1]]) == 1
+TOKENS, CACHES = normal(2, 3, 4, 6), (normal(5, 2, 2, 6), normal(5, 2, 2, 3))
+TABLES = values([[4, 0, 2], [1, 3, 2]], int32)
 
+
+def paged(lengths, *rest, tables=TABLES, **options):
+    return Sample(TOKENS, *CACHES, tables, values(lengths, int64), *rest, **options)
+
+
+def stored(*shape, dtype=int8):
+    return indices(256, *shape, dtype=dtype)
+
+
+def whole_multiples(weight, bits=8, group_size=None, *, symmetric=True):
+    """What `quantize_weight` gives for WHOLE, whose groups span 4 bits in steps of 1 and 2."""
+    scales = np.array([[1.0, 2.0 if not symmetric else -2.0]])
+    codes = np.array([[-8, 7, 1, 0, -8, 7, 0, 1] if symmetric else [-8, 7, 1, 0, 7, -8, -1, -2]])
+    packed = (codes[:, ::2] % 16 + 16 * codes[:, 1::2]).astype(int8)
+    return packed, scales, np.array([[0.0, 0.0 if symmetric else -1.0]])
+
+
+WHOLE = values([[-8, 7, 1.2, 0, 16, -14, 0.5, -2.4]])
 
 CASES = [
     *map(activation, ("tanh", "logsigmoid", "softsign", "selu", "relu6")),
@@ -158,5 +179,60 @@ CASES = [
             Raises(ValueError, "key has shape", Sample(QUERY, VALUE, VALUE)),
             Raises(ValueError, "do not broadcast", Sample(QUERY, KEY, VALUE, normal(4))),
         ],
+    ),
+    OpCase(
+        nn.paged_attention,
+        oracles.paged_attention,
+        [
+            paged([6, 3]),
+            paged([5, 4], is_causal=False, scale=0.3),
+            paged([6, 4], normal(4, 3, 6), window=2),
+            paged([[1, 6, 0], [4, 2, 3]]),
+        ],
+        [
+            paged([0, 1], tables=values([[9, 9], [1, -1]], int64)),
+            paged([6, 4], values([1, 0, 1, 1, 0, 1], np.dtype(bool))),
+        ],
+        [
+            Raises(ValueError, "block_tables has shape", paged([1], tables=indices(5, 3, 2))),
+            Raises(ValueError, "window is 0", paged([1, 1], window=0)),
+        ],
+    ),
+    OpCase(
+        nn.quantized_linear,
+        oracles.quantized_linear,
+        [
+            Sample(normal(2, 3, 7), stored(5, 7), normal(5)),
+            Sample(normal(2, 16), stored(3, 8), normal(3, 2), normal(3, 2), normal(3), bits=4),
+            Sample(normal(6), stored(2, 6, dtype=uint8), normal(4, 2), offsets=normal(4), bits=4),
+            Sample(normal(2, 20), stored(3, 20, dtype=uint8), normal(3, 3), group_size=8),
+        ],
+        [
+            Sample(normal(0, 8), stored(3, 8), normal(3)),
+            Sample(normal(2, 0), stored(3, 0), normal(3), None, normal(3)),
+        ],
+        [
+            Raises(ValueError, "weight has shape", Sample(normal(8), stored(3, 4), normal(3))),
+            Raises(ValueError, "pass group_size", Sample(normal(8), stored(3, 8), normal(3, 3))),
+            Raises(TypeError, "weight has dtype", Sample(normal(8), normal(3, 8), normal(3))),
+        ],
+    ),
+    OpCase(
+        nn.quantized_linear,
+        oracles.quantized_linear,
+        [Sample(normal(3, 32), stored(5, 32), normal(5, 2), activation_group_size=8)],
+        dtypes=(float32,),
+        no_grad="rounding has steps, which the derivative passes straight through",
+        label="rounded_activations",
+    ),
+    OpCase(
+        nn.quantize_weight,
+        whole_multiples,
+        [Sample(WHOLE, 4, 4), Sample(WHOLE, 4, 4, symmetric=False)],
+        errors=[
+            Raises(ValueError, "bits is 3", Sample(WHOLE, 3)),
+            Raises(ValueError, "whole bytes", Sample(normal(2, 3), 4)),
+        ],
+        no_grad="the values are integers",
     ),
 ]

@@ -7,17 +7,18 @@ from typing import Any
 
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.dispatch import bind_all
+from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.tracing import innermost, tensor_of
-from opwire.nn.attending import attention_weights, by_shared_heads, within_limits
+from opwire.nn.attending import attend, attention_weights, by_shared_heads, within_limits
 from opwire.prims.core import Primitive
-from opwire.prims.dtypes import accumulator
+from opwire.prims.dtypes import accumulator, int64
 from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp, jvp_rule
 from opwire.transforms.reverse import transpose_rule, vjp
+from opwire.transforms.rules.composite import composite
 from opwire.transforms.rules.families import Tangents, masked, or_zero, total
 from opwire.transforms.tape import Tape
 
@@ -137,3 +138,38 @@ for _primitive, _ranks in (
     (prims.attention_backward, (4, 4, 3, 3, *_RANKS)),
 ):
     batch_rule(_primitive)(partial(_batched, _primitive, _ranks))
+
+
+@composite(prims.paged_attention)
+def _paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    tables: Tensor,
+    lengths: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float,
+    causal: bool,
+    window: int,
+) -> Tensor:
+    (batch, queries), (blocks, block_size) = query.shape[:2], key_cache.shape[:2]
+    room = tables.shape[1] * block_size
+    lengths = bind(prims.checked_ids, cast(lengths, int64), count=room + 1)
+    end = xp.broadcast_to(lengths, (batch, queries))
+    if causal:
+        end = end - xp.arange(queries - 1, -1, -1, device=query.device)
+    first = end - window if window else xp.zeros_like(end)
+    starts = xp.arange(0, room, block_size, device=query.device)
+    is_seen = (starts < end[..., None]) & (starts + block_size > first[..., None])
+    tables = bind(prims.checked_ids, xp.where(xp.any(is_seen, 1), tables, 0), count=blocks)
+    key, value = (
+        xp.moveaxis(cache[tables].reshape(batch, room, *cache.shape[2:]), 1, 2)
+        for cache in (key_cache, value_cache)
+    )
+    # A slot that no query sees may hold anything, and 0 · NaN is NaN.
+    is_used = xp.any(within_limits(query, key, first, end), 2)[..., None]
+    key, value = xp.where(is_used, key, 0), xp.where(is_used, value, 0)
+    query = xp.moveaxis(query, 1, 2)
+    result, *_ = attend(query, key, value, scale=scale, first=first, end=end, mask=mask)
+    return xp.moveaxis(result, 1, 2)
