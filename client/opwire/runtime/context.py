@@ -1,7 +1,7 @@
 """A context: the tensors and streams that one client holds on one engine."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from itertools import count
 from types import TracebackType
@@ -68,6 +68,10 @@ class Context:
         # The context that was current before this one, and is again when this one closes.
         self.previous: Context | None = None
         self.entered = False
+        # Its number as a device. Device 0 holds the others, and knows how to open them.
+        self.index = 0
+        self.other_devices: dict[int, Context] = {}
+        self.open_device: Callable[[int], Transport] | None = None
         # The handle that `watch_overflow` was given.
         self.overflow_flag: int | None = None
         if tended:
@@ -79,7 +83,8 @@ class Context:
 
     def __repr__(self) -> str:
         state = " (closed)" if self.closed else ""
-        return f"<opwire {self.transport.info.device} device at {self.transport.address}{state}>"
+        device = f"{self.transport.info.device} device" + (f" {self.index}" if self.index else "")
+        return f"<opwire {device} at {self.transport.address}{state}>"
 
     def __enter__(self) -> Self:
         self.entered = True
@@ -116,7 +121,9 @@ class Context:
         self.batcher.set_options(tf32=bool(allowed))
 
     def close(self) -> None:
-        """Free every tensor of this context, and drop its queued work."""
+        """Free every tensor of this context and of its other devices, and drop queued work."""
+        for other in list(self.other_devices.values()):
+            other.close()
         if not self.closed:
             self.batcher.close(CLOSED)
             self.transport.close()

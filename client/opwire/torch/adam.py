@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opwire.optim.steps import adam
+from opwire.runtime.current import on_device
 from opwire.torch.aten.table import call_lowering
 from opwire.torch.device import NAME
 from opwire.torch.tensors import PLAIN_TYPES, write_lock
@@ -26,7 +27,8 @@ def step(*lists: list[torch.Tensor], **options: Any) -> None:
         or not parameters
         or any(options[name] is not None and options[name] is not False for name in _UNUSUAL)
         or not all(isinstance(options[name], int | float) for name in _NUMBERS)
-        or not all(type(x) in PLAIN_TYPES and x.device.type == NAME for x in parameters)
+        or (device := parameters[0].device).type != NAME
+        or not all(type(x) in PLAIN_TYPES and x.device == device for x in parameters)
         or not all(count.is_cpu for count in steps)
     ):
         _usual_step(*lists, **options)
@@ -34,7 +36,7 @@ def step(*lists: list[torch.Tensor], **options: Any) -> None:
     torch._foreach_add_(steps, 1)
     chosen = {name: options[name] for name in (*_NUMBERS, "amsgrad", "maximize")}
     chosen["decoupled"] = options["decoupled_weight_decay"]
-    counts = torch.stack(steps).to(NAME)
-    with write_lock(parameters[0]):
+    counts = torch.stack(steps).to(device)
+    with on_device(device.index), write_lock(parameters[0]):
         call_lowering(adam, (*lists[:-1], counts), chosen)
     torch.autograd.graph.increment_version([*parameters, *means, *squares])

@@ -25,8 +25,9 @@ class Generator(_PlainGenerator, metaclass=_AnyGenerator):  # type: ignore[misc]
     def __new__(cls, device: Any = "cpu") -> Any:
         if torch.device(device).type != NAME:
             return _PlainGenerator.__new__(_PlainGenerator if cls is Generator else cls, device)
-        require_device(device)
-        return _PlainGenerator.__new__(_DeviceGenerator)
+        made = _PlainGenerator.__new__(_DeviceGenerator)
+        made.device = torch.device(NAME, require_device(device))
+        return made
 
 
 class _DeviceGenerator(_PlainGenerator):  # type: ignore[misc]
@@ -35,10 +36,10 @@ class _DeviceGenerator(_PlainGenerator):  # type: ignore[misc]
     device = DEVICE
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Generator, (DEVICE,), (self.initial_seed(), None, self.get_state())
+        return Generator, (self.device,), (self.initial_seed(), None, self.get_state())
 
     def clone_state(self) -> Any:
-        return Generator(DEVICE).set_state(self.get_state())
+        return Generator(self.device).set_state(self.get_state())
 
 
 def pin_memory(x: torch.Tensor, device: Any = None) -> torch.Tensor:
@@ -84,14 +85,16 @@ def record_any_stream(x: torch.Tensor, stream: Any) -> None:
         _record_stream(x, stream)
 
 
-def scatter(x: torch.Tensor, devices: list[int], *_: Any) -> list[torch.Tensor]:
-    for device in devices:
-        require_device(device)
-    return [x.to(DEVICE)]
+def scatter(
+    x: torch.Tensor, devices: list[int], sizes: list[int] | None, dim: int, *_: Any
+) -> list[torch.Tensor]:
+    parts = x.split_with_sizes(sizes, dim) if sizes else x.chunk(len(devices), dim)
+    return [part.to(f"{NAME}:{index}") for part, index in zip(parts, devices, strict=False)]
 
 
-def gather(parts: list[torch.Tensor], dim: int, destination: int) -> torch.Tensor:
-    return torch.cat(parts, dim).to("cpu" if destination == -1 else DEVICE)
+def gather(parts: list[torch.Tensor], dim: int, destination: int | None) -> torch.Tensor:
+    device = "cpu" if destination == -1 else f"{NAME}:{require_device(destination)}"
+    return torch.cat([part.to(device) for part in parts], dim)
 
 
 def as_on_the_cpu(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,14 +7,16 @@ import torch
 from opwire.runtime import streams
 from opwire.torch import npu
 from opwire.torch.device import NAME, require_index
+from opwire.torch.npu.devices import context_of
 
 _PlainStream: Any = torch.Stream
 _PlainEvent: Any = torch.Event
 
 
 class _DeviceStream(npu.Stream, _PlainStream):  # type: ignore[misc]
-    def __init__(self, *_: Any, stream_id: int | None = None, **__: Any) -> None:
-        self._stream = streams.Stream(number=stream_id)
+    def __init__(self, device: Any = None, *_: Any, **options: Any) -> None:
+        named = options.get("device_index", device)
+        self._stream = streams.Stream(context_of(named), number=options.get("stream_id"))
 
 
 class _DeviceEvent(npu.Event, _PlainEvent):  # type: ignore[misc]

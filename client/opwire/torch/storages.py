@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opwire.torch.device import NAME, require_index
+from opwire.torch.device import NAME, index_of
 from opwire.torch.tensors import new_storage, tensor_over
 
 _Storage: Any = torch.UntypedStorage
@@ -21,11 +21,11 @@ def _new(cls: type, *args: Any, **options: Any) -> Any:
     device = options.get("device")
     if device is None or (device := torch.device(device)).type != NAME:
         return _construct(cls, *args, **options)
-    require_index(device)
+    index = index_of(device)
     if args and not hasattr(args[0], "__index__"):
         contents = _Storage(*args)
-        return new_storage(contents.nbytes()).copy_(contents)
-    return new_storage(_size(*args))
+        return new_storage(contents.nbytes(), index).copy_(contents)
+    return new_storage(_size(*args), index)
 
 
 def _size(nbytes: int = 0) -> int:
@@ -39,11 +39,12 @@ def _bytes(storage: Any) -> torch.Tensor:
 
 
 def _resize(storage: Any, nbytes: int) -> Any:
-    resized: Any = new_storage(_size(nbytes))
+    index = storage.device.index
+    resized: Any = new_storage(_size(nbytes), index)
     if storage.opwire_buffer is not None and (kept := min(nbytes, storage.nbytes())):
         _bytes(resized)[:kept] = _bytes(storage)[:kept]
     # Only an empty storage may be swapped with one of another size.
-    storage._swap_data_ptr_(new_storage(0))
+    storage._swap_data_ptr_(new_storage(0, index))
     storage._swap_data_ptr_(resized)
     storage.opwire_buffer = resized.opwire_buffer
     return storage
@@ -68,7 +69,7 @@ def _refuse_sharing(*_: Any) -> None:
 
 
 _ON_DEVICE: dict[str, Callable[..., Any]] = {
-    "new": lambda _: new_storage(0),
+    "new": lambda storage: new_storage(0, storage.device.index),
     "resize_": _resize,
     "tolist": lambda storage: storage.cpu().tolist(),
     "__getitem__": _get,

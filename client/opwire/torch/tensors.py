@@ -7,7 +7,7 @@ A storage from `torch.empty` gets its buffer at first use, so that it can adopt 
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,9 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, dense, memory_order, strided
 from opwire.runtime.buffers import Buffer
-from opwire.runtime.current import current_context
-from opwire.torch.device import NAME
+from opwire.runtime.current import current_device, device_context
+from opwire.runtime.devices import MOST_DEVICES
+from opwire.torch.device import NAME, Several, mixed_devices
 from opwire.wire.pieces import Array
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {
@@ -39,7 +40,8 @@ CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _blank_tensor = torch._C._acc.create_empty_tensor
 _storage_at = torch._C._construct_storage_from_data_pointer
-_DEVICE = _blank_tensor((), torch.uint8).device
+_DEVICE_TYPE = _blank_tensor((), torch.uint8).device.type
+_DEVICES = [torch.device(_DEVICE_TYPE, index) for index in range(MOST_DEVICES)]
 
 
 class _Addresses:
@@ -59,6 +61,10 @@ class _Exported:
 
     def __dlpack__(self, **_: Any) -> Any:
         return self.capsule
+
+
+class _Wrapper(torch.Tensor):
+    __torch_dispatch__: Any = NotImplemented
 
 
 def dtype_of(dtype: torch.dtype | None) -> DType:
@@ -81,12 +87,12 @@ def bytes_reached(layout: Layout, offset: int = 0) -> int:
     return (offset + layout.highest + 1) * layout.dtype.itemsize if layout.size else 0
 
 
-def new_storage(nbytes: int, buffer: Buffer | None = None) -> torch.UntypedStorage:
+def new_storage(nbytes: int, index: int, buffer: Buffer | None = None) -> torch.UntypedStorage:
     """A device storage. PyTorch's own constructor would need an allocator, which there is not."""
     with _Addresses.lock:
         address = _Addresses.next
         _Addresses.next += (nbytes | 511) + 1
-    storage: Any = _storage_at(address, _DEVICE, nbytes)
+    storage: Any = _storage_at(address, _DEVICES[index], nbytes)
     storage.opwire_buffer = buffer
     return storage  # type: ignore[no-any-return]
 
@@ -98,9 +104,23 @@ def tensor_over(
     strides: Sequence[int],
     offset: int = 0,
 ) -> torch.Tensor:
-    result: torch.Tensor = _blank_tensor((), dtype)
+    result: torch.Tensor
+    if Several.in_use and (index := storage.device.index):
+        result = _template(index, dtype, torch.is_inference_mode_enabled()).data
+    else:
+        result = _blank_tensor((), dtype)
     _set_storage(CPU_KEYS, result, storage, offset, shape, strides)
     return result
+
+
+@cache
+def _template(index: int, dtype: torch.dtype, _is_inference: bool) -> torch.Tensor:
+    """A tensor on a device other than 0, which only the constructor of subclasses can make."""
+    with torch._C._DisableTorchDispatch():
+        wrapper = torch.Tensor._make_wrapper_subclass(
+            _Wrapper, (0,), dtype=dtype, device=_DEVICES[index]
+        )
+        return torch.Tensor._make_subclass(torch.Tensor, wrapper)
 
 
 def from_opwire(x: Tensor) -> torch.Tensor:
@@ -108,7 +128,11 @@ def from_opwire(x: Tensor) -> torch.Tensor:
     if x.layout.lowest or type(x.buffer.handle) is bytes:
         x = bind(prims.copy, x)
     buffer = x.buffer
-    return tensor_over(new_storage(buffer.layout.nbytes, buffer), *_described(x.layout), x.offset)
+    context: Any = buffer.context
+    if index := context.index:
+        Several.in_use = True
+    storage = new_storage(buffer.layout.nbytes, index, buffer)
+    return tensor_over(storage, *_described(x.layout), x.offset)
 
 
 @lru_cache(maxsize=16384)
@@ -152,7 +176,9 @@ def write_lock(target: torch.Tensor) -> AbstractContextManager[object]:
     """`writing`, for a tensor that may have no buffer yet."""
     buffer = getattr(target.untyped_storage(), "opwire_buffer", None)
     context = None if buffer is None else buffer.context
-    return (current_context() if context is None else context).batcher.write_lock
+    if context is None:
+        context = device_context(current_device() if target.is_cpu else target.get_device())
+    return context.batcher.write_lock
 
 
 def is_whole(x: Tensor) -> bool:
@@ -185,10 +211,7 @@ def host_tensor(array: Array) -> torch.Tensor:
 def _storage_of(x: torch.Tensor) -> Any:
     storage = x.untyped_storage()
     if not hasattr(storage, "opwire_buffer"):
-        raise RuntimeError(
-            "Expected all tensors to be on the same device, "
-            f"but found at least two devices, {NAME}:0 and {x.device}!"
-        )
+        raise mixed_devices(f"{NAME}:{current_device()}", x.device)
     return storage
 
 
@@ -204,7 +227,8 @@ def _stored(x: torch.Tensor) -> Tensor:
     buffer = getattr(x.untyped_storage(), "opwire_buffer", None)
     if buffer is None:
         storage = _storage_of(x)
-        buffer = _settled(storage, zeros(storage.nbytes(), dtype=dtypes.uint8).buffer)
+        blank = zeros(storage.nbytes(), dtype=dtypes.uint8, device=device_context(x.get_device()))
+        buffer = _settled(storage, blank.buffer)
     layout = layout_of(x.dtype, x.shape, x.stride())
     offset: Any = x.storage_offset() if layout.size else 0
     # The server would refuse the whole batch, which ends the context.

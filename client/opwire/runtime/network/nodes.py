@@ -42,16 +42,36 @@ class _NodeTransport(RemoteTransport):
     _finish_download = _silence_as_loss()(RemoteTransport._finish_download)
 
 
-def open_on_lightest(
+def open_on_a_node(
     addresses: str,
     token: str | None,
     route: str,
     lease: float | None,
     ca: str | os.PathLike[str] | None,
     shared_memory: bool | None,
+    place: int | None,
 ) -> RemoteTransport:
-    """Open a context on the node that has the fewest, or on the next if that one will not."""
+    """Open a context on the node at `place`, else on the lightest; or on the next, if it will not.
 
+    Ranks that start together would all find the same node lightest, so they go by their place.
+    """
+    nodes = addresses.split(",")
+    if place is None:
+        nodes = _lightest_first(nodes, token, ca)
+    else:
+        nodes = nodes[place % len(nodes) :] + nodes[: place % len(nodes)]
+    refusals: list[OpwireError] = []
+    for address in nodes:
+        try:
+            return _NodeTransport(address, token, route, lease, ca, shared_memory)
+        except (ServerUnreachableError, LimitError) as error:
+            refusals.append(error)
+    raise type(refusals[0])(f"none of the {len(nodes)} nodes opens a context: {refusals[0]}")
+
+
+def _lightest_first(
+    nodes: list[str], token: str | None, ca: str | os.PathLike[str] | None
+) -> list[str]:
     def load(address: str) -> float:
         with closing(Rest(address, token, ca)) as rest:
             try:
@@ -59,15 +79,8 @@ def open_on_lightest(
             except OpwireError:
                 return math.inf
 
-    nodes = addresses.split(",")
     # Or clients that start together would break ties alike. The program may have seeded `random`.
     random.SystemRandom().shuffle(nodes)
     with ThreadPoolExecutor(len(nodes)) as threads:
         loads = dict(zip(nodes, threads.map(load, nodes), strict=True))
-    refusals: list[OpwireError] = []
-    for address in sorted(loads, key=loads.__getitem__):
-        try:
-            return _NodeTransport(address, token, route, lease, ca, shared_memory)
-        except (ServerUnreachableError, LimitError) as error:
-            refusals.append(error)
-    raise type(refusals[0])(f"none of the {len(loads)} nodes opens a context: {refusals[0]}")
+    return sorted(loads, key=loads.__getitem__)

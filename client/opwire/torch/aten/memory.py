@@ -15,9 +15,10 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, dense, memory_order
+from opwire.runtime.current import current_context, current_device
 from opwire.torch.aten.operands import Operand, converted, held, number
 from opwire.torch.aten.table import BORROWED, KERNELS, composite, kernel, lowering, operators
-from opwire.torch.device import NAME, require_index
+from opwire.torch.device import NAME, index_of, require_index
 from opwire.torch.tensors import (
     CPU_KEYS,
     bytes_reached,
@@ -59,12 +60,12 @@ def require_options(device: torch.device | None = None, layout: Any = None, **_:
 def empty_strided(
     size: Sequence[int], stride: Sequence[int], *, dtype: Any = None, **options: Any
 ) -> torch.Tensor:
-    require_options(**options)
+    require_options(layout=options.get("layout"))
     dtype = dtype or torch.get_default_dtype()
     if min(stride, default=0) < 0:
         raise ValueError(f"stride is {stride}; expected none to be negative")
     nbytes = bytes_reached(layout_of(dtype, tuple(size), tuple(stride)))
-    return tensor_over(new_storage(nbytes), dtype, size, stride)
+    return tensor_over(new_storage(nbytes, index_of(options.get("device"))), dtype, size, stride)
 
 
 @kernel("empty.memory_format")
@@ -86,7 +87,7 @@ def _can_take_data_of(x: torch.Tensor, other: torch.Tensor) -> bool:
 
 @kernel("set_")
 def _clear(x: torch.Tensor) -> torch.Tensor:
-    return x.set_(new_storage(0), 0, (0,), (1,))
+    return x.set_(new_storage(0, x.get_device()), 0, (0,), (1,))
 
 
 @kernel("resize_")
@@ -113,13 +114,16 @@ def _grow(storage: Any, nbytes: int) -> None:
         copy_into([grown[: kept.size]], [kept])
         buffer = grown.buffer
     for size in (0, nbytes):  # PyTorch swaps unequal sizes only by way of zero
-        storage._swap_data_ptr_(new_storage(size))
+        storage._swap_data_ptr_(new_storage(size, storage.device.index))
     storage.opwire_buffer = buffer
 
 
 def uploaded(x: torch.Tensor) -> Tensor:
-    """A tensor of the CPU or the device as one of opwire's."""
-    return xp.asarray(host_array(x)) if x.is_cpu else to_opwire(x)
+    """A tensor of the CPU or of any device as one of opwire's, on the current device."""
+    if x.is_cpu:
+        return xp.asarray(host_array(x))
+    here = x.get_device() == current_device()
+    return to_opwire(x) if here else to_opwire(x).to_device(current_context())
 
 
 @kernel("copy_")
@@ -164,7 +168,7 @@ def _to_copy(
     if device.type == NAME and x.is_cpu and as_it_is and _is_row_major(x):
         require_options(device, **options)
         return from_opwire(uploaded(x))
-    if device.type != NAME or x.is_cpu:
+    if device.type != NAME or x.get_device() != index_of(device):
         layout = options.get("layout")
         like = torch.empty_like(
             x, dtype=dtype, device=device, layout=layout, memory_format=memory_format

@@ -102,7 +102,7 @@ class _Replay(torch.autograd.Function):
 def _stand_in(x: torch.Tensor) -> torch.Tensor:
     buffer = to_opwire(x).buffer
     with torch.inference_mode(False):  # so that it counts its writes
-        storage = new_storage(x.untyped_storage().nbytes(), buffer)
+        storage = new_storage(x.untyped_storage().nbytes(), x.get_device(), buffer)
         stand_in = tensor_over(storage, x.dtype, x.shape, x.stride(), int(x.storage_offset()))
         return stand_in.requires_grad_(x.requires_grad)
 

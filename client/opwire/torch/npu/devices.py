@@ -1,12 +1,16 @@
-"""The one device, which is opwire's current context."""
+"""The devices, each of which is one of opwire's contexts."""
 
 import os
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from opwire.runtime.current import current_context
-from opwire.torch.device import NAME, require_index
+from opwire.runtime import current
+from opwire.runtime.context import Context
+from opwire.runtime.current import current_context, current_device
+from opwire.runtime.devices import device_count
+from opwire.torch.device import NAME, Several, index_of
+from opwire.torch.placement import follow_current_device
 
 __all__ = [
     "can_device_access_peer",
@@ -39,12 +43,18 @@ class DeviceProperties(NamedTuple):
     multi_processor_count: int
 
 
-def require_device(device: DeviceLike) -> None:
-    if device is not None:
-        named = torch.device(NAME, device) if isinstance(device, int) else torch.device(device)
-        if named.type != NAME:
-            raise ValueError(f"device is {named}; expected {DEVICE}")
-        require_index(named)
+def require_device(device: DeviceLike) -> int:
+    """The device's number. None, and "npu" alone, stand for the current one."""
+    if device is None:
+        return current_device()
+    named = torch.device(NAME, device) if isinstance(device, int) else torch.device(device)
+    if named.type != NAME:
+        raise ValueError(f"device is {named}; expected {DEVICE}")
+    return index_of(named)
+
+
+def context_of(device: DeviceLike) -> Context:
+    return current.device_context(require_device(device))
 
 
 def is_available() -> bool:
@@ -65,32 +75,29 @@ def init() -> None:
     current_context()
 
 
-def device_count() -> int:
-    return 1
-
-
-def current_device() -> int:
-    return 0
-
-
 def set_device(device: DeviceLike) -> None:
-    """Check that the device exists. A negative index chooses nothing, as in `torch.cuda`."""
+    """Choose this thread's current device. A negative index chooses nothing, as in `torch.cuda`."""
     if not (isinstance(device, int) and device < 0):
-        require_device(device)
+        if index := require_device(device):
+            Several.in_use = True
+            follow_current_device()
+        current.set_device(index)
 
 
 class device:  # noqa: N801
     """A `with` block in which a device is the current one."""
 
     def __init__(self, device: DeviceLike) -> None:
-        set_device(device)
-        self.idx = 0
+        is_none = device is None or (isinstance(device, int) and device < 0)
+        self.idx = -1 if is_none else require_device(device)
+        self.prev_idx = -1
 
     def __enter__(self) -> None:
-        pass
+        self.prev_idx = current_device()
+        set_device(self.idx)
 
     def __exit__(self, *_: object) -> None:
-        pass
+        set_device(self.prev_idx)
 
 
 def device_of(obj: Any) -> device:
@@ -98,15 +105,12 @@ def device_of(obj: Any) -> device:
 
 
 def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) -> bool:
-    require_device(device_id)
-    require_device(peer_device_id)
-    return False
+    return require_device(device_id) != require_device(peer_device_id)
 
 
 def synchronize(device: DeviceLike = None) -> None:
     """Wait for the work on every stream, and raise the first error among it."""
-    require_device(device)
-    current_context().synchronize()
+    context_of(device).synchronize()
 
 
 def get_device_name(device_name: DeviceLike = None) -> str:
@@ -117,5 +121,5 @@ def get_device_name(device_name: DeviceLike = None) -> str:
 
 def get_device_properties(device_name: DeviceLike = None) -> DeviceProperties:
     """The name, the engine's memory limit and its number of threads."""
-    name, status = get_device_name(device_name), current_context().status()
+    name, status = get_device_name(device_name), context_of(device_name).status()
     return DeviceProperties(name, status["limit_bytes"], status["threads"])

@@ -1,7 +1,7 @@
 """Memory figures. They are the engine's, so each call waits for this thread's queued work."""
 
-from opwire.runtime.current import current_context
-from opwire.torch.npu.devices import DeviceLike, require_device
+from opwire.runtime.current import open_contexts
+from opwire.torch.npu.devices import DeviceLike, context_of, require_device
 from opwire.wire.units import format_bytes
 
 __all__ = [
@@ -23,8 +23,7 @@ __all__ = [
 
 
 def _figures(device: DeviceLike) -> dict[str, int]:
-    require_device(device)
-    return current_context().memory_stats()
+    return context_of(device).memory_stats()
 
 
 def memory_stats(device: DeviceLike = None) -> dict[str, int]:
@@ -46,8 +45,7 @@ def max_memory_allocated(device: DeviceLike = None) -> int:
 
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
-    require_device(device)
-    current_context().reset_peak_memory()
+    context_of(device).reset_peak_memory()
 
 
 def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
@@ -73,4 +71,5 @@ def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
 
 def empty_cache() -> None:
     """Have the engine free the tensors that are gone. It trims its own cache."""
-    _figures(None)
+    for context in open_contexts():
+        context.memory_stats()

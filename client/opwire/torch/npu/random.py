@@ -1,4 +1,4 @@
-"""The device's random state, which is that of `opwire.random`."""
+"""The random state, which is that of `opwire.random`. All devices draw from it in turn."""
 
 import struct
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from opwire.random import keys
-from opwire.torch.npu.devices import DeviceLike, require_device
+from opwire.torch.npu.devices import DeviceLike, device_count, require_device
 
 __all__ = [
     "get_rng_state",
@@ -55,9 +55,9 @@ def set_rng_state(new_state: torch.Tensor, device: DeviceLike = None) -> None:
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [get_rng_state()]
+    return [get_rng_state() for _ in range(device_count())]
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
-    for index, state in enumerate(new_states):
-        set_rng_state(state, index)
+    for state in new_states:
+        set_rng_state(state)

@@ -4,10 +4,12 @@ import contextlib
 import contextvars
 from typing import Any, Self
 
+import torch
+
 from opwire.runtime import streams
 from opwire.runtime.context import choose_stream, leave_stream
-from opwire.runtime.current import current_context
-from opwire.torch.npu.devices import DEVICE, DeviceLike, require_device
+from opwire.torch.device import NAME
+from opwire.torch.npu.devices import DEVICE, DeviceLike, context_of, current_device, set_device
 
 __all__ = [
     "Event",
@@ -20,17 +22,17 @@ __all__ = [
     "stream",
 ]
 
+# A stream's `with` block makes its device current too. These are the ones to go back to.
+_outer_devices = contextvars.ContextVar[tuple[int, ...]]("outer devices", default=())
+
 
 class Stream:
     """An ordered queue of work. All streams have the same priority."""
 
-    device = DEVICE
-    device_index = 0
     priority = 0
 
     def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
-        require_device(device)
-        self._stream = streams.Stream()
+        self._stream = streams.Stream(context_of(device))
 
     @classmethod
     def _of(cls, stream: streams.Stream) -> Self:
@@ -44,6 +46,14 @@ class Stream:
 
     npu_stream = stream_id
 
+    @property
+    def device_index(self) -> int:
+        return self._stream.device.index
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(NAME, self.device_index)
+
     def __repr__(self) -> str:
         return f"<torch.npu.Stream {self.stream_id} on {self._stream.device!r}>"
 
@@ -54,11 +64,16 @@ class Stream:
         return hash(self._stream)
 
     def __enter__(self) -> Self:
+        _outer_devices.set((*_outer_devices.get(), current_device()))
+        set_device(self.device_index)
         self._stream.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stream.__exit__()
+        *others, outer = _outer_devices.get()
+        _outer_devices.set(tuple(others))
+        set_device(outer)
 
     def synchronize(self) -> None:
         self._stream.synchronize()
@@ -75,7 +90,7 @@ class Stream:
         event.wait(self)
 
     def wait_stream(self, stream: "Stream") -> None:
-        self._stream.wait_stream(stream._stream)
+        self.wait_event(stream.record_event())
 
     def is_capturing(self) -> bool:
         return False
@@ -94,10 +109,16 @@ class Event:
         self._event = streams.Event()
 
     def record(self, stream: Stream | None = None) -> None:
-        self._event.record(stream._stream if stream else None)
+        stream = stream or current_stream()
+        self._event.record(stream._stream)
+        vars(self)["device"] = stream.device
 
     def wait(self, stream: Stream | None = None) -> None:
-        self._event.wait(stream._stream if stream else None)
+        stream = stream or current_stream()
+        if stream.device == self.device:
+            self._event.wait(stream._stream)
+        else:  # no server waits for another
+            self._event.synchronize()
 
     def query(self) -> bool:
         return self._event.query()
@@ -126,8 +147,7 @@ def set_stream(stream: Stream | None) -> None:
 
 
 def current_stream(device: DeviceLike = None) -> Stream:
-    require_device(device)
-    return Stream._of(streams.current_stream(current_context()))
+    return Stream._of(streams.current_stream(context_of(device)))
 
 
 def default_stream(device: DeviceLike = None) -> Stream:
