@@ -51,36 +51,3 @@ def register(module: ModuleType) -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(
         NAME, module, device_guard=_Guard()
     )
-
-
-class Several:
-    """Whether the program has named a device other than 0. Until then, nothing looks for one."""
-
-    in_use = False
-
-
-def require_index(device: torch.device | None) -> None:
-    if device is not None and device.index:
-        if not has_device(device.index):
-            last = device_count() - 1
-            known = f"the last one is {NAME}:{last}" if last else f"the only one is {NAME}:0"
-            raise RuntimeError(
-                f"device {device} does not exist; {known}. OPWIRE_DEVICES sets their number"
-            )
-        Several.in_use = True
-
-
-def index_of(device: torch.device | None) -> int:
-    """The number of a device, which must exist. One that has none stands for the current one."""
-    if device is None or (index := device.index) is None:
-        return current_device()
-    if index and index != current_device():
-        require_index(device)
-    return index
-
-
-def mixed_devices(first: object, second: object) -> RuntimeError:
-    return RuntimeError(
-        "Expected all tensors to be on the same device, "
-        f"but found at least two devices, {first} and {second}!"
-    )

@@ -6,8 +6,9 @@ import torch
 
 from opwire.runtime import streams
 from opwire.torch import npu
-from opwire.torch.device import NAME, require_index
+from opwire.torch.device import NAME
 from opwire.torch.npu.devices import context_of
+from opwire.torch.placement import require_index
 
 _PlainStream: Any = torch.Stream
 _PlainEvent: Any = torch.Event

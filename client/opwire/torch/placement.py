@@ -5,14 +5,48 @@ A program that only uses device 0 runs none of this.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 
 from opwire.runtime.current import current_device, on_device
-from opwire.torch.device import NAME, index_of, mixed_devices
+from opwire.runtime.devices import device_count, has_device
+from opwire.torch.device import NAME
 from opwire.torch.frames import never_compiled
+
+
+class Several:
+    """Whether the program has named a device other than 0. Until then, nothing looks for one."""
+
+    in_use = False
+
+
+def require_index(device: torch.device | None) -> None:
+    if device is not None and device.index:
+        if not has_device(device.index):
+            last = device_count() - 1
+            known = f"the last one is {NAME}:{last}" if last else f"the only one is {NAME}:0"
+            raise RuntimeError(
+                f"device {device} does not exist; {known}. OPWIRE_DEVICES sets their number"
+            )
+        use_several()
+
+
+def index_of(device: torch.device | None) -> int:
+    """The number of a device, which must exist. One that has none stands for the current one."""
+    if device is None or (index := device.index) is None:
+        return current_device()
+    if index and (index != current_device() or not Several.in_use):
+        require_index(device)
+    return index
+
+
+def mixed_devices(first: object, second: object) -> RuntimeError:
+    return RuntimeError(
+        "Expected all tensors to be on the same device, "
+        f"but found at least two devices, {first} and {second}!"
+    )
 
 
 def placed(function: Callable[..., Any], args: Any, kwargs: Any, *, crosses: bool = False) -> Any:
@@ -44,14 +78,27 @@ def _devices_among(values: Iterable[Any], found: list[int]) -> list[int]:
 
 
 @cache
-def follow_current_device() -> torch.library.Library:
-    """Have `x.to("npu")` and `torch.tensor(..., device="npu")` choose the current device."""
+def use_several() -> torch.library.Library:
+    """Mend the calls in which C++ asks for the current device, or sets it."""
+    Several.in_use = True
+    for name in ("new", "new_tensor"):
+        setattr(torch.Tensor, name, _on_own_device(getattr(torch.Tensor, name)))
+    # `x.to("npu")` and `torch.tensor(..., device="npu")` come to these.
     aten: Any = torch.ops.aten
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     for key in ("CPU", "AutogradCPU", "PrivateUse1", "AutogradPrivateUse1"):
         for op in (aten.to.device, aten.to.dtype_layout):
             library.impl(op, partial(_to, op), key)
     return library  # type: ignore[no-any-return]
+
+
+def _on_own_device(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        with on_device(x.get_device() if x.device.type == NAME else current_device()):
+            return method(x, *args, **kwargs)
+
+    return call
 
 
 @never_compiled

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from opwire.torch.device import NAME, index_of
+from opwire.torch.device import NAME
+from opwire.torch.placement import index_of
 from opwire.torch.tensors import new_storage, tensor_over
 
 _Storage: Any = torch.UntypedStorage

@@ -24,7 +24,8 @@ from opwire.prims.layout import Layout, Shape, dense, memory_order, strided
 from opwire.runtime.buffers import Buffer
 from opwire.runtime.current import current_device, device_context
 from opwire.runtime.devices import MOST_DEVICES
-from opwire.torch.device import NAME, Several, mixed_devices
+from opwire.torch.device import NAME
+from opwire.torch.placement import Several, mixed_devices, use_several
 from opwire.wire.pieces import Array
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {
@@ -130,7 +131,7 @@ def from_opwire(x: Tensor) -> torch.Tensor:
     buffer = x.buffer
     context: Any = buffer.context
     if index := context.index:
-        Several.in_use = True
+        use_several()
     storage = new_storage(buffer.layout.nbytes, index, buffer)
     return tensor_over(storage, *_described(x.layout), x.offset)
 

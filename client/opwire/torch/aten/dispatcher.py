@@ -30,6 +30,7 @@ from opwire.torch.aten.table import (
     raised,
 )
 from opwire.torch.frames import never_compiled
+from opwire.torch.placement import Several, placed
 from opwire.torch.tensors import TORCH_DTYPES, dtype_of, to_opwire, write, write_lock
 from opwire.wire.errors import OpwireError
 
@@ -40,6 +41,7 @@ _KEY = "PrivateUse1"
 _MAX_NESTING = 6
 # These fill an output of any shape that has the right number of elements.
 _SEQUENCES = frozenset(("arange", "range", "linspace", "logspace"))
+_BETWEEN_DEVICES = frozenset((aten.copy_.default, aten._copy_from.default))
 
 # Registrations last as long as these do.
 _libraries: list[torch.library.Library] = []
@@ -88,9 +90,12 @@ def _implementation(op: Operator) -> Function:
 def _as_kernel(op: Operator, function: Function, *, lowers: bool = False) -> Function:
     # A copy never reads its target, and its transfer should not hold up other threads' writes.
     written = None if op is aten.copy_.default else first_written(op)
+    crosses = op in _BETWEEN_DEVICES
 
     @never_compiled
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: Any, _is_placed: bool = False, **kwargs: Any) -> Any:
+        if Several.in_use and not _is_placed:
+            return placed(partial(run, _is_placed=True), args, kwargs, crosses=crosses)
         try:
             if written is not None:
                 with _lock_of(args[written] if isinstance(written, int) else kwargs[written]):

@@ -18,7 +18,8 @@ from opwire.prims.layout import Layout, Shape, dense, memory_order
 from opwire.runtime.current import current_context, current_device
 from opwire.torch.aten.operands import Operand, converted, held, number
 from opwire.torch.aten.table import BORROWED, KERNELS, composite, kernel, lowering, operators
-from opwire.torch.device import NAME, index_of, require_index
+from opwire.torch.device import NAME
+from opwire.torch.placement import index_of, placed, require_index
 from opwire.torch.tensors import (
     CPU_KEYS,
     bytes_reached,
@@ -137,7 +138,7 @@ def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         values = converted(original, dtype, memory_order(original.layout))
     values = xp.broadcast_to(values, target.shape)
     unused = target.untyped_storage().opwire_buffer is None  # type: ignore[attr-defined]
-    if unused and values.buffer is original.buffer and not source.is_cpu:
+    if unused and values.buffer is original.buffer and source.get_device() == target.get_device():
         order = memory_order(layout_of(target.dtype, target.shape, target.stride()))
         values = bind(prims.copy, values, order=order)  # the target is about to adopt it
     write(target, values)
@@ -146,7 +147,8 @@ def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
 
 @kernel("_copy_from")
 def _copy_from(source: torch.Tensor, target: torch.Tensor, _: bool = False) -> torch.Tensor:
-    return copy_(target, source)
+    placed(copy_, (target, source), {}, crosses=True)
+    return target
 
 
 def _is_row_major(x: torch.Tensor) -> bool:

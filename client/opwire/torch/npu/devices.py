@@ -9,8 +9,8 @@ from opwire.runtime import current
 from opwire.runtime.context import Context
 from opwire.runtime.current import current_context, current_device
 from opwire.runtime.devices import device_count
-from opwire.torch.device import NAME, Several, index_of
-from opwire.torch.placement import follow_current_device
+from opwire.torch.device import NAME
+from opwire.torch.placement import index_of
 
 __all__ = [
     "can_device_access_peer",
@@ -78,10 +78,7 @@ def init() -> None:
 def set_device(device: DeviceLike) -> None:
     """Choose this thread's current device. A negative index chooses nothing, as in `torch.cuda`."""
     if not (isinstance(device, int) and device < 0):
-        if index := require_device(device):
-            Several.in_use = True
-            follow_current_device()
-        current.set_device(index)
+        current.set_device(require_device(device))
 
 
 class device:  # noqa: N801
