@@ -7,7 +7,6 @@ from itertools import combinations, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec import Raw
 from numpy.lib.stride_tricks import as_strided
 
 from opwire import prims
@@ -24,7 +23,7 @@ from opwire.runtime.current import current_context
 from opwire.runtime.sites import calling_site
 from opwire.wire.calls import Call
 from opwire.wire.errors import LimitError, NotFoundError
-from opwire.wire.messages import Instruction, encode
+from opwire.wire.messages import encode
 
 _MAX_INPUTS = 2048
 
@@ -34,7 +33,7 @@ COMPOSITES: dict[Primitive, Callable[..., Any]] = {}
 
 class Prepared(NamedTuple):
     call: Call
-    signature: Raw
+    signature: bytes
     outputs: tuple[Layout, ...]
     weight: int
     cost: Cost | None
@@ -52,7 +51,7 @@ def prepare(
     weight = sum(layout.nbytes for layout in call.outputs) + len(signature) * INLINE_BYTE_WEIGHT
     work = work_of(primitive, inputs, call.outputs, call.attrs)
     cost = cost_of(work, primitive.name, inputs[0].dtype if inputs else None)
-    return Prepared(call, Raw(signature), call.outputs, INSTRUCTION_WEIGHT + weight, cost)
+    return Prepared(call, signature, call.outputs, INSTRUCTION_WEIGHT + weight, cost)
 
 
 def bind(primitive: Primitive, /, *inputs: Tensor, **attrs: Any) -> Tensor:
@@ -97,7 +96,10 @@ def bind_all(primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> li
         results.append(Tensor(Buffer(context, handle, layout), layout, 0))
     context.batcher.queue(
         context.stream_number(),
-        Instruction(signature, operands, handles, calling_site(3)),
+        signature,
+        operands,
+        handles,
+        calling_site(3),
         weight + inline_bytes * INLINE_BYTE_WEIGHT,
         cost,
     )

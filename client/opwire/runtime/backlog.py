@@ -21,19 +21,19 @@ _BRIEF_SECONDS = 0.005
 
 class Cost(NamedTuple):
     # Calls of one kind take about the same time for each unit of work.
-    kind: Hashable
+    kind: int
     work: int
 
 
 def cost_of(work: int, *kind: Hashable) -> Cost | None:
-    return Cost((*kind, work.bit_length() // 2), work) if work >= _LEAST_WORK else None
+    return Cost(hash((*kind, work.bit_length() // 2)), work) if work >= _LEAST_WORK else None
 
 
 class Backlog:
     """Its caller holds the batcher's lock."""
 
     def __init__(self) -> None:
-        self._rates: dict[Hashable, float] = {}
+        self._rates: dict[int, float] = {}
         self._unsent: list[Cost] = []
         self._unsent_seconds = 0.0
         self._sent: deque[tuple[Ticket, list[Cost]]] = deque()
@@ -90,7 +90,7 @@ class Backlog:
 
     def _learn(self, costs: list[Cost], seconds: float) -> None:
         """Correct each kind's rate, by as much as that kind counted in the estimate."""
-        shares: dict[Hashable, float] = {}
+        shares: dict[int, float] = {}
         for cost in costs:
             shares[cost.kind] = shares.get(cost.kind, 0.0) + self._seconds(cost)
         error, largest = seconds / sum(shares.values()), max(shares.values())

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from msgspec import Raw
+
 from opwire.runtime.backlog import MOST_SECONDS, Backlog, Cost
 from opwire.runtime.bell import Bell
 from opwire.runtime.chains import is_link
@@ -14,10 +16,12 @@ from opwire.runtime.sites import describe_site
 from opwire.runtime.transport import Ticket, Transport
 from opwire.wire.errors import ContextLostError, error_from
 from opwire.wire.messages import (
+    MAX_SIGNATURES,
+    MAX_TABLE_BYTES,
     MAX_TENSORS,
     Batch,
     Definition,
-    Instruction,
+    Operand,
     Read,
     Reply,
     Upload,
@@ -79,7 +83,12 @@ class Batcher:
         self.write_lock = threading.RLock()
         self._ledger = transport.ledger
         self._lock = threading.RLock()
-        self._instructions: list[Instruction] = []
+        # Each is a `NumberedCall`, as a plain tuple.
+        self._instructions: list[Any] = []
+        # The server's table of signatures, as it will be once the open batch has arrived.
+        self._signature_numbers: dict[bytes | None, int | None] = {None: None}
+        self._new_signatures: list[Raw] = []
+        self._first_new_signature = self._table_bytes = 0
         self._stream = 0
         self._weight = 0
         self._backlog = Backlog()
@@ -94,22 +103,38 @@ class Batcher:
         return bool(self._instructions or self.freed)
 
     def queue(
-        self, stream: int, instruction: Instruction, weight: int, cost: Cost | None = None
+        self,
+        stream: int,
+        signature: bytes | None,
+        inputs: Sequence[Operand],
+        outputs: Sequence[int],
+        site: int,
+        weight: int,
+        cost: Cost | None = None,
     ) -> None:
-        """Waits first, if the stream's backlog has no room for `cost`."""
-        while cost is not None and (earlier := self._in_the_way(stream, instruction, cost)):
+        """Add a call, or with no signature a replay. Waits if the backlog has no room for it."""
+        while True:
+            with self._lock:
+                if stream != self._stream or len(self.freed) > MAX_TENSORS:
+                    self._start_batch(stream)
+                if (
+                    cost is None
+                    or self._backlog.has_room(stream, cost)
+                    or not (earlier := self._in_the_way(signature, inputs, outputs))
+                ):
+                    is_full = self._weight + weight > _FULL
+                    if is_full and not self._can_wait_for(signature, inputs, outputs):
+                        self._start_batch(stream)
+                    try:
+                        number = self._signature_numbers[signature]
+                    except KeyError:
+                        number = self._number(signature)  # type: ignore[arg-type]
+                    self._instructions.append((number, inputs, outputs, site))
+                    self._weight += weight
+                    if cost is not None:
+                        self._weight += int(self._backlog.add(cost) * _SECOND_WEIGHT)
+                    break
             self.reply_to(earlier)
-        with self._lock:
-            if len(self.freed) > MAX_TENSORS:
-                self._send_frees()
-            if stream != self._stream or (
-                self._weight + weight > _FULL and not self._can_wait_for(instruction)
-            ):
-                self._start_batch(stream)
-            self._instructions.append(instruction)
-            self._weight += weight
-            if cost is not None:
-                self._weight += int(self._backlog.add(cost) * _SECOND_WEIGHT)
         if self.dozing:
             self.dozing = False
             self.wake.set()
@@ -126,9 +151,8 @@ class Batcher:
     ) -> Ticket:
         """Send what is queued, with these parts on `stream` after it."""
         with self._lock:
-            if len(self.freed) > MAX_TENSORS:
-                self._send_frees()
-            if stream != self._stream or uploads or programs or after:
+            comes_first = uploads or programs or after
+            if comes_first or stream != self._stream or len(self.freed) > MAX_TENSORS:
                 self._start_batch(stream)
             urgent = bool(reads) or wait != "none"
             return self._seal(
@@ -196,40 +220,50 @@ class Batcher:
             lost = refusal.code == ContextLostError.code
             raise ContextLostError(f"{'' if lost else 'a batch was refused: '}{refusal.message}")
 
-    def _in_the_way(self, stream: int, instruction: Instruction, cost: Cost) -> Ticket | None:
-        with self._lock:
-            if stream != self._stream:
-                self._start_batch(stream)
-            if self._backlog.has_room(stream, cost) or self._may_write_directly(instruction):
-                return None
-            is_short = len(self._instructions) < _SHORT_CHAIN
-            if is_short and self._backlog.is_guessing and is_link(instruction):
-                return None
-            self._start_batch(stream)
-            return self._backlog.oldest(stream)
-
-    def _may_write_directly(self, instruction: Instruction) -> bool:
-        """Whether the engine may merge it with the call before, as it can only within a batch."""
-        queued = self._instructions
-        return not instruction.outputs and bool(queued and queued[-1].outputs)
-
-    def _can_wait_for(self, instruction: Instruction) -> bool:
-        """Whether a full batch takes one more, since the engine fuses only within a batch."""
-        queued = self._instructions
-        if not queued:
-            return False
-        has_large_work = self._weight > len(queued) * (INSTRUCTION_WEIGHT + _LARGE_WEIGHT)
-        is_wanted = has_large_work and len(queued) < _LONGEST
-        return (is_wanted or self._may_write_directly(instruction)) and is_link(instruction)
-
-    def _send_frees(self) -> None:
-        """Those that one batch cannot hold go first, since the next call may need their memory."""
-        while len(self.freed) > MAX_TENSORS:
+    def _number(self, signature: bytes) -> int:
+        """Put a signature in the server's table, which starts again when it is full."""
+        number = self._first_new_signature + len(self._new_signatures)
+        if number == MAX_SIGNATURES or self._table_bytes + len(signature) > MAX_TABLE_BYTES:
             self._seal(urgent=False)
+            self._signature_numbers = {None: None}
+            number = self._first_new_signature = self._table_bytes = 0
+        self._table_bytes += len(signature)
+        self._new_signatures.append(Raw(signature))
+        self._signature_numbers[signature] = number
+        return number
+
+    def _in_the_way(
+        self, signature: bytes | None, inputs: Sequence[Operand], outputs: Sequence[int]
+    ) -> Ticket | None:
+        """The batch to wait for, now that the backlog is full."""
+        if self._may_write_directly(outputs):
+            return None
+        is_short = len(self._instructions) < _SHORT_CHAIN
+        if is_short and self._backlog.is_guessing and is_link(signature, inputs):
+            return None
+        self._start_batch(self._stream)
+        return self._backlog.oldest(self._stream)
+
+    def _may_write_directly(self, outputs: Sequence[int]) -> bool:
+        """Whether the engine may merge a call with the one before, as it can only in one batch."""
+        if outputs or not self._instructions:
+            return False
+        _, _, earlier_outputs, _ = self._instructions[-1]
+        return bool(earlier_outputs)
+
+    def _can_wait_for(
+        self, signature: bytes | None, inputs: Sequence[Operand], outputs: Sequence[int]
+    ) -> bool:
+        """Whether a full batch takes one more, since the engine fuses only within a batch."""
+        queued = len(self._instructions)
+        has_large_work = self._weight > queued * (INSTRUCTION_WEIGHT + _LARGE_WEIGHT)
+        is_wanted = has_large_work and 0 < queued < _LONGEST
+        return (is_wanted or self._may_write_directly(outputs)) and is_link(signature, inputs)
 
     def _start_batch(self, stream: int) -> None:
         self.require_usable()
-        if self._instructions:
+        # Frees that one batch cannot hold go first, since the next call may need their memory.
+        while self._instructions or len(self.freed) > MAX_TENSORS:
             self._seal(urgent=False)
         self._stream = stream
 
@@ -245,17 +279,21 @@ class Batcher:
         batch = Batch(
             self._next_number,
             self._stream,
-            instructions=self._instructions,
+            calls=self._instructions,
+            signatures=self._new_signatures,
+            first_signature=self._first_new_signature if self._new_signatures else 0,
             free=free,
             acknowledge=acknowledge,
             **self._options,
             **{name: part for name, part in parts.items() if part},
         )
         ticket = ledger.ticket_for(batch, urgent)
-        # No call among these four, so Ctrl-C cannot come between them.
+        table_length = self._first_new_signature + len(self._new_signatures)
+        # No call among these, so Ctrl-C cannot come between them.
         ledger.unanswered[batch.number] = ticket
         self._next_number += 1
-        self._instructions = []
+        self._instructions, self._new_signatures = [], []
+        self._first_new_signature = table_length
         self._weight = 0
         for _ in free:
             self.freed.popleft()

@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -61,22 +61,21 @@ class KnownCopies:
 
     def abridge(self, batch: Batch) -> Abridged | None:
         """Digests in place of the constants that the server has. None if no constant is large."""
+        calls: list[Any] = batch.calls  # as the batcher's tuples
         large = [
             (position, digest_of(data), len(data))
-            for position, instruction in enumerate(batch.instructions)
-            if (inputs := instruction.inputs)
-            and type(data := inputs[-1]) is bytes
-            and len(data) >= LEAST_KEPT_BYTES
+            for position, (_, inputs, _, _) in enumerate(calls)
+            if inputs and type(data := inputs[-1]) is bytes and len(data) >= LEAST_KEPT_BYTES
         ]
         if not large:
             return None
-        brief = replace(batch, instructions=list(batch.instructions), keep=[], recall=[])
+        calls = list(calls)
+        brief = replace(batch, calls=calls, keep=[], recall=[])
         recalled_bytes = 0
         for position, digest, size in large:
             if digest in self:
-                instruction = batch.instructions[position]
-                operands = [*instruction.inputs[:-1], digest]
-                brief.instructions[position] = replace(instruction, inputs=operands)
+                signature, inputs, outputs, site = calls[position]
+                calls[position] = (signature, [*inputs[:-1], digest], outputs, site)
                 brief.recall.append(position)
                 recalled_bytes += size
             else:

@@ -8,7 +8,6 @@ from time import perf_counter
 from typing import TypeAlias
 
 import numpy as np
-from msgspec import Raw
 
 from opwire import prims
 from opwire.prims.core import Primitive
@@ -32,7 +31,6 @@ from opwire.wire.contents import (
 from opwire.wire.errors import OpwireError
 from opwire.wire.messages import (
     MAX_INLINE_BYTES,
-    Instruction,
     Operand,
     Read,
     Upload,
@@ -125,9 +123,9 @@ def _send_call(
             :1
         ]:
             batcher.reply_to(oldest)
-    signature = Raw(encode(Call(primitive, layouts, {}, None).signature()))
-    instruction = Instruction(signature, operands, outputs, calling_site(1))
-    batcher.queue(stream, instruction, layouts[-1].nbytes * INLINE_BYTE_WEIGHT)
+    signature = encode(Call(primitive, layouts, {}, None).signature())
+    weight = layouts[-1].nbytes * INLINE_BYTE_WEIGHT
+    batcher.queue(stream, signature, operands, outputs, calling_site(1), weight)
     batcher.send(stream)
 
 

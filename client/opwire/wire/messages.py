@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-PROTOCOL_VERSION = 1
+# Version 2 adds numbered signatures. A server speaks every version up to its own.
+PROTOCOL_VERSION = 2
 DEFAULT_PORT = 8470
 MSGPACK = "application/msgpack"
 

@@ -44,7 +44,7 @@ Timeout = Annotated[float, Query(ge=0, le=30, description="Seconds to wait for t
 async def open_context(request: Request) -> Response:
     """Open a context."""
     wanted = await read_message(request, OpenContext)
-    if wanted.protocol not in (None, PROTOCOL_VERSION):
+    if wanted.protocol not in (None, *range(1, PROTOCOL_VERSION + 1)):
         raise InvalidRequestError(
             f"the client speaks protocol {wanted.protocol} and this server {PROTOCOL_VERSION}; "
             "upgrade the older of the two"
@@ -54,6 +54,7 @@ async def open_context(request: Request) -> Response:
     session = tenancy_of(request).open(wanted.lease, pool.id_suffix(request))
     session.context.owner = Owner.named(request.headers.get(PROCESS_HEADER, ""))
     info = engine_of(request).describe(session.context)
+    info.protocol = wanted.protocol or info.protocol
     info.kept = tenancy_of(request).kept.prefixes()
     info.ring = request.app.state.rings.name(request.scope["server"][1])
     return respond(request.headers, info, 201)

@@ -71,7 +71,7 @@ def define(
 
     instructions = [
         (
-            signatures.setdefault(bytes(node.prepared.signature), len(signatures)),
+            signatures.setdefault(node.prepared.signature, len(signatures)),
             list(map(operand, node.inputs)),
             node.outputs,
             node.site,

@@ -18,7 +18,6 @@ from opwire.transforms.compiling.definition import Window, define
 from opwire.transforms.compiling.graph import Use
 from opwire.transforms.compiling.recorder import GraphRecorder
 from opwire.transforms.compiling.simplify import simplified
-from opwire.wire.messages import NULL_SIGNATURES, Instruction
 
 # A replay shares its batch with the few calls around it, but not with many other replays.
 _MOST_WEIGHT = 64 * INSTRUCTION_WEIGHT
@@ -205,9 +204,10 @@ class Program:
             buffer.storage_format = storage_format
         context.batcher.queue(
             context.stream_number(),
-            Instruction(
-                NULL_SIGNATURES[0], [self._buffer.handle, *operands], handles, calling_site(2)
-            ),
+            None,
+            [self._buffer.handle, *operands],
+            handles,
+            calling_site(2),
             weight,
             self._cost,
         )
