@@ -5,7 +5,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(Threads REQUIRED)
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
-file(GLOB_RECURSE KERNELS CONFIGURE_DEPENDS kernels/*.c)
+file(GLOB_RECURSE KERNELS CONFIGURE_DEPENDS kernels/*.c replay/*.c)
 # These are compiled a second time, with `real` as double.
 set(IN_BOTH_PRECISIONS formula.c nest.c kernels/layers/columns.c kernels/fused/elementwise.c
     kernels/layers/normalization.c kernels/layers/normalization_backward.c kernels/fused/power.c

@@ -1,13 +1,8 @@
 /* The Python module of one instruction set: its kernels, and `Launch`, which runs one. */
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <numpy/arrayobject.h>
+#include "binding.h"
 #define NO_IMPORT_UFUNC
 #include <numpy/ufuncobject.h>
 
-#include "kernel.h"
-#include "pool.h"
 #include "term.h"
 
 kernel *all_kernels;
@@ -16,59 +11,61 @@ constants *all_constants;
 /* `current_flag` and `CancelledError` of cancellation.py. */
 static PyObject *current_flag, *cancelled_error;
 
-typedef union {
-    void *arrays[MAX_PLAN_BYTES / sizeof(void *)];
-    char bytes[MAX_PLAN_BYTES];
-} plan_memory;
-
-typedef struct {
-    PyObject_HEAD
-    vectorcallfunc call;
-    const kernel *kernel;
-    PyObject *plan, *tables;
-    /* Arrays after the `leading` ones go to the plan's formula, which starts at word `rest_at`. */
-    Py_ssize_t arrays, leading, rest_at;
-    long long tasks;
-    int brief;
-} Launch;
-
-static int add_arrays(const Launch *self, PyObject *const *items, Py_ssize_t count,
-                      plan_memory *plan, Py_ssize_t *filled) {
-    for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *item = items[i];
-        if (PyTuple_Check(item)) {
-            if (!add_arrays(self, &PyTuple_GET_ITEM(item, 0), PyTuple_GET_SIZE(item), plan, filled))
-                return 0;
-        } else if (PyArray_Check(item) && *filled < self->arrays) {
-            Py_ssize_t k = (*filled)++, word = k < self->leading ? k : self->rest_at + k - self->leading;
-            plan->arrays[word] = PyArray_DATA((PyArrayObject *)item);
-        } else {
-            return 0;
-        }
-    }
-    return 1;
+PyObject *watch_current_flag(void) {
+    PyObject *flag;
+    if (PyContextVar_Get(current_flag, NULL, &flag) < 0) return NULL;
+    pool_watch(PyByteArray_Check(flag) ? PyByteArray_AS_STRING(flag) : NULL);
+    return flag;
 }
 
-/* Arrays fill the plan's leading pointers in the order given, whether by position or by keyword. */
+int raise_if_cancelled(PyObject *flag) {
+    int cancelled = pool_cancelled();
+    Py_DECREF(flag);
+    if (cancelled) PyErr_SetNone(cancelled_error);
+    return cancelled;
+}
+
+/* Returns the first item that it has no use for, if there is one. */
+static PyObject *add_arrays(const Launch *self, PyObject *const *items, Py_ssize_t count,
+                            plan_memory *plan, Py_ssize_t *filled) {
+    PyObject *other = NULL;
+    for (Py_ssize_t i = 0; i < count && !other; i++) {
+        PyObject *item = items[i];
+        if (PyTuple_Check(item))
+            other = add_arrays(self, &PyTuple_GET_ITEM(item, 0), PyTuple_GET_SIZE(item), plan, filled);
+        else if (PyArray_Check(item) && *filled < self->arrays)
+            set_array(self, plan, (*filled)++, PyArray_DATA((PyArrayObject *)item));
+        else
+            other = item;
+    }
+    return other;
+}
+
+/* A `Placeholder` of recording.py notes the launch in place of running it. */
+static PyObject *record(PyObject *placeholder, PyObject *launch, PyObject *const *args, Py_ssize_t given) {
+    PyObject *arrays = PyTuple_New(given);
+    for (Py_ssize_t i = 0; arrays && i < given; i++) PyTuple_SET_ITEM(arrays, i, Py_NewRef(args[i]));
+    return arrays ? PyObject_CallMethod(placeholder, "record", "ON", launch, arrays) : NULL;
+}
+
+/* Arrays fill the plan's leading pointers in the order given, whether by position or by keyword.
+ * Returns True if the kernel called `pool_fail`, and else None. */
 static PyObject *call(PyObject *object, PyObject *const *args, size_t flags, PyObject *keywords) {
     Launch *self = (Launch *)object;
     Py_ssize_t given = PyVectorcall_NARGS(flags) + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
     Py_ssize_t filled = 0;
     plan_memory plan;
-    memcpy(plan.bytes, PyBytes_AS_STRING(self->plan), self->kernel->plan_bytes);
-    if (!add_arrays(self, args, given, &plan, &filled) || filled != self->arrays)
+    copy_plan(self, &plan);
+    PyObject *other = add_arrays(self, args, given, &plan, &filled);
+    if (other && PyObject_HasAttrString(other, "record")) return record(other, object, args, given);
+    if (other || filled != self->arrays)
         return PyErr_Format(PyExc_TypeError, "%s takes %zd arrays", self->kernel->name, self->arrays);
-    PyObject *flag;
-    if (PyContextVar_Get(current_flag, NULL, &flag) < 0) return NULL;
-    pool_watch(PyByteArray_Check(flag) ? PyByteArray_AS_STRING(flag) : NULL);
+    PyObject *flag = watch_current_flag();
+    if (!flag) return NULL;
     PyThreadState *state = self->brief ? NULL : PyEval_SaveThread();
-    pool_run(self->kernel->run, &plan, self->tasks);
+    int failed = pool_run(self->kernel->run, &plan, self->tasks);
     if (state) PyEval_RestoreThread(state);
-    int cancelled = pool_cancelled();
-    Py_DECREF(flag);
-    if (!cancelled) Py_RETURN_NONE;
-    PyErr_SetNone(cancelled_error);
-    return NULL;
+    return raise_if_cancelled(flag) ? NULL : Py_NewRef(failed ? Py_True : Py_None);
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -101,7 +98,7 @@ static void destroy(PyObject *object) {
     Py_TYPE(object)->tp_free(object);
 }
 
-static PyTypeObject launch_type = {
+PyTypeObject launch_type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "Launch",
     .tp_doc = "Launch(kernel, plan, tables to keep alive, arrays, leading ones, the word at which "
               "the rest go, tasks, whether to keep the GIL)",
@@ -175,6 +172,8 @@ PyMODINIT_FUNC JOIN(PyInit__, INSTRUCTION_SET)(void) {
         {"term_addresses", term_addresses, METH_NOARGS, "The function of each term, by name."},
         {"exported", exported, METH_VARARGS, "The names of a group's constants, and their int64s."},
         {"ufunc_loop", ufunc_loop, METH_VARARGS, "The function and data of a ufunc's nth loop."},
+        {"last_uses", last_uses, METH_O, "The position of the last call that reads each handle."},
+        {"link", link_calls, METH_VARARGS, "Give a place to each operand of a range of calls."},
         {NULL},
     };
     static PyModuleDef definition = {
@@ -187,6 +186,8 @@ PyMODINIT_FUNC JOIN(PyInit__, INSTRUCTION_SET)(void) {
     Py_DECREF(cancellation);
     if (!cancelled_error) return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddType(module, &launch_type) < 0) Py_CLEAR(module);
+    PyTypeObject *types[] = {&launch_type, &routine_type, &tape_type};
+    for (size_t k = 0; module && k < sizeof types / sizeof *types; k++)
+        if (PyModule_AddType(module, types[k]) < 0) Py_CLEAR(module);
     return module;
 }

@@ -30,6 +30,7 @@ typedef struct {
     task_function run;
     const void *plan;
     cancel_flag flag;
+    _Atomic int *failed;
     int64_t range_count;
     task_range ranges[MOST_RANGES];
 } job;
@@ -54,8 +55,10 @@ typedef struct pool {
 static int wanted_threads = 1;
 static pool *_Atomic active;
 static _Thread_local cancel_flag watched;
+/* Of the kernel whose task this thread is running. */
+static _Thread_local _Atomic int *failed;
 
-static int64_t now(void) {
+int64_t pool_clock(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
@@ -72,7 +75,7 @@ static void work(job *j, int thread) {
 }
 
 static void await_job(pool *p, unsigned seen) {
-    for (int64_t start = now(); p->generation == seen && now() - start < SPIN_NANOSECONDS;)
+    for (int64_t start = pool_clock(); p->generation == seen && pool_clock() - start < SPIN_NANOSECONDS;)
         sched_yield();
     if (p->generation != seen) return;
     pthread_mutex_lock(&p->sleep_lock);
@@ -100,7 +103,7 @@ static void *help(void *argument) {
         p->helping++;
         job *j = p->current;
         if (j) {
-            watched = j->flag;
+            watched = j->flag, failed = j->failed;
             work(j, (int)(self - p->helpers));
         }
         p->helping--;
@@ -123,7 +126,7 @@ static void start_helpers(pool *p) {
 
 static void share(pool *p, task_function run, const void *plan, int64_t first, int64_t end) {
     if (p->started_threads < wanted_threads) start_helpers(p);
-    job j = {run, plan, watched, least(p->started_threads, MOST_RANGES)};
+    job j = {run, plan, watched, failed, least(p->started_threads, MOST_RANGES)};
     for (int64_t k = 0; k < j.range_count; k++) {
         j.ranges[k].next = first + ceil_div((end - first) * k, j.range_count);
         j.ranges[k].end = first + ceil_div((end - first) * (k + 1), j.range_count);
@@ -141,7 +144,7 @@ static void share(pool *p, task_function run, const void *plan, int64_t first, i
     p->serving = NULL;
 }
 
-void pool_run(task_function run, const void *plan, int64_t tasks) {
+static void run_tasks(task_function run, const void *plan, int64_t tasks) {
     for (int64_t task = 0; task < tasks && !pool_cancelled(); task++) {
         pool *p = active;
         if (task + 1 < tasks && p && pthread_mutex_trylock(&p->owner) == 0) {
@@ -152,6 +155,16 @@ void pool_run(task_function run, const void *plan, int64_t tasks) {
         run(plan, task, 0);
     }
 }
+
+int pool_run(task_function run, const void *plan, int64_t tasks) {
+    _Atomic int has_failed = 0, *outer = failed;
+    failed = &has_failed;
+    run_tasks(run, plan, tasks);
+    failed = outer;
+    return has_failed;
+}
+
+void pool_fail(void) { *failed = 1; }
 
 void pool_watch(cancel_flag flag) { watched = flag; }
 

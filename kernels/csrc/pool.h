@@ -10,8 +10,15 @@ void pool_configure(int threads);
 
 /* Run every task and return when all are done. Any thread may call this at any time: a caller
  * that finds the pool busy works alone until it is free. Once the kernel is cancelled, no further
- * task starts. */
-void pool_run(task_function run, const void *plan, int64_t tasks);
+ * task starts. Returns whether a task called `pool_fail`. */
+int pool_run(task_function run, const void *plan, int64_t tasks);
+
+/* A task has met a value that it cannot take, such as an index out of range. The other tasks still
+ * run. The kernel must have changed no input, since its plan may be run again to explain. */
+void pool_fail(void);
+
+/* Nanoseconds on a clock that never goes back. */
+int64_t pool_clock(void);
 
 /* Have this thread's kernels watch `flag` from now on, or none if it is NULL. */
 void pool_watch(cancel_flag flag);

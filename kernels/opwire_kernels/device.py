@@ -7,6 +7,7 @@ from opwire.prims.layout import Layout
 from opwire_kernels import reference  # noqa: F401  (fills the table)
 from opwire_kernels.cancellation import Flag
 from opwire_kernels.fusion import Fusion
+from opwire_kernels.linking import Linker
 from opwire_kernels.memory import Memory
 from opwire_kernels.schedule import HostRunner, Runner, Schedule
 from opwire_kernels.streams import DeviceStream
@@ -26,6 +27,8 @@ class Device:
     has_streams = False
     # The primitives that it leaves to the server's CPU, whatever their dtypes.
     on_cpu: Sequence[str] = ()
+    # If it can run a stretch of a batch's calls as one step.
+    linker: Linker | None = None
 
     def acquire_stream(self) -> DeviceStream:
         raise NotImplementedError

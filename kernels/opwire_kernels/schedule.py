@@ -26,7 +26,11 @@ class BufferSlice(NamedTuple):
 
     def array(self, block: Array, start: int) -> Array:
         """Its elements, when the slot begins `start` bytes into `block`."""
-        return array_over(block, self.layout, (start + self.offset) // self.layout.dtype.itemsize)
+        return array_over(block, self.layout, self.first_element(start))
+
+    def first_element(self, start: int) -> int:
+        """Its offset in elements, when the slot begins `start` bytes into its block."""
+        return (start + self.offset) // self.layout.dtype.itemsize
 
 
 class ScheduledOp(NamedTuple):
@@ -61,9 +65,7 @@ class OpError(Exception):
 class Runner(Protocol):
     """Runs one replay of a schedule at a time. It keeps no block alive."""
 
-    def bind(
-        self, blocks: Sequence[Array], starts: Sequence[int], packed: Sequence[Array | None]
-    ) -> None:
+    def bind(self, blocks: list[Array], starts: list[int], packed: list[Array | None]) -> None:
         """Give each slot a uint8 block and a start in it, and each packable op its form.
 
         The caller holds all of them until its last call of `run`.

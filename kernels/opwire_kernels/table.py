@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout
+from opwire_kernels.recording import or_recorded
 
 
 class Packing(NamedTuple):
@@ -64,6 +65,9 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 REFERENCE: dict[Primitive, Planner] = {}
 TUNED: dict[Primitive, Planner] = {}
+# For small calls that are left to the reference kernel: plans with its very bits and no scratch,
+# which are worth making only for a recording.
+WHEN_RECORDED: dict[Primitive, Planner] = {}
 
 
 def is_served(primitive: Primitive) -> bool:
@@ -131,6 +135,10 @@ def plan_call(
     plan, tables_before = None, noted_bytes()
     if use_tuned and primitive in TUNED and all(layout.size for layout in (*inputs, *outputs)):
         plan = TUNED[primitive](*inputs, out=out, **attrs)
-    plan = plan or REFERENCE[primitive](*inputs, out=out, **attrs)
-    assert plan is not None
+    if plan is None:
+        plan = REFERENCE[primitive](*inputs, out=out, **attrs)
+        assert plan is not None
+        if use_tuned and (planner := WHEN_RECORDED.get(primitive)):
+            other = partial(planner, *inputs, out=out, **attrs)
+            plan = plan._replace(run=or_recorded(plan.run, lambda: (x := other()) and x.run))
     return plan._replace(tables=noted_bytes() - tables_before)

@@ -127,7 +127,7 @@ REFUSALS = {
 def test_a_refused_batch_changes_nothing(client, name):
     status, batch = REFUSALS[name]
     if "instructions" in batch:
-        batch = {"instructions": increment(1, 3) + batch["instructions"]}
+        batch = {**batch, "instructions": increment(1, 3) + batch["instructions"]}
     response = client.post(**batch, free=[1])
     assert response.status_code == status, response.text
     assert response.json()["error"].keys() == {"code", "message"}

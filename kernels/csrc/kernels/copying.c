@@ -3,10 +3,12 @@
 
 enum { X, OUT };
 
-/* Where both operands lie side by side in the innermost loop. A task is `chunk` elements. */
+/* Where both operands lie side by side in the innermost loop. A task is `chunk` elements.
+ * The output may be the very same view as the input. */
 PLAN(runs_plan, const char *x; char *out; int64_t chunk, itemsize; nest loops;);
 
 KERNEL(copy_runs, runs_plan) {
+    if (p->x == p->out) return;
     FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, p->chunk)
         memcpy(p->out + s.at[OUT] * p->itemsize, p->x + s.at[X] * p->itemsize, s.length * p->itemsize);
 }

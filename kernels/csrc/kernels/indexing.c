@@ -4,8 +4,8 @@
 #include "polling.h"
 
 /* The nest's operands are the index and the offsets. `wraps` lets an index count from the end, and
- * `adds` adds to the offsets in place of setting them. A bad index sets `*failed`. */
-PLAN(offsets_plan, const void *index; int64_t *offsets, *failed;
+ * `adds` adds to the offsets in place of setting them. A bad index fails the kernel. */
+PLAN(offsets_plan, const void *index; int64_t *offsets;
      int64_t extent, stride, wraps, adds, chunk; nest loops;);
 
 /* The nest's operands are the offsets, the indexed `table`, and `picked`, which has an element for
@@ -27,7 +27,7 @@ PLAN(move_plan, const int64_t *offsets; void *table, *picked; int64_t chunk; nes
                 to[i] = (adds ? to[i] : 0) + place * stride;                     \
             }                                                                    \
         }                                                                        \
-        if (highest >= (uint64_t)p->extent) __atomic_store_n(p->failed, 1, __ATOMIC_RELAXED); \
+        if (highest >= (uint64_t)p->extent) pool_fail();                         \
     }
 
 /* Runs `statement` on each `cell` of the table and its `value` in `picked`, in row-major order. */

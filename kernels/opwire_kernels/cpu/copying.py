@@ -2,21 +2,21 @@
 
 from itertools import accumulate
 
-import numpy as np
-
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, axes_by_stride, dense, strided
-from opwire_kernels.arrays import Array
+from opwire_kernels.arrays import Array, constant_zero
 from opwire_kernels.cpu.fused.borrowed import one_by_one
 from opwire_kernels.cpu.native import GRAIN, LANES, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.nests import ELEMENT_TYPES, NEST_DTYPES, SHORT, Nest, nest, nest_of_loops
-from opwire_kernels.table import Plan, plan_call, tuned
+from opwire_kernels.table import WHEN_RECORDED, Plan, plan_call, tuned
 
 _C = Constants("copying")
 # For each element size, a type whose every bit pattern comes through a nest unchanged.
 _CARRIERS = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.float32}
+# A recording of a concatenation has a launch for each piece.
+_MOST_RECORDED_PIECES = 64
 
 
 def _transposition(loops: Nest, x: Layout, out: Layout) -> Plan | None:
@@ -70,7 +70,7 @@ def _cast(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
     if x.dtype is dtype:
         return plan_copy(x, out=out)
     if dtype is dtypes.bool_ and x.dtype in NEST_DTYPES:
-        zero = np.zeros((), x.dtype)
+        zero = constant_zero(x.dtype)
         plan = plan_call(prims.not_equal, [x, dense(x.dtype, ())], (out,), {})
         return plan._replace(run=lambda x, *, out: plan.run(x, zero, out=out))
     return _conversion(x, out) if x.dtype in ELEMENT_TYPES and dtype in NEST_DTYPES else None
@@ -83,8 +83,11 @@ def _saturate(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
 
 @tuned(prims.concat)
 def _concat(*inputs: Layout, out: Layout, axis: int) -> Plan | None:
-    if out.size < GRAIN * len(inputs):  # NumPy's loop over small pieces is faster than ours
-        return None
+    # NumPy's loop over small pieces is faster than Python's.
+    return _copies(*inputs, out=out, axis=axis) if out.size >= GRAIN * len(inputs) else None
+
+
+def _copies(*inputs: Layout, out: Layout, axis: int) -> Plan:
     steps = []
     for x, end in zip(inputs, accumulate(x.shape[axis] for x in inputs), strict=True):
         plan = plan_call(prims.copy, [x], (strided(out.dtype, x.shape, out.strides),), {})
@@ -95,3 +98,8 @@ def _concat(*inputs: Layout, out: Layout, axis: int) -> Plan | None:
             copy(x, out=out[key])
 
     return Plan(run)
+
+
+WHEN_RECORDED[prims.concat] = lambda *inputs, **named: (
+    _copies(*inputs, **named) if len(inputs) <= _MOST_RECORDED_PIECES else None
+)

@@ -8,8 +8,10 @@ from opwire_kernels.cancellation import Flag
 from opwire_kernels.cpu import helpers, native
 from opwire_kernels.cpu.fused import fusions, terms
 from opwire_kernels.cpu.native import INSTRUCTION_SET, THREADS
+from opwire_kernels.cpu.tapes import CpuLinker, TapeRunner
 from opwire_kernels.device import Device
 from opwire_kernels.fusion import Fusion
+from opwire_kernels.schedule import Runner, Schedule
 from opwire_kernels.table import Plan, plan_call
 
 
@@ -17,6 +19,7 @@ class Cpu(Device):
     name = "cpu"
     instruction_set = INSTRUCTION_SET
     threads = THREADS
+    linker = CpuLinker()
 
     def plan(
         self,
@@ -32,6 +35,9 @@ class Cpu(Device):
 
     def plan_fusion(self, fusion: Fusion) -> Plan | None:
         return fusions.plan_fusion(fusion)
+
+    def runner(self, schedule: Schedule) -> Runner:
+        return TapeRunner(schedule)
 
     def abandon(self, flag: Flag) -> None:
         native.abandon(flag)

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from functools import partial
 
 from opwire import prims
 from opwire.prims import dtypes
@@ -11,18 +10,15 @@ from opwire.prims.core import broadcast_shapes
 from opwire.prims.indexing import ScatterMode
 from opwire.prims.layout import Layout, Shape, dense, strided
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import GRAIN, KERNELS, launch, share
+from opwire_kernels.cpu.native import GRAIN, KERNELS, checked, launch, share
 from opwire_kernels.cpu.nests import Nest, nest, nest_of_loops
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.reference import indexing, memory
-from opwire_kernels.table import Plan, tuned
+from opwire_kernels.table import Plan, plan_call, tuned
 
-# The scratch starts with a word that tells of a bad index, on a cache line of its own.
-_HEADER_WORDS = 8
-
-Launch = Callable[..., None]
+Launch = Callable[..., object]
 # Called as `move(table, picked, indices, scratch, before_writing)`.
-Move = Callable[[Array, Array, Sequence[Array], Array, Callable[[], None]], None]
+Move = Callable[[Array, Array, Sequence[Array], Array, Callable[[], object]], None]
 
 
 def _offsets(index: Layout, picked: Shape, extent: int, **fields: int) -> Launch | None:
@@ -63,26 +59,22 @@ def _plan_move(
     if kernel not in KERNELS or loops is None or None in finders:
         return None
     mover = _mover(kernel, loops, table.dtype.itemsize)
-    words = _HEADER_WORDS + math.prod(shape)
 
     def move(
         table: Array,
         picked: Array,
         indices: Sequence[Array],
-        scratch: Array,
-        before_writing: Callable[[], None],
+        offsets: Array,
+        before_writing: Callable[[], object],
     ) -> None:
-        failed = scratch[: 8 * words].view(np.int64)
-        failed[0], offsets = 0, failed[_HEADER_WORDS:]
         for find, index in zip(filter(None, finders), indices, strict=True):
-            find(index, offsets, failed)
-        if failed[0]:
-            indexing.checked_key(table, tuple(indices), axis)
-            raise IndexError("an index changed while it was being read")
+            if find(index, offsets):
+                indexing.checked_key(table, tuple(indices), axis)
+                raise IndexError("an index changed while it was being read")
         before_writing()
         mover(offsets, table, picked)
 
-    return move, 8 * words
+    return move, 8 * math.prod(shape)
 
 
 @tuned(prims.gather)
@@ -106,10 +98,11 @@ def plan_scatter(
     if (planned := _plan_move(kernel, target, values, indices, axis)) is None:
         return None
     move, size = planned
+    copy = plan_call(prims.copy, [source], (target,), {}).run
 
     def run(x: Array, updates: Array, *indices: Array, out: Array, scratch: Array) -> None:
-        # In place, `out` is `x` and NumPy copies nothing.
-        move(out, updates, indices, scratch, lambda: np.copyto(out, x))
+        # In place, `out` is `x` and nothing is copied.
+        move(out, updates, indices, scratch, lambda: copy(x, out=out))
 
     return staged(Plan(run, size), [x, updates, *indices, out], [source, values, *indices, target])
 
@@ -120,14 +113,7 @@ def plan_checked_ids(ids: Layout, *, out: Layout, count: int) -> Plan | None:
         return None
     if (find := _offsets(ids, ids.shape, count, stride=1, wraps=0, adds=0)) is None:
         return None
-
-    def run(ids: Array, *, out: Array) -> None:
-        failed = np.zeros(1, np.int64)
-        find(ids, out, failed)
-        if failed[0]:
-            memory.checked_ids(ids, out=out, count=count)  # for its message
-
-    return Plan(run)
+    return Plan(checked(find, partial(memory.checked_ids, count=count)))
 
 
 @tuned(prims.flat_nonzero)

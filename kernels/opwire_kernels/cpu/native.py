@@ -28,6 +28,7 @@ _module = importlib.import_module(f"opwire_kernels.cpu._{INSTRUCTION_SET}")
 _module.set_threads(THREADS)
 ufunc_loop = _module.ufunc_loop
 abandon = _module.abandon
+Routine, Tape, link, last_uses = _module.Routine, _module.Tape, _module.link, _module.last_uses
 KERNELS: dict[str, str] = _module.plan_fields()
 TERMS: dict[str, int] = _module.term_addresses()
 
@@ -90,10 +91,11 @@ def share(items: int, cost: int = 1, multiple: int = 1) -> tuple[int, int]:
     return chunk, ceil_div(items, chunk)
 
 
-def launch(kernel: str, tasks: int, cost: int, /, **fields: Any) -> Callable[..., None]:
+def launch(kernel: str, tasks: int, cost: int, /, **fields: Any) -> Callable[..., Any]:
     """A callable that runs `kernel` on arrays, which fill the leading fields left out here.
 
     `cost` is the work in elements. The GIL is kept only for work too brief to be worth releasing.
+    The callable returns True if the kernel calls `pool_fail`.
     """
     plan = np.zeros((), _plan_type(KERNELS[kernel]))
     names = plan.dtype.names or ()
@@ -113,10 +115,21 @@ def launch(kernel: str, tasks: int, cost: int, /, **fields: Any) -> Callable[...
             plan[name] = value
     note_table(sum(table.nbytes for table in tables))
     brief = tasks == 1 and cost < GRAIN
-    run: Callable[..., None] = _module.Launch(
+    run: Callable[..., Any] = _module.Launch(
         kernel, plan.tobytes(), tables, arrays + rest, arrays, rest_at, tasks, brief
     )
     return run
+
+
+def checked(run: Callable[..., object], explain: Callable[..., object]) -> Callable[..., None]:
+    """`run`, a launch. If its kernel fails, `explain` gets the same arrays, and raises."""
+
+    def run_or_explain(*arrays: Array, **named: object) -> None:
+        if run(*arrays, **named):
+            explain(*arrays, **named)
+            raise IndexError("an index changed while it was being read")
+
+    return run_or_explain
 
 
 @cache

@@ -156,9 +156,7 @@ class GraphRunner:
 
     def _run_plan(self, op: ScheduledOp) -> None:
         def array(buffer_slice: BufferSlice) -> Array:
-            start = (
-                self._starts[buffer_slice.slot] + buffer_slice.offset
-            ) // buffer_slice.layout.dtype.itemsize
+            start = buffer_slice.first_element(self._starts[buffer_slice.slot])
             return array_over(self._blocks[buffer_slice.slot](), buffer_slice.layout, start)
 
         out = tuple(map(array, op.outputs))

@@ -147,8 +147,9 @@ def operator_rows(tenancies: list[Tenancy], running: Iterable[Running] = ()) -> 
     seconds: defaultdict[str, float] = defaultdict(float)
     for tenancy in tenancies:
         for name, usage in tenancy.plans.usage.copy().items():
-            calls[name] += usage.calls
-            seconds[name] += usage.seconds
+            count, duration = usage.totals()
+            calls[name] += count
+            seconds[name] += duration
     for operator in running:
         seconds[operator.name] += operator.seconds
     rows = [OperatorRow(name, calls[name], x) for name, x in seconds.items() if x or calls[name]]

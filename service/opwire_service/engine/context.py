@@ -89,13 +89,13 @@ class Context:
         on_finish: Callable[[Job], None],
     ) -> tuple[Job, bool]:
         """Admit a batch. Returns its job, and whether the caller must start its stream."""
-        steps, replays = admit(
+        steps, long_steps = admit(
             batch, signatures, self.registry, self.plans, data, planned, programs
         )
         stream = self._streams.get(batch.stream) or self._streams.setdefault(batch.stream, Stream())
         job = Job(batch, stream, steps, on_finish)
-        for replay in replays:
-            job.adopt(replay)
+        for step in long_steps:
+            job.adopt(step)
         # Work on other streams is ordered wherever either side changes what the other touches.
         last = batch.wait == "context" or bool(batch.uploads and self._could_starve_queue(job))
         earlier = [

@@ -176,10 +176,9 @@ def plan_winograd(
     def run_packed(
         x: Array, packed: Array, *bias: Array, out: Array, scratch: Array, operands: Operands = ()
     ) -> None:
-        scratch[0] = 0
         convolve(x, packed, bias or x, out, scratch, operands)
-        if scratch[0]:
-            redo(x, packed[nbytes:], bias or x, out, scratch, operands)
+        # With no tile marked it does nothing, and not asking first lets this be recorded.
+        redo(x, packed[nbytes:], bias or x, out, scratch, operands)
 
     form = ("winograd", side, flipped, weight.shape, weight.strides)
     packing = Packing(1, form, nbytes + _transformed_bytes(weight, 1), pack, run_packed)

@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, dense
+from opwire_kernels.arrays import constant_zero
 from opwire_kernels.cpu.native import GRAIN, Constants, ceil_div, launch, share, ufunc_loop
 from opwire_kernels.cpu.nests import Nest, long_runs
 from opwire_kernels.reference.elementwise import ADJACENT_ONLY, PLAIN_UFUNCS
-from opwire_kernels.table import Plan, Planner
+from opwire_kernels.table import WHEN_RECORDED, Plan, Planner
 
 # The rest cost several times as much for an element as moving it does.
 _CHEAP = {
@@ -41,10 +40,20 @@ def _code(dtype: DType) -> str:
 
 
 def _by_ufunc(primitive: Primitive, *inputs: Layout, out: Layout) -> Plan | None:
+    # NumPy's own call costs less than this plan saves on a few elements.
+    return _by_loop(primitive, *inputs, out=out) if out.size >= GRAIN // 16 else None
+
+
+def _by_exact_loop(primitive: Primitive, *inputs: Layout, out: Layout) -> Plan | None:
+    """Only where nothing is rounded is the loop sure to give the bits of NumPy's own call."""
+    is_exact = all(x.dtype not in dtypes.INEXACT for x in (*inputs, out))
+    return _by_loop(primitive, *inputs, out=out) if is_exact else None
+
+
+def _by_loop(primitive: Primitive, *inputs: Layout, out: Layout) -> Plan | None:
     ufunc, accepted = PLAIN_UFUNCS[primitive]
     x, types = inputs[0], f"{''.join(_code(x.dtype) for x in inputs)}->{_code(out.dtype)}"
-    # NumPy's own call costs less than this plan saves on a few elements.
-    if x.dtype not in accepted or types not in ufunc.types or out.size < GRAIN // 16:
+    if x.dtype not in accepted or types not in ufunc.types:
         return None
     if (loops := long_runs(out, (*inputs, out))) is None:
         return None
@@ -57,7 +66,7 @@ def _by_ufunc(primitive: Primitive, *inputs: Layout, out: Layout) -> Plan | None
 
 
 def _relu(x: Layout, *, out: Layout) -> Plan | None:
-    plan, zero = _by_ufunc(prims.maximum, x, dense(x.dtype, ()), out=out), np.zeros((), x.dtype)
+    plan, zero = _by_ufunc(prims.maximum, x, dense(x.dtype, ()), out=out), constant_zero(x.dtype)
     return plan and Plan(lambda x, *, out: plan.run(x, zero, out=out))
 
 
@@ -91,3 +100,4 @@ PLANNERS: dict[Primitive, Planner] = {
     prims.cast: _cast,
     prims.where: _where,
 }
+WHEN_RECORDED.update({primitive: partial(_by_exact_loop, primitive) for primitive in PLAIN_UFUNCS})

@@ -1,7 +1,9 @@
 """What a context's handles stand for."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Protocol
 from weakref import WeakSet
 
@@ -121,8 +123,7 @@ class Registry:
     def free(self, handles: list[int]) -> None:
         for table in (self.buffers, self.uploads, self.downloads):
             if table:
-                for handle in handles:
-                    table.pop(handle, None)
+                deque(map(table.pop, handles, repeat(None)), 0)
 
     def clear(self) -> None:
         for table in (self.buffers, self.uploads, self.downloads):

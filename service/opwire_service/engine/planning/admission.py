@@ -13,6 +13,7 @@ from opwire.wire.messages import MAX_INLINE_BYTES, MAX_OPERANDS, Batch
 from opwire_service.engine.memory.buffers import Buffer
 from opwire_service.engine.memory.registry import Registry
 from opwire_service.engine.planning.instructions import refuse_if_malformed, step_of, writable
+from opwire_service.engine.planning.linking import LEAST_CALLS, Stretches
 from opwire_service.engine.planning.planner import improved
 from opwire_service.engine.planning.plans import Planned, Plans
 from opwire_service.engine.planning.programs import Define, Program
@@ -26,9 +27,10 @@ from opwire_service.engine.scheduling.steps import (
     Step,
     WatchedCompute,
 )
+from opwire_service.engine.scheduling.stretches import Stretch
 
 _FLAG = dense(dtypes.float32, ())
-_is_small = attrgetter("small")
+_is_small, _inputs_of = attrgetter("small"), attrgetter("inputs")
 
 
 def admit(
@@ -39,17 +41,18 @@ def admit(
     data: list[bytes],
     planned: dict[bytes, Planned] | None,
     programs: Sequence[Program],
-) -> tuple[list[Step], list[Replay]]:
-    """The batch's steps and the replays among them, with its new handles entered.
+) -> tuple[list[Step], list[Replay | Stretch]]:
+    """The batch's steps and those among them that take turns, with its new handles entered.
 
     Inline reads will append to `data`.
     """
-    if (operands := sum([len(x.inputs) for x in batch.work])) > MAX_OPERANDS:
+    calls = batch.work
+    if (operands := sum(map(len, map(_inputs_of, calls)))) > MAX_OPERANDS:
         raise _too_many(operands)
     known: Mapping[Any, Planned] = ChainMap[Any, Planned](planned, plans) if planned else plans
     buffers_before = len(registry.buffers)
-    replays: list[Replay] = []
-    flag = None
+    long_steps: list[Replay | Stretch] = []
+    flag, has_calls = None, False
     try:
         steps: list[Step] = [
             Reserve(registry, x.handle, registry.create(x.handle, dense(dtypes.uint8, (x.size,))))
@@ -60,17 +63,26 @@ def admit(
             steps.append(Define(program))
         if batch.overflow_flag is not None:
             flag = writable(registry.resolve(batch.overflow_flag, _FLAG))
-        for instruction, signature in zip(batch.work, signatures, strict=True):
-            if signature != REPLAY:
-                steps.append(step_of(instruction, known[signature], registry))
+        planned_calls = [None if x == REPLAY else known[x] for x in signatures]
+        stretches, position = _stretches(batch, planned_calls, registry, plans), 0
+        while position < len(calls):
+            if stretches and (stretch := stretches.starting_at(position)):
+                steps.append(stretch)
+                long_steps.append(stretch)
+                position += len(stretch.calls)
                 continue
-            replays.append(replay := Replay(instruction, registry, flag, profiled=batch.profile))
-            steps.append(replay)
-            if (operands := operands + len(replay.program.captured)) > MAX_OPERANDS:
-                raise _too_many(operands)
+            if (each := planned_calls[position]) is not None:
+                steps.append(step_of(calls[position], each, registry))
+                has_calls = True
+            else:
+                replay = Replay(calls[position], registry, flag, profiled=batch.profile)
+                steps.append(replay)
+                long_steps.append(replay)
+                if (operands := operands + len(replay.program.captured)) > MAX_OPERANDS:
+                    raise _too_many(operands)
+            position += 1
         if batch.reads:
             steps += _reads(batch, registry, data)
-        has_calls = len(replays) < len(signatures)
         if flag is not None:
             steps = [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
         elif batch.free and has_calls and not all(map(_is_small, steps)):
@@ -80,7 +92,17 @@ def admit(
             registry.buffers.popitem()
         refuse_if_malformed(error)
         raise
-    return steps, replays
+    return steps, long_steps
+
+
+def _stretches(
+    batch: Batch, planned: Sequence[Planned | None], registry: Registry, plans: Plans
+) -> Stretches | None:
+    """To be timed or watched for overflow, each call needs a step of its own."""
+    linker = plans.device.linker
+    if len(planned) < LEAST_CALLS or not linker or batch.profile or batch.overflow_flag is not None:
+        return None
+    return Stretches(batch, planned, linker, registry, plans)
 
 
 def _dead(batch: Batch, registry: Registry) -> set[Buffer]:

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from opwire.prims.core import Kind
 from opwire.prims.work import work_of
@@ -25,6 +26,10 @@ _SMALL_WORK = 2**21
 _QUICK_SECONDS, _QUICK_WORK = 0.002, 2**30
 # A call that was taken for quick and ran this many times longer depends on its values.
 _OVERRUN = 16
+# A call with no larger a result gains less by fusion than its own step costs, and joins a stretch.
+_LIGHT_BYTES, _LIGHT_SCRATCH = 512 * 1024, 16 * 2**20
+# A stretch is quick if none of its calls takes more than this.
+_BRIEF_BYTES, _BRIEF_WORK = 8 * 2**20, 2**25
 _MOST_CACHED_BYTES = 64 * 2**20
 # About what a plan's objects take, besides its tables, and for each byte of its signature.
 PLAN_BYTES, _BYTES_PER_SIGNATURE_BYTE = 4096, 8
@@ -38,11 +43,19 @@ _decode_msgpack = msgspec.msgpack.Decoder(Signature).decode
 class Usage:
     """How much a tenant has used one primitive."""
 
-    __slots__ = ("calls", "seconds")
+    __slots__ = ("calls", "in_stretches", "seconds")
 
     def __init__(self) -> None:
+        # Of the calls that were steps of their own.
         self.calls = 0
         self.seconds = 0.0
+        # The other calls and their nanoseconds, which C adds to.
+        self.in_stretches = np.zeros(2, np.int64)
+
+    def totals(self) -> tuple[int, float]:
+        """All its calls, and their seconds."""
+        calls, nanoseconds = self.in_stretches.tolist()
+        return self.calls + calls, self.seconds + nanoseconds / 1e9
 
 
 class Pace:
@@ -85,6 +98,9 @@ class Planned(NamedTuple):
     # In multiply-adds.
     work: int
     role: Role | None
+    # If it may join a stretch: what it runs there, and whether that is sure to be quick.
+    routine: object = None
+    brief: bool = False
 
 
 class Plans(dict[Any, Planned]):
@@ -137,7 +153,11 @@ class Plans(dict[Any, Planned]):
         size = PLAN_BYTES + _BYTES_PER_SIGNATURE_BYTE * len(encoded) + (plan.tables if plan else 0)
         small = touched <= SMALL_BYTES and work <= _SMALL_WORK
         name, role = call.primitive.name, self._role(call) if work <= self._work_limit else None
-        return Planned(call, plan, small, self._pace(name, work), size, name, work, role)
+        pace, routine = self._pace(name, work), None
+        if (linker := self.device.linker) and work <= _QUICK_WORK and _is_light(call, plan, role):
+            routine = linker.routine(plan, call.inputs, call.outputs, pace.usage.in_stretches)
+        brief = touched <= _BRIEF_BYTES and work <= _BRIEF_WORK
+        return Planned(call, plan, small, pace, size, name, work, role, routine, brief)
 
     def _role(self, call: Call) -> Role | None:
         if len(call.outputs) != 1 or not all(x.size for x in (*call.inputs, *call.outputs)):
@@ -180,6 +200,18 @@ class Plans(dict[Any, Planned]):
             raise LimitError(message)
 
         return Plan(refuse)
+
+
+def _is_light(call: Call, plan: Plan | None, role: Role | None) -> bool:
+    if plan is None:
+        return len(call.inputs) == 2 and call.inputs[0].nbytes <= _LIGHT_BYTES
+    fusable = call.inputs if role in (Role.TERM, Role.TAIL) else ()
+    return (
+        not call.primitive.writes
+        and all(x.nbytes <= _LIGHT_BYTES for x in (*fusable, *call.outputs))
+        and plan.scratch <= _LIGHT_SCRATCH
+        and plan.temporaries < SMALL_BYTES
+    )
 
 
 def _checked_call(encoded: bytes) -> Call:

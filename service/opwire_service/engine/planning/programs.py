@@ -197,11 +197,7 @@ class Define:
 
 
 def view_at(buffer: Buffer, start: int, buffer_slice: BufferSlice) -> View:
-    return View(
-        buffer,
-        buffer_slice.layout,
-        (start + buffer_slice.offset) // buffer_slice.layout.dtype.itemsize,
-    )
+    return View(buffer, buffer_slice.layout, buffer_slice.first_element(start))
 
 
 def require_holds(name: str, nbytes: int, start: int, size: int) -> None:

@@ -20,6 +20,7 @@ from opwire_service.engine.memory.account import Account
 from opwire_service.engine.memory.buffers import PendingError
 from opwire_service.engine.scheduling.replays import Replay
 from opwire_service.engine.scheduling.steps import Step, mark_failed
+from opwire_service.engine.scheduling.stretches import Stretch
 
 log = logging.getLogger("opwire")
 
@@ -123,9 +124,11 @@ class Job:
         # What each replay captures and writes. It leaves `steps` before a GPU has finished it.
         self._replayed: list[tuple[list[int], list[Operand]]] = []
 
-    def adopt(self, replay: Replay) -> None:
-        replay.queue = self.steps
-        self._replayed.append((replay.program.captured_handles, replay.written_operands))
+    def adopt(self, step: Replay | Stretch) -> None:
+        """Take charge of a step that runs in several turns."""
+        step.queue = self.steps
+        if isinstance(step, Replay):
+            self._replayed.append((step.program.captured_handles, step.written_operands))
 
     @cached_property
     def footprint(self) -> tuple[set[int], set[int]]:
@@ -159,7 +162,10 @@ class Job:
         began, step = self._began, self._first_step()
         if self.last_large and (began is None or step is None or step.small):
             return self._running_on_device(self.last_large)
-        return None if began is None or step is None else Running(step.name, perf_counter() - began)
+        if began is None or step is None:
+            return None
+        # A stretch adds each call's seconds to the usage as it goes.
+        return Running(step.name, 0.0 if isinstance(step, Stretch) else perf_counter() - began)
 
     def _running_on_device(self, name: str) -> Running | None:
         """A device tells only when a whole job has ended, so one step stands for them all."""
@@ -290,6 +296,9 @@ class Job:
         return now
 
     def _inherits_failure(self, step: Step) -> bool:
+        if isinstance(step, Stretch):
+            step.has_troubled_input = True
+            return False
         for source in step.inputs:
             if isinstance(source.error_state, Failure):
                 if in_flight := self.stream.in_flight:

@@ -187,9 +187,7 @@ class Replay:
         )
 
     def _array(self, buffer_slice: BufferSlice) -> Array:
-        start = (
-            self._starts[buffer_slice.slot] + buffer_slice.offset
-        ) // buffer_slice.layout.dtype.itemsize
+        start = buffer_slice.first_element(self._starts[buffer_slice.slot])
         return self._account.memory.array_over(
             self._blocks[buffer_slice.slot], buffer_slice.layout, start
         )
