@@ -19,7 +19,7 @@ from tests.helpers import eventually
 MIB = 2**20
 SMALL_SHAPES = [(2, 64, 7, 7), (3, 5, 13), (9, 64), (2, 3, 4, 80)]
 
-pytestmark = pytest.mark.skipif("config.getoption('--gpu')", reason="a GPU links no stretches")
+pytestmark = pytest.mark.skipif("config.option.device != 'cpu'", reason="only the CPU links calls")
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +118,7 @@ def test_random_programs_give_the_bits_and_errors_of_unfused_steps(
             unfused(patch)
             expected = outcome(program)
         failures += expected[0]
-        # A call is run by Python, then recorded, then replayed, and the same with its packed weight.
+        # A call is run by Python, recorded and replayed, and then again with a packed weight.
         for repetition in range(4):
             assert outcome(program) == expected, f"seed {seed}, repetition {repetition}"
     assert failures
