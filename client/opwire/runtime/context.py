@@ -74,6 +74,8 @@ class Context:
         self.open_device: Callable[[int], Transport] | None = None
         # The handle that `watch_overflow` was given.
         self.overflow_flag: int | None = None
+        # Calls that a front end has worked out once, and can queue again as they are.
+        self.remembered: dict[Any, Any] = {}
         if tended:
             start_heartbeat(self.batcher)
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,15 +41,32 @@ CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _blank_tensor = torch._C._acc.create_empty_tensor
 _storage_at = torch._C._construct_storage_from_data_pointer
+_restrided: Any = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 _DEVICE_TYPE = _blank_tensor((), torch.uint8).device.type
 _DEVICES = [torch.device(_DEVICE_TYPE, index) for index in range(MOST_DEVICES)]
+
+
+class Geometry(NamedTuple):
+    """A device tensor apart from its buffer."""
+
+    dtype: torch.dtype
+    shape: Shape
+    # None for those that `torch.empty` would give, with no offset.
+    strides: Shape | None
+    offset: int
+    storage_bytes: int
+    device_index: int
 
 
 class _Addresses:
     """Made-up addresses, never used twice: libraries compare them to find shared memory."""
 
-    next = 2**56
-    lock = threading.RLock()
+    def __init__(self) -> None:
+        self.next = 2**56
+        self.lock = threading.RLock()
+
+
+_addresses = _Addresses()
 
 
 class _Exported:
@@ -90,12 +107,44 @@ def bytes_reached(layout: Layout, offset: int = 0) -> int:
 
 def new_storage(nbytes: int, index: int, buffer: Buffer | None = None) -> torch.UntypedStorage:
     """A device storage. PyTorch's own constructor would need an allocator, which there is not."""
-    with _Addresses.lock:
-        address = _Addresses.next
-        _Addresses.next += (nbytes | 511) + 1
-    storage: Any = _storage_at(address, _DEVICES[index], nbytes)
+    storage = _reserved(nbytes, index)
     storage.opwire_buffer = buffer
     return storage  # type: ignore[no-any-return]
+
+
+def _reserved(nbytes: int, index: int) -> Any:
+    with _addresses.lock:
+        address = _addresses.next
+        _addresses.next = address + (nbytes | 511) + 1
+    return _storage_at(address, _DEVICES[index], nbytes)
+
+
+def tensor_of(buffer: Buffer | None, geometry: Geometry) -> torch.Tensor:
+    """A tensor with a storage of its own."""
+    dtype, shape, strides, offset, nbytes, index = geometry
+    if index:
+        strides = strides or dense(dtypes.uint8, shape).strides
+        return tensor_over(new_storage(nbytes, index, buffer), dtype, shape, strides, offset)
+    # Setting a tensor's storage takes three times as long as filling the empty one that it has.
+    result: Any = _blank_tensor(shape, dtype)
+    storage = result.untyped_storage()
+    storage._swap_data_ptr_(_reserved(nbytes, 0))
+    storage.opwire_buffer = buffer
+    return result if strides is None else _restrided(result, shape, strides, offset)  # type: ignore[no-any-return]
+
+
+def geometry_of(x: torch.Tensor) -> Geometry:
+    layout = strided(dtype_of(x.dtype), tuple(x.shape), x.stride())
+    nbytes = x.untyped_storage().nbytes()
+    return geometry_for(layout, int(x.storage_offset()), nbytes, x.get_device())
+
+
+@lru_cache(maxsize=16384)
+def geometry_for(layout: Layout, offset: int, nbytes: int, index: int) -> Geometry:
+    is_usual = not offset and layout.strides == dense(layout.dtype, layout.shape).strides
+    # An axis of one element may be reversed.
+    strides = None if is_usual else tuple(map(abs, layout.strides))
+    return Geometry(TORCH_DTYPES[layout.dtype], layout.shape, strides, offset, nbytes, index)
 
 
 def tensor_over(
@@ -132,15 +181,8 @@ def from_opwire(x: Tensor) -> torch.Tensor:
     context: Any = buffer.context
     if index := context.index:
         use_several()
-    storage = new_storage(buffer.layout.nbytes, index, buffer)
-    return tensor_over(storage, *_described(x.layout), x.offset)
-
-
-@lru_cache(maxsize=16384)
-def _described(layout: Layout) -> tuple[torch.dtype, Shape, Shape]:
-    strides = dense(layout.dtype, layout.shape).strides if layout.contiguous else layout.strides
-    # An axis of one element may still be reversed.
-    return TORCH_DTYPES[layout.dtype], layout.shape, tuple(map(abs, strides))
+    layout = dense(x.layout.dtype, x.layout.shape) if x.layout.contiguous else x.layout
+    return tensor_of(buffer, geometry_for(layout, x.offset, buffer.layout.nbytes, index))
 
 
 def to_opwire(x: torch.Tensor) -> Tensor:
@@ -168,7 +210,7 @@ def write(target: torch.Tensor, source: Tensor) -> None:
         if storage.nbytes() == layout.nbytes and not layout.overlaps_itself():
             if source.layout is not layout or not is_whole(source):
                 source = bind(prims.copy, source, order=memory_order(layout))
-            if _settled(storage, source.buffer) is source.buffer:
+            if settled(storage, source.buffer) is source.buffer:
                 return
     copy_into([_stored(target)], [source])
 
@@ -216,9 +258,9 @@ def _storage_of(x: torch.Tensor) -> Any:
     return storage
 
 
-def _settled(storage: Any, offered: Buffer) -> Buffer:
+def settled(storage: Any, offered: Buffer) -> Buffer:
     """The storage's buffer: the one offered, unless another thread has just given it one."""
-    with _Addresses.lock:
+    with _addresses.lock:
         if storage.opwire_buffer is None:
             storage.opwire_buffer = offered
         return storage.opwire_buffer  # type: ignore[no-any-return]
@@ -229,7 +271,7 @@ def _stored(x: torch.Tensor) -> Tensor:
     if buffer is None:
         storage = _storage_of(x)
         blank = zeros(storage.nbytes(), dtype=dtypes.uint8, device=device_context(x.get_device()))
-        buffer = _settled(storage, blank.buffer)
+        buffer = settled(storage, blank.buffer)
     layout = layout_of(x.dtype, x.shape, x.stride())
     offset: Any = x.storage_offset() if layout.size else 0
     # The server would refuse the whole batch, which ends the context.

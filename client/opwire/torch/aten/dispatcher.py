@@ -14,8 +14,10 @@ from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.torch.aten.fallback import run_on_cpu
+from opwire.torch.aten.gradients import is_observed
 from opwire.torch.aten.memory import resize
 from opwire.torch.aten.operands import number
+from opwire.torch.aten.remembering import remembering
 from opwire.torch.aten.schemas import first_written, functional_form, in_place_form, out_names
 from opwire.torch.aten.table import (
     BORROWED,
@@ -65,7 +67,9 @@ def install() -> None:
     for op in {*KERNELS, *direct, *in_place, aten.addr.out}:
         library.impl(op, KERNELS[op] if op in BORROWED else _implementation(op), _KEY)
     for (op, key), function in LAYERED.items():
-        library.impl(op, _as_kernel(op, function), key)
+        run = _as_kernel(op, function)
+        is_composite = key == f"Autograd{_KEY}" and first_written(op) is None
+        library.impl(op, _above_autograd(op, run) if is_composite else run, key)
     everything.fallback(_fallback, _KEY)
     everything.fallback(torch.library.fallthrough_kernel, f"Autocast{_KEY}")
 
@@ -83,8 +87,28 @@ def _fallback(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
 @cache
 def _implementation(op: Operator) -> Function:
     if op in LOWERINGS and op not in KERNELS:
-        return _as_kernel(op, LOWERINGS[op], lowers=True)
-    return _as_kernel(op, _derived(op))
+        return _remembering(op, _as_kernel(op, LOWERINGS[op], lowers=True), calls_torch=False)
+    return _remembering(op, _as_kernel(op, _derived(op)), calls_torch=True)
+
+
+def _remembering(op: Operator, function: Function, *, calls_torch: bool) -> Function:
+    takes_tensors = any("Tensor" in str(x.type) for x in op._schema.arguments)
+    can_repeat = op.namespace == "aten" and not op.is_view and torch.Tag.inplace_view not in op.tags
+    return (
+        remembering(function, calls_torch=calls_torch) if takes_tensors and can_repeat else function
+    )
+
+
+def _above_autograd(op: Operator, function: Function) -> Function:
+    """Only a call that records no derivative can be remembered."""
+    remembered = _remembering(op, function, calls_torch=True)
+
+    @never_compiled
+    def run(*args: Any, **kwargs: Any) -> Any:
+        is_plain = not (torch.is_grad_enabled() or is_observed())
+        return (remembered if is_plain else function)(*args, **kwargs)
+
+    return run
 
 
 def _as_kernel(op: Operator, function: Function, *, lowers: bool = False) -> Function:

@@ -14,7 +14,7 @@ from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Layout, Shape, dense, memory_order
+from opwire.prims.layout import Layout, Shape, dense, memory_order, strided
 from opwire.runtime.current import current_context, current_device
 from opwire.torch.aten.operands import Operand, converted, held, number
 from opwire.torch.aten.table import BORROWED, KERNELS, composite, kernel, lowering, operators
@@ -25,11 +25,12 @@ from opwire.torch.tensors import (
     bytes_reached,
     dtype_of,
     from_opwire,
+    geometry_for,
     host_array,
     host_tensor,
     layout_of,
     new_storage,
-    tensor_over,
+    tensor_of,
     to_opwire,
     write,
 )
@@ -62,11 +63,11 @@ def empty_strided(
     size: Sequence[int], stride: Sequence[int], *, dtype: Any = None, **options: Any
 ) -> torch.Tensor:
     require_options(layout=options.get("layout"))
-    dtype = dtype or torch.get_default_dtype()
     if min(stride, default=0) < 0:
         raise ValueError(f"stride is {stride}; expected none to be negative")
-    nbytes = bytes_reached(layout_of(dtype, tuple(size), tuple(stride)))
-    return tensor_over(new_storage(nbytes, index_of(options.get("device"))), dtype, size, stride)
+    layout = strided(dtype_of(dtype), tuple(size), tuple(stride))
+    index = index_of(options.get("device"))
+    return tensor_of(None, geometry_for(layout, 0, bytes_reached(layout), index))
 
 
 @kernel("empty.memory_format")

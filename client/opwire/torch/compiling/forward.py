@@ -12,7 +12,7 @@ from opwire.torch.compiling.operands import Operands, UnrecordableError, is_on_d
 from opwire.torch.compiling.outputs import Outputs
 from opwire.torch.compiling.regions import NO_SECOND_DERIVATIVE
 from opwire.torch.compiling.saved import Held
-from opwire.torch.tensors import from_opwire, new_storage, tensor_over, to_opwire
+from opwire.torch.tensors import from_opwire, geometry_of, tensor_of, to_opwire
 from opwire.transforms.compiling import record
 
 # From the weights and the other inputs to a flat sequence of outputs.
@@ -102,9 +102,7 @@ class _Replay(torch.autograd.Function):
 def _stand_in(x: torch.Tensor) -> torch.Tensor:
     buffer = to_opwire(x).buffer
     with torch.inference_mode(False):  # so that it counts its writes
-        storage = new_storage(x.untyped_storage().nbytes(), x.get_device(), buffer)
-        stand_in = tensor_over(storage, x.dtype, x.shape, x.stride(), int(x.storage_offset()))
-        return stand_in.requires_grad_(x.requires_grad)
+        return tensor_of(buffer, geometry_of(x)).requires_grad_(x.requires_grad)
 
 
 def _private(x: Any) -> Any:

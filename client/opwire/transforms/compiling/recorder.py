@@ -47,7 +47,7 @@ class GraphRecorder(recording.Recorder):
         context = self.context
         if primitive.name not in context.primitives:
             return decomposed(primitive, inputs, attrs, context)
-        results = [Tensor(Buffer(context, self._symbol(), x), x, 0) for x in prepared.outputs]
+        results = [Tensor(Buffer(context, self.symbol(), x), x, 0) for x in prepared.outputs]
         handles = [int(x.buffer.handle) for x in results]
         self._made.update(handles)
         self.nodes.append(Node(prepared, uses, handles, calling_site(2)))
@@ -57,7 +57,7 @@ class GraphRecorder(recording.Recorder):
         buffer, handle = x.buffer, x.buffer.handle
         if self.finished or (type(handle) is Symbol and handle.recorder is not self):
             raise recording.escaped()
-        self._enter(buffer.context)
+        self.enter(buffer.context)
         if type(handle) is int:
             self.outside.setdefault(handle, buffer)
         return Use.of(x)
@@ -65,21 +65,21 @@ class GraphRecorder(recording.Recorder):
     def stand_ins(self, views: Sequence[Tensor]) -> list[Tensor]:
         """The same views of a new buffer, which holds only what they span and has no values."""
         first, (start, end) = views[0], span_of(views)
-        self._enter(first.buffer.context)
+        self.enter(first.buffer.context)
         whole = len(views) == 1 and first.layout.contiguous
         layout = first.layout if whole else dense(first.dtype, ((end - start) // first.itemsize,))
         if layout.nbytes != end - start:
             layout = dense(dtypes.uint8, (end - start,))
         buffer = (Buffer if first.buffer.writable else ReadOnlyBuffer)(
-            self.context, self._symbol(), layout
+            self.context, self.symbol(), layout
         )
         buffer.storage_format = first.buffer.storage_format
         return [Tensor(buffer, x.layout, x.offset - start // x.itemsize) for x in views]
 
     def fed(self, layout: Layout, context: Context | None, make: recording.Feed) -> Tensor:
-        self._enter(context)
+        self.enter(context)
         if self.fed_handle is None:
-            self.fed_handle = self._symbol()
+            self.fed_handle = self.symbol()
         padding = bytes(-layout.nbytes % _WIDEST)
         self.feeds.append((lambda values: make(values) + padding) if padding else make)
         start, self.fed_bytes = self.fed_bytes, self.fed_bytes + layout.nbytes + len(padding)
@@ -118,10 +118,10 @@ class GraphRecorder(recording.Recorder):
         self.finished = True
         self.nodes, self.outside, self.feeds, self._made = [], {}, [], set()
 
-    def _symbol(self) -> Symbol:
+    def symbol(self) -> Symbol:
         return Symbol(self.context.next_number(), self)
 
-    def _enter(self, context: Context | None) -> None:
+    def enter(self, context: Context | None) -> None:
         if context is not self._context and context is not None:
             if self._context is not None:
                 raise mixed_contexts(self._context, context)
