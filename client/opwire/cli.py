@@ -164,14 +164,23 @@ def ops(text: str, url: str | None) -> None:
 
 @main.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.option("--url", envvar="OPWIRE_URL", show_envvar=True, help="Compute on this server.")
+@click.option(
+    "--mindspore",
+    type=click.Choice(["1.8", "2", "2.10"]),
+    envvar="OPWIRE_MINDSPORE",
+    show_envvar=True,
+    help="The MindSpore release that the program was written for. Without it, the release is 2.10, "
+    "and a call that means something else in 1.8 raises.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(url: str | None, command: tuple[str, ...]) -> None:
+def run(url: str | None, mindspore: str | None, command: tuple[str, ...]) -> None:
     """Run a program with torch_npu, mindspore, acl and libkdnn_ext supplied by opwire.
 
     COMMAND is `SCRIPT.py`, `-m MODULE` or any command, followed by its arguments.
     """
+    settings = {"OPWIRE_URL": url, "OPWIRE_MINDSPORE": mindspore}
     try:
-        launch(command, {"OPWIRE_URL": url} if url else {})
+        launch(command, {name: value for name, value in settings.items() if value})
     except OSError as error:
         click.echo(f"Error: cannot run {command[0]}: {error.strerror}", err=True)
         # A shell's statuses.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 _STAND_INS = str(Path(__file__).with_name("stand_ins"))
+_OLD_MINDSPORE = str(Path(_STAND_INS, "old_mindspore"))
 
 
 def _including(folder: str, search_path: str | None) -> str:
@@ -31,6 +32,10 @@ def launch(command: Sequence[str], settings: Mapping[str, str]) -> NoReturn:
     if command[0].endswith(".py") or command[0].startswith("-"):
         command = [sys.executable, *command]
     environment = {**_environment(), **settings}
+    # Libraries read a version from the first metadata on the path.
+    others = [x for x in environment["PYTHONPATH"].split(os.pathsep) if x != _OLD_MINDSPORE]
+    first = [_OLD_MINDSPORE] if environment.get("OPWIRE_MINDSPORE") == "1.8" else []
+    environment["PYTHONPATH"] = os.pathsep.join(first + others)
     if sys.platform == "win32":  # its exec returns to the shell at once
         sys.exit(subprocess.call(command, env=environment))  # noqa: S603
     # Python ignores these two, and the command would inherit that.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from opwire.mindspore.paths import missing
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 
@@ -46,6 +47,19 @@ byte, short, intc, intp = int8, int16, int32, int64
 ubyte, ushort, uintc, uintp = uint8, uint16, uint32, uint64
 half, single, double = float16, float32, float64
 
+tensor_type, long, cfloat, cdouble = tensor, int64, complex64, complex128
+int_type, uint_type = (int8, int16, int32, int64), (uint8, uint16, uint32, uint64)
+float_type = (float16, float32, float64, bfloat16)
+number_type = (*int_type, *uint_type, *float_type, complex64, complex128)
+# Looked up on demand, since as globals they would hide Python's own.
+_LIKE_BUILTINS = {"bool": bool_, "int": int32, "float": float32}
+
+
+def __getattr__(name: str) -> Type:
+    if name not in _LIKE_BUILTINS:
+        raise missing("dtype", name)
+    return _LIKE_BUILTINS[name]
+
 
 def element_of(type_: Any) -> DType:
     if not isinstance(type_, Type) or type_.element is None:
@@ -58,14 +72,52 @@ def dtype_to_nptype(type_: Type) -> Any:
     return element_of(type_).type
 
 
+def dtype_to_pytype(type_: Type) -> type:
+    """The Python type of one element."""
+    return type(element_of(type_).type(0).item())
+
+
 def pytype_to_dtype(obj: Any) -> Type:
     """The type that a Python or NumPy type stands for."""
     return obj if isinstance(obj, Type) else BY_ELEMENT[dtypes.as_dtype(obj)]
 
 
 __all__ = [
-    "bfloat16", "bool_", "byte", "complex64", "complex128", "double", "dtype_to_nptype", "float16",
-    "float32", "float64", "float_", "half", "int8", "int16", "int32", "int64", "int_", "intc",
-    "intp", "number", "pytype_to_dtype", "short", "single", "string", "ubyte", "uint", "uint8",
-    "uint16", "uint32", "uint64", "uintc", "uintp", "ushort",
+    "bfloat16",
+    "bool_",
+    "byte",
+    "complex64",
+    "complex128",
+    "double",
+    "dtype_to_nptype",
+    "dtype_to_pytype",
+    "float16",
+    "float32",
+    "float64",
+    "float_",
+    "half",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "int_",
+    "intc",
+    "intp",
+    "long",
+    "number",
+    "number_type",
+    "pytype_to_dtype",
+    "short",
+    "single",
+    "string",
+    "tensor_type",
+    "ubyte",
+    "uint",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "uintc",
+    "uintp",
+    "ushort",
 ]  # fmt: skip

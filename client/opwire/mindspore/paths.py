@@ -20,7 +20,7 @@ _OFFERED = {
     ("initializers",): "common.initializer",
     ("ops",): """
         ops.functional ops.function ops.operations ops.composite ops.composite.base
-        ops.composite.clip_ops ops.primitive ops._primitive_cache ops.auto_generate
+        ops.composite.clip_ops ops.auto_generate
         ops.operations.array_ops ops.operations.comm_ops ops.operations.math_ops
         ops.operations.nn_ops ops.operations._inner_ops ops.function.array_func
         ops.function.math_func ops.function.nn_func
@@ -37,7 +37,53 @@ _OFFERED = {
         train.serialization
     """,
     ("amp",): "train.amp",
+    ("boost",): "boost.grad_accumulation",
+    ("communication",): "communication.management communication._comm_helper",
+    ("internals",): "log ops._primitive_cache parallel._auto_parallel_context parallel._utils",
+    ("unavailable",): """
+        dataset.text dataset.text.transforms mindrecord parallel profiler profiler.profiling
+    """,
+    ("train", "unavailable"): """
+        train.dataset_helper train.summary train.summary.summary_record train.train_thor
+    """,
+    ("dataset",): """
+        dataset.engine dataset.engine.datasets dataset.engine.datasets_vision
+        dataset.engine.samplers
+    """,
+    ("dataset.columns",): """
+        dataset.transforms dataset.transforms.c_transforms dataset.transforms.py_transforms
+        dataset.transforms.transforms
+    """,
+    ("dataset.images", "dataset.augmenting"): """
+        dataset.vision dataset.vision.c_transforms dataset.vision.transforms dataset.vision.utils
+    """,
+    (
+        "dataset.pillow_first",
+        "dataset.images",
+        "dataset.augmenting",
+    ): "dataset.vision.py_transforms",
+    ("mint.functional",): "mint.nn mint.nn.functional",
 }
+# Modules that load on first use, and the names that the package itself offers from them.
+_LAZY = {
+    "boost": "",
+    "communication": "",
+    "context": """
+        ParallelMode get_auto_parallel_context reset_auto_parallel_context
+        set_auto_parallel_context set_device
+    """,
+    "dataset": "",
+    "dtype": "bool float int",
+    "internals": "from_numpy is_tensor",
+    "mint": "",
+    "numpy": "",
+    "ops": "constexpr",
+    "unavailable": """
+        Layout Profiler RowTensor SummaryCollector SummaryRecord build_searched_strategy export
+        load load_distributed_checkpoint load_mindir merge_sliced_parameter set_algo_parameters
+    """,
+}
+_HOMES = {name: module for module, names in _LAZY.items() for name in names.split()}
 PATHS = {path: sources for sources, paths in _OFFERED.items() for path in paths.split()}
 
 
@@ -50,9 +96,11 @@ def missing(path: str, name: str) -> AttributeError:
     return AttributeError(f"opwire's {place} has no {name!r}; see docs/mindspore.md")
 
 
-def below(path: str, name: str) -> ModuleType:
+def below(path: str, name: str) -> Any:
     """For a package's `__getattr__`: `mindspore.nn.optim` needs no import of its own."""
-    if f"{path}.{name}".lstrip(".") not in PATHS:
+    if not path and name in _HOMES:
+        return getattr(module_at(_HOMES[name]), name)
+    if f"{path}.{name}".lstrip(".") not in PATHS and (path or name not in _LAZY):
         raise missing(path, name)
     return module_at(f"{path}.{name}".lstrip("."))
 

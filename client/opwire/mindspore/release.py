@@ -1,10 +1,14 @@
 """Which release of MindSpore this process follows. `differences.py` lists what that changes."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 Value = TypeVar("Value")
 
 VERSIONS = {"1.8": "1.8.1", "2": "2.10.0", "2.10": "2.10.0"}
+
+# Called after each change of release.
+WATCHERS: list[Callable[[], None]] = []
 
 
 class AmbiguousCallError(RuntimeError):
@@ -21,13 +25,19 @@ def use_release(release: str | float) -> None:
     """From now on, follow release "1.8" or "2" of MindSpore, in all threads."""
     if str(release) not in VERSIONS:
         raise ValueError(f"the MindSpore release is {release!r}; expected '1.8' or '2'")
-    _Following.version, _Following.stated = VERSIONS[str(release)], True
+    _follow(VERSIONS[str(release)], stated=True)
+
+
+def _follow(version: str, *, stated: bool) -> None:
+    _Following.version, _Following.stated = version, stated
+    for watcher in WATCHERS:
+        watcher()
 
 
 def assume_latest() -> None:
     """What `import mindspore` does under `opwire run` without `--mindspore`."""
     if not _Following.stated:
-        _Following.version = VERSIONS["2"]
+        _follow(VERSIONS["2"], stated=False)
 
 
 def version() -> str:

@@ -9,14 +9,18 @@ import numpy as np
 
 import opwire.array_api as xp
 from opwire.array_api.catalog import api
+from opwire.array_api.dispatch import writing
 from opwire.array_api.promotion import cast
-from opwire.array_api.tensor import spread
+from opwire.mindspore import release, views
 from opwire.mindspore.dtype import BY_ELEMENT, Type, element_of
-from opwire.mindspore.functions.registry import OPERATORS
+from opwire.mindspore.functions.promotion import stored
+from opwire.mindspore.later import FUNCTIONS
+from opwire.mindspore.later.methods import METHODS, STORED
 from opwire.mindspore.paths import module_at
 from opwire.prims import dtypes
 from opwire.prims.layout import Shape
 from opwire.runtime.buffers import Buffer
+from opwire.transforms import stop_gradient
 from opwire.transforms.trees import map_leaves, register_tree_node
 from opwire.wire.pieces import Array
 
@@ -65,8 +69,27 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def lifted_as(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `lifted`, but in release 2 the result is a view where MindSpore's `name` gives one."""
+    copying = lifted(function)
+    if name not in views.FUNCTIONS:
+        return copying
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if release.is_old() or not (args and isinstance(args[0], Tensor)):
+            return copying(*args, **kwargs)
+        result = wrapped(function(*unwrapped(args), **(kwargs and unwrapped(kwargs))))
+        # A write to `x[0]` reaches `x` in both releases.
+        if release.is_assumed() and not (name == "getitem" and type(args[1]) is int):
+            views.note(args[0], result if isinstance(result, tuple) else (result,))
+        return result
+
+    return call
+
+
 def _method(name: str) -> Callable[..., Any]:
-    return lifted(OPERATORS[name])
+    return lifted(FUNCTIONS[name])
 
 
 def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -75,9 +98,15 @@ def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return function, lambda self, other: function(other, self)
 
 
-def _with_keepdims(name: str) -> Callable[..., Any]:
-    function = _method(name)
-    return lambda self, axis=None, keepdims=False: function(self, axis, keepdims)
+def _storing(name: str, compute: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: "Tensor", *args: Any, **kwargs: Any) -> "Tensor":
+        x = self._value
+        with writing(x):
+            x[...] = stored("the result", compute(x, *unwrapped(args), **unwrapped(kwargs)), x)
+        return self
+
+    method.__name__ = name
+    return api("mindspore.Tensor", served=False)(method)
 
 
 @api("mindspore", served=False)
@@ -97,7 +126,7 @@ def tensor(input_data: Any, dtype: Type | None = None) -> "Tensor":
 class Tensor:
     """An array with MindSpore's dtypes and promotion. It copies any input but an opwire tensor."""
 
-    __slots__ = ("__weakref__", "_value")
+    __slots__ = ("__dict__", "__weakref__", "_value")
     _value: xp.Tensor
     # NumPy must leave `array + tensor` to the reflected operators.
     __array_priority__ = 100
@@ -134,9 +163,14 @@ class Tensor:
 
     __opwire_tensor__ = to_opwire
 
+    def _readable(self) -> xp.Tensor:
+        """MindSpore lets a function that is being differentiated read its values."""
+        x = self._value
+        return x if x.buffer.traced is None else stop_gradient(x)  # type: ignore[no-any-return]
+
     def asnumpy(self) -> Array:
         """Wait for the values and return a copy of them."""
-        return self._value.numpy()
+        return self._readable().numpy()
 
     numpy = asnumpy
 
@@ -150,24 +184,27 @@ class Tensor:
     itemsize = property(lambda self: self._value.itemsize)
     nbytes = property(lambda self: self._value.nbytes)
     T = property(lambda self: self.transpose())
+    mT = property(lambda self: self.swapaxes(-1, -2))  # noqa: N815
+    device = property(lambda self: "CPU")
+    has_init = False
 
     def item(self) -> Any:
-        return self._value.item()
+        return self._readable().item()
 
     def tolist(self) -> Any:
-        return self._value.tolist()
+        return self._readable().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return self._value.__array__(dtype, copy)
+        return self._readable().__array__(dtype, copy)
 
     def __bool__(self) -> bool:
-        return bool(self._value)
+        return bool(self._readable())
 
     def __int__(self) -> int:
-        return int(self._value)
+        return int(self._readable())
 
     def __float__(self) -> float:
-        return float(self._value)
+        return float(self._readable())
 
     def __index__(self) -> int:
         return operator.index(self._value)
@@ -192,7 +229,10 @@ class Tensor:
         return Tensor(self)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._value[unwrapped(key)] = unwrapped(value)
+        key = unwrapped(key)
+        if release.is_assumed():
+            views.check_write(self, key, value)
+        self._value[key] = unwrapped(value)
 
     def __eq__(self, other: object) -> Any:
         return self.equal(other) if isinstance(other, _COMPARABLE) else NotImplemented
@@ -204,7 +244,7 @@ class Tensor:
         return self.logical_not() if self._value.dtype is dtypes.bool_ else self.invert()
 
     __hash__ = object.__hash__
-    __getitem__ = lifted(xp.indexing.getitem)
+    __getitem__ = lifted_as("getitem", xp.indexing.getitem)
     __add__, __radd__ = _operators("add")
     __sub__, __rsub__ = _operators("sub")
     __mul__, __rmul__ = _operators("mul")
@@ -220,54 +260,45 @@ class Tensor:
     __neg__, __abs__ = _method("neg"), _method("abs")
     __pos__ = copy = __copy__
 
-    equal, ne, logical_not, invert = map(_method, ("equal", "ne", "logical_not", "invert"))
-    max, min = _with_keepdims("amax"), _with_keepdims("amin")
-    flatten = ravel = lifted(xp.ravel)
-    swapaxes = lifted(xp.swapaxes)
-    reshape = view = lifted(lambda x, *shape: OPERATORS["reshape"](x, spread(shape)))
-    transpose = permute = lifted(xp.Tensor.transpose)
-    argmax = lifted(lambda x, axis=None: cast(OPERATORS["argmax"](x, axis), dtypes.int32))
-    argmin = lifted(lambda x, axis=None: OPERATORS["argmin"](x, axis))
-    std = lifted(
-        lambda x, axis=None, ddof=0, keepdims=False: x.std(axis, ddof=ddof, keepdims=keepdims)
-    )
-    var = lifted(
-        lambda x, axis=None, ddof=0, keepdims=False: x.var(axis, ddof=ddof, keepdims=keepdims)
-    )
-
-    repeat = lifted(lambda x, repeats, axis=None: xp.repeat(x, repeats, axis))
-    take = lifted(lambda x, indices, axis=None: xp.take(x, indices, axis))
-    fill = lifted(lambda x, value: OPERATORS["fill"](x.dtype, x.shape, value))
-
-    def cumsum(self, axis: int | None = None, dtype: Type | None = None) -> Any:
-        """The running sum, of the flattened tensor by default."""
-        return _method("cumsum")(self.ravel() if axis is None else self, axis or 0, dtype)
-
     def astype(self, dtype: Any, copy: bool = True) -> "Tensor":
         """A copy in `dtype`, which may also be a NumPy dtype or its name."""
         named = _NARROWED[dtypes.float64] if dtype is float else unwrapped(dtype)
         return Tensor.from_opwire(self._value.astype(named))
 
-    to = astype
+    def to(self, dtype: Any, non_blocking: bool = False, copy: bool = False) -> "Tensor":
+        """A copy in a dtype, or in another tensor's. A device changes nothing."""
+        if isinstance(dtype, str) and dtype.partition(":")[0] in ("CPU", "GPU", "Ascend"):
+            return self.astype(self.dtype)
+        return self.astype(dtype.dtype if isinstance(dtype, Tensor) else dtype)
 
-    def sum(self, axis: Any = None, dtype: Type | None = None, keepdims: bool = False) -> "Tensor":
-        """The sum in `dtype`, or in this tensor's own. Booleans are counted in int32."""
-        x = self._value if dtype is None else cast(self._value, element_of(dtype))
-        x = cast(x, dtypes.int32) if x.dtype is dtypes.bool_ else x
-        return _method("reduce_sum")(x, axis, keepdims)  # type: ignore[no-any-return]
+    def type(self, dtype: Any = None) -> Any:
+        return str(self.dtype) if dtype is None else self.astype(dtype)
+
+    def move_to(self, to: str, blocking: bool = True) -> "Tensor":
+        return self.to(to)
+
+    def value(self) -> "Tensor":
+        return self
+
+    def init_data(self) -> "Tensor":
+        """Initialisers have already run."""
+        return self
+
+    to_tensor = init_data
+
+    def assign_value(self, value: "Tensor") -> "Tensor":
+        return self.copy_(value)  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        """Any function that takes a tensor first is also a method."""
-        if name not in OPERATORS or name in _NOT_METHODS:
-            raise AttributeError(f"mindspore.{type(self).__name__} has no attribute {name!r}")
-        if name.startswith("scatter_"):
-            raise AttributeError(f"{name} is not a method; use ops.{name} or ops.tensor_{name}")
-        return _method(name).__get__(self)
+        raise AttributeError(f"mindspore.{type(self).__name__} has no attribute {name!r}")
 
+
+for _name, _function in METHODS.items():
+    setattr(Tensor, _name, lifted_as(_name, _function))
+for _name, _function in STORED.items():
+    setattr(Tensor, _name, _storing(_name, _function))
 
 # A `Parameter` is left a leaf: `grad` knows it by identity, so `compile` takes it by reference.
 register_tree_node(Tensor, lambda x: ([x._value], None), lambda _, xs: Tensor.from_opwire(*xs))
 
 _COMPARABLE = (Tensor, xp.Tensor, int, float, complex, np.generic, np.ndarray)
-# These take something else first, or mean something else as MindSpore's methods.
-_NOT_METHODS = frozenset({"full", "select", "where", "eye", "ones", "zeros", "range"})

@@ -1,3 +1,9 @@
+import os
+
 from opwire.launch.aliases import stand_in
 
-stand_in(__name__, "opwire.mindspore")
+_release = stand_in(__name__, "opwire.mindspore").release
+if _stated := os.environ.get("OPWIRE_MINDSPORE"):
+    _release.use_release(_stated)
+else:
+    _release.assume_latest()

@@ -68,7 +68,7 @@ def divide(x: Tensor, y: Tensor) -> Tensor:
     return _guarded(_toward_zero, x, y) if x.dtype in INTEGRAL else x / y
 
 
-def _truncate_mod(x: Tensor, y: Tensor) -> Tensor:
+def truncate_mod(x: Tensor, y: Tensor) -> Tensor:
     if x.dtype in INTEGRAL:
         return x - _toward_zero(x, y) * y
     size = xp.abs(x) % xp.abs(y)
@@ -117,7 +117,7 @@ _binary("div", NUMERIC, divide, "x / y. Integers stay integers, truncated toward
 _binary("truncate_div", REAL, divide, "Integers' quotient toward zero; floats' plain quotient.")
 _binary("floor_div", REAL, partial(_guarded, xp.floor_divide), "x / y, rounded down.")
 _binary("floor_mod", REAL, xp.remainder, "The remainder, with the sign of `y`.")
-_binary("truncate_mod", REAL, _truncate_mod, "The remainder, with the sign of `x`.")
+_binary("truncate_mod", REAL, truncate_mod, "The remainder, with the sign of `x`.")
 _binary("pow", NUMERIC, _power, "x to the power y. A negative power of an integer truncates.")
 _binary("atan2", FLOATING, xp.atan2, "The angle whose tangent is x / y.")
 _binary("xlogy", INEXACT, _xlogy, "x · log(y), which is NaN at (0, 0).")
@@ -181,7 +181,7 @@ def isclose(
     return xp.isclose(*promoted(x1, x2), rtol, atol, equal_nan)
 
 
-def _can_bind(name: str, bound: Operand, dtype: dtypes.DType, outward: int) -> bool:
+def can_bind(name: str, bound: Operand, dtype: dtypes.DType, outward: int) -> bool:
     """An integer past the dtype's range would wrap. On its own side it limits nothing."""
     if dtype not in INTEGRAL or not isinstance(bound, int | np.integer):
         return True
@@ -204,7 +204,7 @@ def clip_by_value(
         ("clip_value_max", xp.greater_equal, clip_value_max, 1),
         ("clip_value_min", xp.less_equal, clip_value_min, -1),
     ):
-        if bound is not None and _can_bind(name, bound, x.dtype, outward):
+        if bound is not None and can_bind(name, bound, x.dtype, outward):
             x, limit = promoted(x, bound, REAL)
             x = xp.where(reaches(x, limit), limit, x)  # a tie's gradient all goes to the bound
     return x

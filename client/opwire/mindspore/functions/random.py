@@ -5,6 +5,8 @@ import math
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 import opwire.array_api as xp
 from opwire import nn, prims, random
 from opwire.array_api.arguments import at_least, integers, wrap_axis
@@ -33,6 +35,7 @@ def set_seed(seed: int) -> None:
     global _global_seed  # noqa: PLW0603
     _global_seed = at_least(0, "mindspore.set_seed: seed", seed)
     _advancing.cache_clear()
+    np.random.seed(seed % 2**32)  # as MindSpore does; initialisers and datasets draw from it
 
 
 def get_seed() -> int | None:
@@ -51,7 +54,7 @@ def _advancing(*key: object) -> random.Generator:
         return _generator(*key)
 
 
-def _sequence(function: str, seed: int | None = None) -> random.Generator | None:
+def sequence(function: str, seed: int | None = None) -> random.Generator | None:
     """A source that goes on from the last call of `function` with this seed."""
     if seed is not None:
         return _advancing(function, at_least(0, "seed", seed))
@@ -61,10 +64,10 @@ def _sequence(function: str, seed: int | None = None) -> random.Generator | None
 def _fixed(function: str, seed: int | None, seed2: int = 0) -> random.Generator | None:
     """A source that starts afresh on each call, unless the seeds are zero."""
     seeds = at_least(0, "seed", seed or 0), at_least(0, "seed2", seed2)
-    return _generator(function, *seeds) if any(seeds) else _sequence(function)
+    return _generator(function, *seeds) if any(seeds) else sequence(function)
 
 
-def _options(shape: Ints, dtype: DType, source: Any, *operands: Any) -> dict[str, Any]:
+def draw_options(shape: Ints, dtype: DType, source: Any, *operands: Any) -> dict[str, Any]:
     """The keywords of a draw whose shape broadcasts with its parameters."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
     size = broadcast_shapes(integers("shape", shape), *(x.shape for x in tensors))
@@ -79,40 +82,40 @@ def _laplace(options: dict[str, Any]) -> Tensor:
 @operator()
 def standard_normal(shape: Ints, seed: int | None = 0, seed2: int = 0) -> Tensor:
     """float32 draws with mean 0 and variance 1. A seed gives the same ones on every call."""
-    return random.normal(**_options(shape, float32, _fixed("normal", seed, seed2)))
+    return random.normal(**draw_options(shape, float32, _fixed("normal", seed, seed2)))
 
 
 @operator()
 def standard_laplace(shape: Ints, seed: int | None = 0, seed2: int = 0) -> Tensor:
     """float32 Laplace draws with location 0 and scale 1."""
-    return _laplace(_options(shape, float32, _fixed("laplace", seed, seed2)))
+    return _laplace(draw_options(shape, float32, _fixed("laplace", seed, seed2)))
 
 
 @operator()
 def randn(*size: Any, dtype: DType = float32, seed: int | None = None) -> Tensor:
     """Standard normal draws, with the extents given one by one or as a tuple."""
     shape = size[0] if len(size) == 1 else size
-    return random.normal(**_options(shape, dtype, _sequence("randn", seed)))
+    return random.normal(**draw_options(shape, dtype, sequence("randn", seed)))
 
 
 @operator()
 def rand(*size: Any, dtype: DType = float32, seed: int | None = None) -> Tensor:
     """Uniform draws from [0, 1), with the extents given one by one or as a tuple."""
     shape = size[0] if len(size) == 1 else size
-    return random.random(**_options(shape, dtype, _sequence("rand", seed)))
+    return random.random(**draw_options(shape, dtype, sequence("rand", seed)))
 
 
 @operator()
 def normal(shape: Ints, mean: Operand, stddev: Operand, seed: int | None = None) -> Tensor:
     """float32 normal draws."""
-    noise = random.normal(**_options(shape, float32, _sequence("normal", seed), mean, stddev))
+    noise = random.normal(**draw_options(shape, float32, sequence("normal", seed), mean, stddev))
     return as_type("mean", mean, float32) + as_type("stddev", stddev, float32) * noise
 
 
 @operator()
 def laplace(shape: Ints, mean: Operand, lambda_param: Operand, seed: int | None = None) -> Tensor:
     """float32 Laplace draws with scale `lambda_param`."""
-    noise = _laplace(_options(shape, float32, _sequence("laplace", seed), mean, lambda_param))
+    noise = _laplace(draw_options(shape, float32, sequence("laplace", seed), mean, lambda_param))
     return as_type("mean", mean, float32) + as_type("lambda_param", lambda_param, float32) * noise
 
 
@@ -123,14 +126,14 @@ def uniform(
     """Uniform draws from [minval, maxval), float32 or int32."""
     if dtype not in (float32, int32):
         raise TypeError(f"dtype is {dtype}; expected float32 or int32")
-    options = _options(shape, dtype, _sequence("uniform", seed), minval, maxval)
+    options = draw_options(shape, dtype, sequence("uniform", seed), minval, maxval)
     return (random.integers if dtype == int32 else random.uniform)(minval, maxval, **options)
 
 
 @operator()
 def gamma(shape: Ints, alpha: Operand, beta: Operand, seed: int | None = None) -> Tensor:
     """float32 gamma draws with shape `alpha` and scale `beta`."""
-    options = _options(shape, float32, _sequence("gamma", seed), alpha, beta)
+    options = draw_options(shape, float32, sequence("gamma", seed), alpha, beta)
     return random.gamma(alpha, beta, **options)
 
 
@@ -140,20 +143,22 @@ def random_gamma(
 ) -> Tensor:
     """Gamma draws of scale 1: `shape` of them for each element of `alpha`."""
     size = integers("shape", shape.tolist() if isinstance(shape, Tensor) else shape) + alpha.shape
-    return random.gamma(alpha, **_options(size, alpha.dtype, _fixed("gamma", seed, seed2), alpha))
+    return random.gamma(
+        alpha, **draw_options(size, alpha.dtype, _fixed("gamma", seed, seed2), alpha)
+    )
 
 
 @operator()
 def poisson(shape: Ints, mean: Operand, seed: int | None = None) -> Tensor:
     """Poisson draws, as float32."""
-    options = _options(shape, dtypes.int64, _sequence("poisson", seed), mean)
+    options = draw_options(shape, dtypes.int64, sequence("poisson", seed), mean)
     return cast(random.poisson(mean, **options), float32)
 
 
 @operator()
 def bernoulli(x: Tensor, p: Operand = 0.5, seed: int | None = -1) -> Tensor:
     """Ones with probability `p` and else zeros, in the shape and dtype of `x`."""
-    source = _sequence("bernoulli", None if seed == -1 else seed)
+    source = sequence("bernoulli", None if seed == -1 else seed)
     return cast(random.bernoulli(p, x.shape, device=x.device, seed=source), x.dtype)
 
 
@@ -163,7 +168,7 @@ def multinomial(
 ) -> Tensor:
     """int32 class numbers, drawn in proportion to the weights in each row."""
     require_ndim("inputs", inputs, 1, 2)
-    count, source = at_least(1, "num_sample", num_sample), _sequence("multinomial", seed)
+    count, source = at_least(1, "num_sample", num_sample), sequence("multinomial", seed)
     return cast(random.categorical(inputs, count, replace=replacement, seed=source), int32)
 
 
@@ -190,7 +195,7 @@ def uniform_candidate_sampler(
     if remove_accidental_hits:
         pool = xp.arange(range_max, device=device)
         pool = pool[xp.isin(pool, true_classes, invert=True)]
-    source = _sequence("candidates", seed or None)
+    source = sequence("candidates", seed or None)
     ids = random.choice(pool, count, not unique, device=device, seed=source)
     return (
         cast(ids, true_classes.dtype),
@@ -199,12 +204,12 @@ def uniform_candidate_sampler(
     )
 
 
-def _dropped(x: Tensor, p: float, axes: int, seed: int | None = None) -> tuple[Tensor, Tensor]:
+def dropped(x: Tensor, p: float, axes: int, seed: int | None = None) -> tuple[Tensor, Tensor]:
     """Zero whole slices over all but the first `axes` axes."""
     if not 0 <= p <= 1:
         raise ValueError(f"p is {p}; expected 0 to 1")
     shape = x.shape[:axes] + (1,) * (x.ndim - axes)
-    draws = random.bernoulli(1 - p, shape, device=x.device, seed=_sequence("dropout", seed))
+    draws = random.bernoulli(1 - p, shape, device=x.device, seed=sequence("dropout", seed))
     kept = xp.broadcast_to(cast(draws, dtypes.bool_), x.shape)
     return cast(xp.where(kept, wide(x) * (1 / (1 - p) if p < 1 else 0), 0), x.dtype), kept
 
@@ -212,21 +217,21 @@ def _dropped(x: Tensor, p: float, axes: int, seed: int | None = None) -> tuple[T
 @operator()
 def dropout(x: Floats, p: float = 0.5, training: bool = True, seed: int | None = None) -> Tensor:
     """Zero each element with probability `p`, and scale up the others."""
-    return _dropped(x, p, x.ndim, seed)[0] if training else x
+    return dropped(x, p, x.ndim, seed)[0] if training else x
 
 
 @operator()
 def dropout2d(x: Floats, p: float = 0.5) -> tuple[Tensor, Tensor]:
     """Zero each NCHW plane with probability `p`: (output, mask of what was kept)."""
     require_ndim("x", x, 4)
-    return _dropped(x, p, 2)
+    return dropped(x, p, 2)
 
 
 @operator()
 def dropout3d(x: Floats, p: float = 0.5) -> tuple[Tensor, Tensor]:
     """Zero each NCDHW volume with probability `p`: (output, mask of what was kept)."""
     require_ndim("x", x, 5)
-    return _dropped(x, p, 2)
+    return dropped(x, p, 2)
 
 
 @operator()
@@ -235,7 +240,7 @@ def gumbel_softmax(logits: Floats, tau: float = 1, hard: bool = False, dim: int 
     if not 0 < tau < math.inf:
         raise ValueError(f"tau is {tau}; expected a positive number")
     scores, dim = wide(logits), wrap_axis(dim, logits.shape, name="dim")
-    waits = random.exponential(**_options((), scores.dtype, _sequence("gumbel"), scores))
+    waits = random.exponential(**draw_options((), scores.dtype, sequence("gumbel"), scores))
     noise = xp.log(xp.maximum(waits, xp.finfo(scores.dtype).smallest_normal))
     soft = nn.softmax((scores - noise) / tau, dim)
     if hard:

@@ -30,7 +30,7 @@ from opwire.prims.dtypes import DType, int32
 from opwire.prims.layout import Shape
 
 
-def _axes(axis: Ints | None, x: Tensor) -> Shape:
+def axes_of(axis: Ints | None, x: Tensor) -> Shape:
     return wrap_axes(None if axis is None else integers("axis", axis) or None, x.shape)
 
 
@@ -39,7 +39,7 @@ def _reduction(
 ) -> None:
     def function(x: Tensor, axis: Ints | None = (), keep_dims: bool = False) -> Tensor:
         require_tensor("x", x, allowed)
-        return compute(x, _axes(axis, x), keepdims=keep_dims)
+        return compute(x, axes_of(axis, x), keepdims=keep_dims)
 
     publish(name, function, f"{summary} over `axis`, or over every axis by default.")
 
@@ -72,7 +72,7 @@ def count_nonzero(
     x: Numbers, axis: Ints | None = (), keep_dims: bool = False, dtype: DType = int32
 ) -> Tensor:
     """How many elements over `axis` are not zero."""
-    return cast(xp.count_nonzero(x, _axes(axis, x), keepdims=keep_dims), dtype)
+    return cast(xp.count_nonzero(x, axes_of(axis, x), keepdims=keep_dims), dtype)
 
 
 @operator()
@@ -139,7 +139,7 @@ def cumprod(x: Numbers, axis: int, dtype: DType | None = None) -> Tensor:
 @operator()
 def logsumexp(x: Floats, axis: Ints, keep_dims: bool = False) -> Tensor:
     """log Σ exp(x) over `axis`."""
-    return xp.logsumexp(x, _axes(axis, x), keepdims=keep_dims)
+    return xp.logsumexp(x, axes_of(axis, x), keepdims=keep_dims)
 
 
 @operator()
@@ -164,7 +164,7 @@ def norm(
     input_x: Floats, axis: Ints, p: int = 2, keep_dims: bool = False, epsilon: float = 1e-12
 ) -> Tensor:
     """(Σ |x|^p + epsilon)^(1/p) over `axis`. With p = 0, how many elements are not zero."""
-    axes = _axes(axis, input_x)
+    axes = axes_of(axis, input_x)
     if p == 0:
         return count_nonzero(input_x, axes, keep_dims, input_x.dtype)
     return cast((_power_sum(input_x, p, axes, keep_dims) + epsilon) ** (1 / p), input_x.dtype)
@@ -203,7 +203,7 @@ def clip_by_global_norm(
     if not parts:
         return ()
     exact = list(map(wide, parts))
-    total = reduce(xp.add, (_power_sum(y, 2, _axes((), y), False) for y in exact))
+    total = reduce(xp.add, (_power_sum(y, 2, axes_of((), y), False) for y in exact))
     factor = _shrinking(total, 2, clip_norm)
     clipped = tuple(cast(y * factor, part.dtype) for y, part in zip(exact, parts, strict=True))
     return clipped[0] if isinstance(x, Tensor) else clipped

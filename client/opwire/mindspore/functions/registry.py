@@ -1,6 +1,7 @@
 """The `@operator` decorator. It checks arguments against their annotations and serves the name."""
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin
@@ -29,15 +30,21 @@ Ints: TypeAlias = int | list[int] | tuple[int, ...]
 
 # Every function by name, on opwire's tensors and dtypes.
 OPERATORS: dict[str, Callable[..., Any]] = {}
+# What later releases add or extend. Only Python programs call these.
+LATER: dict[str, Callable[..., Any]] = {}
 # For each further name, the function that it stands for.
 ALIASES: dict[str, str] = {}
 
 # The keywords of release 2, each with the parameters (by name or position) that it may mean.
 _LATER_KEYWORDS: dict[str, tuple[str | int, ...]] = {
     "input": (0,), "tensors": (0,), "other": (1,), "exponent": (1,), "vec2": (1,),
-    "condition": ("cond",), "keepdims": ("keep_dims",), "keepdim": ("keep_dims",),
-    "dim": ("axis",), "axis": ("dim",), "dtype": ("type", "t"), "shape": ("input_shape",),
-    "dims": ("multiples", "input_perm"), "target": ("labels", "label"), "stride": ("strides",),
+    "condition": ("cond",), "keepdims": ("keep_dims", "keepdim"), "mat2": (1,), "tensor": (0,),
+    "keepdim": ("keep_dims", "keepdims"), "keep_dims": ("keepdim", "keepdims"), "input_x": (0,),
+    "dim": ("axis",), "axis": ("dim",), "dtype": ("type", "t"), "shape": ("input_shape", "size"),
+    "size": ("shape",), "padding": ("paddings",), "x": ("input",), "diagonal": ("k",),
+    "a": (0,), "reps": ("repetitions",), "xmin": ("min",), "xmax": ("max",),
+    "dims": ("multiples", "input_perm", "axis"),
+    "target": ("labels", "label"), "stride": ("strides",),
     "mode": ("interpolation_mode",), "num_samples": ("num_sample",), "steps": ("num",),
     "end": ("stop", "limit"), "step": ("delta",), "return_inverse": ("return_idx",),
     "min": ("clip_value_min",), "max": ("clip_value_max",),
@@ -110,30 +117,58 @@ def _later_keywords(names: list[str]) -> dict[str, str]:
     }
 
 
-def publish(name: str, function: Callable[..., Any], summary: str | None = None) -> None:
+def checking(name: str, function: Callable[..., Any], respell: bool = True) -> Callable[..., Any]:
+    """`function` with its annotated arguments checked, and taking other spellings of keywords."""
     parameters = inspect.signature(function).parameters
     checks = [
-        (position, parameter.name, check)
+        (math.inf if parameter.kind is parameter.KEYWORD_ONLY else position, parameter.name, check)
         for position, parameter in enumerate(parameters.values())
         if (check := _check_for(parameter.annotation))
     ]
-    respelled = {} if name in _CHANGED_MEANING else _later_keywords(list(parameters))
+    respelled = _later_keywords(list(parameters)) if respell else {}
+    unnamed = [key for key, x in parameters.items() if x.kind is x.POSITIONAL_ONLY]
 
     @wraps(function)
-    def checked(*args: Any, **given: Any) -> Any:
-        kwargs = {respelled.get(keyword, keyword): value for keyword, value in given.items()}
-        if len(kwargs) < len(given):
-            raise TypeError(f"got the keywords {list(given)}; expected one spelling of each")
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if given := kwargs:
+            kwargs = {respelled.get(keyword, keyword): value for keyword, value in given.items()}
+            if len(kwargs) < len(given):
+                raise TypeError(f"got the keywords {list(given)}; expected one spelling of each")
+            while len(args) < len(unnamed) and unnamed[len(args)] in kwargs:
+                args = (*args, kwargs.pop(unnamed[len(args)]))
         for position, keyword, check in checks:
             if position < len(args):
-                check(keyword, args[position])
+                check(keyword, args[int(position)])
             elif keyword in kwargs:
                 check(keyword, kwargs[keyword])
         return function(*args, **kwargs)
 
     checked.__name__ = checked.__qualname__ = name
+    return checked
+
+
+def publish(name: str, function: Callable[..., Any], summary: str | None = None) -> None:
+    checked = checking(name, function, name not in _CHANGED_MEANING)
     checked.__doc__ = summary or function.__doc__
     OPERATORS[name] = api(NAMESPACE)(checked)
+
+
+def unserved(name: str, function: Callable[..., Any], namespace: str = NAMESPACE) -> Any:
+    return api(namespace, served=False)(checking(name, function))
+
+
+def add_later(**functions: Callable[..., Any]) -> None:
+    LATER.update({name: unserved(name, function) for name, function in functions.items()})
+
+
+def later(*aliases: str) -> Callable[[Function], Function]:
+    """As `operator`, for a function of a later release."""
+
+    def register(function: Function) -> Function:
+        add_later(**dict.fromkeys((function.__name__.removesuffix("_"), *aliases), function))
+        return function
+
+    return register
 
 
 def alias(name: str, *others: str) -> None:

@@ -11,7 +11,7 @@ from opwire.mindspore.functions.registry import Floats, Ints, operator, require_
 from opwire.nn.sampling import sample_grid
 
 
-def _resized_asymmetrically(x: Tensor, axis: int, size: int) -> Tensor:
+def resized_asymmetrically(x: Tensor, axis: int, size: int) -> Tensor:
     extent = x.shape[axis]
     scaled = xp.arange(size, device=x.device) * extent
     below = scaled // size
@@ -59,7 +59,7 @@ def interpolate(
         return nn.interpolate(x, extents, None, mode, placing == "align_corners")  # type: ignore[arg-type]
     resized = wide(x)
     for axis, extent in enumerate(extents, 2):
-        resized = _resized_asymmetrically(resized, axis, extent)
+        resized = resized_asymmetrically(resized, axis, extent)
     return cast(resized, x.dtype)
 
 

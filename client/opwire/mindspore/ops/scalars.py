@@ -11,10 +11,14 @@ import numpy as np
 
 from opwire.array_api.catalog import api
 from opwire.mindspore import dtype as mstype
+from opwire.mindspore import release
 from opwire.mindspore.dtype import Type
 from opwire.mindspore.functions.building import same_type_shape
 from opwire.mindspore.functions.registry import NAMESPACE, OPERATORS
+from opwire.mindspore.ops.primitive import define_raw
 from opwire.mindspore.tensors import Tensor, unwrapped
+from opwire.prims.dtypes import FLOATING
+from opwire.transforms.trees import map_leaves
 
 HELPERS: dict[str, Callable[..., Any]] = {"partial": functools.partial}
 _PYTHON_TYPES = {bool: mstype.bool_, int: mstype.int64, float: mstype.float32, str: mstype.string}
@@ -46,8 +50,12 @@ def _rounded(x: float) -> float:
 
 
 def _power(x: float, y: float) -> float:
-    """Integers give an integer, so a negative power truncates."""
-    return int(x**y) if isinstance(x, int) and isinstance(y, int) else _rounded(math.pow(x, y))
+    if not (isinstance(x, int) and isinstance(y, int)):
+        return _rounded(math.pow(x, y))
+    if y >= 0:
+        return int(x**y)
+    difference = "mindspore.ops.scalar_pow truncates a negative power in 1.8 and not in release 2"
+    return release.choose(difference, int(x**y), float(x**y))
 
 
 _FAMILIES: dict[tuple[str, tuple[type, ...]], dict[str, Any]] = {
@@ -144,3 +152,28 @@ def core(fn: Any = None, **flags: Any) -> Any:
         return functools.partial(core, **flags)
     fn._mindspore_flags = {"core": True, **flags}
     return fn
+
+
+def _mixed_precision_cast(dst_type: Type, value: Any) -> Any:
+    """`value` with its floating-point tensors in `dst_type`."""
+
+    def leaf(x: Any) -> Any:
+        floats = isinstance(x, Tensor) and x.dtype.element in FLOATING
+        return x.astype(dst_type) if floats and x.dtype != dst_type else x
+
+    return map_leaves(leaf, value, Tensor)
+
+
+LATER_HELPERS: dict[str, Callable[..., Any]] = {
+    "add_flags": core,
+    "identity": lambda x: x,
+    "is_tensor": lambda obj: isinstance(obj, Tensor),
+    "make_range": range,
+    "make_tuple": lambda *items: items,
+    "mixed_precision_cast": _mixed_precision_cast,
+    "tuple_len": len,
+}
+define_raw("Depend", HELPERS["depend"])
+define_raw("Partial", functools.partial)
+define_raw("Print", print)
+define_raw("SameTypeShape", HELPERS["same_type_shape"])
