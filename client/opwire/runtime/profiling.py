@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -106,8 +106,13 @@ class Profile:
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the steps, a row for each stream, for Perfetto or chrome://tracing."""
+        origin = min((step.start for _, step in self._recording.steps), default=0)
+        trace = {"traceEvents": self.trace_events(origin)}
+        Path(path).expanduser().write_bytes(msgspec.json.encode(trace))
+
+    def trace_events(self, origin: float) -> list[dict[str, Any]]:
+        """The events of that trace, timed from `origin` on the engine's clock."""
         steps = self.steps
-        origin = steps[0][1].start if steps else 0
         names = [
             {"ph": "M", "name": "thread_name", "pid": 0, "tid": n, "args": {"name": f"stream {n}"}}
             for n in sorted({stream for stream, _ in steps})
@@ -124,7 +129,7 @@ class Profile:
             }
             for stream, step in steps
         ]
-        Path(path).expanduser().write_bytes(msgspec.json.encode({"traceEvents": names + spans}))
+        return [*names, *spans]
 
 
 def profile(device: Context | None = None) -> Profile:

@@ -1,29 +1,59 @@
 """Everything that importing `opwire.torch` changes in PyTorch. docs/pytorch.md lists it for users.
 
 The replacements are defined by subject in other modules, which assign nothing themselves.
-`transfer_to_npu` changes more, but only for a program that imports it.
+`apply_for_cuda` changes more, but only for a program that imports `transfer_to_npu`.
 """
 
 import importlib
-from collections.abc import Sequence
-from functools import cache, wraps
+from collections.abc import Callable, Sequence
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
-from torch.utils._device import _device_constructors
+from torch.utils._device import DeviceContext, _device_constructors
 
 from opwire.array_api.conversion import asarray
 from opwire.array_api.tensor import Tensor
-from opwire.torch import adam, device, facilities, generic_streams, npu, printing, storages
+from opwire.torch import adam, cuda, device, facilities, generic_streams, npu, printing, profiler, storages
+from opwire.torch.aten import flops
 from opwire.torch.compiling.backend import BACKEND, backend, uses_device
 from opwire.torch.compiling.regions import outside_transforms
 from opwire.torch.custom_operators import OPERATORS
 from opwire.torch.device import NAME
 from opwire.torch.frames import never_compiled
 
-_FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "tensor", "zeros")
+_FACTORIES = """
+    arange empty empty_strided eye full linspace logspace ones rand randint randn randperm tensor
+    zeros
+"""
+# Wrapped only for CUDA programs, since tensor subclasses look these up by identity.
+_FACTORIES_LIKE = "empty_like full_like ones_like rand_like randint_like randn_like zeros_like"
+_FACTORY_METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
+# The further functions of each owner that take a device, or a device's type.
+_TAKING_A_DEVICE: list[tuple[Any, str]] = [
+    (torch, f"{_FACTORIES} {_FACTORIES_LIKE} as_tensor asarray empty_permuted from_file normal"),
+    (torch, "bartlett_window blackman_window hamming_window hann_window kaiser_window"),
+    (torch, "range scalar_tensor tril_indices triu_indices get_autocast_dtype set_autocast_dtype"),
+    (torch.accelerator, "current_stream set_device_index synchronize"),
+    (torch.fft, "fftfreq rfftfreq"),
+    (torch.Tensor, f"{_FACTORY_METHODS} new npu to"),
+    (torch.UntypedStorage, "to"),
+    (torch.nn.Module, "npu to to_empty"),
+    (torch.serialization, "default_restore_location"),
+    (torch.amp, "custom_bwd custom_fwd"),
+    (torch.amp.autocast, "__init__"),
+    (torch.amp.GradScaler, "__init__"),
+    (DeviceContext, "__init__"),
+    (type(generic_streams.Event), "__call__"),
+    (type(generic_streams.Stream), "__call__"),
+    (type(npu.FloatTensor), "__call__"),
+    (npu.Stream, "__init__"),
+    (npu.device, "__init__"),
+]
 # `torch.accelerator`'s names for those of `torch.npu`, where its own functions raise or mislead.
 _ACCELERATOR = {
+    "current_device_idx": "current_device",
+    "current_device_index": "current_device",
     "current_stream": "current_stream",
     "device_index": "device",
     "empty_cache": "empty_cache",
@@ -36,6 +66,7 @@ _ACCELERATOR = {
     "memory_stats": "memory_stats",
     "reset_accumulated_memory_stats": "reset_accumulated_memory_stats",
     "reset_peak_memory_stats": "reset_peak_memory_stats",
+    "set_device_idx": "set_device",
     "set_device_index": "set_device",
     "set_stream": "set_stream",
     "synchronize": "synchronize",
@@ -50,11 +81,19 @@ def _patch(owner: object, **replacements: Any) -> None:
         setattr(owner, name, replacement)
 
 
-def apply() -> None:
-    factories = {name: facilities.pinning(getattr(torch, name)) for name in _FACTORIES}
+def _wrap(owner: object, names: str, wrapper: Callable[[Any], Any]) -> None:
     # `with torch.device` knows factories by identity. It meets the originals, and Dynamo these.
-    _device_constructors().update(factories.values())
-    _patch(torch, **factories, compile=_compile, Generator=facilities.Generator)
+    factories = _device_constructors()
+    for name in names.split():
+        usual = getattr(owner, name)
+        setattr(owner, name, replacement := wrapper(usual))
+        if usual in factories:
+            factories.add(replacement)
+
+
+def apply() -> None:
+    _wrap(torch, _FACTORIES, facilities.pinning)
+    _patch(torch, compile=_compile, Generator=facilities.Generator)
     _patch(torch, Stream=generic_streams.Stream, Event=generic_streams.Event)
     _patch(torch._TorchCompileInductorWrapper, __call__=_compile_by_device)
     _patch(torch.Tensor, pin_memory=facilities.pin_memory, is_pinned=facilities.is_pinned)
@@ -72,13 +111,83 @@ def apply() -> None:
     for module in (torch.accelerator, torch.accelerator.memory):
         names = _ACCELERATOR.keys() & vars(module)
         _patch(module, **{name: getattr(npu, _ACCELERATOR[name]) for name in names})
+    _patch(torch._C, _accelerator_getDeviceIndex=npu.current_device)
+    _patch(torch._C, _accelerator_setDeviceIndex=npu.set_device)
     if not torch.cuda.is_available():  # then `DataParallel` chooses this device, and calls these
         _patch(torch._C, _scatter=facilities.scatter, _gather=facilities.gather)
-    # So that `.npu()` takes a lazy module, whose parameters have no shapes yet.
-    parameters: Any = torch.nn.parameter
-    parameters.UninitializedTensorMixin._allowed_methods.append(getattr(torch.Tensor, NAME))
+    _allow_on_lazy_parameters(getattr(torch.Tensor, NAME))
+    composed = torch._C.DispatchKey.CompositeImplicitAutograd
+    torch.ops.aten.linear_backward.default.py_impl(composed)(flops.linear_backward)
     # The transformer layers' shortcut for inference needs nested tensors, which the device lacks.
     torch.backends.mha.set_fastpath_enabled(False)
+
+
+def apply_for_cuda() -> None:
+    # Dynamo takes classes from `torch.cuda` as it loads, and needs the real ones.
+    interfaces = importlib.import_module("torch._dynamo.device_interface")
+    _patch(interfaces.CudaInterface, is_available=staticmethod(lambda: False))  # so no Triton
+    _redirect_functions()
+    _redirect_tensors()
+    _redirect_modules()
+    _patch(npu.OutOfMemoryError, opening=f"{npu.OutOfMemoryError.opening}CUDA out of memory. ")
+    _patch_dynamo()
+    _fold(torch.cuda.is_available, torch.cuda.is_bf16_supported, torch.cuda.device_count)
+    _fold(torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_autocast_gpu_dtype)
+
+
+def _redirect_functions() -> None:
+    _wrap(torch, _FACTORIES_LIKE, facilities.pinning)
+    _wrap(torch.Tensor, _FACTORY_METHODS, facilities.pinning)
+    for owner, names in _TAKING_A_DEVICE:
+        _wrap(owner, names, cuda.redirected)
+    for kind in (facilities.Generator, torch.UntypedStorage):
+        _wrap(kind, "__new__", lambda usual: staticmethod(cuda.redirected(usual)))
+    _wrap(torch, "is_autocast_enabled", partial(cuda.by_default_on_cuda, others=0))
+    _wrap(torch, "set_autocast_enabled", partial(cuda.by_default_on_cuda, others=1))
+    _patch(torch, get_autocast_gpu_dtype=lambda: torch.get_autocast_dtype(NAME))
+    _patch(torch, set_autocast_gpu_dtype=lambda dtype: torch.set_autocast_dtype(NAME, dtype))
+    _wrap(torch, "set_default_tensor_type", cuda.with_cuda_default)
+    jit = importlib.import_module("torch.jit._serialization")
+    _wrap(jit, "validate_map_location", cuda.redirected)
+    _wrap(torch.serialization, "_get_restore_location", cuda.with_cuda_locations)
+
+
+def _redirect_tensors() -> None:
+    tensor: Any = torch.Tensor
+    _wrap(tensor, "type", cuda.with_cuda_types)
+    _patch(tensor, cuda=tensor.npu, is_cuda=tensor.is_npu)
+    _patch(torch.nn.Module, cuda=getattr(torch.nn.Module, NAME))
+    _patch(torch.UntypedStorage, cuda=cuda.storage_on_device)
+    _patch(torch.TypedStorage, is_cuda=property(lambda x: x.device.type == NAME))
+    _allow_on_lazy_parameters(tensor.npu, tensor.to)
+
+
+def _redirect_modules() -> None:
+    ours = cuda.counterparts()
+    for part in ("", ".graphs", ".memory", ".random", ".streams"):
+        module = importlib.import_module(f"torch.cuda{part}")
+        _patch(module, **{name: ours[name] for name in ours.keys() & vars(module)})
+    _patch(torch.cuda.amp, GradScaler=npu.amp.GradScaler)
+    _patch(torch.cuda.nvtx, **cuda.NVTX)
+    _patch(torch.cuda.profiler, start=lambda: None, stop=lambda: None)  # these signal Nsight
+    _wrap(torch.autograd.profiler.profile, "__init__", cuda.on_the_client)
+    _patch(torch.profiler, profile=profiler.profile)
+    for name in ("_utils", "nn.parallel.data_parallel"):
+        _patch(importlib.import_module(f"torch.{name}"), _get_available_device_type=lambda: NAME)
+    _patch(torch._C, _scatter=facilities.scatter, _gather=facilities.gather)
+
+
+def _allow_on_lazy_parameters(*methods: Any) -> None:
+    """So that a lazy module can be moved, whose parameters have no shapes yet."""
+    parameters: Any = torch.nn.parameter
+    parameters.UninitializedTensorMixin._allowed_methods.extend(methods)
+
+
+def _fold(*functions: Any) -> None:
+    """Have Dynamo take these functions' results for constants, as it does the originals'."""
+    dynamo: Any = torch._dynamo
+    dynamo.allow_in_graph(list(functions))
+    dynamo.variables.torch.constant_fold_functions.update(dict.fromkeys(functions))
 
 
 @wraps(_usual_compile)

@@ -4,6 +4,7 @@ The hooks for a device written in Python are private, so any release may drop on
 that they are there, and not the release's number.
 """
 
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -27,6 +28,11 @@ _HOOKS = (
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "UntypedStorage._swap_data_ptr_",
 )
+
+
+def wants_cuda() -> bool:
+    """Whether the program was started by `opwire run --cuda`."""
+    return os.environ.get("OPWIRE_AS_CUDA") == "1"
 
 
 def require_hooks() -> None:
@@ -70,4 +76,6 @@ def refuse_device(lack: Exception) -> Callable[..., Any]:
     for owner in (torch.Tensor, torch.nn.Module):
         setattr(owner, "npu", refuse)  # noqa: B010
     vars(torch_npu.contrib)["__getattr__"] = lambda name: function(name)()
+    if wants_cuda():
+        vars(torch.cuda).update(_lazy_init=refuse, is_available=is_available)
     return refuse

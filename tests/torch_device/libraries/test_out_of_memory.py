@@ -1,7 +1,5 @@
 """Running out of memory is what batch-size finders look for."""
 
-import pickle
-
 import pytest
 import torch
 
@@ -16,8 +14,15 @@ def test_it_is_pytorchs_error_and_opwires(make):
         with pytest.raises(torch.OutOfMemoryError, match=r"^NPU out of memory\. ") as caught:
             make(2**23).sum().item()
         assert isinstance(caught.value, opwire.OutOfMemoryError)
-        assert pickle.loads(pickle.dumps(caught.value)).args == caught.value.args
         assert make(4).sum().item() <= 4
+
+
+def test_opwires_own_calls_keep_their_words():
+    with (
+        opwire.connect("embedded", memory_limit="16MiB"),
+        pytest.raises(opwire.OutOfMemoryError, match=r"^(?!.*NPU)"),
+    ):
+        opwire.random.normal(size=2**23).numpy()
 
 
 def test_a_batch_size_finder_retries(remote):

@@ -12,6 +12,7 @@ from opwire.array_api.promotion import scalar
 from opwire.array_api.tensor import Tensor
 from opwire.nn.attending import attend
 from opwire.prims import dtypes
+from opwire.torch.aten.flops import is_counting
 from opwire.torch.aten.gradients import differentiated, is_fake, is_transformed
 from opwire.torch.aten.table import aten, composite
 from opwire.torch.tensors import to_opwire
@@ -79,7 +80,8 @@ def _attention(
     operands = (query, key, value)
     usual = query.is_floating_point() and query.dtype is key.dtype is value.dtype
     plain_mask = attn_mask is None or not (is_causal or attn_mask.requires_grad)
-    if dropout_p or not usual or not plain_mask or is_transformed() or is_fake(query):
+    watched = is_transformed() or is_counting()
+    if dropout_p or not usual or not plain_mask or watched or is_fake(query):
         return aten.scaled_dot_product_attention.default.decompose(
             *operands, attn_mask, dropout_p, is_causal, **options
         )

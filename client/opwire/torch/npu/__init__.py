@@ -5,8 +5,15 @@ import torch
 from opwire.torch.errors import OutOfMemoryError as OutOfMemoryError
 from opwire.torch.npu import amp as amp
 from opwire.torch.npu import utils as utils
+from opwire.torch.npu.amp import get_autocast_dtype as get_autocast_dtype
+from opwire.torch.npu.amp import is_autocast_enabled as is_autocast_enabled
+from opwire.torch.npu.amp import set_autocast_dtype as set_autocast_dtype
+from opwire.torch.npu.amp import set_autocast_enabled as set_autocast_enabled
+from opwire.torch.npu.compatibility import *
 from opwire.torch.npu.devices import *
+from opwire.torch.npu.generators import default_generators as default_generators
 from opwire.torch.npu.memory import *
+from opwire.torch.npu.mstx import mstx as mstx
 from opwire.torch.npu.options import *
 from opwire.torch.npu.random import *
 from opwire.torch.npu.streams import *

@@ -9,6 +9,10 @@ from opwire.torch.device import NAME
 
 custom_fwd = partial(torch.amp.custom_fwd, device_type=NAME)
 custom_bwd = partial(torch.amp.custom_bwd, device_type=NAME)
+get_autocast_dtype = partial(torch.get_autocast_dtype, NAME)
+set_autocast_dtype = partial(torch.set_autocast_dtype, NAME)
+is_autocast_enabled = partial(torch.is_autocast_enabled, NAME)
+set_autocast_enabled = partial(torch.set_autocast_enabled, NAME)
 
 
 class autocast(torch.amp.autocast):  # noqa: N801
