@@ -164,6 +164,7 @@ def ops(text: str, url: str | None) -> None:
 
 @main.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.option("--url", envvar="OPWIRE_URL", show_envvar=True, help="Compute on this server.")
+@click.option("--cuda", is_flag=True, help="Also send what PyTorch would run on CUDA to opwire.")
 @click.option(
     "--mindspore",
     type=click.Choice(["1.8", "2", "2.10"]),
@@ -173,12 +174,14 @@ def ops(text: str, url: str | None) -> None:
     "and a call that means something else in 1.8 raises.",
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(url: str | None, mindspore: str | None, command: tuple[str, ...]) -> None:
+def run(url: str | None, cuda: bool, mindspore: str | None, command: tuple[str, ...]) -> None:
     """Run a program with torch_npu, mindspore, acl and libkdnn_ext supplied by opwire.
 
     COMMAND is `SCRIPT.py`, `-m MODULE` or any command, followed by its arguments.
     """
     settings = {"OPWIRE_URL": url, "OPWIRE_MINDSPORE": mindspore}
+    if cuda:
+        settings |= {"OPWIRE_AS_CUDA": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
     try:
         launch(command, {name: value for name, value in settings.items() if value})
     except OSError as error:

@@ -14,7 +14,17 @@ from torch.utils._device import DeviceContext, _device_constructors
 
 from opwire.array_api.conversion import asarray
 from opwire.array_api.tensor import Tensor
-from opwire.torch import adam, cuda, device, facilities, generic_streams, npu, printing, profiler, storages
+from opwire.torch import (
+    adam,
+    cuda,
+    device,
+    facilities,
+    generic_streams,
+    npu,
+    printing,
+    profiler,
+    storages,
+)
 from opwire.torch.aten import flops
 from opwire.torch.compiling.backend import BACKEND, backend, uses_device
 from opwire.torch.compiling.regions import outside_transforms

@@ -108,7 +108,12 @@ class profile(_usual.profile):  # type: ignore[misc,name-defined]  # noqa: N801
             event: Any = FunctionEvent
             steps: Any = EventList(use_device=NAME)  # type: ignore[no-untyped-call]
             for n, (stream, step) in enumerate(self._timings.steps):
-                span = {"start_us": 0, "end_us": 1e6 * step.seconds, "stack": [], "input_shapes": []}
+                span = {
+                    "start_us": 0,
+                    "end_us": 1e6 * step.seconds,
+                    "stack": [],
+                    "input_shapes": [],
+                }
                 steps.append(event(n, step.op, stream, **span, device_type=kind, use_device=NAME))
             steps._build_tree()
             averages += steps.key_averages()

@@ -64,5 +64,5 @@ def test_counting_leaves_gradients_as_they_are():
     model, x = nn.Linear(3, 2).npu(), torch.randn(2, 4, 3).npu().requires_grad_()
     inputs = [x, *model.parameters()]
     with FlopCounterMode(display=False):
-        counted = torch.autograd.grad(model(x).square().sum(), inputs)
+        counted = torch.autograd.grad(nn.functional.linear(*inputs).square().sum(), inputs)
     torch.testing.assert_close(counted, torch.autograd.grad(model(x).square().sum(), inputs))
