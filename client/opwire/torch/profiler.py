@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -105,16 +106,10 @@ class profile(_usual.profile):  # type: ignore[misc,name-defined]  # noqa: N801
         averages = super().key_averages(*args, **kwargs)
         if self._timings:
             kind = torch.autograd.DeviceType.PrivateUse1
-            event: Any = FunctionEvent
+            event = partial(FunctionEvent, stack=[], device_type=kind, use_device=NAME)
             steps: Any = EventList(use_device=NAME)  # type: ignore[no-untyped-call]
             for n, (stream, step) in enumerate(self._timings.steps):
-                span = {
-                    "start_us": 0,
-                    "end_us": 1e6 * step.seconds,
-                    "stack": [],
-                    "input_shapes": [],
-                }
-                steps.append(event(n, step.op, stream, **span, device_type=kind, use_device=NAME))
+                steps.append(event(n, step.op, stream, 0, 1e6 * step.seconds))
             steps._build_tree()
             averages += steps.key_averages()
             for average in averages:

@@ -11,8 +11,8 @@ from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
-from opwire.torch_npu.operands import of_kind, probability, target
 from opwire.torch_npu.tensors.bits import packed
+from opwire.torch_npu.operands import of_kind, probability, target
 
 __all__ = ["_npu_dropout", "_npu_dropout_inplace", "npu_dropoutV2", "npu_random_choice_with_mask"]
 

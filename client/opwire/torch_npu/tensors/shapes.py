@@ -9,8 +9,8 @@ from opwire.array_api.catalog import api
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_rank, require_same_dtype, require_shape
-from opwire.torch_npu.operands import target
 from opwire.torch_npu.tensors.formats import BLOCK
+from opwire.torch_npu.operands import target
 
 __all__ = [
     "copy_memory_",

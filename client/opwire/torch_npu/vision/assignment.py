@@ -8,8 +8,8 @@ from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch_npu.operands import integer_list, shaped
 from opwire.torch_npu.vision.box_coders import centre_and_size
+from opwire.torch_npu.operands import integer_list, shaped
 
 __all__ = ["npu_anchor_response_flags", "npu_grid_assign_positive"]
 

@@ -10,8 +10,8 @@ from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch_npu.operands import real_operand, shaped, zero_or_one
 from opwire.torch_npu.vision.box_coders import centre_and_size, righted
+from opwire.torch_npu.operands import real_operand, shaped, zero_or_one
 
 __all__ = ["npu_batch_nms", "npu_nms_rotated", "npu_nms_v4", "npu_nms_with_mask"]
 

@@ -9,8 +9,8 @@ from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims.boxes import OverlapBase
-from opwire.torch_npu.operands import shaped, wide_as, zero_or_one
 from opwire.torch_npu.vision.box_coders import centre_and_size, righted
+from opwire.torch_npu.operands import shaped, wide_as, zero_or_one
 
 __all__ = [
     "npu_rotated_box_decode",
