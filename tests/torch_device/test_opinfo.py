@@ -11,6 +11,7 @@ NAMES = """
     nn.functional.layer_norm nn.functional.linear nn.functional.max_pool2d pow scatter_reduce.amax
     sort unique var linalg.solve_triangular nn.functional.adaptive_max_pool2d
     nn.functional.embedding_bag nn.functional.softshrink nonzero_static roll unique_consecutive
+    linalg.lu linalg.lu_solve geqrf ormqr igamma
 """.split()  # noqa: SIM905
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -14,7 +14,7 @@ from opwire.prims.core import (
 )
 from opwire.prims.dtypes import real_part
 from opwire.prims.layout import Layout, Shape, Spec
-from opwire.prims.work import PER_ELEMENT
+from opwire.prims.work import PER_ELEMENT, PER_STEP
 
 QrMode: TypeAlias = Literal["reduced", "complete"]
 SvdMode: TypeAlias = Literal["values", "reduced", "full"]
@@ -150,3 +150,27 @@ def solve_triangular(x1: Spec, x2: Spec, *, upper: bool, unit: bool) -> Spec:
     A zero on the diagonal gives infinities or NaN.
     """
     return solve.infer([x1, x2], {})[0]
+
+
+@primitive(work=_direct_work)
+def lu(x: Spec) -> tuple[Spec, ...]:
+    """U with L below its diagonal, and the row, from 1, that each row in turn was swapped with."""
+    stack, rows, columns = _matrices(x)
+    return x, Spec(dtypes.int32, (*stack, min(rows, columns)))
+
+
+@primitive(work=lambda pivots, *, out, **_: PER_ELEMENT * out.size + PER_STEP * pivots.shape[-1])
+def pivoted_order(pivots: Spec, *, rows: int) -> Spec:
+    """The order in which the swaps of `lu` leave that many rows."""
+    require_dtype("pivots", pivots, frozenset({dtypes.int32}))
+    require_rank("pivots", pivots, 1)
+    if rows < pivots.shape[-1]:
+        raise ValueError(f"pivots has shape {pivots.shape}; expected at most {rows} for a matrix")
+    return Spec(dtypes.int64, (*pivots.shape[:-1], rows))
+
+
+@primitive(work=_iterative_work)
+def householder(x: Spec) -> tuple[Spec, ...]:
+    """`qr`'s R with the reflectors that make Q below its diagonal, and the reflectors' scales."""
+    stack, rows, columns = _matrices(x)
+    return x, Spec(x.dtype, (*stack, min(rows, columns)))

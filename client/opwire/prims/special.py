@@ -1,7 +1,9 @@
 """Bessel functions, the families of the gamma and error functions, and bit counts."""
 
 from opwire.prims import dtypes
+from opwire.prims.core import Kind, broadcast_shapes, primitive, require_dtype, require_same_dtype
 from opwire.prims.elementwise import binary, unary
+from opwire.prims.layout import Spec
 
 # The suffix is the kind and the order. A final "e" scales away the exponential growth or decay.
 BESSEL = tuple(
@@ -22,3 +24,14 @@ erfcx = unary("erfcx", dtypes.FLOATING, in_place=True)
 ndtri = unary("ndtri", dtypes.FLOATING, in_place=True)
 # Hurwitz's: the sum of (x2 + k) ** -x1 over k from 0.
 zeta = binary("zeta", dtypes.FLOATING, in_place=True)
+# The regularised incomplete gamma function of shape x1, from 0 to x2, and from x2 on.
+gammainc = binary("gammainc", dtypes.FLOATING, in_place=True)
+gammaincc = binary("gammaincc", dtypes.FLOATING, in_place=True)
+
+
+@primitive(kind=Kind.ELEMENTWISE)
+def betainc(a: Spec, b: Spec, x: Spec) -> Spec:
+    """The regularised incomplete beta function, from 0 to `x`."""
+    require_same_dtype(a=a, b=b, x=x)
+    require_dtype("x", x, dtypes.FLOATING)
+    return Spec(x.dtype, broadcast_shapes(a.shape, b.shape, x.shape))

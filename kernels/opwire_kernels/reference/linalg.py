@@ -15,6 +15,8 @@ from opwire_kernels.table import Estimate, kernel, wide_copies
 
 # From here on, a determinant takes long enough that other threads would notice.
 _NOTICEABLE_SIDE = 256
+# LU takes so many columns at a time, and can be cancelled in between.
+_PANEL = 256
 
 
 def _double_copies(count: int) -> Estimate:
@@ -173,3 +175,51 @@ def solve_triangular(x1: Array, x2: Array, *, out: Array, upper: bool, unit: boo
         if not unit:
             solved[..., this, :] /= matrix[..., this, this]
     store(out, solved)
+
+
+def _factorize(a: Array, pivots: Array) -> None:
+    """LU of one matrix, in place."""
+    getrf: Any = scipy.linalg.get_lapack_funcs("getrf", dtype=a.dtype)
+    for start in range(0, len(pivots), _PANEL):
+        check()
+        end = min(start + _PANEL, len(pivots))
+        panel, swaps, _ = getrf(a[start:, start:end])
+        pivots[start:end] = swaps + start + 1
+        if end - start < a.shape[1]:
+            for row, other in enumerate(swaps + start, start):
+                a[[row, other]] = a[[other, row]]
+        a[start:, start:end] = panel
+        if end < a.shape[1]:
+            a[start:end, end:] = scipy.linalg.solve_triangular(
+                panel[: end - start],
+                a[start:end, end:],
+                lower=True,
+                unit_diagonal=True,
+                check_finite=False,
+            )
+            a[end:, end:] -= matrix_product(a[end:, start:end], a[start:end, end:])
+
+
+@kernel(prims.lu, temporaries=wide_copies(4))
+def lu(x: Array, *, out: tuple[Array, ...]) -> None:
+    packed = widened(x).copy()
+    for place in np.ndindex(x.shape[:-2] if x.size else (0,)):
+        _factorize(packed[place], out[1][place])
+    store(out[0], packed)
+
+
+@kernel(prims.pivoted_order, temporaries=lambda pivots, *, out, **_: 5 * out.nbytes)
+def pivoted_order(pivots: Array, *, out: Array, rows: int) -> None:
+    if not np.all((pivots >= 1) & (pivots <= rows)):
+        raise ValueError(f"a pivot is out of range; expected 1 to {rows}")
+    out[...] = np.arange(rows)
+    for row in checked(range(pivots.shape[-1])):
+        others, displaced = pivots[..., row, None] - 1, out[..., row, None].copy()
+        out[..., row, None] = np.take_along_axis(out, others, -1)
+        np.put_along_axis(out, others, displaced, -1)
+
+
+@kernel(prims.householder, temporaries=_double_copies(5))
+def householder(x: Array, *, out: tuple[Array, ...]) -> None:
+    transposed, scales = linalg(np.linalg.qr, widened(x), mode="raw")
+    _store_each(out, (transposed.mT, scales))

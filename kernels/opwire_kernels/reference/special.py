@@ -55,3 +55,5 @@ for _primitive, _function in _FUNCTIONS.items():
     )
     if isinstance(_function, np.ufunc):
         PLAIN_UFUNCS[_primitive] = (_function, dtypes.FLOATING)
+
+kernel(prims.betainc, temporaries=wide_copies(4))(partial(_apply, special.betainc))

@@ -7,6 +7,6 @@ from opwire.torch.aten import dispatcher
 
 
 def register() -> None:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)
     dispatcher.install()

@@ -7,9 +7,12 @@ import torch
 from torch import is_grad_enabled
 from torch._decomp import decomposition_table
 
+from opwire.array_api.promotion import cast
+from opwire.array_api.tensor import Tensor
 from opwire.nn.sampling import sample_grid
-from opwire.torch.aten.gradients import differentiated, is_observed
-from opwire.torch.aten.table import aten, composite, kernel
+from opwire.prims.dtypes import float32, float64
+from opwire.torch.aten.gradients import differentiated, is_observed, pulled_back
+from opwire.torch.aten.table import aten, composite, kernel, lowering
 
 # Among PyTorch's numbers for the modes of a bag.
 _MEAN, _MAX = 1, 2
@@ -41,6 +44,26 @@ def _grid_sample(x: Any, grid: Any, mode: int, padding: int, corners: bool) -> A
         return decomposition_table[aten.grid_sampler_2d.default](x, grid, mode, padding, corners)
     sample = partial(sample_grid, nearest=bool(mode), padding=_PADDINGS[padding], corners=corners)
     return differentiated(sample, x, grid).contiguous()
+
+
+@lowering("grid_sampler_3d")
+def _sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+    if x.ndim != 5 or grid.ndim != 5 or mode not in (0, 1) or padding not in _PADDINGS:
+        raise ValueError(
+            f"input has shape {x.shape}, grid has {grid.shape}, and the modes are {mode} and "
+            f"{padding}; expected 5 axes each, and bilinear or nearest sampling"
+        )
+    return sample_grid(x, grid, nearest=bool(mode), padding=_PADDINGS[padding], corners=corners)
+
+
+@lowering("grid_sampler_3d_backward")
+def _sample_volume_backward(grad: Tensor, x: Tensor, grid: Tensor, *options: Any) -> Any:
+    mode, padding, corners, wanted = options
+    # The grid's gradient is a difference of eight sums over the channels, which nearly cancel.
+    dtype = float64 if wanted[1] and mode == 0 and x.dtype is float32 else x.dtype
+    sample = partial(_sample_volume, mode=mode, padding=padding, corners=corners)
+    of_x, of_grid = pulled_back(sample, cast(grad, dtype), cast(x, dtype), grid)
+    return cast(of_x, x.dtype), cast(of_grid, grid.dtype)
 
 
 def _wide(x: torch.Tensor) -> torch.Tensor:

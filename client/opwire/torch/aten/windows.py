@@ -16,7 +16,7 @@ from opwire.nn.pooling import adaptive_max_pool_with_places, maxima_places, pool
 from opwire.prims import dtypes
 from opwire.prims.core import require_dtype, require_rank, require_same_dtype
 from opwire.prims.layout import Shape, memory_order
-from opwire.torch.aten.gradients import differentiated, is_transformed, pulled_back
+from opwire.torch.aten.gradients import differentiated, is_observed, pulled_back
 from opwire.torch.aten.indexing import checked
 from opwire.torch.aten.operands import widened
 from opwire.torch.aten.table import Function, aten, composite, lowering
@@ -100,8 +100,7 @@ def _pooling(
     return pooling_attrs(x, window, stride or None, padding, dilation, ceil_mode)
 
 
-@lowering("max_pool2d")
-def _max_pool2d(x: Tensor, *geometry: Any) -> Tensor:
+def _maxima(x: Tensor, *geometry: Any) -> Tensor:
     pooled = over_batch(x, 2, lambda x: bind(prims.max_pool, x, **_pooling(x, *geometry)))
     return _laid_out_as(x, pooled)
 
@@ -111,14 +110,14 @@ def _to_the_maxima(geometry: Any, grad: Tensor, x: Tensor) -> Tensor:
     return bind(prims.max_pool_scatter, batch, grad, **_pooling(batch, *geometry)).reshape(x.shape)
 
 
-@composite("max_pool2d_backward")
-def _max_pool2d_backward(grad: torch.Tensor, x: torch.Tensor, *geometry: Any) -> Any:
-    if is_transformed():
-        _, indices = aten.max_pool2d_with_indices(x, *geometry)
-        spread = grad.new_zeros(x.shape).flatten(-2)
-        return spread.scatter_add(-1, indices.flatten(-2), grad.flatten(-2)).view(x.shape)
+@composite("max_pool2d")
+def _max_pool2d(x: torch.Tensor, *geometry: Any) -> Any:
+    """It keeps no indices, unless a transform or a mode needs PyTorch's own derivative."""
+    if is_observed(x):
+        return aten.max_pool2d_with_indices(x, *geometry)[0]
     windows = [tuple(part) if isinstance(part, list) else part for part in geometry]
-    return differentiated(partial(_to_the_maxima, windows), grad, x)
+    gradients = partial(_to_the_maxima, windows)
+    return differentiated(lambda x: _maxima(x, *windows), x, gradients=gradients)
 
 
 def _max_pool_with_indices(rank: int, x: Tensor, *geometry: Any) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from opwire.transforms.rules.families import (
     Tangents,
     along_axes,
     broadcasting,
+    no_derivative,
     total,
     unbroadcast,
     wide_jvp_rule,
@@ -28,6 +29,9 @@ for _primitive in (
     prims.eig, prims.qr, prims.svd,
 ):  # fmt: skip
     along_axes(_primitive)
+for _primitive in (prims.lu, prims.pivoted_order, prims.householder):
+    along_axes(_primitive)
+    no_derivative(_primitive, "its result is in LAPACK's packed form")
 
 
 def _real(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from opwire.array_api.promotion import scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import PRIMITIVES
 from opwire.transforms.rules.elementwise import _by_result, _unary
-from opwire.transforms.rules.families import Tangents, wide_jvp_rule
+from opwire.transforms.rules.families import Tangents, no_derivative, wide_jvp_rule
 
 
 def _bessel(suffix: str, x: Tensor) -> Tensor:
@@ -60,3 +60,7 @@ def _zeta_jvp(tangents: Tangents, power: Tensor, start: Tensor, *, out: Tensor) 
     if tangents[0] is not None or tangents[1] is None:
         raise TypeError("zeta has no derivative in its exponent")
     return tangents[1] * -power * bind(prims.zeta, power + 1, start)
+
+
+for _primitive in (prims.gammainc, prims.gammaincc, prims.betainc):
+    no_derivative(_primitive, "it has no closed form in its parameters")

@@ -21,7 +21,7 @@ from opwire.torch.aten.table import aten, composite, lowering
 _NORMS = ("backward", "ortho", "forward")
 
 
-def _adjoint(x: Tensor) -> Tensor:
+def adjoint(x: Tensor) -> Tensor:
     return xp.conj(x.mT) if x.dtype in dtypes.COMPLEX else x.mT
 
 
@@ -39,7 +39,7 @@ def _solve(a: Tensor, b: Tensor, left: bool = True) -> Tensor:
     return bind(prims.solve, a, b) if left else bind(prims.solve, a.mT, b.mT).mT
 
 
-# PyTorch's own derivatives of these three need an LU factorisation.
+# PyTorch's own forms of these three would also return an LU factorisation, for their derivatives.
 
 
 @composite("linalg_det")
@@ -81,11 +81,11 @@ def _cholesky_ex(a: Tensor, *, upper: bool = False, check_errors: bool = False) 
 
 
 @lowering("linalg_solve_triangular")
-def _solve_triangular(
+def solve_triangular(
     a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
     if not left:
-        return _solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
+        return solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
     require_same_dtype(A=a.layout.spec, B=b.layout.spec)
     return bind(prims.solve_triangular, a, b, upper=upper, unit=unitriangular)
 
@@ -94,14 +94,14 @@ def _solve_triangular(
 def _triangular_solve(
     b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unit: bool = False
 ) -> Any:
-    x = _solve_triangular(a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unit)
+    x = solve_triangular(a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unit)
     return x, xp.broadcast_to(a, (*x.shape[:-2], *a.shape[-2:]))
 
 
 @lowering("_cholesky_solve_helper")
 def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
-    lower = _adjoint(factor) if upper else factor
-    return _solve_triangular(_adjoint(lower), _solve_triangular(lower, b, upper=False), upper=True)
+    lower = adjoint(factor) if upper else factor
+    return solve_triangular(adjoint(lower), solve_triangular(lower, b, upper=False), upper=True)
 
 
 @lowering("cholesky_inverse")

@@ -14,6 +14,7 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
 from opwire.prims.dtypes import DType
+from opwire.random.draws import Draw
 from opwire.random.keys import next_key
 from opwire.torch.aten.operands import held, widened
 from opwire.torch.aten.table import Function, call_lowering, kernel, lowering
@@ -140,6 +141,14 @@ def _multinomial(
 @lowering("poisson")
 def _poisson(rate: Tensor, generator: Any = None) -> Tensor:
     return random.poisson(rate, dtype=rate.dtype, seed=_seed(generator))
+
+
+@lowering("binomial")
+def _binomial(count: Tensor, p: Tensor, generator: Any = None) -> Tensor:
+    trials, chance = xp.broadcast_arrays(count, cast(p, dtypes.float64))
+    chances = xp.stack([chance, 1 - chance], axis=-1)
+    draw = Draw(None, None, _seed(generator), n=trials[..., None], pvals=chances)
+    return cast(draw.sample("multinomial", dtypes.int64)[..., 0], count.dtype)
 
 
 @lowering("_standard_gamma")

@@ -18,6 +18,8 @@ for _names, _primitive in {
     "erfinv": prims.erfinv,
     "special_erfcx": prims.erfcx,
     "special_ndtri": prims.ndtri,
+    "igamma": prims.gammainc,
+    "igammac": prims.gammaincc,
     "special_zeta": prims.zeta,
     "i0 special_modified_bessel_i0": _BESSEL["i0"],
     "special_i1 special_modified_bessel_i1": _BESSEL["i1"],
