@@ -34,6 +34,11 @@ def _group_size(name: str, size: int, depth: int) -> int:
     return min(int(size), max(depth, 1))
 
 
+def _no_wider(y: Tensor, x: Tensor) -> Tensor:
+    """Sums are kept in the accumulator of `x`, so 64-bit numbers gain nothing."""
+    return cast(y, dtypes.accumulator(x.dtype)) if y.dtype in (dtypes.float64, dtypes.int64) else y
+
+
 def in_groups(x: Tensor, size: int) -> Tensor:
     """A matrix as (rows, groups, size). Zeros fill the last group."""
     rows, depth = x.shape
@@ -116,6 +121,7 @@ def quantized_linear(
     if zero_points is not None and offsets is not None:
         raise ValueError("got both zero_points and offsets; expected one at most")
     by_group = [tensor(y, x) for y in (scales, zero_points, offsets) if y is not None]
+    by_group = [_no_wider(y, x) for y in by_group]
     by_group = [y[:, None] if y.ndim == 1 else y for y in by_group]
     depth, groups = x.shape[-1], max(y.shape[-1] if y.ndim else 1 for y in by_group)
     if group_size is None and (not groups or depth % groups):
@@ -127,7 +133,7 @@ def quantized_linear(
         x.reshape(math.prod(x.shape[:-1]), depth),
         tensor(weight, x),
         *by_group,
-        *([] if bias is None else [tensor(bias, x)]),
+        *([] if bias is None else [_no_wider(tensor(bias, x), x)]),
         bits=_require_bits(bits),
         group_size=_group_size("group_size", size, depth),
         shift="none" if len(by_group) == 1 else "zero_points" if offsets is None else "offsets",

@@ -98,8 +98,8 @@ def paged_attention(
     `causal`, and only the last `window` of them unless that is 0. The optional mask broadcasts to
     (batch, heads, queries, keys that a row of the table has room for).
 
-    A length past that room, or below 0, is an error. So is a block outside the caches, if it lies
-    between the first key and the last that the sample's queries see. Other entries are not read.
+    A length past that room, or below 0, is an error. So is a block outside the caches, if a query
+    sees it. Entries before the first key that a sample's queries see, or past the last, are unread.
     """
     require_dtype("query", query, dtypes.FLOATING)
     require_same_dtype(query=query, key_cache=key_cache, value_cache=value_cache)

@@ -73,22 +73,44 @@ static void weigh_along_keys(row_block *rows, int64_t start, int64_t count, floa
     }
 }
 
+/* Lane j of the result is the sum of the lanes of v[j]. */
+INLINE floats lane_sums(floats v[LANES]) {
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2) {
+        const ints upper = (lane_numbers() & distance) != 0;
+        UNROLL for (int j = 0; j < distance; j++) {
+            const floats a = v[j], b = v[j + distance];
+            v[j] = choose(upper, b, a) + shuffled(choose(upper, a, b), lane_numbers() ^ distance);
+        }
+    }
+    return v[0];
+}
+
+/* For up to LANES keys. The last stands in for those that are missing. */
+INLINE floats dot_with_keys(const float *query, matrix keys, int64_t count, int64_t depth) {
+    floats sums[LANES];
+    UNROLL for (int j = 0; j < LANES; j++) sums[j] = splat(0);
+    for (int64_t i = 0; i < depth; i += LANES)
+        UNROLL for (int j = 0; j < LANES; j++)
+            sums[j] = multiply_add(load(query + i), load(keys.at + least(j, count - 1) * keys.pitch + i), sums[j]);
+    return lane_sums(sums);
+}
+
 static void dot_products(float *scores, const float *queries, int64_t rows, matrix keys,
                          int64_t count, int64_t depth) {
-    for (int64_t j = 0; j < count; j++, keys.at += keys.pitch)
-        for (int64_t r = 0; r < rows; r++) {
-            floats sum = splat(0);
-            for (int64_t i = 0; i < depth; i += LANES)
-                sum = multiply_add(load(queries + r * depth + i), load(keys.at + i), sum);
-            scores[r * KEYS + j] = fold_lanes(sum, plus);
-        }
+    FOR_VECTORS(j, n, count, {
+        for (int64_t r = 0; r < rows; r++)
+            store(scores + r * KEYS + j, dot_with_keys(queries + r * depth, keys, n, depth));
+        keys.at += LANES * keys.pitch;
+    });
 }
 
 static void write_rows(const attention_plan *p, const row_block *rows, matrix sums) {
     for (int64_t r = 0; r < rows->count; r++) {
         const float total = rows->total[r], *from = sums.at + r * sums.pitch;
-        p->total[rows->out_at[r]] = total;
-        p->largest[rows->out_at[r]] = total != total ? total : total == 0 ? 0 : rows->largest[r];
+        if (p->total) {
+            p->total[rows->out_at[r]] = total;
+            p->largest[rows->out_at[r]] = total != total ? total : total == 0 ? 0 : rows->largest[r];
+        }
         FOR_VECTORS(i, n, p->width, {
             floats v = total == 0 ? splat(0) : load_every(from + i * sums.step, sums.step, n) / total;
             write_vector(p->out, p->format, rows->out_at[r] * p->width + i, v, n);
@@ -96,8 +118,53 @@ static void write_rows(const attention_plan *p, const row_block *rows, matrix su
     }
 }
 
-KERNEL(attention, attention_plan) {
-    const int64_t *s = p->strides, depth = whole_vectors(p->depth), width = whole_vectors(p->width);
+/* A cache's strides are those of (blocks, heads, keys of a block, features). In `strides`, the tables
+ * have the place of `first`, and the lengths that of `end`. Both are int64 if wide, or else int32. */
+PLAN(paged_plan, const void *query, *key, *value, *tables, *lengths, *mask; void *out; float *scratch;
+     const int64_t *strides; int64_t format, mask_format, groups, sharing, queries, keys, depth, width;
+     int64_t blocks, thread_scratch; double scale;
+     int64_t cache_blocks, block_size, wide_tables, wide_lengths, causal, window;);
+
+/* Another stream may change the number, so it is read once. Outside 0 to `limit` it fails, as 0. */
+INLINE int64_t checked_number(const void *from, int64_t at, int64_t is_wide, int64_t limit) {
+    const int64_t number = is_wide ? ((const volatile int64_t *)from)[at] : ((const volatile int32_t *)from)[at];
+    if (number >= 0 && number <= limit) return number;
+    pool_fail();
+    return 0;
+}
+
+/* As `read_limits`. It also puts the results in the order of the queries. */
+static void read_lengths(const paged_plan *p, int64_t sample, int64_t group, int64_t start, row_block *rows) {
+    const int64_t *s = p->strides;
+    for (int64_t r = 0; r < rows->count; r++) {
+        const int64_t query = (start + r) / p->sharing;
+        int64_t end = checked_number(p->lengths, sample * s[END] + query * s[END + 1], p->wide_lengths, p->keys);
+        if (p->causal) end = most(end - (p->queries - 1 - query), 0);
+        set_limits(rows, r, p->window ? most(end - p->window, 0) : 0, end);
+        rows->out_at[r] = ((sample * p->queries + query) * p->groups + group) * p->sharing + (start + r) % p->sharing;
+    }
+}
+
+/* `count` of a head's keys or values from `start` on. `pages` is NULL unless they lie in blocks. */
+static matrix read_cache(const attention_plan *p, const paged_plan *pages, int operand, int64_t sample,
+                         int64_t group, int64_t start, int64_t count, int reread, float *staged) {
+    const int64_t *s = p->strides + operand, *table = p->strides + FIRST;
+    const int64_t length = operand == KEY ? p->depth : p->width, pitch = whole_vectors(length);
+    const void *x = operand == KEY ? p->key : p->value;
+    if (!pages)
+        return read_rows(x, p->format, sample * s[0] + group * s[1] + start * s[2], s, count, length, reread, staged);
+    int64_t entry = start / pages->block_size, slot = start % pages->block_size;
+    for (int64_t j = 0, run; j < count; j += run, entry++, slot = 0) {
+        const int64_t block = checked_number(pages->tables, sample * table[0] + entry * table[1],
+                                             pages->wide_tables, pages->cache_blocks - 1);
+        run = least(pages->block_size - slot, count - j);
+        stage_rows(x, p->format, block * s[0] + group * s[1] + slot * s[2], s, run, length, staged + j * pitch);
+    }
+    return (matrix){staged, pitch, 1};
+}
+
+static void attend(const attention_plan *p, const paged_plan *pages, int64_t task, int thread) {
+    const int64_t depth = whole_vectors(p->depth), width = whole_vectors(p->width);
     const int64_t sample = task / p->blocks / p->groups, group = task / p->blocks % p->groups;
     /* Late queries first: under a causal limit they are the longest tasks. */
     const int64_t first_row = (p->blocks - 1 - task % p->blocks) * ROWS;
@@ -109,18 +176,18 @@ KERNEL(attention, attention_plan) {
     float *scores = sums + pitch * width, *staged = scores + pitch * KEYS;
     memset(queries, 0, sizeof(float) * pitch * (depth + width));
     read_queries(p, sample, group, first_row, &rows, queries, many ? 1 : depth, many ? pitch : 1);
+    if (pages) read_lengths(pages, sample, group, first_row, &rows);
+    else read_limits(p, sample, first_row, &rows);
 
     for (int64_t start = rows.any_first; start < rows.any_end; start += KEYS) {
         if (pool_cancelled()) return;
         const int64_t count = least(KEYS, rows.any_end - start);
-        int64_t at = sample * s[KEY] + group * s[KEY + 1] + start * s[KEY + 2];
-        matrix keys = read_rows(p->key, p->format, at, s + KEY, count, p->depth, many, staged);
+        matrix keys = read_cache(p, pages, KEY, sample, group, start, count, many, staged);
         if (many) product(scores, pitch, keys, (matrix){queries, pitch, 1}, count, p->depth, 0);
         else dot_products(scores, queries, rows.count, keys, count, depth);
         if (p->mask_format != NO_MASK)
             apply_mask(p, &rows, start, count, scores, many ? 1 : KEYS, many ? pitch : 1);
-        at = sample * s[VALUE] + group * s[VALUE + 1] + start * s[VALUE + 2];
-        matrix values = read_rows(p->value, p->format, at, s + VALUE, count, p->width, many, staged);
+        matrix values = read_cache(p, pages, VALUE, sample, group, start, count, many, staged);
         if (many) {
             weigh_across_rows(&rows, start, count, scores, sums, p->width);
             matrix columns = {values.at, 1, values.pitch};
@@ -131,4 +198,14 @@ KERNEL(attention, attention_plan) {
         }
     }
     write_rows(p, &rows, many ? (matrix){sums, 1, pitch} : (matrix){sums, width, 1});
+}
+
+KERNEL(attention, attention_plan) { attend(p, NULL, task, thread); }
+
+KERNEL(paged_attention, paged_plan) {
+    const attention_plan plan = {
+        p->query, p->key, p->value, .mask = p->mask, .out = p->out, .scratch = p->scratch, p->strides,
+        p->format, p->mask_format, p->groups, p->sharing, p->queries, p->keys, p->depth, p->width,
+        p->blocks, p->thread_scratch, p->scale};
+    attend(&plan, p, task, thread);
 }

@@ -44,6 +44,22 @@ INLINE floats read_vector(const void *x, int64_t format, int64_t at, int64_t ste
     return format == FLOAT16 ? from_float16(bits) : from_bfloat16(bits);
 }
 
+INLINE void stage_rows_as(const void *x, const int format, int64_t at, int64_t between, int64_t step,
+                          int64_t count, int64_t length, float *staged) {
+    for (int64_t j = 0; j < count; j++, at += between, staged += whole_vectors(length))
+        FOR_VECTORS(i, n, length, store(staged + i, read_vector(x, format, at + i * step, step, n)));
+}
+
+/* Copies `count` keys or values to rows of whole vectors. */
+static void stage_rows(const void *x, int64_t format, int64_t at, const int64_t *strides, int64_t count,
+                       int64_t length, float *staged) {
+    const int64_t between = strides[2], step = strides[3];
+    if (step != 1) stage_rows_as(x, format, at, between, step, count, length, staged);
+    else if (format == BFLOAT16) stage_rows_as(x, BFLOAT16, at, between, 1, count, length, staged);
+    else if (format == FLOAT16) stage_rows_as(x, FLOAT16, at, between, 1, count, length, staged);
+    else stage_rows_as(x, FLOAT32, at, between, 1, count, length, staged);
+}
+
 /* Keys or values as rows of whole vectors: where they lie if they can be, or else in `staged`.
  * Rows that are read many times are packed, since far-apart ones share a set of the cache. */
 static matrix read_rows(const void *x, int64_t format, int64_t at, const int64_t *strides,
@@ -51,9 +67,7 @@ static matrix read_rows(const void *x, int64_t format, int64_t at, const int64_t
     const int64_t pitch = whole_vectors(length), between = strides[2], step = strides[3];
     if (format == FLOAT32 && step == 1 && pitch == length && (between == length || !reread))
         return (matrix){(const float *)x + at, between, 1};
-    for (int64_t j = 0; j < count; j++, at += between)
-        FOR_VECTORS(i, n, length,
-                    store(staged + j * pitch + i, read_vector(x, format, at + i * step, step, n)));
+    stage_rows(x, format, at, strides, count, length, staged);
     return (matrix){staged, pitch, 1};
 }
 
@@ -121,7 +135,35 @@ static void apply_mask(const attention_plan *p, const row_block *rows, int64_t s
     }
 }
 
-/* Fills in `rows` from row `start` on, and stages their scaled queries `pitch` and `step` apart. */
+/* Row `r` sees the keys from `first` up to `end`. */
+INLINE void set_limits(row_block *rows, int64_t r, int64_t first, int64_t end) {
+    rows->first[r] = first, rows->end[r] = end;
+    rows->all_first = most(rows->all_first, first), rows->all_end = least(rows->all_end, end);
+    if (first < end)
+        rows->any_first = least(rows->any_first, first), rows->any_end = most(rows->any_end, end);
+}
+
+/* `end`, less the hidden keys that come last, as the empty part of a static cache does. */
+INLINE int64_t end_of_seen(const uint8_t *seen, int64_t first, int64_t end) {
+    for (uint64_t eight; end - 8 >= first && (memcpy(&eight, seen + end - 8, 8), !eight);) end -= 8;
+    while (end > first && !seen[end - 1]) end--;
+    return end;
+}
+
+/* Sets the limits of the rows from `start` on. It follows `read_queries`. */
+INLINE void read_limits(const attention_plan *p, int64_t sample, int64_t start, row_block *rows) {
+    const int64_t *s = p->strides;
+    for (int64_t r = 0; r < rows->count; r++) {
+        const int64_t query = (start + r) / p->sharing;
+        int64_t first = least(most(p->first[sample * s[FIRST] + query * s[FIRST + 1]], 0), p->keys);
+        int64_t end = least(most(p->end[sample * s[END] + query * s[END + 1]], 0), p->keys);
+        if (p->mask_format == BOOLEAN && s[MASK + 3] == 1)
+            end = end_of_seen((const uint8_t *)p->mask + rows->mask_at[r], first, end);
+        set_limits(rows, r, first, end);
+    }
+}
+
+/* Finds the rows from `start` on, and stages their scaled queries `pitch` and `step` apart. */
 static void read_queries(const attention_plan *p, int64_t sample, int64_t group, int64_t start,
                          row_block *rows, float *staged, int64_t pitch, int64_t step) {
     const int64_t *s = p->strides;
@@ -129,12 +171,6 @@ static void read_queries(const attention_plan *p, int64_t sample, int64_t group,
     for (int64_t r = 0; r < rows->count; r++) {
         const int64_t query = (start + r) / p->sharing;
         const int64_t head = group * p->sharing + (start + r) % p->sharing;
-        int64_t first = least(most(p->first[sample * s[FIRST] + query * s[FIRST + 1]], 0), p->keys);
-        int64_t end = least(most(p->end[sample * s[END] + query * s[END + 1]], 0), p->keys);
-        rows->first[r] = first, rows->end[r] = end;
-        rows->all_first = most(rows->all_first, first), rows->all_end = least(rows->all_end, end);
-        if (first < end)
-            rows->any_first = least(rows->any_first, first), rows->any_end = most(rows->any_end, end);
         rows->mask_at[r] = sample * s[MASK] + head * s[MASK + 1] + query * s[MASK + 2];
         rows->out_at[r] = (sample * p->groups * p->sharing + head) * p->queries + query;
         const int64_t at = sample * s[QUERY] + head * s[QUERY + 1] + query * s[QUERY + 2];

@@ -83,6 +83,7 @@ KERNEL(attention_backward, gradient_plan) {
         float means[ROWS] = {0};
         memset(queries, 0, sizeof(float) * 2 * ROWS * depth);
         read_queries(&forward, sample, group, first_row, &rows, queries, depth, 1);
+        read_limits(&forward, sample, first_row, &rows);
         read_cotangents(p, &rows, ts, means);
         turn(turned_queries, queries, rows.count, p->depth);
         turn(turned_ts, ts, rows.count, p->width);

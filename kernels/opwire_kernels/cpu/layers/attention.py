@@ -11,9 +11,10 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout, Shape
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, launch
+from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, checked, launch
 from opwire_kernels.cpu.pieces import LEAST_CUT, PIECE, in_pieces
 from opwire_kernels.cpu.staging import plain, staged
+from opwire_kernels.reference.attention import paged_limits
 from opwire_kernels.table import Plan, tuned
 
 _C = Constants("attention")
@@ -31,6 +32,11 @@ def _steps(x: Layout, rank: int) -> Shape:
 def _pitches(query: Layout, value: Layout) -> list[int]:
     """The depth and the width, in whole vectors."""
     return [ceil_div(x.shape[3], LANES) * LANES for x in (query, value)]
+
+
+def _thread_floats(query: Layout, value: Layout) -> int:
+    depth, width = _pitches(query, value)
+    return _C.ROWS * (depth + width + _C.KEYS) + _C.KEYS * max(depth, width)
 
 
 def _fields(inputs: Sequence[Layout], scale: float) -> dict[str, Any]:
@@ -81,14 +87,51 @@ def _attention(*inputs: Layout, out: tuple[Layout, ...], scale: float) -> Plan |
         return _by_samples(prims.attention, inputs, out, scale)
     if query.dtype not in _FORMATS or keys > _MOST_KEYS or not all(x.contiguous for x in out):
         return None
-    fields, (depth, width) = _fields(inputs, scale), _pitches(query, value)
-    floats = _C.ROWS * (depth + width + _C.KEYS) + _C.KEYS * max(depth, width)
+    fields, floats = _fields(inputs, scale), _thread_floats(query, value)
     work = (batch * groups * fields["blocks"], _cost(query, key, value))
     attend = launch("attention", *work, thread_scratch=floats, **fields)
 
     def run(*arrays: Array, out: tuple[Array, ...], scratch: Array) -> None:
         # Without a mask, the last limit fills its place and is not read as one.
         attend(*arrays[:5], arrays[-1], *out, scratch)
+
+    return Plan(run, 4 * floats * THREADS)
+
+
+@tuned(prims.paged_attention)
+def _paged_attention(
+    *inputs: Layout, out: Layout, scale: float, causal: bool, window: int
+) -> Plan | None:
+    query, key, value = (x.permuted((0, 2, 1, 3)) for x in inputs[:3])
+    (tables, lengths), (cache_blocks, groups, block_size, depth) = inputs[3:5], key.shape
+    keys = tables.shape[1] * block_size
+    if query.dtype not in _FORMATS or keys > _MOST_KEYS or not out.contiguous:
+        return None
+    fields = _fields((query, key, value, *inputs[3:]), scale) | {"keys": keys}
+    floats = _thread_floats(query, value)
+    attend = launch(
+        "paged_attention",
+        query.shape[0] * groups * fields["blocks"],
+        math.prod(query.shape[:3]) * keys * (depth + value.shape[3]) // 4,
+        thread_scratch=floats,
+        cache_blocks=cache_blocks,
+        block_size=block_size,
+        wide_tables=tables.dtype is dtypes.int64,
+        wide_lengths=lengths.dtype is dtypes.int64,
+        causal=causal,
+        window=window,
+        **fields,
+    )
+
+    def explain(
+        query: Array, cache: Array, _: Array, tables: Array, lengths: Array, *__: Array
+    ) -> None:
+        paged_limits(query.shape, cache, tables, lengths, causal, window)
+
+    attend_or_explain = checked(attend, explain)
+
+    def run(*arrays: Array, out: Array, scratch: Array) -> None:
+        attend_or_explain(*arrays[:5], arrays[-1], out, scratch)
 
     return Plan(run, 4 * floats * THREADS)
 
