@@ -132,6 +132,9 @@ INLINE void tile(const chunk_product *given, const int rows, const int bits, con
             weights += PANEL;
         } while ((scalars += factors) < end);
         floats scales[PANEL_VECTORS];
+        float *totals = t.totals;
+        /* Else the compiler keeps copies of the totals, for which there are no registers. */
+        __asm__ volatile("" : "+r"(totals), "+r"(scalars), "+r"(weights), "+r"(ahead));
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) scales[v] = load(t.scales + piece * PANEL + v * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             const float step = summary[r * t.row_pieces].step;
@@ -140,7 +143,7 @@ INLINE void tile(const chunk_product *given, const int rows, const int bits, con
                 UNROLL for (int c = 1; c < chains; c++)
                     sum = arithmetic == QUADS ? (floats)((words)sum + (words)sums[c][r][v]) : sum + sums[c][r][v];
                 if (arithmetic == QUADS) sum = __builtin_convertvector((ints)sum, floats) * step;
-                float *total = t.totals + r * PANEL + v * LANES;
+                float *total = totals + r * PANEL + v * LANES;
                 store(total, multiply_add(sum, scales[v], load(total)));
             }
         }
