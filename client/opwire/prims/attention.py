@@ -13,7 +13,7 @@ from opwire.prims.core import (
     require_shape,
 )
 from opwire.prims.layout import Layout, Spec
-from opwire.prims.work import PER_ELEMENT
+from opwire.prims.work import PER_ELEMENT, one_pass
 
 
 def _attention_work(query: Layout, key: Layout, value: Layout, *_: Layout, **__: Any) -> int:
@@ -126,3 +126,20 @@ def paged_attention(
         room = block_tables.shape[1] * block_size
         require_broadcasts_to("mask", x, (batch, heads, queries, room))
     return Spec(query.dtype, (batch, queries, heads, value_cache.shape[3]))
+
+
+@primitive(work=one_pass)
+def rotary_embedding(x: Spec, cos: Spec, sin: Spec, *, interleaved: bool) -> Spec:
+    """x · cos + turned · sin, where each pair (a, b) of x turns into (-b, a).
+
+    A pair is two neighbours along the last axis if `interleaved`, and else lies half of that axis
+    apart. Both products are rounded, so this has the bits of the calls that `compile` replaces.
+    """
+    require_dtype("x", x, dtypes.FLOATING)
+    require_same_dtype(x=x, cos=cos, sin=sin)
+    require_rank("x", x, 1)
+    if x.shape[-1] % 2:
+        raise ValueError(f"x has shape {x.shape}; expected an even last axis")
+    require_broadcasts_to("cos", cos, x.shape)
+    require_broadcasts_to("sin", sin, x.shape)
+    return x

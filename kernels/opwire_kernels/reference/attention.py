@@ -7,7 +7,7 @@ from opwire.prims.dtypes import accumulator
 from opwire.prims.layout import Layout, dense
 from opwire_kernels.arrays import Array, store, widened
 from opwire_kernels.reference.stoppable import checked, matrix_product
-from opwire_kernels.table import kernel
+from opwire_kernels.table import kernel, wide_copies
 
 # Queries are taken a block at a time, with about this many scores.
 _BLOCK_SCORES = 2**21
@@ -143,3 +143,11 @@ def paged_attention(
             out=(out[one].swapaxes(1, 2), statistic, statistic),
             scale=scale,
         )
+
+
+@kernel(prims.rotary_embedding, temporaries=wide_copies(4))
+def rotary_embedding(x: Array, cos: Array, sin: Array, *, out: Array, interleaved: bool) -> None:
+    half, turned = x.shape[-1] // 2, np.empty_like(x)
+    a, b = (np.s_[::2], np.s_[1::2]) if interleaved else (np.s_[:half], np.s_[half:])
+    turned[..., a], turned[..., b] = -x[..., b], x[..., a]
+    np.add(x * cos, turned * sin, out=out)

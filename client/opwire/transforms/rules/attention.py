@@ -173,3 +173,12 @@ def _paged_attention(
     query = xp.moveaxis(query, 1, 2)
     result, *_ = attend(query, key, value, scale=scale, first=first, end=end, mask=mask)
     return xp.moveaxis(result, 1, 2)
+
+
+@composite(prims.rotary_embedding)
+def _rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
+    half, axis = x.shape[-1] // 2, -1 if interleaved else -2
+    a, b = xp.unstack(
+        x.reshape(*x.shape[:-1], *((half, 2) if interleaved else (2, half))), axis=axis
+    )
+    return x * cos + xp.stack([-b, a], axis=axis).reshape(x.shape) * sin

@@ -14,7 +14,7 @@ from opwire_kernels.cpu.products.blas import plan_blas
 from opwire_kernels.cpu.products.contraction import PANEL, Arithmetic
 from opwire_kernels.cpu.products.integer_matmul import plan_integers
 from opwire_kernels.cpu.products.matrices import plan_matrices
-from opwire_kernels.cpu.products.pairs import can_pair, paired
+from opwire_kernels.cpu.products.pairs import can_pair, paired, words_in_place
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned
 
@@ -32,12 +32,15 @@ def _plan_floats(
     x1: Layout, x2: Layout, out: Layout, *vector: Layout, **settings: Any
 ) -> Plan | None:
     loaders: list[Callable[..., object]] = []
-    if can_pair(x1, x1.ndim - 1) and out.size * x1.shape[-1] >= _LEAST_PAIRED:
+    pairs = can_pair(x1, x1.ndim - 1) and out.size * x1.shape[-1] >= _LEAST_PAIRED
+    if pairs and (words := words_in_place(x1, x1.ndim - 1)):
+        x1 = a = words
+    elif pairs:
         a, loader = paired(x1, x1.ndim - 1)
         loaders.append(loader)
     else:
         a = plain(x1, keeps_strides=abs(x1.strides[-1]) <= 1 or out.shape[-1] <= _COPYING_COLUMNS)
-    arithmetic = Arithmetic.PAIRS if loaders else Arithmetic.FLOATS
+    arithmetic = Arithmetic.PAIRS if pairs else Arithmetic.FLOATS
     plan = plan_matrices(a, x2, out, arithmetic=arithmetic, **settings)
     return plan and staged(plan, (x1, x2, *vector, out), (a, x2, *map(plain, vector), out), loaders)
 

@@ -18,17 +18,22 @@ def can_pair(x: Layout, axis: int) -> bool:
     return MULTIPLIES_PAIRS and x.dtype is dtypes.bfloat16 and fits
 
 
+def words_in_place(x: Layout, axis: int) -> Layout | None:
+    """The layout of the words, if its pairs lie side by side already."""
+    shape = _changed(x.shape, axis, x.shape[axis] // 2)
+    strides = _changed(x.strides, axis, 2 * x.strides[axis])
+    if x.strides[axis] != 1 or any(n > 1 and s % 2 for n, s in zip(shape, strides, strict=True)):
+        return None
+    return strided(dtypes.float32, shape, tuple(stride // 2 for stride in strides))
+
+
 def paired(x: Layout, axis: int) -> tuple[Layout, Callable[..., object]]:
     """The layout of the words, and the function that makes them."""
     shape = _changed(x.shape, axis, x.shape[axis] // 2)
     strides = _changed(x.strides, axis, 2 * x.strides[axis])
     words = dense(dtypes.float32, shape)
-    if x.strides[axis] == 1 and not any(
-        n > 1 and s % 2 for n, s in zip(shape, strides, strict=True)
-    ):
-        already = strided(dtypes.float32, shape, tuple(stride // 2 for stride in strides))
-        if plan := plan_copy(already, out=words):
-            return words, plan.run
+    if (already := words_in_place(x, axis)) and (plan := plan_copy(already, out=words)):
+        return words, plan.run
     loops = nest(shape, (strided(x.dtype, shape, strides), words))
     assert loops is not None
     chunk, tasks = share(words.size, multiple=64)
