@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from opwire.array_api.dispatch import Prepared
 from opwire.array_api.tensor import Tensor
+from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout
 
 
@@ -33,8 +34,16 @@ class Node(NamedTuple):
     site: int
 
     @property
+    def primitive(self) -> Primitive:
+        return self.prepared.call.primitive
+
+    @property
+    def attrs(self) -> Attrs:
+        return self.prepared.call.attrs
+
+    @property
     def targets(self) -> list[Use]:
-        return self.inputs[: len(self.inputs) // 2] if self.prepared.call.primitive.writes else []
+        return self.inputs[: len(self.inputs) // 2] if self.primitive.writes else []
 
 
 def span_of(views: Sequence[Tensor | Use]) -> tuple[int, int]:

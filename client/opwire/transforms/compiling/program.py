@@ -58,7 +58,7 @@ class Program:
         self._feeds = recorder.feeds
         windows = self._find_windows([Use.of(x) for x in arguments])
         uses = [recorder.use(x) for x in results]
-        nodes, uses = simplified(recorder.nodes, uses, [*recorder.outside, *windows])
+        nodes, uses = simplified(recorder.nodes, uses, [*recorder.outside, *windows], self.context)
         # cuDNN's float32 kernels want the channels first.
         if not self.context.transport.info.device.startswith("cuda"):
             nodes = with_channels_last(nodes, {x.handle for x in uses})

@@ -1,19 +1,24 @@
-"""Drops the calls that a program can do without."""
+"""Drops the calls that a program can do without, and fuses the layers that it writes out."""
 
 from collections.abc import Collection, Hashable
 
 from opwire import prims
+from opwire.runtime.context import Context
+from opwire.transforms.compiling.fusing import patterns_for
 from opwire.transforms.compiling.graph import Node, Use
+from opwire.transforms.compiling.patterns import rewritten
 
 
 def simplified(
-    nodes: list[Node], results: list[Use], outside: Collection[int]
+    nodes: list[Node], results: list[Use], outside: Collection[int], context: Context
 ) -> tuple[list[Node], list[Use]]:
     """The calls that remain, and where the results then lie. Writes to `outside` all stay."""
     merger = _Merger(nodes, results)
     merged = [kept for position, node in enumerate(nodes) if (kept := merger.take(position, node))]
     results = list(map(merger.renamed, results))
-    return _needed(merged, {*outside, *(x.handle for x in results)}), results
+    live = {*outside, *(x.handle for x in results)}
+    fused = rewritten(_needed(merged, {*live}), live, patterns_for(context), context.next_number)
+    return _needed(fused, live), results
 
 
 class _Merger:
