@@ -85,9 +85,9 @@ def require_values(tensors: Sequence["Tensor"]) -> None:
                 raise escaped()
     if recorder is not None:
         raise UnreadableError(
-            "a tensor's values are not known while opwire.compile traces a function, so they "
-            "cannot be read, steer an `if` or set a shape (as nonzero, unique and boolean "
-            "indexing do); use opwire.where, or return the tensor and read it outside"
+            "a tensor's values are not known while opwire.compile traces a function or a graph "
+            "is captured, so they cannot be read, steer an `if` or set a shape (as nonzero, unique "
+            "and boolean indexing do); use `where`, or return the tensor and read it outside"
         )
 
 

@@ -14,6 +14,7 @@ from opwire.runtime.bell import Bell
 from opwire.runtime.chains import is_link
 from opwire.runtime.sites import describe_site
 from opwire.runtime.transport import Ticket, Transport
+from opwire.runtime.waits import SyncDebug, Traffic, report_wait
 from opwire.wire.errors import ContextLostError, error_from
 from opwire.wire.messages import (
     MAX_SIGNATURES,
@@ -97,6 +98,7 @@ class Batcher:
         self._abandoned: list[Ticket] = []
         # While a profile is being taken, every batch's ticket goes here.
         self.recorded: list[Ticket] | None = None
+        self.traffic: Traffic | None = None
 
     @property
     def has_unsent(self) -> bool:
@@ -150,6 +152,9 @@ class Batcher:
         wait: Wait = "none",
     ) -> Ticket:
         """Send what is queued, with these parts on `stream` after it."""
+        # As on CUDA, this leaves out `synchronize()`, and the making of a program.
+        if SyncDebug.mode and (reads or wait == "stream") and not programs:
+            report_wait()
         with self._lock:
             comes_first = uploads or programs or after
             if comes_first or stream != self._stream or len(self.freed) > MAX_TENSORS:
@@ -175,9 +180,13 @@ class Batcher:
             self._options.update(options)
 
     def reply_to(self, ticket: Ticket) -> Reply:
+        traffic, start = self.traffic, time.perf_counter()
+        is_wait = ticket.urgent or ticket.reply is None
         while ticket.reply is None:
             self.require_usable()
             self.transport.receive(ticket, _POLL_SECONDS)
+        if traffic is not None and is_wait:
+            traffic.note_wait(time.perf_counter() - start)
         if ticket.reply.refused or self.closed is not None:
             self.require_usable()
         return ticket.reply
@@ -303,6 +312,8 @@ class Batcher:
         self._backlog.note_sent(ticket)
         if self.recorded is not None:
             self.recorded.append(ticket)
+        if self.traffic is not None:
+            self.traffic.bytes_sent += len(ticket.encoded)
         self.transport.send(ticket)
         return ticket
 

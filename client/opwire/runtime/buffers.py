@@ -8,10 +8,19 @@ from opwire.prims.layout import Layout, Shape
 from opwire.runtime.context import Context
 
 
+class Swaps:
+    """`latest` changes whenever a buffer gets another handle, so that a check for that is cheap."""
+
+    latest = object()
+
+
 class Buffer:
     """What the views of one tensor share."""
 
-    __slots__ = ("_free", "context", "handle", "layout", "storage_format", "traced", "version")
+    __slots__ = (
+        "__weakref__", "_free", "context", "handle", "layout", "storage_format", "traced",
+        "version",
+    )  # fmt: skip
 
     writable = True
 
@@ -35,12 +44,14 @@ class Buffer:
     def disown(self) -> None:
         """Leave the handle to last as long as its context."""
         self.handle, self._free = None, tuple
+        Swaps.latest = object()
 
     def take_contents(self, other: "Buffer") -> None:
         """Swap contents with a new buffer of the same size, which then frees the old ones."""
         self.handle, other.handle = other.handle, self.handle
         self._free, other._free = other._free, self._free
         self.traced, other.traced = other.traced, self.traced
+        Swaps.latest = object()
 
 
 class ReadOnlyBuffer(Buffer):

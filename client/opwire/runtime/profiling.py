@@ -1,6 +1,7 @@
-"""`profile`: where the engine's time went."""
+"""`profile`: where the time went, in the client and in the engine."""
 
 import os
+import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,6 +12,7 @@ from opwire.runtime.context import Context
 from opwire.runtime.current import current_context
 from opwire.runtime.sites import place_of
 from opwire.runtime.transport import Ticket
+from opwire.runtime.waits import Traffic, Wait
 from opwire.wire.errors import OpwireError
 from opwire.wire.messages import Timing
 
@@ -47,6 +49,8 @@ class Profile:
         # Not only its batcher: a context closes once nothing refers to it.
         self._context: Context | None = context
         self._recording = _Recording()
+        self._traffic = Traffic()
+        self._seconds = 0.0
 
     def __enter__(self) -> Self:
         if self._context is None:
@@ -55,17 +59,19 @@ class Profile:
         if batcher.recorded is not None:
             raise RuntimeError("opwire.profile: the context is being profiled already")
         batcher.set_options(profile=True)
-        batcher.recorded = self._recording
+        batcher.recorded, batcher.traffic = self._recording, self._traffic
+        self._start = time.perf_counter()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         assert self._context is not None
         batcher, self._context = self._context.batcher, None
+        self._seconds = time.perf_counter() - self._start
         try:
             try:
                 batcher.set_options(profile=False)
             finally:
-                batcher.recorded = None
+                batcher.recorded = batcher.traffic = None
             # After an exception nothing is waited for, and the work that has finished is kept.
             for ticket in list(self._recording) if kind is None else ():
                 batcher.reply_to(ticket)
@@ -81,8 +87,45 @@ class Profile:
         """Each step with its stream's number, in the order that they began."""
         return sorted(self._recording.steps, key=lambda pair: pair[1].start)
 
+    @property
+    def waits(self) -> list[Wait]:
+        """Each wait for the server inside the block, in order."""
+        return [Wait(place_of(site), seconds) for site, seconds in self._traffic.waits]
+
+    @property
+    def client_seconds(self) -> float:
+        """The block's time, less its waits."""
+        return max(self._seconds - sum(seconds for _, seconds in self._traffic.waits), 0.0)
+
+    @property
+    def server_seconds(self) -> float:
+        return sum(step.seconds for _, step in self._recording.steps)
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._traffic.bytes_sent
+
+    @property
+    def bytes_received(self) -> int:
+        """Those of the tensors that were read."""
+        return self._traffic.bytes_received
+
     def __repr__(self) -> str:
-        return self.table()
+        return f"{self.summary()}\n\n{self.table()}"
+
+    def summary(self) -> str:
+        """The client's time, the server's, the bytes, and the lines that waited longest."""
+        by_place = defaultdict(list)
+        for place, seconds in self.waits:
+            by_place[place].append(seconds)
+        rows = [
+            f"client {1e3 * self.client_seconds:.3f} ms, server {1e3 * self.server_seconds:.3f} ms",
+            f"{self.bytes_sent:,} bytes sent, {self.bytes_received:,} received",
+            f"{'waits':>8}{'total ms':>12}  line" if by_place else "no waits",
+        ]
+        ranked = sorted(by_place.items(), key=lambda item: -sum(item[1]))
+        rows += [f"{len(times):>8}{1e3 * sum(times):>12.3f}  {place}" for place, times in ranked]
+        return "\n".join(rows)
 
     def operators(self) -> dict[str, OperatorTime]:
         """The calls and the time of each operator, the costliest first."""

@@ -147,6 +147,8 @@ def _stream(
     )
     start = perf_counter()
     context.transport.upload(buffer.handle, buffer.layout.nbytes, pieces_from)
+    if traffic := context.batcher.traffic:
+        traffic.bytes_sent += buffer.layout.nbytes
     if copies := context.transport.ledger.copies:
         copies.note_streamed(buffer.layout.nbytes, perf_counter() - start)
 
@@ -168,6 +170,8 @@ def download(context: Context, views: Sequence[tuple[Operand, Layout]]) -> list[
     else:
         batcher, fetched = context.batcher, {}
         data = batcher.wait(batcher.send(context.stream_number(), reads=reads)).data
+    if traffic := context.batcher.traffic:
+        traffic.bytes_received += sum(layout.nbytes for _, layout in views)
     arrays, inline = [], iter(data)
     for position, (_, layout) in enumerate(views):
         if (held_as := reads[position].download) is None:

@@ -14,15 +14,18 @@ from torch.utils._device import DeviceContext, _device_constructors
 
 from opwire.array_api.conversion import asarray
 from opwire.array_api.tensor import Tensor
+from opwire.launch.imports import when_imported
 from opwire.torch import (
     adam,
     cuda,
     device,
     facilities,
+    generation,
     generic_streams,
     npu,
     printing,
     profiler,
+    saving,
     storages,
 )
 from opwire.torch.aten import flops
@@ -81,6 +84,8 @@ _ACCELERATOR = {
     "set_stream": "set_stream",
     "synchronize": "synchronize",
 }
+# Taggers run in the order of these numbers, which must differ. PyTorch's start at 10.
+_FIRST_TAGGER = 7
 
 _usual_compile = torch.compile
 _inductor = torch._TorchCompileInductorWrapper.__call__
@@ -111,6 +116,10 @@ def apply() -> None:
     _patch(torch.Tensor, **{name: x for name, x in vars(Tensor).items() if name in OPERATORS})
     _patch(getattr(torch.ops, NAME), **OPERATORS)
     _patch(torch.UntypedStorage, **storages.METHODS)
+    writers = {name: getattr(torch.serialization, name) for name in ("_save", "_legacy_save")}
+    _patch(torch.serialization, **{name: saving.reading_ahead(x) for name, x in writers.items()})
+    torch.serialization.register_package(_FIRST_TAGGER, saving.note_pickled, lambda *_: None)
+    when_imported("transformers.generation.configuration_utils", generation.switch_on)
     _patch(torch._tensor_str, _tensor_str=printing.read_first)
     _patch(torch.autograd, _engine_run_backward=device.backward)
     _patch(importlib.import_module("torch.optim.adam"), _multi_tensor_adam=adam.step)

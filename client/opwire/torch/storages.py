@@ -12,7 +12,8 @@ import torch
 
 from opwire.torch.device import NAME
 from opwire.torch.placement import index_of
-from opwire.torch.tensors import new_storage, tensor_over
+from opwire.torch.saving import on_cpu
+from opwire.torch.tensors import bytes_of, new_storage
 
 _Storage: Any = torch.UntypedStorage
 _construct = _Storage.__new__
@@ -35,15 +36,11 @@ def _size(nbytes: int = 0) -> int:
     return operator.index(nbytes)
 
 
-def _bytes(storage: Any) -> torch.Tensor:
-    return tensor_over(storage, torch.uint8, (storage.nbytes(),), (1,))
-
-
 def _resize(storage: Any, nbytes: int) -> Any:
     index = storage.device.index
     resized: Any = new_storage(_size(nbytes), index)
     if storage.opwire_buffer is not None and (kept := min(nbytes, storage.nbytes())):
-        _bytes(resized)[:kept] = _bytes(storage)[:kept]
+        bytes_of(resized)[:kept] = bytes_of(storage)[:kept]
     # Only an empty storage may be swapped with one of another size.
     storage._swap_data_ptr_(new_storage(0, index))
     storage._swap_data_ptr_(resized)
@@ -54,7 +51,7 @@ def _resize(storage: Any, nbytes: int) -> Any:
 def _get(storage: Any, index: Any) -> Any:
     if isinstance(index, slice):
         raise NotImplementedError(f"a storage on {NAME} cannot be sliced; slice its tensor")
-    return _bytes(storage)[index].item()
+    return bytes_of(storage)[index].item()
 
 
 def _changed_on_the_cpu(name: str) -> Callable[..., Any]:
@@ -72,6 +69,7 @@ def _refuse_sharing(*_: Any) -> None:
 _ON_DEVICE: dict[str, Callable[..., Any]] = {
     "new": lambda storage: new_storage(0, storage.device.index),
     "resize_": _resize,
+    "cpu": on_cpu,
     "tolist": lambda storage: storage.cpu().tolist(),
     "__getitem__": _get,
     "_write_file": lambda storage, *args: storage.cpu()._write_file(*args),

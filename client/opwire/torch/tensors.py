@@ -5,8 +5,8 @@ A storage from `torch.empty` gets its buffer at first use, so that it can adopt 
 """
 
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from opwire import prims
 from opwire.array_api.conversion import constant
 from opwire.array_api.dispatch import bind, copy_into
 from opwire.array_api.functions.creation import zeros
+from opwire.array_api.recording import recording_to, thread
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
@@ -67,6 +68,27 @@ class _Addresses:
 
 
 _addresses = _Addresses()
+
+
+class _Capture(threading.local):
+    # While this thread captures a graph, the address of the first storage made since it began.
+    first_address = 0
+
+
+_capture = _Capture()
+
+
+@contextmanager
+def capturing() -> Iterator[None]:
+    _capture.first_address = _addresses.next
+    try:
+        yield
+    finally:
+        _capture.first_address = 0
+
+
+def is_capturing() -> bool:
+    return bool(_capture.first_address)
 
 
 class _Exported:
@@ -161,6 +183,10 @@ def tensor_over(
         result = _blank_tensor((), dtype)
     _set_storage(CPU_KEYS, result, storage, offset, shape, strides)
     return result
+
+
+def bytes_of(storage: Any) -> torch.Tensor:
+    return tensor_over(storage, torch.uint8, (storage.nbytes(),), (1,))
 
 
 @cache
@@ -270,7 +296,11 @@ def _stored(x: torch.Tensor) -> Tensor:
     buffer = getattr(x.untyped_storage(), "opwire_buffer", None)
     if buffer is None:
         storage = _storage_of(x)
-        blank = zeros(storage.nbytes(), dtype=dtypes.uint8, device=device_context(x.get_device()))
+        context = device_context(x.get_device())
+        # A graph's replays must not clear a tensor that was there before it.
+        is_older = storage.data_ptr() < _capture.first_address
+        with recording_to(None if is_older else thread.recorder):
+            blank = zeros(storage.nbytes(), dtype=dtypes.uint8, device=context)
         buffer = settled(storage, blank.buffer)
     layout = layout_of(x.dtype, x.shape, x.stride())
     offset: Any = x.storage_offset() if layout.size else 0

@@ -1,4 +1,4 @@
-"""Distinct values and histograms. They read a count, and so wait for the server."""
+"""Distinct values and histograms. Most read a count, and so wait for the server."""
 
 import math
 from typing import Any
@@ -91,4 +91,5 @@ def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tenso
     )
     places = xp.minimum(cast((values - low) * bins / (high - low), dtypes.int64), bins - 1)
     places = xp.where((values >= low) & (values <= high), places, bins)
-    return cast(xp.bincount(places, minlength=bins)[:bins], x.dtype)
+    counts = xp.scatter(xp.zeros(bins + 1, dtypes.int64, device=x.device), places, 1, mode="add")
+    return cast(counts[:bins], x.dtype)

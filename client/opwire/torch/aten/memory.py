@@ -11,6 +11,7 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind, copy_into
 from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.recording import thread
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
@@ -28,12 +29,14 @@ from opwire.torch.tensors import (
     geometry_for,
     host_array,
     host_tensor,
+    is_capturing,
     layout_of,
     new_storage,
     tensor_of,
     to_opwire,
     write,
 )
+from opwire.wire.messages import MAX_INLINE_BYTES
 
 _CHANNELS_LAST = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 
@@ -123,9 +126,24 @@ def _grow(storage: Any, nbytes: int) -> None:
 def uploaded(x: torch.Tensor) -> Tensor:
     """A tensor of the CPU or of any device as one of opwire's, on the current device."""
     if x.is_cpu:
+        if is_capturing() and hasattr(x.untyped_storage(), "opwire_pinned"):
+            return _read_at_each_replay(x)
         return xp.asarray(host_array(x))
     here = x.get_device() == current_device()
     return to_opwire(x) if here else to_opwire(x).to_device(current_context())
+
+
+def _read_at_each_replay(x: torch.Tensor) -> Tensor:
+    """A captured copy from pinned memory takes the values that the memory has by then."""
+    if x.nbytes > MAX_INLINE_BYTES:
+        raise ValueError(
+            f"a graph can copy at most {MAX_INLINE_BYTES} bytes from a pinned tensor; got "
+            f"{x.nbytes}, so copy it to a tensor on the device before each replay"
+        )
+    layout, recorder = dense(dtype_of(x.dtype), tuple(x.shape)), thread.recorder
+    assert recorder is not None
+    fed = recorder.fed(layout, current_context(), lambda _: host_array(x).tobytes())
+    return bind(prims.copy, fed)
 
 
 @kernel("copy_")

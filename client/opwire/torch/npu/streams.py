@@ -10,6 +10,7 @@ from opwire.runtime import streams
 from opwire.runtime.context import choose_stream, leave_stream
 from opwire.torch.device import NAME
 from opwire.torch.npu.devices import DEVICE, DeviceLike, context_of, current_device, set_device
+from opwire.torch.tensors import is_capturing
 
 __all__ = [
     "Event",
@@ -93,7 +94,7 @@ class Stream:
         self.wait_event(stream.record_event())
 
     def is_capturing(self) -> bool:
-        return False
+        return is_capturing()
 
 
 class Event:
@@ -156,4 +157,4 @@ def default_stream(device: DeviceLike = None) -> Stream:
 
 
 def is_current_stream_capturing() -> bool:
-    return False
+    return is_capturing()

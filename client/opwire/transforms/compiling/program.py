@@ -11,7 +11,7 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense
 from opwire.runtime.backlog import cost_of
 from opwire.runtime.batcher import INLINE_BYTE_WEIGHT, INSTRUCTION_WEIGHT
-from opwire.runtime.buffers import Buffer
+from opwire.runtime.buffers import Buffer, Swaps
 from opwire.runtime.sites import calling_site
 from opwire.transforms.compiling.channels import with_channels_last
 from opwire.transforms.compiling.definition import Window, define
@@ -70,6 +70,7 @@ class Program:
             if handle not in windows and handle in used
         }
         self._captured, self._handles = list(captured.values()), list(captured)
+        self._checked_at: object = None
         # Those that it read before simplification too: a write under another name would show.
         self._captured_set = recorder.outside.keys() - windows.keys()
         self._captured_targets = {x: captured[x] for x in written & captured.keys()}
@@ -135,7 +136,11 @@ class Program:
     @property
     def is_stale(self) -> bool:
         """Whether a transform has given a captured tensor another buffer since."""
-        return list(map(_handle_of, self._captured)) != self._handles
+        if self._checked_at is not (latest := Swaps.latest):
+            if list(map(_handle_of, self._captured)) != self._handles:
+                return True
+            self._checked_at = latest
+        return False
 
     def captures(self, handle: int) -> bool:
         return handle in self._captured_set

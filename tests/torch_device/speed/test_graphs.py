@@ -1,0 +1,119 @@
+"""`torch.npu.graph` and `make_graphed_callables`, against the same code run as it is on the CPU."""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import opwire.torch  # noqa: F401
+
+
+def network():
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.GELU()]
+    return torch.nn.Sequential(*layers, torch.nn.Linear(8, 2))
+
+
+def captured(function):
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        assert torch.npu.is_current_stream_capturing()
+        result = function()
+    assert not torch.npu.is_current_stream_capturing()
+    return graph, result
+
+
+def test_only_a_replay_runs_and_it_reads_and_fills_the_same_tensors(remote):
+    x, calls = torch.empty(2, 3, device="npu"), torch.zeros((), device="npu")
+    graph, (y, row) = captured(lambda: (y := (x * 2 + calls.add_(1)).T, y[1]))
+    assert calls.item() == 0
+    for count in (1, 2):
+        x.copy_(data := torch.randn(2, 3))
+        graph.replay()
+        assert_close(y.cpu(), (data * 2 + count).T)
+        assert_close(row.cpu(), y.cpu()[1])
+
+
+def test_one_graph_feeds_another(remote):
+    x = torch.zeros(3, device="npu")
+    first, y = captured(lambda: x + 1)
+    second, z = captured(lambda: y.mul_(2) + 1)
+    x.fill_(4)
+    first.replay()
+    second.replay()
+    assert (y.tolist(), z.tolist()) == ([10] * 3, [11] * 3)
+
+
+def test_a_whole_training_step(remote):
+    on_cpu, model = network(), network().to("npu")
+    x = torch.zeros(6, 4, device="npu")
+
+    def step(model, x):
+        (loss := model(x).square().mean()).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        return loss
+
+    graph, loss = captured(lambda: step(model, x))
+    for _ in range(3):
+        x.copy_(data := torch.randn(6, 4))
+        graph.replay()
+        on_cpu.zero_grad()
+        assert_close(loss.cpu(), step(on_cpu, data))
+    assert_close(model[0].weight.grad.cpu(), on_cpu[0].weight.grad)
+    assert_close(model.cpu().state_dict(), on_cpu.state_dict())
+
+
+def test_each_replay_draws_anew_and_reads_pinned_memory(remote):
+    host = torch.zeros(8).pin_memory()
+    graph, y = captured(lambda: host.to("npu", non_blocking=True) + torch.rand(8, device="npu"))
+    seen = []
+    for level in (10, 20):
+        host.fill_(level)
+        graph.replay()
+        seen.append(y.cpu() - level)
+    assert all(((x >= 0) & (x <= 1)).all() for x in seen)
+    assert not torch.allclose(*seen, atol=1e-3)
+
+
+def test_misuse_raises_and_leaves_the_device_usable(remote):
+    x, graph = torch.ones(2, device="npu"), torch.npu.NPUGraph()
+    with pytest.raises(RuntimeError, match="graph is captured"), torch.npu.graph(graph):
+        x.add_(1).sum().item()
+    with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+        graph.replay()
+    graph, _ = captured(lambda: x + 1)
+    with pytest.raises(RuntimeError, match="already owns"):
+        graph.capture_begin()
+    assert x.tolist() == [1, 1]
+
+
+def test_a_graph_gives_its_memory_back(remote):
+    x = torch.ones(1000, device="npu")
+    before = remote.memory_stats()["buffers"]
+    graph, y = captured(lambda: (x + 1).cumsum(0) * 2)
+    graph.replay()
+    del graph, y
+    assert remote.memory_stats()["buffers"] == before
+
+
+def test_graphed_callables_train_as_the_plain_ones(remote):
+    def loss_of(y, target):
+        return {"loss": (y - target).square().mean()}
+
+    model = network().to("npu")
+    samples = [torch.randn(6, n, device="npu") for n in (4, 2, 2)]
+    model, graphed_loss = torch.npu.make_graphed_callables(
+        (model, loss_of), ((samples[0],), (samples[1].requires_grad_(), samples[2]))
+    )
+    on_cpu = network()
+    on_cpu.load_state_dict(copy.deepcopy(model.state_dict()))
+    model[0].register_forward_hook(lambda *_: seen.append(1))
+    seen = []
+    for _ in range(2):
+        x, target = torch.randn(6, 4), torch.randn(6, 2)
+        graphed_loss(model(x.to("npu")), target.to("npu"))["loss"].backward()
+        loss_of(on_cpu(x), target)["loss"].backward()
+    assert not seen
+    assert_close(model[0].weight.grad.cpu(), on_cpu[0].weight.grad)
+    assert_close(model.eval()(x.to("npu")).cpu(), on_cpu.eval()(x))
