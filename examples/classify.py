@@ -7,9 +7,6 @@ It uses the server at OPWIRE_URL, or else starts one. The first run downloads 47
 """
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +15,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageOps
 from resnet import resnet18
+from serving import server_context
 
 import opwire
 
@@ -51,18 +49,6 @@ def preprocess(photo: Image.Image, config: dict[str, Any]) -> np.ndarray:
     left, top = round((width - side) / 2), round((height - side) / 2)
     pixels = np.asarray(photo.crop((left, top, left + side, top + side))) / 255
     return ((pixels - config["mean"]) / config["std"]).astype(np.float32).transpose(2, 0, 1)
-
-
-@contextmanager
-def server_context() -> Iterator[opwire.Context]:
-    if os.environ.get("OPWIRE_URL"):
-        with opwire.connect() as context:
-            yield context
-        return
-    from opwire_service.process import local_server  # noqa: PLC0415  (opwire-client has none)
-
-    with local_server() as server, opwire.connect(server.url, server.token) as context:
-        yield context
 
 
 @click.command()
