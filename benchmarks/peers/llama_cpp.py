@@ -50,8 +50,8 @@ def write_model(
 
 def seconds(
     model: Path, flash_attention: str, threads: int, batch: int, prompt: int, steps: int
-) -> float:
-    """For `steps` of decoding after each sequence's prompt. With no steps, for the prompts."""
+) -> tuple[float, float]:
+    """For reading each sequence's prompt, and for `steps` of decoding after it."""
     options = {"-m": model, "-t": threads, "-tb": threads, "-fa": flash_attention}
     # A prompt is timed the second time that it is read, when all memory has been touched.
     options |= {
@@ -62,5 +62,5 @@ def seconds(
     options |= {"-c": batch * 512, "--output-format": "jsonl"}
     command = [PROGRAM, *(str(x) for option in options.items() for x in option)]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    last = [line for line in output.splitlines() if line.startswith("{")][-1]
-    return json.loads(last)["t_tg" if steps else "t_pp"]
+    last = json.loads([line for line in output.splitlines() if line.startswith("{")][-1])
+    return last["t_pp"], last["t_tg"]

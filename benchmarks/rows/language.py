@@ -13,7 +13,7 @@ import numpy as np
 
 import opwire
 from benchmarks.floor import moving
-from benchmarks.harness import FLOOR, OPWIRE, Contenders, Row, Rows, SelfTimed, normal
+from benchmarks.harness import FLOOR, OPWIRE, Contenders, Row, Rows, SelfTimed, normal, turn_seconds
 from benchmarks.peers import llama_cpp
 from examples.llama import BLOCK, BURST, Decoder, Llama
 
@@ -77,14 +77,35 @@ def _file(format_name: str) -> Path:
 
 
 @cache
-def _fastest_peer(bits: int, work: str) -> SelfTimed:
-    """Of llama.cpp's formats of that width, with flash attention and without."""
+def _fastest_peer(bits: int, sizes: tuple[int, int, int], parts: tuple[float, float]) -> SelfTimed:
+    """Of llama.cpp's formats of that width, with flash attention and without.
+
+    `parts` says how much its time for the prompts counts, and how much that for decoding.
+    """
     threads = opwire.current_context().status()["threads"]
-    timers = [
-        partial(llama_cpp.seconds, _file(name), flash_attention, threads, *WORK[work])
-        for name, flash_attention in product(llama_cpp.FORMATS[bits], ("on", "off"))
-    ]
-    return SelfTimed(tuple, min(timers, key=lambda timer: timer()), whole_turn=True)
+
+    def seconds(format_name: str, flash_attention: str) -> float:
+        return np.dot(
+            parts, llama_cpp.seconds(_file(format_name), flash_attention, threads, *sizes)
+        )
+
+    best = min(product(llama_cpp.FORMATS[bits], ("on", "off")), key=lambda each: seconds(*each))
+    return SelfTimed(tuple, partial(seconds, *best), whole_turn=True)
+
+
+def _reading_weights(bits: int, times: int) -> SelfTimed:
+    def seconds() -> float:
+        matrices = sum(x.size for x in _weights().values() if x.ndim == 2)
+        return times * turn_seconds(moving(matrices * bits // 8, 0))
+
+    return SelfTimed(tuple, seconds, whole_turn=True)
+
+
+def decoding_peer(bits: int, prompt: int, steps: int) -> tuple[SelfTimed, SelfTimed]:
+    """llama.cpp and the floor, for each new token of one sequence. The prompt's time counts."""
+    return _fastest_peer(bits, (1, prompt, steps), (1 / steps, 1 / steps)), _reading_weights(
+        bits, 1
+    )
 
 
 def contenders(bits: int, rounded: bool, work: str) -> Contenders:
@@ -105,16 +126,10 @@ def contenders(bits: int, rounded: bool, work: str) -> Contenders:
                 tokens.tolist()
         return ()
 
-    for _ in range(3 if not steps else 0):  # weights are prepacked and launches recorded meanwhile
+    for _ in range(1 if steps else 3):  # weights are prepacked and launches recorded meanwhile
         run()
-    matrices = sum(x.size for x in _weights().values() if x.ndim == 2)
-    read_weights = cache(partial(moving, matrices * bits // 8, 0))
-
-    def floor() -> None:
-        for _ in range(steps or 1):
-            read_weights()()
-
-    return {OPWIRE: run, llama_cpp.LLAMA_CPP: _fastest_peer(bits, work), FLOOR: floor}
+    peer = _fastest_peer(bits, WORK[work], (0, 1) if steps else (1, 0))
+    return {OPWIRE: run, llama_cpp.LLAMA_CPP: peer, FLOOR: _reading_weights(bits, steps or 1)}
 
 
 def rows() -> Rows:
