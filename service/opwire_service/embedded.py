@@ -18,9 +18,10 @@ from opwire.wire.messages import (
     Publish,
     Published,
     Reply,
+    Share,
     Status,
 )
-from opwire_service.engine import publishing
+from opwire_service.engine import publishing, sharing
 from opwire_service.engine.context import Context
 from opwire_service.engine.engine import Engine
 from opwire_service.engine.settings import EngineSettings
@@ -90,6 +91,9 @@ class EmbeddedTransport:
 
     def lookup(self, request: Lookup) -> Found:
         return publishing.lookup(self._tenancy, self._session.context, request)
+
+    def share(self, request: Share) -> None:
+        sharing.share(self._tenancy, self._session.context, request)
 
     def list_published(self) -> list[Published]:
         return self._tenancy.weights.names()

@@ -14,6 +14,7 @@ from opwire.array_api.catalog import api
 from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.dispatch import bind
 from opwire.array_api.ordering import following
+from opwire.array_api.sharing import copy_on_server
 from opwire.array_api.tensor import Scalar, Tensor
 from opwire.array_api.traced_numbers import TracedNumber
 from opwire.prims import dtypes
@@ -55,6 +56,9 @@ def asarray(
             return bind(prims.cast, obj, dtype=wanted, **following(obj))
     if copy is False:
         raise ValueError("copy is False, but a new tensor is needed; pass None to allow one")
+    is_large = isinstance(obj, Tensor) and obj.layout.nbytes > MAX_INLINE_BYTES
+    if is_large and (moved := copy_on_server(obj, context_for(device))) is not None:
+        return asarray(moved, wanted)
     if isinstance(obj, DetachedFloat):
         obj = obj.as_operand()
     if isinstance(obj, TracedNumber) and obj.is_live:

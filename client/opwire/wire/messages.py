@@ -308,6 +308,14 @@ class Found(Struct):
     tensors: dict[str, TensorLayout]
 
 
+class Share(Message):
+    """Give other contexts of the tenant the present bytes of the buffer `source`, as `handle`."""
+
+    source: Number
+    contexts: Annotated[list[str], Meta(max_length=1024)]
+    handle: Count
+
+
 class FunctionInfo(Struct):
     name: str
     signature: str

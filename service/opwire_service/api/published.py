@@ -1,4 +1,4 @@
-"""The routes for published tensors. A name travels in a body or a query, never in a path."""
+"""The routes for published and shared tensors. A name never travels in a path."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from opwire.wire.errors import InvalidRequestError
-from opwire.wire.messages import Found, Lookup, Publish, Published, PublishedList, View
+from opwire.wire.messages import Found, Lookup, Publish, Published, PublishedList, Share, View
 from opwire_service.api.calls.bounds import Budget
 from opwire_service.api.calls.calling import as_refusals
 from opwire_service.api.calls.function_call import Invocation
@@ -16,7 +16,7 @@ from opwire_service.api.examples import PUBLISH
 from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.loop import in_thread
 from opwire_service.api.openapi import described
-from opwire_service.engine import publishing
+from opwire_service.engine import publishing, sharing
 
 router = APIRouter(prefix="/v1", tags=["published"])
 
@@ -61,6 +61,15 @@ async def lookup(request: Request, context: str) -> Response:
     owner, wanted = tenancy.find(context).context, await read_message(request, Lookup)
     found = await in_thread(tenancy, lambda: publishing.lookup(tenancy, owner, wanted))
     return respond(request.headers, found)
+
+
+@router.post("/contexts/{context}/share", **described(Share, status=204))
+async def share(request: Request, context: str) -> Response:
+    """Give other contexts of the tenant a read-only handle to a buffer as it now stands."""
+    tenancy = tenancy_of(request)
+    owner, wanted = tenancy.find(context).context, await read_message(request, Share)
+    await in_thread(tenancy, lambda: sharing.share(tenancy, owner, wanted))
+    return Response(status_code=204)
 
 
 @router.get("/published", **described(answer=PublishedList))

@@ -1,34 +1,43 @@
 """Moves tensors between a context and its tenant's published ones. These calls block."""
 
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from queue import SimpleQueue
 
 import numpy as np
 
 from opwire.wire.calls import layout_message
 from opwire.wire.errors import ContextLostError, InvalidRequestError, error_from
-from opwire.wire.messages import Batch, Found, Lookup, Publish, Published, Read, Reply
+from opwire.wire.messages import Batch, Found, Lookup, Publish, Published, Read, Reply, View
 from opwire_service.engine.context import Context
 from opwire_service.engine.memory.account import BOOKKEEPING_BYTES
+from opwire_service.engine.memory.buffers import Snapshot
 from opwire_service.engine.tenancy import Tenancy
 
 
-def publish(tenancy: Tenancy, context: Context, request: Publish) -> Published:
-    """Store the tensors as they stand after the work that the context has queued."""
-    registry, account = context.registry, tenancy.account
-    views = request.tensors.values()
+@contextmanager
+def snapshots_of(
+    tenancy: Tenancy, context: Context, views: Collection[View]
+) -> Iterator[list[Snapshot]]:
+    """The views as they stand after the work that the context has queued."""
     handles = [next(context.own_numbers) for _ in views]
     reads = [Read(x.layout, x.source, handle) for x, handle in zip(views, handles, strict=True)]
-    with ExitStack() as cleanup:
-        cleanup.callback(context.free, handles)
+    try:
         session, replies = tenancy.new_session(context), SimpleQueue[Reply]()
         session.submit(Batch(0, next(context.own_numbers), reads=reads), 0)
         reply = session.watch(0, replies.put)
         if failure := (reply if isinstance(reply, Reply) else replies.get()).error:
             raise error_from(failure.code, failure.message)
-        snapshots = [registry.download(handle) for handle in handles]
+        yield [context.registry.download(handle) for handle in handles]
+    finally:
+        context.free(handles)
+
+
+def publish(tenancy: Tenancy, context: Context, request: Publish) -> Published:
+    account, views = tenancy.account, request.tensors.values()
+    with snapshots_of(tenancy, context, views) as snapshots, account.reserving() as reserve:
         copied = sum(x.array.nbytes for x in snapshots if not x.array.flags.c_contiguous)
-        cleanup.enter_context(account.reserving())(copied)
+        reserve(copied)
         arrays = [np.asarray(account.memory.to_host(x.array), order="C") for x in snapshots]
         return tenancy.weights.publish(
             request.name, dict(zip(request.tensors, arrays, strict=True))

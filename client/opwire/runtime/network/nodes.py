@@ -37,6 +37,7 @@ class _NodeTransport(RemoteTransport):
     status = _silence_as_loss()(RemoteTransport.status)
     publish = _silence_as_loss()(RemoteTransport.publish)
     lookup = _silence_as_loss()(RemoteTransport.lookup)
+    share = _silence_as_loss()(RemoteTransport.share)
     list_published = _silence_as_loss()(RemoteTransport.list_published)
     unpublish = _silence_as_loss()(RemoteTransport.unpublish)
     _finish_download = _silence_as_loss()(RemoteTransport._finish_download)

@@ -40,6 +40,7 @@ from opwire.wire.messages import (
     PublishedList,
     Replies,
     Reply,
+    Share,
     Silence,
     Status,
     UploadState,
@@ -195,6 +196,9 @@ class RemoteTransport:
 
     def lookup(self, request: Lookup) -> Found:
         return self._ask_of_disk("/lookup", request, Found)
+
+    def share(self, request: Share) -> None:
+        self._rest.persist("POST", f"{self._path}/share", NoneType, content=encode(request))
 
     def list_published(self) -> list[Published]:
         return self._rest.persist("GET", "/v1/published", PublishedList).published

@@ -1,0 +1,104 @@
+"""Hands the back end and its kernels to PyTorch."""
+
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from opwire.array_api.recording import require_values
+from opwire.array_api.tensor import Tensor
+from opwire.torch.device import NAME
+from opwire.torch.distributed.collectives import OPERATORS
+from opwire.torch.distributed.peers import Peers
+from opwire.torch.distributed.work import Lines, Work, is_completed
+from opwire.torch.frames import never_compiled
+from opwire.torch.placement import mixed_devices
+from opwire.torch.tensors import to_opwire
+
+BACKEND = "hccl"
+# By their numbers in C++, which are all that a kernel is told.
+_REDUCTIONS = {int(x): name for name, x in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+class _Group:
+    def __init__(self, group: Any) -> None:
+        # The back end "gloo" is registered for the CPU only, whose own collectives use it too.
+        self.shares_gloo = torch.device(NAME) not in group._device_types
+        self.peers = Peers(group._get_backend(torch.device("cpu" if self.shares_gloo else NAME)))
+        self.lines = Lines()
+
+
+_groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
+
+
+@cache
+def register() -> torch.library.Library:
+    dist.Backend.register_backend(BACKEND, dist.ProcessGroupGloo, devices=[NAME])
+    setattr(dist.Work, "is_completed", is_completed)  # noqa: B010
+    vars(dist)["is_hccl_available"] = dist.is_gloo_available
+    library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
+    for name, function in OPERATORS.items():
+        if op := getattr(torch.ops.c10d, name, None):
+            library.impl(op.default, partial(_kernel, op.default._schema, function), "PrivateUse1")
+    return library  # type: ignore[no-any-return]
+
+
+@never_compiled
+def _kernel(schema: Any, function: Callable[..., None], /, *args: Any) -> Any:
+    """Queue `function`, which is given the arguments before the group and the options after it."""
+    names = [x.name for x in schema.arguments]
+    place = names.index("process_group")
+    operands, options = args[:place], dict(zip(names[place:], args[place:], strict=False))
+    key = dist.ProcessGroup.unbox(options.pop("process_group"))
+    group = _groups.get(key) or _groups.setdefault(key, _Group(key))
+
+    tensors = tree_leaves(operands)
+    if others := [x.device for x in tensors if x.device != tensors[0].device]:
+        raise mixed_devices(tensors[0].device, others[0])
+    lowered = tree_map_only(torch.Tensor, _lowered, operands)
+    plain: list[Tensor] = tree_leaves(lowered)
+    require_values(plain)
+    if "reduce_op" in options:
+        options["reduce_op"] = _REDUCTIONS[options["reduce_op"].op()]
+
+    # Collectives run in the order of their calls, and so do the messages of one peer and tag.
+    line = (schema.name, *options.values()) if "tag" in options else None
+    must_wait = not options.pop("async_op", True) or (group.shares_gloo and line is None)
+    work = Work(tree_leaves(operands[0]))
+    call = partial(function, group.peers, *lowered, **options)
+    group.lines.run(line, plain[0].device, call, work)
+    if must_wait:
+        work.wait()
+    return work.for_pytorch() if len(schema.returns) == 1 else (operands[0], work.for_pytorch())
+
+
+def _lowered(x: torch.Tensor) -> Tensor:
+    if x.is_conj() or x.is_neg():
+        raise RuntimeError("a collective was given a lazy conjugate; pass x.resolve_conj()")
+    return to_opwire(x)
+
+
+def for_nccl(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, to which "nccl" and "cuda:nccl" in a back end's name mean this one."""
+
+    def renamed(x: Any) -> Any:
+        if not isinstance(x, str):
+            return x
+        names = {
+            "nccl": BACKEND,
+            "cuda:nccl": f"{NAME}:{BACKEND}",
+            "cuda:gloo": f"{NAME}:{BACKEND}",
+        }
+        return ",".join(names.get(part.lower(), part) for part in x.split(","))
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "backend" in kwargs:
+            kwargs["backend"] = renamed(kwargs["backend"])
+        return function(*map(renamed, args), **kwargs)
+
+    return call

@@ -1,0 +1,191 @@
+"""Run by test_collectives.py: three ranks, first on one server and then on two."""
+
+import os
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
+
+import opwire
+import opwire.torch
+from opwire.array_api import reading
+
+RANKS = range(3)
+Op = dist.ReduceOp
+
+
+def data(rank, *shape, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(1, 9, shape, generator=generator).to(dtype)
+
+
+def blank(*shape):
+    return torch.zeros(shape, device="npu")
+
+
+def same(x, expected):
+    torch.testing.assert_close(x.cpu(), expected)
+
+
+def reductions(rank):
+    for dtype, op, fold in (
+        (torch.float32, Op.SUM, lambda x: x.sum(0)),
+        (torch.bfloat16, Op.AVG, lambda x: x.mean(0)),
+        (torch.int16, Op.SUM, lambda x: x.sum(0).short()),
+        (torch.complex64, Op.SUM, lambda x: x.sum(0)),
+        (torch.float64, Op.PRODUCT, lambda x: x.prod(0)),
+        (torch.int64, Op.MIN, lambda x: x.amin(0)),
+        (torch.float16, Op.MAX, lambda x: x.amax(0)),
+        (torch.uint8, Op.BXOR, lambda x: x[0] ^ x[1] ^ x[2]),
+    ):
+        dist.all_reduce(x := data(rank, 2, 3, dtype=dtype).npu(), op)
+        same(x, fold(torch.stack([data(r, 2, 3, dtype=dtype) for r in RANKS])))
+    # 256 + 1 + 1 is 256 if each sum is rounded.
+    dist.all_reduce(x := torch.tensor(1.0 if rank else 256.0, dtype=torch.bfloat16).npu())
+    assert x.item() == 258
+    total = sum(data(r, 3, 4) for r in RANKS)
+    dist.all_reduce((x := data(rank, 3, 4).npu())[:, ::2])
+    same(x[:, ::2], total[:, ::2])
+    same(x[:, 1::2], data(rank, 3, 4)[:, 1::2])
+    dist.reduce(x := data(rank, 3, 4).npu(), 1)
+    same(x, total if rank == 1 else data(rank, 3, 4))
+    dist.reduce_scatter(x := blank(4), list(data(rank, 3, 4).npu()))
+    same(x, total[rank])
+    dist.reduce_scatter_tensor(x.zero_(), data(rank, 3, 4).npu().flatten())
+    same(x, total[rank])
+    same(functional.all_reduce(data(rank, 3, 4).npu(), "sum", dist.group.WORLD).wait(), total)
+    dist.all_reduce(blank(0))
+
+
+def movements(rank):
+    dist.broadcast(x := data(rank, 5).npu(), 2)
+    same(x, data(2, 5))
+    dist.all_gather(parts := [blank(r + 1) for r in RANKS], data(rank, rank + 1).npu())
+    same(torch.cat(parts), torch.cat([data(r, r + 1) for r in RANKS]))
+    everything = torch.stack([data(r, 3) for r in RANKS])
+    (x := blank(3, 3))[rank] = data(rank, 3).npu()
+    dist.all_gather_into_tensor(x, x[rank])
+    same(x, everything)
+    x.zero_()
+    dist.gather(data(rank, 3).npu(), list(x) if rank == 1 else None, 1)
+    same(x, everything * (rank == 1))
+    dist.scatter(x := blank(3), list(everything.npu()) if rank == 0 else None, 0)
+    same(x, everything[rank])
+    dist.all_to_all_single(x := data(rank, 3).npu(), x)
+    same(x, everything[:, rank])
+    dist.all_to_all(list(x := blank(3, 1)), list(data(rank, 3, 1).npu()))
+    same(x, everything[:, rank, None])
+    dist.all_to_all_single(x := blank(3 * rank, 2), data(rank, 3, 2).npu(), [rank] * 3, [0, 1, 2])
+    same(x, torch.cat([data(r, 3, 2).split([0, 1, 2])[rank] for r in RANKS]))
+    dist.all_gather_object(objects := [None] * 3, {"rank": rank})
+    assert objects == [{"rank": r} for r in RANKS]
+    dist.barrier(device_ids=[rank])
+
+
+def messages(rank):
+    after, before = (rank + 1) % 3, (rank - 1) % 3
+    first, second = blank(4), blank(2)
+    calls = [dist.P2POp(dist.isend, data(rank, n).npu(), after) for n in (4, 2)]
+    calls += [dist.P2POp(dist.irecv, x, before) for x in (first, second)]
+    for work in dist.batch_isend_irecv(calls):
+        work.wait()
+    same(torch.cat([first, second]), torch.cat([data(before, 4), data(before, 2)]))
+
+
+def a_call_returns_before_the_others_arrive(rank):
+    x, signal = data(rank, 4).npu(), blank(1)
+    if rank == 1:
+        dist.recv(signal, 0)
+    work = dist.all_reduce(x, async_op=True)
+    if rank == 0:
+        assert not work.is_completed() and (blank(1) + 1).item() == 1
+        with pytest.raises(dist.DistBackendError, match="did not finish"):
+            work.wait(timedelta(milliseconds=1))
+        dist.send(signal, 1)
+    same(work.get_future().wait()[0], sum(data(r, 4) for r in RANKS))
+    assert work.is_completed()
+
+
+def mistakes_raise_on_every_rank(rank):
+    with pytest.raises(RuntimeError, match="gives 1 elements to rank 2, which expects 2"):
+        dist.all_reduce(blank(1 + rank // 2))
+    with pytest.raises(RuntimeError, match="but rank 1 called broadcast"):
+        dist.broadcast(blank(1), 0) if rank else dist.all_reduce(blank(1))
+    x = blank(2)[torch.tensor([5 if rank == 2 else 0]).npu()]
+    with pytest.raises(IndexError if rank == 2 else RuntimeError, match="5"):
+        dist.all_reduce(x, async_op=True).wait()
+
+
+def other_groups(rank):
+    pair, gloo = dist.new_group([0, 2]), dist.new_group(backend="gloo")
+    if rank != 1:
+        dist.all_reduce(x := data(rank, 3).npu(), group=pair)
+        same(x, data(0, 3) + data(2, 3))
+    dist.broadcast(x := data(rank, 3).npu(), 1, group=gloo)
+    same(x, data(1, 3))
+
+
+def training(rank):
+    def model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+
+    expected = model()
+    expected(torch.cat([data(r, 2, 4) for r in RANKS])).square().mean().backward()
+    parallel = torch.nn.parallel.DistributedDataParallel(model().npu(), device_ids=[rank])
+    for _ in range(2):
+        parallel.zero_grad()
+        parallel(data(rank, 2, 4)).square().mean().backward()
+    for ours, theirs in zip(parallel.parameters(), expected.parameters(), strict=True):
+        same(ours.grad, theirs.grad)
+
+
+def nothing_passes_through_the_client(rank):
+    x = torch.full((1000,), rank + 1.0, device="npu")
+    before = torch.npu.memory_stats()["allocation.all.current"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reading, "download", None)
+        dist.all_reduce(x)
+        if rank < 2:
+            dist.recv(x, 0) if rank else dist.send(x, 1)
+    assert x.sum().item() == 6000
+    dist.barrier(device_ids=[rank])
+    assert torch.npu.memory_stats()["allocation.all.current"] <= before
+
+
+def a_dead_rank_is_an_error(rank):
+    x = blank(1)
+    dist.barrier(device_ids=[rank])
+    if rank == 2:
+        time.sleep(0.2)
+        os._exit(0)
+    with pytest.raises(RuntimeError, match=r"(?i)connection|broken pipe"):
+        dist.all_reduce(x)
+    assert (x + 1).item() == 1
+
+
+def main(rank, store):
+    dist.init_process_group("hccl", f"file://{store}", timedelta(seconds=60), 3, rank)
+    torch.npu.set_device(rank)
+    nodes = os.environ["OPWIRE_URL"]
+    for url in (nodes.split(",")[0], nodes):
+        opwire.connect(url)
+        if url != nodes:
+            nothing_passes_through_the_client(rank)
+        reductions(rank)
+        movements(rank)
+        messages(rank)
+        a_call_returns_before_the_others_arrive(rank)
+        mistakes_raise_on_every_rank(rank)
+        other_groups(rank)
+        training(rank)
+    a_dead_rank_is_an_error(rank)
+
+
+if __name__ == "__main__":
+    # Forking saves each rank the import of PyTorch.
+    torch.multiprocessing.start_processes(main, (sys.argv[1],), len(RANKS), start_method="fork")
