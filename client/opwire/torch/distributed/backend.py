@@ -1,5 +1,6 @@
 """Hands the back end and its kernels to PyTorch."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any
@@ -41,9 +42,11 @@ def register() -> torch.library.Library:
     setattr(dist.Work, "is_completed", is_completed)  # noqa: B010
     vars(dist)["is_hccl_available"] = dist.is_gloo_available
     library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
-    for name, function in OPERATORS.items():
-        if op := getattr(torch.ops.c10d, name, None):
-            library.impl(op.default, partial(_kernel, op.default._schema, function), "PrivateUse1")
+    # PyTorch's own kernels for this device would hand its tensors straight to Gloo.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        for name, function in OPERATORS.items():
+            if op := getattr(getattr(torch.ops.c10d, name, None), "default", None):
+                library.impl(op, partial(_kernel, op._schema, function), "PrivateUse1")
     return library  # type: ignore[no-any-return]
 
 
