@@ -1,5 +1,7 @@
 """Programs for distributed.py, written as for Ascend or CUDA. Each checks itself on the CPU."""
 
+# ruff: noqa: PLC0415  (each program loads only what it uses)
+
 import os
 import sys
 import tempfile

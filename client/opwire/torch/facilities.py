@@ -92,6 +92,10 @@ def scatter(
     return [part.to(f"{NAME}:{index}") for part, index in zip(parts, devices, strict=False)]
 
 
+def broadcast(tensors: list[torch.Tensor], devices: list[int], _: int) -> list[list[torch.Tensor]]:
+    return [[x.to(f"{NAME}:{index}") for x in tensors] for index in devices]
+
+
 def gather(parts: list[torch.Tensor], dim: int, destination: int | None) -> torch.Tensor:
     device = "cpu" if destination == -1 else f"{NAME}:{require_device(destination)}"
     return torch.cat([part.to(device) for part in parts], dim)

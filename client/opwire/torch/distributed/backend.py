@@ -14,6 +14,7 @@ from opwire.array_api.recording import require_values
 from opwire.array_api.tensor import Tensor
 from opwire.torch.device import NAME
 from opwire.torch.distributed.collectives import OPERATORS
+from opwire.torch.distributed.dtensors import teaching_dtensor
 from opwire.torch.distributed.peers import Peers
 from opwire.torch.distributed.work import Lines, Work, is_completed
 from opwire.torch.frames import never_compiled
@@ -40,6 +41,7 @@ _groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
 def register() -> torch.library.Library:
     dist.Backend.register_backend(BACKEND, dist.ProcessGroupGloo, devices=[NAME])
     setattr(dist.Work, "is_completed", is_completed)  # noqa: B010
+    setattr(dist.DeviceMesh, "__init__", teaching_dtensor(dist.DeviceMesh.__init__))  # noqa: B010
     vars(dist)["is_hccl_available"] = dist.is_gloo_available
     library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
     # PyTorch's own kernels for this device would hand its tensors straight to Gloo.
