@@ -22,6 +22,7 @@ ACCELERATE = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processe
 ACCELERATE += ["--main_process_ip=127.0.0.1", PROGRAMS]
 CASES = {
     "torchrun": [*TORCHRUN, "tensor_parallel", "fsdp2", "ddp"],
+    "documented": [*TORCHRUN, "documented"],
     "cuda": ["--cuda", *TORCHRUN, "nccl"],
     "accelerate": [*ACCELERATE, "accelerated"],
     "spread": [PROGRAMS, "spread", "data_parallel"],

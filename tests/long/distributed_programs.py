@@ -5,6 +5,7 @@
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -48,6 +49,11 @@ def own_batches():
         dist.init_process_group("hccl")
         torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
     return batches(dist.get_rank(), dist.get_world_size())
+
+
+def documented():
+    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text("utf-8")
+    exec(page.split("```py\n")[1].split("```")[0], {})  # noqa: S102
 
 
 def ddp():
