@@ -21,7 +21,7 @@ TORCHRUN += ["--master-port=29500", PROGRAMS]
 ACCELERATE = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
 ACCELERATE += ["--main_process_ip=127.0.0.1", PROGRAMS]
 CASES = {
-    "torchrun": [*TORCHRUN, "tensor_parallel", "fsdp2", "ddp"],
+    "torchrun": [*TORCHRUN, "ddp", "fsdp2", "tensor_parallel"],
     "documented": [*TORCHRUN, "documented"],
     "cuda": ["--cuda", *TORCHRUN, "nccl"],
     "accelerate": [*ACCELERATE, "accelerated"],

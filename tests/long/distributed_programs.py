@@ -53,7 +53,7 @@ def own_batches():
 
 def documented():
     page = (Path(__file__).parents[2] / "docs/distributed.md").read_text("utf-8")
-    exec(page.split("```py\n")[1].split("```")[0], {})  # noqa: S102
+    exec(page.split("```py\n")[1].split("```")[0], {})
 
 
 def ddp():

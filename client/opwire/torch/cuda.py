@@ -18,6 +18,7 @@ _TYPE = re.compile(r"torch\.cuda\.(\w+Tensor)")
 
 # `torch.cuda`'s names for those of `torch.npu`, where the two differ.
 _RENAMED = {"CUDAGraph": "NPUGraph"}
+_BACKENDS = {"nccl": "hccl", "cuda:nccl": f"{NAME}:hccl", "cuda:gloo": f"{NAME}:hccl"}
 
 NVTX = {
     "mark": mstx.mark,
@@ -45,6 +46,23 @@ def redirected(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*map(moved, args), **{name: moved(x) for name, x in kwargs.items()})
 
     return facilities.standing_in(function, call)
+
+
+def with_hccl(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, to which "nccl" and "cuda:nccl" in a back end's name mean this device's."""
+
+    def renamed(x: Any) -> Any:
+        if not isinstance(x, str):
+            return x
+        return ",".join(_BACKENDS.get(part.lower(), part) for part in x.split(","))
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "backend" in kwargs:
+            kwargs["backend"] = renamed(kwargs["backend"])
+        return function(*map(renamed, args), **kwargs)
+
+    return redirected(call)
 
 
 def _properties(device: Any = None) -> Any:

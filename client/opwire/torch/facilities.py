@@ -101,6 +101,10 @@ def gather(parts: list[torch.Tensor], dim: int, destination: int | None) -> torc
     return torch.cat([part.to(device) for part in parts], dim)
 
 
+# The functions of `torch._C` that `DataParallel` calls.
+DATA_PARALLEL = {"_broadcast_coalesced": broadcast, "_gather": gather, "_scatter": scatter}
+
+
 def as_on_the_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
     """A method that is told of the CPU wherever its caller names this device."""
 

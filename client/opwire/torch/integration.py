@@ -7,7 +7,7 @@ import torch
 from opwire import torch_npu
 from opwire.launch.aliases import alias
 from opwire.runtime.sites import pass_over
-from opwire.torch import custom_operators, npu, optim, patches, profiler
+from opwire.torch import custom_operators, distributed, npu, optim, patches, profiler
 from opwire.torch.releases import wants_cuda
 
 # Programs compare this with PyTorch's, whose releases the vendor's follow.
@@ -21,6 +21,8 @@ def register() -> None:
     patches.apply()
     vars(torch_npu).update(npu=npu, optim=optim, profiler=profiler, __version__=_VERSION)
     alias("torch.npu", npu.__name__)
+    vars(torch_npu).update(distributed=distributed)
+    alias("opwire.torch_npu.distributed", distributed.__name__)
     alias("opwire.torch_npu.npu", npu.__name__)
     alias("opwire.torch_npu.optim", optim.__name__)
     alias("opwire.torch_npu.profiler", profiler.__name__)

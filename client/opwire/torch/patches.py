@@ -19,6 +19,7 @@ from opwire.torch import (
     adam,
     cuda,
     device,
+    distributed,
     facilities,
     generation,
     generic_streams,
@@ -133,12 +134,24 @@ def apply() -> None:
     _patch(torch._C, _accelerator_getDeviceIndex=npu.current_device)
     _patch(torch._C, _accelerator_setDeviceIndex=npu.set_device)
     if not torch.cuda.is_available():  # then `DataParallel` chooses this device, and calls these
-        _patch(torch._C, _scatter=facilities.scatter, _gather=facilities.gather)
+        _patch(torch._C, **facilities.DATA_PARALLEL)
+    if distributed.is_available():
+        _patch_distributed()
     _allow_on_lazy_parameters(getattr(torch.Tensor, NAME))
     composed = torch._C.DispatchKey.CompositeImplicitAutograd
     torch.ops.aten.linear_backward.default.py_impl(composed)(flops.linear_backward)
     # The transformer layers' shortcut for inference needs nested tensors, which the device lacks.
     torch.backends.mha.set_fastpath_enabled(False)
+
+
+def _patch_distributed() -> None:
+    # These are built on classes that PyTorch can be built without.
+    from opwire.torch.distributed import backend, dtensors, work  # noqa: PLC0415
+
+    backend.register()
+    _patch(torch.distributed, is_hccl_available=distributed.is_hccl_available)
+    _patch(torch.distributed.Work, is_completed=work.is_completed)
+    _wrap(torch.distributed.DeviceMesh, "__init__", dtensors.teaching_dtensor)
 
 
 def apply_for_cuda() -> None:
@@ -148,6 +161,8 @@ def apply_for_cuda() -> None:
     _redirect_functions()
     _redirect_tensors()
     _redirect_modules()
+    if distributed.is_available():
+        _redirect_distributed()
     _patch(npu.OutOfMemoryError, opening=f"{npu.OutOfMemoryError.opening}CUDA out of memory. ")
     _patch_dynamo()
     _fold(torch.cuda.is_available, torch.cuda.is_bf16_supported, torch.cuda.device_count)
@@ -193,7 +208,19 @@ def _redirect_modules() -> None:
     _patch(torch.profiler, profile=profiler.profile)
     for name in ("_utils", "nn.parallel.data_parallel"):
         _patch(importlib.import_module(f"torch.{name}"), _get_available_device_type=lambda: NAME)
-    _patch(torch._C, _scatter=facilities.scatter, _gather=facilities.gather)
+    _patch(torch._C, **facilities.DATA_PARALLEL)
+
+
+def _redirect_distributed() -> None:
+    dist: Any = torch.distributed
+    for module in (dist, dist.distributed_c10d):
+        _wrap(module, "init_process_group new_group", cuda.with_hccl)
+    _patch(dist, is_nccl_available=distributed.is_hccl_available)
+    _wrap(dist.ProcessGroup, "_get_backend", cuda.redirected)
+    sharded = importlib.import_module("torch.distributed.fsdp").FullyShardedDataParallel
+    stage = importlib.import_module("torch.distributed.pipelining").PipelineStage
+    for kind in (dist.DeviceMesh, sharded, stage):
+        _wrap(kind, "__init__", cuda.redirected)
 
 
 def _allow_on_lazy_parameters(*methods: Any) -> None:

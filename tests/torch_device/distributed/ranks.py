@@ -136,12 +136,16 @@ def training(rank):
 
     expected = model()
     expected(torch.cat([data(r, 2, 4) for r in RANKS])).square().mean().backward()
-    parallel = torch.nn.parallel.DistributedDataParallel(model().npu(), device_ids=[rank])
+    (net := model()).register_parameter("unused", torch.nn.Parameter(torch.ones(1)))
+    parallel = torch.nn.parallel.DistributedDataParallel(
+        net.npu(), device_ids=[rank], find_unused_parameters=True
+    )
     for _ in range(2):
         parallel.zero_grad()
         parallel(data(rank, 2, 4)).square().mean().backward()
-    for ours, theirs in zip(parallel.parameters(), expected.parameters(), strict=True):
-        same(ours.grad, theirs.grad)
+    for name, theirs in expected.named_parameters():
+        same(net.get_parameter(name).grad, theirs.grad)
+    assert net.unused.grad is None
 
 
 def nothing_passes_through_the_client(rank):
@@ -154,7 +158,8 @@ def nothing_passes_through_the_client(rank):
             dist.recv(x, 0) if rank else dist.send(x, 1)
     assert x.sum().item() == 6000
     dist.barrier(device_ids=[rank])
-    assert torch.npu.memory_stats()["allocation.all.current"] <= before
+    assert torch.npu.memory_stats()["allocation.all.current"] == before
+    dist.barrier(device_ids=[rank])  # or the next collective's tensors could arrive first
 
 
 def a_dead_rank_is_an_error(rank):

@@ -4,8 +4,6 @@ A group's back end is PyTorch's own Gloo. The device has kernels for the operato
 which every collective comes, and those use Gloo on the CPU.
 """
 
-import importlib
-
 import torch
 
 __all__ = ["is_available", "is_hccl_available"]
@@ -17,8 +15,3 @@ def is_available() -> bool:
 
 
 is_hccl_available = is_available
-
-
-def register() -> None:
-    if is_available():  # else the classes that the back end is built on do not exist
-        importlib.import_module(f"{__name__}.backend").register()

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,9 +14,9 @@ from opwire.array_api.recording import require_values
 from opwire.array_api.tensor import Tensor
 from opwire.torch.device import NAME
 from opwire.torch.distributed.collectives import OPERATORS
-from opwire.torch.distributed.dtensors import teaching_dtensor
 from opwire.torch.distributed.peers import Peers
-from opwire.torch.distributed.work import Lines, Work, is_completed
+from opwire.torch.distributed.pinning import allow_pinning
+from opwire.torch.distributed.work import Lines, Work
 from opwire.torch.frames import never_compiled
 from opwire.torch.placement import mixed_devices
 from opwire.torch.tensors import to_opwire
@@ -32,6 +32,7 @@ class _Group:
         self.shares_gloo = torch.device(NAME) not in group._device_types
         self.peers = Peers(group._get_backend(torch.device("cpu" if self.shares_gloo else NAME)))
         self.lines = Lines()
+        allow_pinning()
 
 
 _groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
@@ -40,9 +41,6 @@ _groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
 @cache
 def register() -> torch.library.Library:
     dist.Backend.register_backend(BACKEND, dist.ProcessGroupGloo, devices=[NAME])
-    setattr(dist.Work, "is_completed", is_completed)  # noqa: B010
-    setattr(dist.DeviceMesh, "__init__", teaching_dtensor(dist.DeviceMesh.__init__))  # noqa: B010
-    vars(dist)["is_hccl_available"] = dist.is_gloo_available
     library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
     # PyTorch's own kernels for this device would hand its tensors straight to Gloo.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -85,25 +83,3 @@ def _lowered(x: torch.Tensor) -> Tensor:
     if x.is_conj() or x.is_neg():
         raise RuntimeError("a collective was given a lazy conjugate; pass x.resolve_conj()")
     return to_opwire(x)
-
-
-def for_nccl(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, to which "nccl" and "cuda:nccl" in a back end's name mean this one."""
-
-    def renamed(x: Any) -> Any:
-        if not isinstance(x, str):
-            return x
-        names = {
-            "nccl": BACKEND,
-            "cuda:nccl": f"{NAME}:{BACKEND}",
-            "cuda:gloo": f"{NAME}:{BACKEND}",
-        }
-        return ",".join(names.get(part.lower(), part) for part in x.split(","))
-
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if "backend" in kwargs:
-            kwargs["backend"] = renamed(kwargs["backend"])
-        return function(*map(renamed, args), **kwargs)
-
-    return call

@@ -14,25 +14,12 @@ def teaching_dtensor(make_mesh: Callable[..., None]) -> Callable[..., None]:
     def make(*args: Any, **kwargs: Any) -> None:
         from torch.distributed.tensor import DTensor  # noqa: PLC0415
 
-        handlers: Any = DTensor._op_dispatcher._custom_op_handlers
-        handlers[torch.ops.aten.linear.default] = _linear
-        handlers[torch.ops.aten.linear_backward.default] = _linear_backward
+        for op in (torch.ops.aten.linear.default, torch.ops.aten.linear_backward.default):
+            DTensor._op_dispatcher._custom_op_handlers[op] = _decomposed
         make_mesh(*args, **kwargs)
 
     return make
 
 
-def _linear(op: Any, args: Any, kwargs: Any) -> Any:
+def _decomposed(op: Any, args: Any, kwargs: Any) -> Any:
     return op.decompose(*args, **kwargs)
-
-
-def _linear_backward(_: Any, args: Any, __: Any) -> Any:
-    """Autograd sums the last result down to the shape of the bias."""
-    x, grad, weight, wanted = args
-    matrix = weight.reshape(-1, weight.shape[-1])
-    flat = grad.reshape(-1, len(matrix))
-    return (
-        (flat @ matrix).reshape(x.shape) if wanted[0] else None,
-        (flat.T @ x.reshape(-1, x.shape[-1])).reshape(weight.shape) if wanted[1] else None,
-        grad.clone() if wanted[2] else None,
-    )
