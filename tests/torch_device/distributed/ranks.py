@@ -121,7 +121,7 @@ def mistakes_raise_on_every_rank(rank):
 
 
 def other_groups(rank):
-    pair, gloo = dist.new_group([0, 2]), dist.new_group(backend="gloo")
+    pair, gloo = dist.new_group([0, 2], backend="hccl"), dist.new_group(backend="gloo")
     if rank != 1:
         dist.all_reduce(x := data(rank, 3).npu(), group=pair)
         same(x, data(0, 3) + data(2, 3))
@@ -170,11 +170,13 @@ def a_dead_rank_is_an_error(rank):
         os._exit(0)
     with pytest.raises(RuntimeError, match=r"(?i)connection|broken pipe"):
         dist.all_reduce(x)
+    with pytest.raises(RuntimeError, match=r"(?i)connection|broken pipe"):
+        dist.recv(x, 2)
     assert (x + 1).item() == 1
 
 
 def main(rank, store):
-    dist.init_process_group("hccl", f"file://{store}", timedelta(seconds=60), 3, rank)
+    dist.init_process_group(None, f"file://{store}", timedelta(seconds=60), 3, rank)
     torch.npu.set_device(rank)
     nodes = os.environ["OPWIRE_URL"]
     for url in (nodes.split(",")[0], nodes):

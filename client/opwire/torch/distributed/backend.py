@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opwire.array_api.recording import require_values
+from opwire.array_api import recording
 from opwire.array_api.tensor import Tensor
 from opwire.torch.device import NAME
 from opwire.torch.distributed.collectives import OPERATORS
@@ -50,9 +50,27 @@ def register() -> torch.library.Library:
     return library  # type: ignore[no-any-return]
 
 
+def as_default(register_backend: Callable[..., None]) -> Callable[..., None]:
+    """Unless "hccl" alone was named, PyTorch gives a group a default back end that it lacks."""
+
+    @wraps(register_backend)
+    def call(
+        group: Any, device: torch.device, backend_type: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        register_backend(group, device, backend_type, *args, **kwargs)
+        if device.type == NAME:
+            group._set_default_backend(backend_type)
+
+    return call
+
+
 @never_compiled
 def _kernel(schema: Any, function: Callable[..., None], /, *args: Any) -> Any:
     """Queue `function`, which is given the arguments before the group and the options after it."""
+    if recording.thread.recorder is not None:
+        raise recording.UnreadableError(
+            f"{schema.name} waits for other ranks, and cannot be captured; call it outside"
+        )
     names = [x.name for x in schema.arguments]
     place = names.index("process_group")
     operands, options = args[:place], dict(zip(names[place:], args[place:], strict=False))
@@ -63,8 +81,6 @@ def _kernel(schema: Any, function: Callable[..., None], /, *args: Any) -> Any:
     if others := [x.device for x in tensors if x.device != tensors[0].device]:
         raise mixed_devices(tensors[0].device, others[0])
     lowered = tree_map_only(torch.Tensor, _lowered, operands)
-    plain: list[Tensor] = tree_leaves(lowered)
-    require_values(plain)
     if "reduce_op" in options:
         options["reduce_op"] = _REDUCTIONS[options["reduce_op"].op()]
 
@@ -73,7 +89,7 @@ def _kernel(schema: Any, function: Callable[..., None], /, *args: Any) -> Any:
     must_wait = not options.pop("async_op", True) or (group.shares_gloo and line is None)
     work = Work(tree_leaves(operands[0]))
     call = partial(function, group.peers, *lowered, **options)
-    group.lines.run(line, plain[0].device, call, work)
+    group.lines.run(line, tree_leaves(lowered)[0].device, call, work)
     if must_wait:
         work.wait()
     return work.for_pytorch() if len(schema.returns) == 1 else (operands[0], work.for_pytorch())
