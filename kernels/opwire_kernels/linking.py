@@ -35,6 +35,10 @@ class Linked(NamedTuple):
     # among the given buffers, and its offset in elements.
     packable: list[tuple[int, int, int]]
 
+    @property
+    def slots(self) -> int:
+        return 1 + len(self.given) + len(self.constants) + len(self.results)
+
 
 class Tape(Protocol):
     """It keeps no block alive."""
@@ -53,11 +57,15 @@ class Tape(Protocol):
 
 class Linker(Protocol):
     def routine(
-        self, plan: Plan | None, inputs: Sequence[Layout], outputs: Sequence[Layout], counts: Array
+        self,
+        plan: Plan | None,
+        inputs: Sequence[Layout],
+        outputs: Sequence[Layout],
+        counts: Array | None,
     ) -> object:
-        """With no plan, it writes its second input into its first.
+        """With no plan, it writes the second half of its inputs into the first.
 
-        It adds its calls and their nanoseconds to `counts`, which holds two int64s.
+        It adds its calls and their nanoseconds to any `counts`, which holds two int64s.
         """
 
     def last_uses(self, calls: Sequence[Any]) -> dict[int, int]:
@@ -67,11 +75,13 @@ class Linker(Protocol):
         self,
         calls: Sequence[Any],
         routines: Sequence[object],
-        span: range,
+        first: int,
+        stop: int,
         freed: set[int],
         last_uses: dict[int, int],
         most_bytes: int,
     ) -> Linked:
-        """Link the calls in `span`, up to the first that is wrong or takes too much memory."""
+        """Link a range of calls, up to the first that is wrong or takes too much memory."""
 
-    def tape(self, routines: Sequence[object], linked: Linked) -> Tape: ...
+    def tape(self, routines: Sequence[object], places: bytes, slots: int) -> Tape:
+        """`places` has two int64s, a slot and a byte in it, for each operand and each scratch."""

@@ -16,7 +16,8 @@ typedef struct {
     int64_t kind, index, start, nbytes, last_use;
     /* Of its part of the arena, or 0 once that is given back. */
     int64_t room;
-    int written;
+    /* One more than the position of the last call that wrote to it, or 0. */
+    int64_t written;
 } value;
 
 typedef struct {
@@ -159,10 +160,11 @@ static int link_call(linker *l, PyObject *inputs, PyObject *outputs, const Routi
                                : link_output(l, PyList_GET_ITEM(outputs, k - routine->inputs), routine, k, position);
         if (status != LINKED) return status;
     }
-    if (routine->writes) {
-        value *target = &l->values[operands[0].base];
-        if (target->kind == CONSTANT || operands[0].base == operands[1].base) return DECLINED;
-        target->written = 1;
+    for (int64_t k = 0; k < 2 * routine->targets; k++) {
+        value *v = &l->values[operands[k].base];
+        /* A source in a target's buffer would have to be copied first. */
+        if (k < routine->targets ? v->kind == CONSTANT : v->written == position + 1) return DECLINED;
+        if (k < routine->targets) v->written = position + 1;
     }
     for (int64_t k = 0; k < routine->count; k++) {
         value *v = &l->values[operands[k].base];

@@ -7,8 +7,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
 static int initialize(PyObject *object, PyObject *args, PyObject *keywords) {
     Routine *self = (Routine *)object;
     PyObject *forms, *counters, *unused;
-    if (!PyArg_ParseTuple(args, "O!nnnpO", &PyTuple_Type, &forms, &self->inputs, &self->scratch,
-                          &self->packed, &self->writes, &counters))
+    if (!PyArg_ParseTuple(args, "O!nnnnO", &PyTuple_Type, &forms, &self->inputs, &self->scratch,
+                          &self->packed, &self->targets, &counters))
         return -1;
     self->forms = Py_NewRef(forms), self->counters = Py_NewRef(counters);
     self->count = PyTuple_GET_SIZE(forms);
@@ -56,7 +56,7 @@ static PyObject *keep(PyObject *object, PyObject *args) {
 PyTypeObject routine_type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "Routine",
     .tp_doc = "Routine(each operand's form and extent, inputs, bytes of scratch, the input that may "
-              "be prepacked, whether it writes to its first input, counters)",
+              "be prepacked, how many inputs it writes to, counters)",
     .tp_basicsize = sizeof(Routine),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = create,

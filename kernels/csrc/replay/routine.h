@@ -32,8 +32,8 @@ typedef struct {
     Py_ssize_t inputs, count, scratch;
     /* The input that may be prepacked, or -1. */
     Py_ssize_t packed;
-    /* Whether it writes to its first input. */
-    int writes;
+    /* How many of its first inputs it writes to, each from one of the rest. */
+    Py_ssize_t targets;
     /* An array of CALLS and NANOSECONDS to add to, or None. */
     PyObject *counters;
     /* For each route, once: a tuple of launches, and bytes with a place for each of their arrays. */

@@ -5,6 +5,7 @@ recorded is always called from Python, and the tape goes on in C after it.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from functools import partial
 from time import perf_counter_ns
@@ -18,7 +19,7 @@ from opwire.prims.layout import Layout, dense
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu import native
 from opwire_kernels.linking import Linked
-from opwire_kernels.recording import or_recorded, record
+from opwire_kernels.recording import record
 from opwire_kernels.schedule import ARENA, BufferSlice, OpError, Schedule, ScheduledOp
 from opwire_kernels.table import Plan, plan_call
 
@@ -36,8 +37,7 @@ class Routine(native.Routine):  # type: ignore[misc,name-defined]
         inputs: Sequence[Layout],
         outputs: Sequence[Layout],
         counts: Array | None = None,
-        *,
-        writes: bool = False,
+        targets: int = 0,
     ) -> None:
         self._plan, self._counts = plan, counts
         self._inputs, self._operands = len(inputs), (*inputs, *outputs)
@@ -47,7 +47,7 @@ class Routine(native.Routine):  # type: ignore[misc,name-defined]
         self._constants: list[object] = []
         forms = tuple(map(_form, self._operands))
         packed = plan.packing.position if plan.packing else -1
-        super().__init__(forms, len(inputs), plan.scratch, packed, writes, counts)
+        super().__init__(forms, len(inputs), plan.scratch, packed, targets, counts)
 
     def run_from_python(self, arrays: list[Array], is_packed: bool) -> None:
         began = perf_counter_ns()
@@ -140,37 +140,45 @@ def _routine_of(op: ScheduledOp, known: dict[object, Routine]) -> Routine:
 
 
 class CpuLinker:
-    last_uses = staticmethod(native.last_uses)
+    last_uses, tape = staticmethod(native.last_uses), staticmethod(Tape)
 
     def routine(
-        self, plan: Plan | None, inputs: Sequence[Layout], outputs: Sequence[Layout], counts: Array
+        self,
+        plan: Plan | None,
+        inputs: Sequence[Layout],
+        outputs: Sequence[Layout],
+        counts: Array | None,
     ) -> Routine:
-        return Routine(plan or _write(*inputs), inputs, outputs, counts, writes=plan is None)
+        targets = len(inputs) // 2 if plan is None else 0
+        return Routine(plan or _writes(inputs), inputs, outputs, counts, targets)
 
     def link(
         self,
         calls: Sequence[Any],
         routines: Sequence[object],
-        span: range,
+        first: int,
+        stop: int,
         freed: set[int],
         last_uses: dict[int, int],
         most_bytes: int,
     ) -> Linked:
-        found = native.link(calls, routines, span.start, span.stop, freed, last_uses, most_bytes)
+        found = native.link(calls, routines, first, stop, freed, last_uses, most_bytes)
         if isinstance(found, int):
-            # More results outlast a shorter stretch, so it has to be linked afresh.
-            found = native.link(calls, routines, span.start, found, freed, last_uses, 2**62)
+            # More results outlast a shorter range, so it has to be linked afresh.
+            found = native.link(calls, routines, first, found, freed, last_uses, sys.maxsize)
         return Linked(*found)
 
-    def tape(self, routines: Sequence[object], linked: Linked) -> Tape:
-        slots = 1 + len(linked.given) + len(linked.constants) + len(linked.results)
-        return Tape(routines, linked.places, slots)
 
+def _writes(layouts: Sequence[Layout]) -> Plan:
+    half = len(layouts) // 2
 
-def _assign(source: Array, *, out: Array) -> None:
-    out[...] = source
+    def run(*arrays: Array, out: object) -> None:
+        for k in range(half):
+            target, source = arrays[k], arrays[half + k]
+            if type(target) is np.ndarray:
+                target[...] = source
+            else:  # a copy is worth planning only for a recording
+                copy = plan_call(prims.copy, [layouts[half + k]], (layouts[k],), {})
+                copy.run(source, out=target)
 
-
-def _write(target: Layout, source: Layout) -> Plan:
-    copy = or_recorded(_assign, lambda: plan_call(prims.copy, [source], (target,), {}).run)
-    return Plan(lambda target, source, *, out: copy(source, out=target))
+    return Plan(run)

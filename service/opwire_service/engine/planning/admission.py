@@ -13,11 +13,12 @@ from opwire.wire.messages import MAX_INLINE_BYTES, MAX_OPERANDS, Batch
 from opwire_service.engine.memory.buffers import Buffer
 from opwire_service.engine.memory.registry import Registry
 from opwire_service.engine.planning.instructions import refuse_if_malformed, step_of, writable
-from opwire_service.engine.planning.linking import LEAST_CALLS, Stretches
+from opwire_service.engine.planning.linking import LEAST_CALLS, Linking
 from opwire_service.engine.planning.planner import improved
 from opwire_service.engine.planning.plans import Planned, Plans
 from opwire_service.engine.planning.programs import Define, Program
 from opwire_service.engine.planning.signatures import REPLAY
+from opwire_service.engine.scheduling.linked import LinkedStep
 from opwire_service.engine.scheduling.replays import Replay
 from opwire_service.engine.scheduling.steps import (
     Compute,
@@ -27,7 +28,6 @@ from opwire_service.engine.scheduling.steps import (
     Step,
     WatchedCompute,
 )
-from opwire_service.engine.scheduling.stretches import Stretch
 
 _FLAG = dense(dtypes.float32, ())
 _is_small, _inputs_of = attrgetter("small"), attrgetter("inputs")
@@ -41,7 +41,7 @@ def admit(
     data: list[bytes],
     planned: dict[bytes, Planned] | None,
     programs: Sequence[Program],
-) -> tuple[list[Step], list[Replay | Stretch]]:
+) -> tuple[list[Step], list[Replay | LinkedStep]]:
     """The batch's steps and those among them that take turns, with its new handles entered.
 
     Inline reads will append to `data`.
@@ -51,8 +51,10 @@ def admit(
         raise _too_many(operands)
     known: Mapping[Any, Planned] = ChainMap[Any, Planned](planned, plans) if planned else plans
     buffers_before = len(registry.buffers)
-    long_steps: list[Replay | Stretch] = []
-    flag, has_calls = None, False
+    long_steps: list[Replay | LinkedStep] = []
+    # The position of each call that is a step of its own.
+    positions: dict[Step, int] = {}
+    flag = None
     try:
         steps: list[Step] = [
             Reserve(registry, x.handle, registry.create(x.handle, dense(dtypes.uint8, (x.size,))))
@@ -63,17 +65,17 @@ def admit(
             steps.append(Define(program))
         if batch.overflow_flag is not None:
             flag = writable(registry.resolve(batch.overflow_flag, _FLAG))
-        planned_calls = [None if x == REPLAY else known[x] for x in signatures]
-        stretches, position = _stretches(batch, planned_calls, registry, plans), 0
+        planned_calls = list(map(known.__getitem__, signatures))
+        linking, position = _linking(batch, signatures, planned_calls, registry, plans), 0
         while position < len(calls):
-            if stretches and (stretch := stretches.starting_at(position)):
-                steps.append(stretch)
-                long_steps.append(stretch)
-                position += len(stretch.calls)
+            if linking and (linked := linking.step_at(position)):
+                steps.append(linked)
+                long_steps.append(linked)
+                position += len(linked.calls)
                 continue
-            if (each := planned_calls[position]) is not None:
-                steps.append(step_of(calls[position], each, registry))
-                has_calls = True
+            if signatures[position] != REPLAY:
+                steps.append(step := step_of(calls[position], planned_calls[position], registry))
+                positions[step] = position
             else:
                 replay = Replay(calls[position], registry, flag, profiled=batch.profile)
                 steps.append(replay)
@@ -85,8 +87,10 @@ def admit(
             steps += _reads(batch, registry, data)
         if flag is not None:
             steps = [WatchedCompute(x, flag) if isinstance(x, Compute) else x for x in steps]
-        elif batch.free and has_calls and not all(map(_is_small, steps)):
+        elif batch.free and positions and not all(map(_is_small, steps)):
             steps = improved(steps, _dead(batch, registry), plans, eager=True)
+            if linking:
+                linking.remember(steps, positions)
     except BaseException as error:
         while len(registry.buffers) > buffers_before:
             registry.buffers.popitem()
@@ -95,14 +99,14 @@ def admit(
     return steps, long_steps
 
 
-def _stretches(
-    batch: Batch, planned: Sequence[Planned | None], registry: Registry, plans: Plans
-) -> Stretches | None:
+def _linking(
+    batch: Batch, signatures: list[bytes], planned: list[Planned], registry: Registry, plans: Plans
+) -> Linking | None:
     """To be timed or watched for overflow, each call needs a step of its own."""
     linker = plans.device.linker
     if len(planned) < LEAST_CALLS or not linker or batch.profile or batch.overflow_flag is not None:
         return None
-    return Stretches(batch, planned, linker, registry, plans)
+    return Linking(batch, signatures, planned, linker, registry, plans)
 
 
 def _dead(batch: Batch, registry: Registry) -> set[Buffer]:

@@ -12,6 +12,7 @@ from opwire_service.engine.scheduling.steps import (
     ComputeInto,
     ComputeOver,
     Fused,
+    Reserve,
     Step,
     Write,
 )
@@ -72,7 +73,8 @@ def _fused(steps: list[Step], dead: Collection[Buffer], plans: Plans, eager: boo
 def _reuse_blocks(steps: list[Step], dead: Collection[Buffer]) -> list[Step]:
     """Let each elementwise result take the block of an input that nothing needs after it."""
     # Other streams may still be reading a buffer that an earlier batch made.
-    spare = {x for step in steps if isinstance(step, Compute) for x in step.outputs if x in dead}
+    made = (x for step in steps if not isinstance(step, Reserve) for x in step.outputs)
+    spare = {x for x in made if x in dead and x.writable}
     is_written = False
     for position in reversed(range(len(steps))):
         step = steps[position]
@@ -127,7 +129,7 @@ def _write_directly(steps: list[Step], dead: Collection[Buffer]) -> list[Step]:
             and all(result in dead and uses[result] == 1 for result in last.outputs)
             and _can_write_into(last, step)
         ):
-            merged[-1] = ComputeInto(last, step.targets)
+            merged[-1] = ComputeInto(last, step.targets, (last, step))
         else:
             merged.append(step)
     return merged

@@ -4,12 +4,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
 import numpy as np
 
 from opwire.prims.core import Kind
+from opwire.prims.layout import MAX_ELEMENTS, Layout
 from opwire.prims.work import work_of
 from opwire.wire.calls import Call
 from opwire.wire.errors import InvalidRequestError, LimitError, NotFoundError
@@ -18,6 +19,7 @@ from opwire_kernels.device import Device
 from opwire_kernels.fusion import Fusion
 from opwire_kernels.table import Plan, is_served
 from opwire_service.engine.memory.account import Account
+from opwire_service.engine.planning.signatures import REPLAY
 
 # Work this small finishes sooner than it could be handed to a worker.
 SMALL_BYTES = 64 * 1024
@@ -33,6 +35,8 @@ _BRIEF_BYTES, _BRIEF_WORK = 8 * 2**20, 2**25
 _MOST_CACHED_BYTES = 64 * 2**20
 # About what a plan's objects take, besides its tables, and for each byte of its signature.
 PLAN_BYTES, _BYTES_PER_SIGNATURE_BYTE = 4096, 8
+# How many different runs are looked for after one signature.
+_MOST_RUNS = 8
 # A longer fusion is named by each of its operators once.
 _MOST_NAMES = 8
 
@@ -98,13 +102,40 @@ class Planned(NamedTuple):
     # In multiply-adds.
     work: int
     role: Role | None
-    # If it may join a stretch: what it runs there, and whether that is sure to be quick.
+    # What it runs on a tape, whether it may join a stretch, and whether it is sure to be quick.
     routine: object = None
+    light: bool = False
     brief: bool = False
+    # The signatures of the remembered runs that begin with it, the longest first.
+    runs: Sequence[list[bytes]] = ()
 
 
-class Plans(dict[Any, Planned]):
-    """One tenant's planned calls, by signature or fusion. Looking up a new signature plans it."""
+# A replay has no plan of its own. This keeps its place among those of a batch's calls.
+_OF_A_REPLAY = Planned(cast(Call, None), None, False, Pace(Usage(), 0), 0, "replay", 0, None)
+
+
+class Run(NamedTuple):
+    """The one op that several calls in a row became. It counts buffers as their `Linked` does."""
+
+    planned: Planned
+    plan: Plan
+    routine: object
+    places: bytes
+    # The given buffer whose block the result takes.
+    donor: int | None
+    # The given buffer that may be prepacked, with the layout and the offset of its view.
+    weight: tuple[int, Layout, int] | None
+    cached_bytes: int = 0
+
+
+_Entry = TypeVar("_Entry", Planned, Run)
+
+
+class Plans(dict[Any, Any]):
+    """One tenant's planned calls, by signature or fusion, and its remembered runs.
+
+    Looking up a new signature plans it.
+    """
 
     def __init__(self, device: Device, account: Account, work_limit: float) -> None:
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
@@ -116,17 +147,30 @@ class Plans(dict[Any, Planned]):
         self._cached_bytes = 0
 
     def __missing__(self, encoded: bytes) -> Planned:
-        return self._keep(encoded, self._plan(encoded))
+        return _OF_A_REPLAY if encoded == REPLAY else self._keep(encoded, self._plan(encoded))
 
     def fused(self, fusion: Fusion, parts: Sequence[Planned]) -> Planned:
         return self.get(fusion) or self._keep(fusion, self._plan_fusion(fusion, parts))
 
-    def _keep(self, key: bytes | Fusion, planned: Planned) -> Planned:
+    def run(self, key: tuple[object, ...]) -> Run | None:
+        return self.get(key)
+
+    def remember(
+        self, key: tuple[object, ...], run: Run, first: Planned, signatures: list[bytes]
+    ) -> None:
+        """`first` is the plan of the first of the run's `signatures`."""
+        # It keeps its plan and its key alive, whatever else is dropped.
+        size = run.planned.cached_bytes + sum(len(x) for x in key if isinstance(x, bytes))
+        self._keep(key, run._replace(cached_bytes=size))
+        if isinstance(runs := first.runs, list) and signatures not in runs:
+            runs[:] = sorted([signatures, *runs][:_MOST_RUNS], key=len, reverse=True)
+
+    def _keep(self, key: object, entry: _Entry) -> _Entry:
         with self._lock:
-            if self.setdefault(key, planned) is planned:
-                self._charge(planned.cached_bytes)
+            if self.setdefault(key, entry) is entry:
+                self._charge(entry.cached_bytes)
         self.trim(min(self._account.limit // 16, _MOST_CACHED_BYTES))
-        return planned
+        return entry
 
     def trim(self, keep: int = 0) -> None:
         """Drop the oldest plans until they take `keep` bytes."""
@@ -154,10 +198,11 @@ class Plans(dict[Any, Planned]):
         small = touched <= SMALL_BYTES and work <= _SMALL_WORK
         name, role = call.primitive.name, self._role(call) if work <= self._work_limit else None
         pace, routine = self._pace(name, work), None
-        if (linker := self.device.linker) and work <= _QUICK_WORK and _is_light(call, plan, role):
+        if (linker := self.device.linker) and work <= self._work_limit and _is_linkable(call):
             routine = linker.routine(plan, call.inputs, call.outputs, pace.usage.in_stretches)
+        light = bool(routine) and work <= _QUICK_WORK and _is_light(call, plan, role)
         brief = touched <= _BRIEF_BYTES and work <= _BRIEF_WORK
-        return Planned(call, plan, small, pace, size, name, work, role, routine, brief)
+        return Planned(call, plan, small, pace, size, name, work, role, routine, light, brief, [])
 
     def _role(self, call: Call) -> Role | None:
         if len(call.outputs) != 1 or not all(x.size for x in (*call.inputs, *call.outputs)):
@@ -202,13 +247,17 @@ class Plans(dict[Any, Planned]):
         return Plan(refuse)
 
 
+def _is_linkable(call: Call) -> bool:
+    """Views with strides past the size of any buffer would overflow the linker's integers."""
+    return all(x.highest - x.lowest < MAX_ELEMENTS for x in call.inputs)
+
+
 def _is_light(call: Call, plan: Plan | None, role: Role | None) -> bool:
     if plan is None:
-        return len(call.inputs) == 2 and call.inputs[0].nbytes <= _LIGHT_BYTES
+        return sum(x.nbytes for x in call.inputs) <= 2 * _LIGHT_BYTES  # targets and sources
     fusable = call.inputs if role in (Role.TERM, Role.TAIL) else ()
     return (
-        not call.primitive.writes
-        and all(x.nbytes <= _LIGHT_BYTES for x in (*fusable, *call.outputs))
+        all(x.nbytes <= _LIGHT_BYTES for x in (*fusable, *call.outputs))
         and plan.scratch <= _LIGHT_SCRATCH
         and plan.temporaries < SMALL_BYTES
     )

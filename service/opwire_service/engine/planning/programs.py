@@ -24,6 +24,7 @@ from opwire_service.engine.planning.instructions import READ_ONLY, step_of
 from opwire_service.engine.planning.lowering import Lowering
 from opwire_service.engine.planning.planner import improved
 from opwire_service.engine.planning.plans import PLAN_BYTES, Pace, Planned, Plans, Usage
+from opwire_service.engine.planning.signatures import REPLAY
 from opwire_service.engine.scheduling.steps import Step
 
 _FIRST_CAPTURED = CONSTANTS + 1
@@ -219,6 +220,8 @@ def _checked_steps(definition: Definition, names: _Names, plans: Plans) -> list[
     planned: list[Planned] = []
     room = max(names.account.limit, _LEAST_ALLOWANCE)
     for signature in map(bytes, definition.signatures):
+        if signature == REPLAY:
+            raise InvalidRequestError("a program's signature is null; expected a primitive's")
         planned.append(plans[signature])
         room -= planned[-1].cached_bytes
         if room < 0:

@@ -18,9 +18,9 @@ from opwire_kernels.cancellation import Flag, current_flag
 from opwire_kernels.streams import DeviceStream, Event, Postponed
 from opwire_service.engine.memory.account import Account
 from opwire_service.engine.memory.buffers import PendingError
+from opwire_service.engine.scheduling.linked import LinkedStep, Stretch
 from opwire_service.engine.scheduling.replays import Replay
 from opwire_service.engine.scheduling.steps import Step, mark_failed
-from opwire_service.engine.scheduling.stretches import Stretch
 
 log = logging.getLogger("opwire")
 
@@ -124,7 +124,7 @@ class Job:
         # What each replay captures and writes. It leaves `steps` before a GPU has finished it.
         self._replayed: list[tuple[list[int], list[Operand]]] = []
 
-    def adopt(self, step: Replay | Stretch) -> None:
+    def adopt(self, step: Replay | LinkedStep) -> None:
         """Take charge of a step that runs in several turns."""
         step.queue = self.steps
         if isinstance(step, Replay):
@@ -296,7 +296,7 @@ class Job:
         return now
 
     def _inherits_failure(self, step: Step) -> bool:
-        if isinstance(step, Stretch):
+        if isinstance(step, LinkedStep):
             step.has_troubled_input = True
             return False
         for source in step.inputs:

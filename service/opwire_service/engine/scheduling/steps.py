@@ -127,9 +127,13 @@ class Compute(_Base):
 class ComputeInto(Compute):
     """Run a kernel straight into the views that its results were about to be copied to."""
 
-    def __init__(self, compute: Compute, targets: Sequence[Source]) -> None:
+    def __init__(
+        self, compute: Compute, targets: Sequence[Source], parts: Sequence[Step] = ()
+    ) -> None:
         super().__init__(compute.planned, [*compute.inputs, *targets], [], compute.site)
         self.targets = targets
+        # The call and the write that it stands for.
+        self.parts = parts
 
     def run(self, account: Account) -> None:
         for target in self.targets:
@@ -145,14 +149,14 @@ class ComputeOver(Compute):
 
     def __init__(self, compute: Compute, donor: Buffer) -> None:
         super().__init__(compute.planned, compute.inputs, compute.outputs, compute.site)
-        self._donor = donor
+        self.donor = donor
 
     @property
     def demand(self) -> int:
         return 0
 
     def run(self, account: Account) -> None:
-        arrays, donor, (result,) = list(map(_array_of, self.inputs)), self._donor, self.outputs
+        arrays, donor, (result,) = list(map(_array_of, self.inputs)), self.donor, self.outputs
         result.array = View(donor, result.layout, 0).array
         self._run_kernel(account, arrays, result.array)
         result.block, donor.block = donor.block, None
@@ -165,7 +169,7 @@ class Fused(Compute):
         super().__init__(whole.planned, whole.inputs, whole.outputs, whole.site)
         self.targets = whole.targets
         self.whole = whole
-        self._parts = deque(parts)
+        self.parts = deque(parts)
         self._starved = False
         self._current: Step | None = None
 
@@ -185,8 +189,8 @@ class Fused(Compute):
         # Each part lets go of the inputs that it is the last to use.
         self.inputs = ()
         del self.whole
-        while self._parts:
-            self._current = part = self._parts.popleft()
+        while self.parts:
+            self._current = part = self.parts.popleft()
             self.site = part.site
             part.run(account)
         return None
@@ -195,11 +199,11 @@ class Fused(Compute):
         """Run the parts that the failure does not reach: a skipped write keeps the old values."""
         if self._current is not None:
             _mark(self._current, failure, pending_error)
-        elif not any(part.targets for part in self._parts):
+        elif not any(part.targets for part in self.parts):
             _mark(self, failure, pending_error)
             return
-        while self._parts:
-            part = self._parts.popleft()
+        while self.parts:
+            part = self.parts.popleft()
             written = (part.outputs or part.targets)[0]
             assert written.buffer is not None
             try:

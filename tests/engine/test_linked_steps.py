@@ -11,7 +11,9 @@ from opwire import nn
 from opwire.runtime.batcher import Batcher
 from opwire_kernels.cpu.device import Cpu
 from opwire_kernels.cpu.tapes import Routine
-from opwire_service.engine.scheduling.stretches import Stretch
+from opwire_service.engine.planning import plans
+from opwire_service.engine.planning.dataflow import Dataflow
+from opwire_service.engine.scheduling.linked import LinkedStep, RememberedRun, Stretch
 from tests.client import test_fusion
 from tests.client.test_fusion import Program, bits, unfused
 from tests.helpers import eventually
@@ -24,7 +26,7 @@ pytestmark = pytest.mark.skipif("config.option.device != 'cpu'", reason="only th
 
 @pytest.fixture(autouse=True)
 def seen(monkeypatch):
-    """Counts the calls in stretches, those among them that Python ran, and the stretches undone."""
+    """Counts linked calls, remembered runs, and each time that work falls back on Python."""
     counts = Counter()
 
     def count(owner, name, key, amount=lambda self: 1):
@@ -36,8 +38,10 @@ def seen(monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    count(Stretch, "_begin", "linked", lambda self: len(self.calls))
-    count(Stretch, "_unfold", "unfolded")
+    count(Stretch, "_packed_weights", "linked", lambda self: len(self.calls))
+    count(RememberedRun, "_packed_weights", "runs")
+    count(LinkedStep, "_unfold", "unfolded")
+    count(Dataflow, "__init__", "planner")
     count(Routine, "run_from_python", "python")
     monkeypatch.setattr(Batcher, "flush", lambda self: None)
     return counts
@@ -105,25 +109,34 @@ def outcome(program):
 
 
 @pytest.mark.parametrize(
-    ("shapes", "seeds"), [(SMALL_SHAPES, range(60)), (test_fusion.SHAPES, range(60, 80))]
+    ("shapes", "seeds", "light_bytes"),
+    [
+        (SMALL_SHAPES, range(60), 2**19),
+        (test_fusion.SHAPES, range(60, 80), 2**19),
+        (test_fusion.SHAPES, range(80, 130), 2**14),
+    ],
+    ids=["small", "light", "fused"],
 )
 def test_random_programs_give_the_bits_and_errors_of_unfused_steps(
-    embedded, monkeypatch, seen, shapes, seeds
+    monkeypatch, seen, shapes, seeds, light_bytes
 ):
+    monkeypatch.setattr(plans, "_LIGHT_BYTES", light_bytes)
     monkeypatch.setattr(test_fusion, "SHAPES", shapes)
     failures = 0
-    for seed in seeds:
-        program = Eventful(seed)
-        with monkeypatch.context() as patch:
-            unfused(patch)
-            expected = outcome(program)
-        failures += expected[0]
-        # A call is run by Python, recorded and replayed, and then again with a packed weight.
-        for repetition in range(4):
-            assert outcome(program) == expected, f"seed {seed}, repetition {repetition}"
+    # An engine of its own, since plans outlast the patches.
+    with opwire.connect("embedded", memory_limit=2**30 + light_bytes):
+        for seed in seeds:
+            program = Eventful(seed)
+            with monkeypatch.context() as patch:
+                unfused(patch)
+                expected = outcome(program)
+            failures += expected[0]
+            # A call is run by Python, recorded and replayed, and then again with a packed weight.
+            for repetition in range(5):
+                assert outcome(program) == expected, f"seed {seed}, repetition {repetition}"
     assert failures
     assert seen["unfolded"]
-    assert seen["linked"] > 2 * seen["python"]
+    assert seen["runs"] > 200 if light_bytes < 2**19 else seen["linked"] > 2 * seen["python"]
 
 
 def decode(x, weights, cache, token):
@@ -217,6 +230,56 @@ def test_a_stretch_takes_little_more_memory_than_its_steps(monkeypatch):
         allocated, most = peak()
     assert peak()[0] == allocated
     assert peak()[1] <= most + 4 * MIB
+
+
+def test_a_fused_group_is_planned_once_wherever_its_batch_ends(embedded, seen):
+    x, weight = (opwire.ones(shape, opwire.float32) for shape in [(4096, 64), (64, 64)])
+
+    def layers(cut):
+        y = x
+        for number in range(8):
+            y = nn.relu((y @ weight) * 2**-6 + number)
+            if number == cut:
+                opwire.Event().record()
+        assert float(y[0, 0]) == 29
+
+    for cut in (3, 3, 3, 3, 2, 4):
+        seen.clear()
+        layers(cut)
+    assert seen == {"runs": 8}
+
+
+def test_a_remembered_run_takes_the_block_of_an_input_that_dies(embedded, seen):
+    x = opwire.ones((1024, 1024), opwire.float32)
+    for _ in range(3):
+        y = opwire.exp(chain(nn.softmax(x, axis=1), 6) * 0)
+        assert float(y.min()) == 1
+        del y
+    assert seen["runs"] == 2
+    assert opwire.memory_stats()["peak_bytes"] < 3 * x.nbytes
+
+
+def test_no_reader_of_a_taken_block_is_delayed_past_the_run(embedded, seen):
+    x = opwire.ones((512, 1024), opwire.float32)
+    for repetition in range(4):
+        source = nn.softmax(x, axis=1) * 1024
+        source = nn.softmax(source, axis=1)
+        early = source * 1024
+        source = chain(source, 8)
+        early = early + repetition
+        assert (float(early.max()), float(source.max())) == (1 + repetition, 8 + 1 / 1024)
+    assert seen["runs"]
+
+
+def test_a_remembered_write_goes_straight_into_its_target_or_fails_whole(embedded, seen):
+    cache, row = opwire.zeros((1024, 1024), opwire.float32), opwire.ones(1024, opwire.float32)
+    for index in (0, 1, 2, 3, 5000):
+        cache[opwire.asarray([index])] = chain(row, 9 + index % 2)
+        with pytest.raises(opwire.IndexOutOfRangeError) if index > 3 else nullcontext():
+            opwire.synchronize()
+    assert (seen["runs"], seen["unfolded"]) == (4, 1)
+    assert cache[:5, 0].tolist() == [10, 11, 10, 11, 0]
+    assert opwire.memory_stats()["peak_bytes"] < 2 * cache.nbytes
 
 
 def test_a_written_weight_is_packed_again(embedded):
