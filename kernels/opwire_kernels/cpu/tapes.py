@@ -28,7 +28,7 @@ _MOST_TEMPORARIES = 64 * 1024
 _NO_SCRATCH = BufferSlice(ARENA, 0, dense(dtypes.uint8, (0,)))
 
 
-class Routine(native.Routine):  # type: ignore[misc,name-defined]
+class Routine(native.Routine):  # type: ignore[misc]
     __slots__ = ("_constants", "_counts", "_inputs", "_operands", "_plan", "_runs", "packed_bytes")
 
     def __init__(
@@ -95,7 +95,8 @@ class Tape:
         deadline = perf_counter_ns() + 1e9 * seconds
         try:
             while True:
-                first, is_for_python = self._tape.run(first, stop, seconds)
+                ended: tuple[int, bool] = self._tape.run(first, stop, seconds)
+                first, is_for_python = ended
                 if not is_for_python:
                     return first
                 routine = self._routines[first]
