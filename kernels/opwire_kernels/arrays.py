@@ -31,7 +31,7 @@ def array_over(memory: Array | bytes, layout: Layout, offset: int = 0) -> Array:
     if not layout.size:
         return np.empty(layout.shape, layout.dtype)
     if type(memory) is Placeholder:  # type: ignore[comparison-overlap]
-        return memory.over(layout, offset)  # type: ignore[unreachable]
+        return memory.over(layout, offset)
     itemsize = layout.dtype.itemsize
     strides = None if layout.contiguous else [stride * itemsize for stride in layout.strides]
     return np.ndarray(layout.shape, layout.dtype, memory, offset * itemsize, strides)
