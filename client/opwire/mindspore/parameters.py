@@ -3,27 +3,27 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+
+import numpy as np
 
 import opwire.array_api as xp
-from opwire.array_api.arguments import require_choice
-from opwire.mindspore.dtype import BY_ELEMENT
+from opwire.array_api.promotion import cast
+from opwire.mindspore.dtype import BY_ELEMENT, Type
 from opwire.mindspore.functions.registry import OPERATORS
+from opwire.mindspore.initializers import initializer
 from opwire.mindspore.tensors import Tensor, unwrapped
 from opwire.prims import dtypes
+
+# The name of one that was given none. A cell then names it for its attribute.
+UNNAMED = "Parameter"
 
 
 class Parameter(Tensor):
     """A named tensor that is updated in place, and that `grad` can take as a weight."""
 
-    __slots__ = (
-        "_own",
-        "_stand_ins",
-        "layerwise_parallel",
-        "name",
-        "parallel_optimizer",
-        "requires_grad",
-    )
+    # How often any parameter has been given new memory or been frozen. Programs depend on both.
+    changes: ClassVar[int] = 0
 
     def __init__(
         self,
@@ -36,9 +36,18 @@ class Parameter(Tensor):
         super().__init__(
             default_input, BY_ELEMENT[dtypes.int32] if type(default_input) is int else None
         )
-        self.name = "Parameter" if name is None else name
-        self.requires_grad = requires_grad
+        self.name = UNNAMED if name is None else name
+        self._requires_grad = requires_grad
         self.layerwise_parallel, self.parallel_optimizer = layerwise_parallel, parallel_optimizer
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        Parameter.changes += value != self._requires_grad
+        self._requires_grad = value
 
     @property
     def _value(self) -> xp.Tensor:
@@ -54,6 +63,7 @@ class Parameter(Tensor):
 
     @_value.setter
     def _value(self, value: xp.Tensor) -> None:
+        Parameter.changes += "_own" in vars(self)
         self._own = value
         self._stand_ins: dict[int, xp.Tensor] = {}
 
@@ -88,22 +98,51 @@ class Parameter(Tensor):
         return Tensor(self)
 
     def set_data(self, data: Any, slice_shape: bool = False) -> Self:
-        """Take the values of `data`, by the rules of `ops.assign`."""
-        OPERATORS["assign"](self._value, unwrapped(data))
+        """Take the values of `data` in this dtype. Only with `slice_shape` may the shape change."""
+        value = unwrapped(Tensor(data) if isinstance(data, np.ndarray) else data)
+        if isinstance(value, xp.Tensor):
+            if value.shape != self.shape and slice_shape:
+                self._value = value.astype(self._value.dtype)
+                return self
+            if value.shape != self.shape and not value.size == self.size == 1:
+                raise ValueError(
+                    f"mindspore.Parameter: {self.name} has shape {self.shape}, and the new data "
+                    f"{value.shape}"
+                )
+            value = cast(value, self._value.dtype).reshape(self.shape)
+        OPERATORS["assign"](self._value, value)
         return self
 
-    def clone(self, init: str = "same") -> "Parameter":
-        """A new parameter with the "same" values, or with "zeros" or "ones"."""
-        makers: dict[str, Any] = {
-            "same": xp.Tensor.copy,
-            "zeros": xp.zeros_like,
-            "ones": xp.ones_like,
-        }
-        require_choice("mindspore.Parameter.clone: init", init, list(makers))
-        return Parameter(makers[init](self._value), self.name, self.requires_grad)
+    def set_dtype(self, dtype: Type) -> Type:
+        if dtype != self.dtype:
+            self._value = self.astype(dtype).to_opwire()
+        return dtype
+
+    def init_data(self, layout: None = None, set_sliced: bool = False) -> Self:
+        """Parameters have their values from the start."""
+        return self
+
+    def clone(self, init: Any = "same") -> "Parameter":
+        """A new parameter with the "same" values, or with those of an initializer."""
+        same = isinstance(init, str) and init == "same"
+        values = self if same else initializer(init, self.shape, self.dtype)
+        return Parameter(values, self.name, self.requires_grad)
 
     def __copy__(self) -> "Parameter":
         return self.clone()
+
+    copy = __copy__
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Parameter":
+        clone = self.clone()
+        vars(clone).update(self._attributes())
+        return clone
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameter, (self.asnumpy(),), self._attributes()
+
+    def _attributes(self) -> dict[str, Any]:
+        return {key: x for key, x in vars(self).items() if key not in ("_own", "_stand_ins")}
 
 
 class ParameterTuple(tuple[Parameter, ...]):
@@ -123,9 +162,32 @@ class ParameterTuple(tuple[Parameter, ...]):
         """How a tree is rebuilt. Once its leaves are something else, this is a plain tuple."""
         return (cls if all(isinstance(x, Parameter) for x in items) else tuple)(items)
 
-    def clone(self, prefix: str, init: str = "same") -> "ParameterTuple":
+    def clone(self, prefix: str, init: Any = "same") -> "ParameterTuple":
         """Clones, each named `prefix.name`."""
         clones = ParameterTuple(parameter.clone(init) for parameter in self)
         for clone in clones:
             clone.name = f"{prefix}.{clone.name}"
         return clones
+
+
+def load_all(updates: Iterable[tuple[str, Parameter, Any]], strict: bool = False) -> None:
+    """Give each named parameter its value. If any value does not fit, none is changed."""
+    checked = []
+    for name, parameter, value in updates:
+        if isinstance(value, str):
+            raise RuntimeError(f"{name} is a Parameter in the network, and text in the checkpoint")
+        value = value if isinstance(value, Tensor) else Tensor(value)
+        ours, theirs = parameter.shape, value.shape
+        # Releases differ in the axes of extent 1 that they keep at the end.
+        shorter, longer = sorted((ours, theirs), key=len)
+        if longer != shorter + (1,) * (len(longer) - len(shorter)):
+            raise RuntimeError(
+                f"{name} has shape {ours} in the network, and {theirs} in the checkpoint"
+            )
+        if value.dtype != parameter.dtype and (strict or value.dtype.parent != parameter.dtype.parent):
+            raise RuntimeError(
+                f"{name} is {parameter.dtype} in the network, and {value.dtype} in the checkpoint"
+            )
+        checked.append((parameter, value))
+    for parameter, value in checked:
+        parameter.set_data(Tensor.from_opwire(value.to_opwire().reshape(parameter.shape)))

@@ -28,7 +28,7 @@ from types import (
     MethodType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -75,6 +75,17 @@ _SIZED = (np.ndarray, list, tuple, dict, set)
 # Other special methods may run without being named.
 _CONSTRUCTORS = frozenset(("__init__", "__new__", "__post_init__"))
 _UNUSED = frozenset(("__repr__", "__str__", "__del__", "__getstate__", "__setstate__"))
+
+
+class Declared:
+    """An object of opwire's own that names what its class's code reads, since that is not walked."""
+
+    # Attributes that are compared by value. One of them must change when a first child is added.
+    _guarded_values: ClassVar[tuple[str, ...]]
+    # The container of the objects that it calls.
+    _guarded_children: ClassVar[str]
+    # What it calls on itself, which a user's subclass may define.
+    _guarded_methods: ClassVar[tuple[str, ...]]
 
 
 def guards_of(function: Any, statics: Sequence[Any]) -> Guards:
@@ -196,6 +207,8 @@ class _Walk:
     def _look_into(self, found: Found, is_read: bool = True) -> None:
         guards, value = self.guards, found.value
         kind = type(value)
+        if issubclass(kind, Declared):
+            self._declared(found)
         if kind is FunctionType:
             self._function(found)
         elif kind is BuiltinMethodType:
@@ -230,6 +243,13 @@ class _Walk:
                 if kind.__module__.startswith("pandas") and hasattr(kind, "to_numpy"):
                     self._add(guards.step(found, methodcaller("to_numpy")))
             self._object(found)
+
+    def _declared(self, found: Found) -> None:
+        guards, value = self.guards, found.value
+        guards.expect(found, attrgetter(*value._guarded_values))
+        if getattr(value, value._guarded_children):
+            self._add(guards.step(found, attrgetter(value._guarded_children)))
+        self._attributes.update(dict.fromkeys(value._guarded_methods, True))
 
     def _torch_values(self, found: Found) -> None:
         """A program has only a copy of what it takes from PyTorch's tensors on the CPU."""
