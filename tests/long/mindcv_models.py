@@ -21,10 +21,11 @@ MODELS = {
     name: size
     for size, names in {
         64: """BiT_resnet50 convnextv2_atto densenet121 dpn92 edgenext_xx_small efficientnet_b0
-            ghostnet_050 googlenet hrnet_w32 mixnet_s mnasnet_050 mobilenet_v1_025 mobilenet_v2_035_96
-            mobilenet_v3_small_075 mobilevit_xx_small nasnet_a_4x1056 pnasnet poolformer_s12 pvt_v2_b0
-            regnet_x_200mf repvgg_a0 res2net50 resnest14 resnet18 resnetv2_50 rexnet_09 seresnet18
-            shufflenet_v1_g3_05 shufflenet_v2_x0_5 skresnet18 squeezenet1_1 xception""",
+            ghostnet_050 googlenet hrnet_w32 mixnet_s mnasnet_050 mobilenet_v1_025
+            mobilenet_v2_035_96 mobilenet_v3_small_075 mobilevit_xx_small nasnet_a_4x1056
+            pnasnet poolformer_s12 pvt_v2_b0 regnet_x_200mf repvgg_a0 res2net50 resnest14
+            resnet18 resnetv2_50 rexnet_09 seresnet18 shufflenet_v1_g3_05 shufflenet_v2_x0_5
+            skresnet18 squeezenet1_1 xception""",
         96: "inception_v3 inception_v4",
         160: "cmt_tiny",
         224: """cait_xxs24_224 coat_lite_tiny convit_tiny crossvit_9 mae_b_16_224_finetune

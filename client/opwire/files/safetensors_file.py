@@ -68,6 +68,8 @@ class Reader:
             wanted = end - start if dtype is None else math.prod(entry.shape) * dtype.itemsize
             if start != reached or end < start or end - start != wanted:
                 raise ValueError(f"bytes {start} to {end} cannot be those of {key!r}")
+            if end > size:
+                raise ValueError(f"the file ends inside {key!r}")
             reached = end
         if reached != size:
             raise ValueError(f"its tensors take {reached} bytes, and {size} follow the header")

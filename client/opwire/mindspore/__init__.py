@@ -6,7 +6,10 @@ from opwire.mindspore import context as context
 from opwire.mindspore import dtype as dtype
 from opwire.mindspore import ops as ops
 from opwire.mindspore import paths, release
+from opwire.mindspore.compiling import JitConfig as JitConfig
 from opwire.mindspore.compiling import jit as jit
+from opwire.mindspore.compiling import jit_class as jit_class
+from opwire.mindspore.compiling import lazy_inline as lazy_inline
 from opwire.mindspore.context import GRAPH_MODE as GRAPH_MODE
 from opwire.mindspore.context import PYNATIVE_MODE as PYNATIVE_MODE
 from opwire.mindspore.context import get_context as get_context
@@ -23,15 +26,16 @@ from opwire.mindspore.sparse import CSRTensor as CSRTensor
 from opwire.mindspore.tensors import Tensor as Tensor
 from opwire.mindspore.tensors import tensor as tensor
 
-ms_function = jit
+ms_function, ms_class = jit, jit_class
 
 # These load on first use, and so do the names that this package offers from them.
 _LAZY = {
     "amp": "build_train_network DynamicLossScaleManager FixedLossScaleManager LossScaleManager",
     "nn": "",
     "train": """
-        Callback CheckpointConfig History LambdaCallback LearningRateScheduler LossMonitor Model
-        ModelCheckpoint RunContext TimeMonitor load_checkpoint load_param_into_net save_checkpoint
+        Callback CheckpointConfig DatasetHelper EarlyStopping History LambdaCallback
+        LearningRateScheduler LossMonitor Model ModelCheckpoint ReduceLROnPlateau RunContext
+        TimeMonitor connect_network_with_dataset load_checkpoint load_param_into_net save_checkpoint
     """,
 }
 _HOMES = {name: module for module, names in _LAZY.items() for name in names.split()}

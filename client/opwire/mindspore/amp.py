@@ -20,7 +20,16 @@ _LEVELS = ("O0", "O1", "O2", "O3", "auto")
 def get_white_list() -> list[type]:
     """The layers that level O1 runs in 16 bits."""
     transposed = nn.Conv1dTranspose, nn.Conv2dTranspose, nn.Conv3dTranspose
-    return [nn.Conv1d, nn.Conv2d, nn.Conv3d, *transposed, nn.Dense, nn.LSTMCell, nn.RNNCell, nn.GRUCell]
+    return [
+        nn.Conv1d,
+        nn.Conv2d,
+        nn.Conv3d,
+        *transposed,
+        nn.Dense,
+        nn.LSTMCell,
+        nn.RNNCell,
+        nn.GRUCell,
+    ]
 
 
 def get_black_list() -> list[type]:
@@ -35,7 +44,7 @@ def custom_mixed_precision(
     black_list: Iterable[type] | None = None,
     dtype: Type = float16,
 ) -> nn.Cell:
-    """Compute in `dtype` only in the layers of `white_list`, or in all but those of `black_list`."""
+    """Use `dtype` only in the layers of `white_list`, or in all but those of `black_list`."""
     if (white_list is None) == (black_list is None):
         raise ValueError("custom_mixed_precision: expected either white_list or black_list")
     inside, outside = (dtype, float32) if black_list is None else (float32, dtype)

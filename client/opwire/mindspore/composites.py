@@ -108,7 +108,7 @@ class GradOperation:
 
 
 def with_gradient(value: Any, change: Function) -> Any:
-    """A copy of a tensor, or of a tuple of them, whose gradient goes through `change` on its way."""
+    """A copy of a tensor, or of a tuple of them, whose gradient goes through `change`."""
     copied = transforms.custom_vjp(lambda x: map_leaves(xp.Tensor.copy, x))
 
     def backward(_: None, gradient: Any) -> tuple[Any]:

@@ -80,8 +80,7 @@ class Pullback:
         weight_ids = set(map(id, weights))
         # By identity, since a tensor that is named twice has one gradient.
         self._slots = slots = {
-            place: id(args[place]) if id(args[place]) in weight_ids else place
-            for place in places
+            place: id(args[place]) if id(args[place]) in weight_ids else place for place in places
         }
         sources = {slots[place]: args[place] for place in places}
         sources |= {id(weight): weight.differentiated_value() for weight in weights}

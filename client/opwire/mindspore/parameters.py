@@ -173,10 +173,10 @@ class ParameterTuple(tuple[Parameter, ...]):
 def load_all(updates: Iterable[tuple[str, Parameter, Any]], strict: bool = False) -> None:
     """Give each named parameter its value. If any value does not fit, none is changed."""
     checked = []
-    for name, parameter, value in updates:
-        if isinstance(value, str):
+    for name, parameter, given in updates:
+        if isinstance(given, str):
             raise RuntimeError(f"{name} is a Parameter in the network, and text in the checkpoint")
-        value = value if isinstance(value, Tensor) else Tensor(value)
+        value = given if isinstance(given, Tensor) else Tensor(given)
         ours, theirs = parameter.shape, value.shape
         # Releases differ in the axes of extent 1 that they keep at the end.
         shorter, longer = sorted((ours, theirs), key=len)
@@ -184,7 +184,9 @@ def load_all(updates: Iterable[tuple[str, Parameter, Any]], strict: bool = False
             raise RuntimeError(
                 f"{name} has shape {ours} in the network, and {theirs} in the checkpoint"
             )
-        if value.dtype != parameter.dtype and (strict or value.dtype.parent != parameter.dtype.parent):
+        if value.dtype != parameter.dtype and (
+            strict or value.dtype.parent != parameter.dtype.parent
+        ):
             raise RuntimeError(
                 f"{name} is {parameter.dtype} in the network, and {value.dtype} in the checkpoint"
             )

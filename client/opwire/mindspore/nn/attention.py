@@ -131,7 +131,9 @@ class _Block(Cell):
     ) -> None:
         super().__init__()
         for name in self._attentions:
-            attention = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, dtype=dtype)
+            attention = MultiheadAttention(
+                d_model, nhead, dropout, batch_first=batch_first, dtype=dtype
+            )
             setattr(self, name, attention)
         self.dense1 = Dense(d_model, dim_feedforward, dtype=dtype)
         self.dropout = Dropout(p=dropout)

@@ -33,7 +33,9 @@ class Dropout(Cell):
     def construct(self, x: Tensor) -> Any:
         if not self.training or not self._rate():
             return x
-        return Tensor.from_opwire(nn.dropout(x.to_opwire(), self._rate(), seed=_sequence("Dropout")))
+        return Tensor.from_opwire(
+            nn.dropout(x.to_opwire(), self._rate(), seed=_sequence("Dropout"))
+        )
 
     def extend_repr(self) -> str:
         return f"p={self._rate():g}"
@@ -125,7 +127,9 @@ def _unfold(x: xp.Tensor, ksizes: Any, strides: Any, rates: Any, padding: str) -
     if padding.lower() == "same":
         borders = same_padding(tuple(extents), window, steps, gaps)  # type: ignore[assignment]
     rows = (extents[0] + sum(borders[0]) - (window[0] - 1) * gaps[0] - 1) // steps[0] + 1
-    patches = nn.unfold(x, window, gaps, borders, steps).reshape(batch, channels, math.prod(window), -1)
+    patches = nn.unfold(x, window, gaps, borders, steps).reshape(
+        batch, channels, math.prod(window), -1
+    )
     return xp.swapaxes(patches, 1, 2).reshape(batch, channels * math.prod(window), rows, -1)
 
 
@@ -221,7 +225,9 @@ CLASSES = {
         layer("Tril", OPERATORS["tril"]),
         layer("Triu", OPERATORS["triu"]),
         layer("Unflatten", _unflatten, axis=REQUIRED, unflattened_size=REQUIRED),
-        layer("Unfold", _unfold, ksizes=REQUIRED, strides=REQUIRED, rates=REQUIRED, padding="valid"),
+        layer(
+            "Unfold", _unfold, ksizes=REQUIRED, strides=REQUIRED, rates=REQUIRED, padding="valid"
+        ),
         layer(
             "Upsample",
             nn.interpolate,

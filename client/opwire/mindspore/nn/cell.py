@@ -176,7 +176,9 @@ class Cell(Declared):
 
     def name_cells(self) -> "OrderedDict[str, Cell]":
         firsts = {id(x): name for name, x in reversed(self._cells.items()) if x is not None}
-        return OrderedDict(pair for pair in self._cells.items() if firsts.get(id(pair[1])) == pair[0])
+        return OrderedDict(
+            pair for pair in self._cells.items() if firsts.get(id(pair[1])) == pair[0]
+        )
 
     def cells(self) -> Iterable["Cell"]:
         return self.name_cells().values()
@@ -196,7 +198,9 @@ class Cell(Declared):
         self, name_prefix: str = "", expand: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         seen = {id(None)}
-        for path, cell in self.cells_and_names(None, name_prefix) if expand else [(name_prefix, self)]:
+        for path, cell in (
+            self.cells_and_names(None, name_prefix) if expand else [(name_prefix, self)]
+        ):
             for name, parameter in list(cell._params.items()):
                 if id(parameter) not in seen:
                     seen.add(id(parameter))

@@ -45,8 +45,12 @@ class Conv2dBnAct(_Combined):
     ) -> None:
         super().__init__()
         window = kernel_size, stride, pad_mode, padding, dilation
-        self.conv = Conv2d(in_channels, out_channels, *window, group, has_bias, weight_init, bias_init)
-        self._finish(BatchNorm2d(out_channels, eps, momentum) if has_bn else None, activation, alpha)
+        self.conv = Conv2d(
+            in_channels, out_channels, *window, group, has_bias, weight_init, bias_init
+        )
+        self._finish(
+            BatchNorm2d(out_channels, eps, momentum) if has_bn else None, activation, alpha
+        )
 
     def construct(self, x: Any) -> Any:
         return self._after(self.conv(x))
@@ -69,7 +73,9 @@ class DenseBnAct(_Combined):
     ) -> None:
         super().__init__()
         self.dense = Dense(in_channels, out_channels, weight_init, bias_init, has_bias)
-        self._finish(BatchNorm1d(out_channels, eps, momentum) if has_bn else None, activation, alpha)
+        self._finish(
+            BatchNorm1d(out_channels, eps, momentum) if has_bn else None, activation, alpha
+        )
 
     def construct(self, x: Any) -> Any:
         return self._after(self.dense(x))

@@ -83,7 +83,7 @@ class Hooks:
 
 
 def _watched(values: Any, change: Function) -> Any:
-    """`values`, a tensor or a tuple, with `change` applied to the tuple of its tensors' gradients."""
+    """`values`, a tensor or a tuple, whose tensors' gradients go through `change` as a tuple."""
     items = _as_tuple(values)
     tensors = iter(with_gradient(tuple(x for x in items if isinstance(x, Tensor)), change))
     items = tuple(next(tensors) if isinstance(x, Tensor) else x for x in items)
@@ -103,7 +103,10 @@ class _Backward:
 
     def _through(self, kind: str, gradients: Any, *rest: Any) -> Any:
         for handle in self._handles:
-            if handle.kind == kind and (new := handle.hook(self._cell, gradients, *rest)) is not None:
+            if (
+                handle.kind == kind
+                and (new := handle.hook(self._cell, gradients, *rest)) is not None
+            ):
                 gradients = _as_tuple(new)
         return gradients
 

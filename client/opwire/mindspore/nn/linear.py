@@ -40,7 +40,9 @@ class Weighted(Cell):
         weight_init = defaults[0] if weight_init is None else weight_init
         bias_init = defaults[1] if bias_init is None else bias_init
         self.weight = Parameter(initializer(weight_init, shape, dtype), "weight")
-        self.bias = None if biases is None else Parameter(initializer(bias_init, biases, dtype), "bias")
+        self.bias = (
+            None if biases is None else Parameter(initializer(bias_init, biases, dtype), "bias")
+        )
         self.has_bias = biases is not None
 
 
@@ -117,7 +119,9 @@ class _Conv(Weighted):
         super().__init__()
         name, rank = self.cls_name, self._rank
         require_choice(f"{name}: pad_mode", pad_mode.lower(), ("same", "valid", "pad"))
-        require_choice(f"{name}: data_format", data_format, (None, "NCDHW" if rank == 3 else "NCHW"))
+        require_choice(
+            f"{name}: data_format", data_format, (None, "NCDHW" if rank == 3 else "NCHW")
+        )
         if pad_mode.lower() != "pad" and any(integers(f"{name}: padding", padding)):
             raise ValueError(f"{name}: padding is {padding}; expected 0, or pad_mode='pad'")
         self.group = at_least(1, f"{name}: group", group)
@@ -179,7 +183,9 @@ class _ConvTranspose(_Conv):
     def _convolve(self, x: xp.Tensor, weight: xp.Tensor, stride: Shape, gaps: Shape) -> xp.Tensor:
         rank, borders = self._rank, self._borders()
         extras = added = per_axis("output_padding", self.output_padding, rank)
-        excess = [(n - 1) * gap + 1 - s for n, gap, s in zip(weight.shape[2:], gaps, stride, strict=True)]
+        excess = [
+            (n - 1) * gap + 1 - s for n, gap, s in zip(weight.shape[2:], gaps, stride, strict=True)
+        ]
         if self.pad_mode == "same":
             borders = [(max(n, 0) // 2, max(n, 0) - max(n, 0) // 2) for n in excess]
         if self.pad_mode != "pad":

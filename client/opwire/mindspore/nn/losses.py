@@ -140,6 +140,8 @@ CLASSES = {
             lambda x, y, reduction: _reduced(-nn.logsigmoid(x * y), reduction),
             reduction="mean",
         ),
-        _loss("SoftmaxCrossEntropyWithLogits", _softmax_cross_entropy, sparse=False, reduction="none"),
+        _loss(
+            "SoftmaxCrossEntropyWithLogits", _softmax_cross_entropy, sparse=False, reduction="none"
+        ),
     )
 }

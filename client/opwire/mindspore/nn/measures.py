@@ -208,7 +208,9 @@ class Perplexity(_Ratio):
 
 
 class ConfusionMatrix(Metric):
-    def __init__(self, num_classes: int, normalize: str = "no_norm", threshold: float = 0.5) -> None:
+    def __init__(
+        self, num_classes: int, normalize: str = "no_norm", threshold: float = 0.5
+    ) -> None:
         require_choice("normalize", normalize, ("no_norm", "target", "prediction", "all"))
         self.num_classes, self.normalize, self.threshold = num_classes, normalize, threshold
         self.clear()

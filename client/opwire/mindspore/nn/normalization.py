@@ -55,7 +55,9 @@ class _BatchNorm(_Affine):
         self.eps, self.momentum = eps, 1 - momentum
         self.use_batch_statistics, self.format = use_batch_statistics, data_format
         self.moving_mean = Parameter(initializer(moving_mean_init, size, dtype), "mean", False)
-        self.moving_variance = Parameter(initializer(moving_var_init, size, dtype), "variance", False)
+        self.moving_variance = Parameter(
+            initializer(moving_var_init, size, dtype), "variance", False
+        )
         self._make_affine(size, gamma_init, beta_init, dtype, affine)
 
     @lifted
@@ -125,7 +127,9 @@ class _InstanceNorm(_BatchNorm):
         beta_init: Any = "zeros",
         dtype: Type = float32,
     ) -> None:
-        super().__init__(num_features, eps, 1 - momentum, affine, gamma_init, beta_init, dtype=dtype)
+        super().__init__(
+            num_features, eps, 1 - momentum, affine, gamma_init, beta_init, dtype=dtype
+        )
 
     def _normalize(self, x: xp.Tensor) -> xp.Tensor:
         # Each sample has its own statistics in evaluation too, so the moving ones are only kept.
@@ -195,7 +199,9 @@ class GroupNorm(_Affine):
     ) -> None:
         super().__init__()
         if num_channels % at_least(1, "GroupNorm: num_groups", num_groups):
-            raise ValueError(f"GroupNorm: {num_groups} groups do not divide {num_channels} channels")
+            raise ValueError(
+                f"GroupNorm: {num_groups} groups do not divide {num_channels} channels"
+            )
         self.num_groups, self.num_channels = num_groups, num_channels
         self.eps, self.affine = eps, affine
         self._make_affine(num_channels, gamma_init, beta_init, dtype, affine)

@@ -84,7 +84,9 @@ class Stepping(Optimizer):
             rates = [corrected[id(rate)] for rate in rates]
         for n, parameter in enumerate(parameters):
             x, *state = (x.to_opwire() for x in (parameter, *(kind[n] for kind in self._state)))
-            decay = decays[n].to_opwire() if self.exec_weight_decay and self.decay_flags[n] else None
+            decay = (
+                decays[n].to_opwire() if self.exec_weight_decay and self.decay_flags[n] else None
+            )
             operands = map(wide, (x, gradients[n].to_opwire(), *state))
             write([x, *state], self._updated(_Step(unwrapped(rates[n]), decay), *operands))
         return True
@@ -358,7 +360,7 @@ class FTRL(Stepping):
 
 
 class LARS(Cell):
-    """Scales each gradient by the ratio of its parameter's norm to its own, then calls `optimizer`."""
+    """Scales each gradient by its parameter's norm over its own, then calls `optimizer`."""
 
     _updates_weights = True
 
@@ -390,6 +392,8 @@ class LARS(Cell):
                 penalty = decay * (self.decay_flags[n] / self.loss_scale)
                 trust = self.coefficient * size / (length + penalty * size + self.epsilon)
                 trust = xp.where((size > 0) & (length > 0), trust, 1)
-                new = (new + penalty * x) * (xp.minimum(trust / rate, 1) if self.use_clip else trust)
+                new = (new + penalty * x) * (
+                    xp.minimum(trust / rate, 1) if self.use_clip else trust
+                )
             changed.append(Tensor.from_opwire(new))
         return inner(tuple(changed))

@@ -24,7 +24,9 @@ _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 class _Recurrent(Cell):
     _kind = "tanh"
 
-    def __init__(self, input_size: int, hidden_size: int, has_bias: bool, nonlinearity: str) -> None:
+    def __init__(
+        self, input_size: int, hidden_size: int, has_bias: bool, nonlinearity: str
+    ) -> None:
         super().__init__()
         self.input_size = at_least(1, f"{self.cls_name}: input_size", input_size)
         self.hidden_size = at_least(1, f"{self.cls_name}: hidden_size", hidden_size)
@@ -34,7 +36,10 @@ class _Recurrent(Cell):
             self._kind = "relu"
 
     def _new_weights(self, inputs: int, dtype: Type, suffix: str = "") -> list[Parameter]:
-        rows, spread = CELLS[self._kind].products * self.hidden_size, 1 / math.sqrt(self.hidden_size)
+        rows, spread = (
+            CELLS[self._kind].products * self.hidden_size,
+            1 / math.sqrt(self.hidden_size),
+        )
         shapes = [(rows, inputs), (rows, self.hidden_size), *[(rows,)] * 2 * self.has_bias]
         return [
             Parameter(initializer(Uniform(spread), shape, dtype), name + suffix)
@@ -99,7 +104,9 @@ class _Layers(_Recurrent):
         self.dropout, self.dropout_op = dropout, Dropout(p=dropout)
         self.bidirectional, suffixes = bidirectional, ("", "_reverse")[: 1 + bidirectional]
         rows = [
-            self._new_weights(hidden_size * len(suffixes) if n else input_size, dtype, f"_l{n}{end}")
+            self._new_weights(
+                hidden_size * len(suffixes) if n else input_size, dtype, f"_l{n}{end}"
+            )
             for n in range(num_layers)
             for end in suffixes
         ]
@@ -109,7 +116,11 @@ class _Layers(_Recurrent):
     @lifted
     def construct(self, x: xp.Tensor, hx: Any = None, seq_length: xp.Tensor | None = None) -> Any:
         require_rank(self, x.shape, 3)
-        y, directions, mask = xp.swapaxes(x, 0, 1) if self.batch_first else x, 1 + self.bidirectional, None
+        y, directions, mask = (
+            xp.swapaxes(x, 0, 1) if self.batch_first else x,
+            1 + self.bidirectional,
+            None,
+        )
         shape = (self.num_layers * directions, y.shape[1], self.hidden_size)
         zeros = xp.zeros(shape, x.dtype, device=x.device)
         initial = [zeros] * CELLS[self._kind].states if hx is None else self._states(hx)
@@ -124,7 +135,11 @@ class _Layers(_Recurrent):
                 y = self.dropout_op(Tensor.from_opwire(y)).to_opwire()
             runs = [
                 self._unroll(
-                    y, [h[n] for h in initial], [w[n] for w in lists], mask=mask, reverse=n % directions > 0
+                    y,
+                    [h[n] for h in initial],
+                    [w[n] for w in lists],
+                    mask=mask,
+                    reverse=n % directions > 0,
                 )
                 for n in range(layer * directions, (layer + 1) * directions)
             ]

@@ -1,4 +1,4 @@
-"""Learning rates that change: as cells of the step number, and as lists with a rate for each step."""
+"""Learning rates that change: as cells of the step number, and as lists of rates."""
 
 import math
 from typing import Any

@@ -11,14 +11,19 @@ from opwire.mindspore.tensors import lifted
 REQUIRED: Any = inspect.Parameter.empty
 
 
-def layer(name: str, function: Callable[..., Any], /, base: type[Cell] = Cell, **defaults: Any) -> Any:
+def layer(
+    name: str, function: Callable[..., Any], /, base: type[Cell] = Cell, **defaults: Any
+) -> Any:
     """A cell class whose constructor takes `defaults`, in order, and keeps them as attributes.
 
     A call passes its inputs and then those attributes to `function`, as opwire's tensors.
     """
     call, kind = lifted(function), inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature(
-        [inspect.Parameter(key, kind, default=x) for key, x in {"self": REQUIRED, **defaults}.items()]
+        [
+            inspect.Parameter(key, kind, default=x)
+            for key, x in {"self": REQUIRED, **defaults}.items()
+        ]
     )
 
     def initialize(self: Any, *args: Any, **kwargs: Any) -> None:

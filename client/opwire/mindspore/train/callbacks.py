@@ -173,7 +173,9 @@ class LearningRateScheduler(Callback):
 class _Watching(Callback):
     """Follows the loss or a metric from epoch to epoch."""
 
-    def __init__(self, monitor: str, mode: str, min_delta: float, patience: int, verbose: bool) -> None:
+    def __init__(
+        self, monitor: str, mode: str, min_delta: float, patience: int, verbose: bool
+    ) -> None:
         require_choice("mode", mode, ("auto", "min", "max"))
         self.monitor, self.patience, self.verbose = monitor, patience, verbose
         self.min_delta = abs(min_delta)
@@ -250,7 +252,10 @@ class ReduceLROnPlateau(_Watching):
             self.best, self.wait = current, 0
         elif not self._cooling:
             self.wait += 1
-            if self.wait >= self.patience and (old := float(rate := _fixed_rate(run))) > self.min_lr:
+            if (
+                self.wait >= self.patience
+                and (old := float(rate := _fixed_rate(run))) > self.min_lr
+            ):
                 rate.set_data(new := max(old * self.factor, self.min_lr))
                 self._cooling, self.wait = self.cooldown, 0
                 if self.verbose:

@@ -76,7 +76,9 @@ def save_checkpoint(
     """The file is replaced whole or not at all, and is complete when this returns."""
     path, values = _path(ckpt_file_name, format, enc_key), dict[str, Any]()
     for name, value in _named(save_obj):
-        if (choice_func is None or choice_func(name)) and values.setdefault(name, value) is not value:
+        if (choice_func is None or choice_func(name)) and values.setdefault(
+            name, value
+        ) is not value:
             raise ValueError(f"save_checkpoint: two tensors are named {name}")
     values.update(append_dict or {})
     with replacing(path) as draft:
@@ -84,7 +86,9 @@ def save_checkpoint(
             with draft.open("wb") as file:
                 ckpt_format.write(file, list(values), map(_stored, values.values()), crc_check)
             return
-        arrays = {name: x for name, value in values.items() if not isinstance(x := _stored(value), str)}
+        arrays = {
+            name: x for name, value in values.items() if not isinstance(x := _stored(value), str)
+        }
         if texts := values.keys() - arrays.keys():
             raise TypeError(f"save_checkpoint: {min(texts)} is text, which only .ckpt files hold")
         checksum = {"crc_num": _checksum(arrays)} if crc_check else {}

@@ -6,7 +6,12 @@ from typing import Any
 
 from opwire.array_api.arguments import at_least
 from opwire.mindspore import amp, nn
-from opwire.mindspore.train.callbacks import Callback, RunContext, _CallbackManager, _InternalCallbackParam
+from opwire.mindspore.train.callbacks import (
+    Callback,
+    RunContext,
+    _CallbackManager,
+    _InternalCallbackParam,
+)
 
 __all__ = ["DatasetHelper", "Model", "connect_network_with_dataset"]
 
@@ -125,7 +130,11 @@ class Model:
             listeners.on_train_end(context)
 
     def _train_epoch(self, batches: DatasetHelper, listeners: Any, context: RunContext) -> None:
-        run, network, manager = context.original_args(), self.train_network, self._loss_scale_manager
+        run, network, manager = (
+            context.original_args(),
+            self.train_network,
+            self._loss_scale_manager,
+        )
         network.set_train()
         for run.train_dataset_element in batches:
             run.cur_step_num += 1

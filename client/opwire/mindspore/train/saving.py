@@ -83,7 +83,11 @@ class ModelCheckpoint(Callback):
     def _save(self, run: Any, ending: str = "") -> None:
         config, step = self._config, (run.cur_step_num - 1) % run.batch_num + 1
         folder = Path(self._directory(run)) if callable(self._directory) else self._directory
-        stem = self._prefix(run) if callable(self._prefix) else f"{self._prefix}-{run.cur_epoch_num}_{step}"
+        stem = (
+            self._prefix(run)
+            if callable(self._prefix)
+            else f"{self._prefix}-{run.cur_epoch_num}_{step}"
+        )
         folder.mkdir(parents=True, exist_ok=True)
         path, extras = folder / f"{stem}{ending}.{config.format}", dict(config.append_dict)
         for key in extras.keys() & {"epoch_num", "step_num"}:

@@ -78,7 +78,7 @@ _UNUSED = frozenset(("__repr__", "__str__", "__del__", "__getstate__", "__setsta
 
 
 class Declared:
-    """An object of opwire's own that names what its class's code reads, since that is not walked."""
+    """A class of opwire's own that names what its code reads, since that code is not walked."""
 
     # Attributes that are compared by value. One of them must change when a first child is added.
     _guarded_values: ClassVar[tuple[str, ...]]
