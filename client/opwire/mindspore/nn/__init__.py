@@ -20,6 +20,7 @@ from opwire.mindspore.nn.optimizers import *
 from opwire.mindspore.nn.recurrent import *
 from opwire.mindspore.nn.schedules import *
 from opwire.mindspore.nn.wrappers import *
+from opwire.mindspore.unavailable import REFUSED
 
 for _module in (activations, basic, losses, pooling, schedules):
     globals().update(_module.CLASSES)
@@ -27,4 +28,4 @@ _Loss = LossBase
 
 
 def __getattr__(name: str) -> Any:
-    return paths.below("nn", name)
+    return REFUSED[name] if name in REFUSED else paths.below("nn", name)

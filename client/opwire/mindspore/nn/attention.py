@@ -10,7 +10,7 @@ from opwire import nn
 from opwire.array_api.arguments import require_choice
 from opwire.array_api.promotion import cast
 from opwire.mindspore.dtype import Type, float32
-from opwire.mindspore.functions.random import _sequence
+from opwire.mindspore.functions.random import sequence
 from opwire.mindspore.initializers import initializer
 from opwire.mindspore.nn.basic import Dropout
 from opwire.mindspore.nn.cell import Cell
@@ -102,7 +102,7 @@ class MultiheadAttention(Weighted):
         if need_weights or rate:
             scores = q @ k.mT / math.sqrt(q.shape[-1])
             weights = nn.softmax(scores if mask is None else scores + mask)
-            y = (weights := nn.dropout(weights, rate, seed=_sequence("Dropout"))) @ v
+            y = (weights := nn.dropout(weights, rate, seed=sequence("Dropout"))) @ v
         else:
             y = nn.scaled_dot_product_attention(q, k, v, mask)
         y = xp.swapaxes(y, 1, 2).reshape(len(q), -1, self.embed_dim)

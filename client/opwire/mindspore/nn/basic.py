@@ -9,7 +9,7 @@ from opwire.array_api.arguments import integers, require_choice, wrap_axis
 from opwire.array_api.promotion import cast, wide
 from opwire.mindspore import ops
 from opwire.mindspore.dtype import Type, float32
-from opwire.mindspore.functions.random import _sequence
+from opwire.mindspore.functions.random import sequence
 from opwire.mindspore.functions.registry import OPERATORS
 from opwire.mindspore.nn.cell import Cell
 from opwire.mindspore.nn.simple import REQUIRED, layer
@@ -34,7 +34,7 @@ class Dropout(Cell):
         if not self.training or not self._rate():
             return x
         return Tensor.from_opwire(
-            nn.dropout(x.to_opwire(), self._rate(), seed=_sequence("Dropout"))
+            nn.dropout(x.to_opwire(), self._rate(), seed=sequence("Dropout"))
         )
 
     def extend_repr(self) -> str:
@@ -55,7 +55,7 @@ class _ChannelDropout(Cell):
         if not self.training:
             return x
         shape = x.shape[: -self._rank] + (1,) * self._rank
-        kept = random.bernoulli(1.0 - self.p, shape, device=x.device, seed=_sequence("Dropout"))
+        kept = random.bernoulli(1.0 - self.p, shape, device=x.device, seed=sequence("Dropout"))
         return xp.where(kept, x, 0) / (1 - self.p or 1)
 
 

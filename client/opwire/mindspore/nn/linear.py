@@ -119,9 +119,8 @@ class _Conv(Weighted):
         super().__init__()
         name, rank = self.cls_name, self._rank
         require_choice(f"{name}: pad_mode", pad_mode.lower(), ("same", "valid", "pad"))
-        require_choice(
-            f"{name}: data_format", data_format, (None, "NCDHW" if rank == 3 else "NCHW")
-        )
+        layout = "NCDHW" if rank == 3 else "NCHW"
+        require_choice(f"{name}: data_format", data_format or layout, (layout,))
         if pad_mode.lower() != "pad" and any(integers(f"{name}: padding", padding)):
             raise ValueError(f"{name}: padding is {padding}; expected 0, or pad_mode='pad'")
         self.group = at_least(1, f"{name}: group", group)

@@ -57,7 +57,7 @@ def _binary(x: xp.Tensor, y: xp.Tensor, weight: xp.Tensor | None, reduction: Any
 
 
 def _with_logits(x: xp.Tensor, y: xp.Tensor, reduction: Any, weight: Any, pos_weight: Any) -> Any:
-    return nn.binary_cross_entropy_with_logits(x, y, weight, reduction, pos_weight)
+    return nn.binary_cross_entropy_with_logits(x, y, weight, reduction=reduction, pos_weight=pos_weight)
 
 
 def _smooth_l1(x: xp.Tensor, y: xp.Tensor, beta: float, reduction: Any) -> xp.Tensor:
@@ -91,7 +91,7 @@ def _ranking(x1: xp.Tensor, x2: xp.Tensor, y: xp.Tensor, margin: float, reductio
 
 
 def _multilabel(x: xp.Tensor, y: xp.Tensor, weight: Any, reduction: str) -> xp.Tensor:
-    each = nn.binary_cross_entropy_with_logits(x, cast(y, x.dtype), weight, "none")
+    each = nn.binary_cross_entropy_with_logits(x, cast(y, x.dtype), weight, reduction="none")
     return _reduced(each.mean(-1), reduction)
 
 

@@ -129,16 +129,20 @@ class SGD(Stepping):
         self.momentum = _scalar(momentum, "momentum")
         self.dampening, self.nesterov = dampening, nesterov
         self.accum, self.stat = self._keep("accum"), self._keep("stat", "ones")
+        self._has_momentum = momentum > 0
+        if not self._has_momentum:  # checkpoints still have the state, which never changes
+            self._state = ()
         difference = "SGD's weight_decay reaches beta and gamma in 1.8, and spares them in 2"
         if weight_decay and not all(self.decay_flags) and not self.is_group:
             everywhere = (True,) * self.param_length
             self.decay_flags = release.choose(difference, everywhere, self.decay_flags)
 
     def _updated(self, step: _Step, x: Any, grad: Any, *state: Any) -> Values:
+        if not self._has_momentum:
+            return (x - step.rate * grad,)
         momentum, (speed, is_first) = self.momentum.to_opwire(), state
         speed = xp.where(is_first > 0, grad, momentum * speed + (1 - self.dampening) * grad)
         direction = grad + momentum * speed if self.nesterov else speed
-        direction = xp.where(momentum > 0, direction, grad) if self.dampening else direction
         return x - step.rate * direction, speed, xp.zeros_like(is_first)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from opwire.mindspore import release as _release
 from opwire.mindspore.communication import ReduceOp as ReduceOp
+from opwire.mindspore.composites import *
 from opwire.mindspore.differential import *
 from opwire.mindspore.later import FUNCTIONS
 from opwire.mindspore.later.differences import OPS_DIFFERENCES

@@ -1,0 +1,12 @@
+import pytest
+
+from opwire import mindspore as ms
+from opwire.mindspore import release
+
+
+@pytest.fixture(autouse=True)
+def release_2(monkeypatch, embedded):
+    monkeypatch.setattr(release._Following, "version", release.VERSIONS["2"])
+    monkeypatch.setattr(release._Following, "stated", True)
+    yield
+    ms.set_context(mode=ms.PYNATIVE_MODE)
