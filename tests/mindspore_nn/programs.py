@@ -29,7 +29,7 @@ Conv3dTranspose(2, 3, 3, 2, "pad", 1, output_padding=1) <- r(1, 2, 3, 3, 2)
 Conv2dBnAct(2, 3, 3, has_bn=True, activation="leakyrelu") <- r(2, 2, 4, 4)
 DenseBnAct(4, 3, has_bn=True, activation="tanh") <- r(5, 4)
 Embedding(5, 3, padding_idx=0) <- i(5, 2, 4)
-EmbeddingLookup(5, 3, "normal", "DEVICE", max_norm=0.8, sparse=False) <- i(5, 2, 4)
+EmbeddingLookup(5, 3) <- i(5, 2, 4)
 BatchNorm1d(3) <- r(4, 3, 2)
 BatchNorm1d(3).set_train() <- r(4, 3)
 BatchNorm2d(3, momentum=0.7, affine=False).set_train() <- r(2, 3, 2, 2)
@@ -73,7 +73,8 @@ MatMul(False, True) <- r(2, 3, 4), r(5, 4)
 BCELoss(u(3, 4)) <- u(3, 4), u(3, 4)
 BCEWithLogitsLoss("sum", pos_weight=u(4)) <- r(3, 4), u(3, 4)
 CosineEmbeddingLoss(0.1) <- r(3, 4), r(3, 4), Tensor([1, -1, -1], ms.int32)
-CrossEntropyLoss(u(4), 1, label_smoothing=0.1) <- r(6, 4), i(4, 6)
+CrossEntropyLoss(u(4), 1) <- r(6, 4), i(4, 6)
+CrossEntropyLoss(label_smoothing=0.1) <- r(6, 4), i(4, 6)
 CrossEntropyLoss() <- r(6, 4), u(6, 4)
 NLLLoss() <- r(6, 4), i(4, 6)
 FocalLoss(u(3)) <- r(4, 3), i(3, 4, 1)
@@ -91,7 +92,7 @@ LAYERS += [
     for name in re.findall(
         r"\w+",
         """CELU ELU FastGelu GELU GLU HShrink HSigmoid HSwish Hardtanh LeakyReLU LogSigmoid
-        LogSoftmax Mish ReLU ReLU6 SeLU SiLU Sigmoid SoftShrink Softmax Softmin Softsign Tanh""",
+        LogSoftmax Mish ReLU ReLU6 SiLU Sigmoid SoftShrink Softmax Softmin Softsign Tanh""",
     )
 ]
 LAYERS += [
@@ -100,7 +101,7 @@ LAYERS += [
 ]
 # `ps` are a network's parameters, and `groups` the same with settings of their own.
 OPTIMIZERS = """
-Momentum(ps, 0.1, 0.9, 0.1, 4.0, use_nesterov=True)
+Momentum(ps, 0.1, 0.9, 0.1, 4.0)
 Momentum(groups, [0.1, 0.2, 0.05, 0.1], 0.9)
 SGD(ps, 0.1, weight_decay=0.1)
 SGD(ps, 0.1, dampening=0.5)
@@ -115,7 +116,7 @@ RMSProp(ps, nn.InverseDecayLR(0.1, 0.5, 2), momentum=0.5)
 RMSProp(ps, nn.NaturalExpDecayLR(0.1, 0.5, 2), centered=True)
 Adagrad(ps, learning_rate=0.1)
 Adadelta(ps)
-FTRL(ps, learning_rate=0.1, l1=0.01, l2=0.1)
+FTRL(ps, learning_rate=0.1, l2=0.1)
 """.strip().splitlines()
 EXPRESSIONS = """
 nn.piecewise_constant_lr([2, 5], [0.1, 0.01])

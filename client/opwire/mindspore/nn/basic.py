@@ -33,9 +33,7 @@ class Dropout(Cell):
     def construct(self, x: Tensor) -> Any:
         if not self.training or not self._rate():
             return x
-        return Tensor.from_opwire(
-            nn.dropout(x.to_opwire(), self._rate(), seed=sequence("Dropout"))
-        )
+        return Tensor.from_opwire(nn.dropout(x.to_opwire(), self._rate(), seed=sequence("Dropout")))
 
     def extend_repr(self) -> str:
         return f"p={self._rate():g}"

@@ -8,7 +8,7 @@ from opwire.array_api.arguments import require_choice
 from opwire.array_api.promotion import cast
 from opwire.mindspore import ops, release
 from opwire.mindspore.dtype import float32
-from opwire.mindspore.functions.registry import OPERATORS
+from opwire.mindspore.later import FUNCTIONS
 from opwire.mindspore.nn.cell import Cell
 from opwire.mindspore.nn.simple import layer
 from opwire.mindspore.tensors import Tensor
@@ -57,7 +57,9 @@ def _binary(x: xp.Tensor, y: xp.Tensor, weight: xp.Tensor | None, reduction: Any
 
 
 def _with_logits(x: xp.Tensor, y: xp.Tensor, reduction: Any, weight: Any, pos_weight: Any) -> Any:
-    return nn.binary_cross_entropy_with_logits(x, y, weight, reduction=reduction, pos_weight=pos_weight)
+    return nn.binary_cross_entropy_with_logits(
+        x, y, weight, reduction=reduction, pos_weight=pos_weight
+    )
 
 
 def _smooth_l1(x: xp.Tensor, y: xp.Tensor, beta: float, reduction: Any) -> xp.Tensor:
@@ -99,7 +101,7 @@ def _of_error(name: str, measure: Any) -> Any:
     """The operands broadcast."""
 
     def loss(x: xp.Tensor, y: xp.Tensor, reduction: str) -> xp.Tensor:
-        return _reduced(measure(OPERATORS["sub"](x, y)), reduction)
+        return _reduced(measure(FUNCTIONS["sub"](x, y)), reduction)
 
     return _loss(name, loss, reduction="mean")
 
@@ -116,7 +118,7 @@ CLASSES = {
         _loss("CosineEmbeddingLoss", _cosine, margin=0.0, reduction="mean"),
         _loss(
             "CrossEntropyLoss",
-            OPERATORS["cross_entropy"],
+            FUNCTIONS["cross_entropy"],
             weight=None,
             ignore_index=-100,
             reduction="mean",
@@ -126,14 +128,14 @@ CLASSES = {
         _loss("FocalLoss", _focal, weight=None, gamma=2.0, reduction="mean"),
         _loss("HingeEmbeddingLoss", _hinge, margin=1.0, reduction="mean"),
         _loss("HuberLoss", nn.huber_loss, reduction="mean", delta=1.0),
-        _loss("KLDivLoss", OPERATORS["kl_div"], reduction="mean"),
+        _loss("KLDivLoss", FUNCTIONS["kl_div"], reduction="mean"),
         _of_error("L1Loss", xp.abs),
         _of_error("MAELoss", xp.abs),
         _of_error("MSELoss", xp.square),
         _loss("MarginRankingLoss", _ranking, margin=0.0, reduction="mean"),
         _loss("MultiLabelSoftMarginLoss", _multilabel, weight=None, reduction="mean"),
-        _loss("NLLLoss", OPERATORS["nll_loss"], weight=None, ignore_index=-100, reduction="mean"),
-        _loss("RMSELoss", lambda x, y: xp.sqrt(xp.square(OPERATORS["sub"](x, y)).mean())),
+        _loss("NLLLoss", FUNCTIONS["nll_loss"], weight=None, ignore_index=-100, reduction="mean"),
+        _loss("RMSELoss", lambda x, y: xp.sqrt(xp.square(FUNCTIONS["sub"](x, y)).mean())),
         _loss("SmoothL1Loss", _smooth_l1, beta=1.0, reduction="none"),
         _loss(
             "SoftMarginLoss",

@@ -86,7 +86,7 @@ class Optimizer(Cell):
     """
 
     _updates_weights = True
-    use_parallel = False
+    use_parallel, _target = False, "CPU"
 
     def __init__(
         self, learning_rate: Any, parameters: Any, weight_decay: Any = 0.0, loss_scale: float = 1.0
@@ -112,6 +112,18 @@ class Optimizer(Cell):
         self.param_length, self.optim_filter = len(numbers), (True,) * len(numbers)
         self.map_, self.map_reverse = Map(), Map(None, True)
         self.hyper_map, self.hyper_map_reverse = HyperMap(), HyperMap(None, True)
+
+    @property
+    def target(self) -> str:
+        """Where MindSpore would apply sparse updates."""
+        return self._target
+
+    @target.setter
+    def target(self, value: str) -> None:
+        self._set_base_target(value)
+
+    def _set_base_target(self, value: str) -> None:
+        self._target = value
 
     def _set_rates(self, default: Any, groups: list[dict[str, Any]], numbers: list[int]) -> None:
         shared = _rate(default, "learning_rate")
