@@ -3,9 +3,10 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from opwire.array_api import recording
+from opwire.mindspore import ops
 from opwire.mindspore.compiling import Jitted, SideEffectError
 from opwire.mindspore.composites import forget_runs, run_for_gradient
 from opwire.mindspore.context import GRAPH_MODE, get_context
@@ -53,6 +54,8 @@ class Cell(Declared):
     _float_type: Type | None = None
     _output_type: Type | None = None
     _hooks: Hooks | None = None
+    # MindSpore's layers keep their operators as attributes, which users' subclasses call.
+    _operators: ClassVar[dict[str, Callable[[Any], Any]]] = {"cast": lambda _: ops.Cast()}
     _names_checked = _updates_weights = False
 
     def __init__(self, auto_prefix: bool = True, flags: Mapping[str, Any] | None = None) -> None:
@@ -62,6 +65,7 @@ class Cell(Declared):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._is_builtin |= cls.__module__.startswith("opwire.")
+        cls._operators = {**super(cls, cls)._operators, **cls._operators}
         cls._is_plain = not hasattr(cls, "bprop")
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,6 +113,8 @@ class Cell(Declared):
                 return state["_params"][name]
             if name in state["_cells"]:
                 return state["_cells"][name]
+        if name in self._operators:
+            return self._operators[name](self)
         hint = "" if "_params" in state else "; call super().__init__() first"
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
 

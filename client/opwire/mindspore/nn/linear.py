@@ -1,13 +1,13 @@
 """Dense, convolutional and embedding layers."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import opwire.array_api as xp
 from opwire import nn
 from opwire.array_api.arguments import at_least, integers, require_choice
 from opwire.array_api.promotion import cast
-from opwire.mindspore import release
+from opwire.mindspore import ops, release
 from opwire.mindspore.dtype import Type, element_of, float32
 from opwire.mindspore.initializers import Uniform, initializer
 from opwire.mindspore.nn.activations import get_activation
@@ -47,6 +47,14 @@ class Weighted(Cell):
 
 
 class Dense(Weighted):
+    _operators: ClassVar = {
+        "activation_flag": lambda self: self.activation is not None,
+        "bias_add": lambda _: ops.BiasAdd(),
+        "matmul": lambda _: ops.MatMul(transpose_b=True),
+        "reshape": lambda _: ops.Reshape(),
+        "shape_op": lambda _: ops.Shape(),
+    }
+
     def __init__(
         self,
         in_channels: int,
@@ -99,6 +107,11 @@ class _Conv(Weighted):
     """A layer over one axis keeps its weight and settings as those over two, the first being 1."""
 
     _rank, _is_transposed = 2, False
+    _operators: ClassVar = {
+        "bias_add": lambda _: ops.BiasAdd(),
+        "conv2d": lambda self: lifted(self._with_weight),
+        "conv3d": lambda self: lifted(self._with_weight),
+    }
 
     def __init__(
         self,
@@ -151,12 +164,13 @@ class _Conv(Weighted):
         rank, weight = self._rank, self._value_of("weight")
         require_rank(self, x.shape, rank + 2)
         weight = weight[:, :, 0] if rank == 1 else weight
-        return self._convolve(x, weight, self.stride[-rank:], self.dilation[-rank:])
+        return self._with_weight(x, weight, self._value_of("bias"))
 
-    def _convolve(self, x: xp.Tensor, weight: xp.Tensor, stride: Shape, gaps: Shape) -> xp.Tensor:
+    def _with_weight(self, x: xp.Tensor, weight: xp.Tensor, bias: Any = None) -> xp.Tensor:
+        stride, gaps = self.stride[-self._rank :], self.dilation[-self._rank :]
         padding: Any = self._borders() if self.pad_mode == "pad" else self.pad_mode
         convolve = (nn.conv1d, nn.conv2d, nn.conv3d)[self._rank - 1]
-        return convolve(x, weight, self._value_of("bias"), stride, padding, gaps, self.group)
+        return convolve(x, weight, bias, stride, padding, gaps, self.group)
 
     def extend_repr(self) -> str:
         names = ("kernel_size", "stride", "pad_mode", "padding", "dilation", "group", "has_bias")
@@ -179,7 +193,8 @@ class _ConvTranspose(_Conv):
         super().__init__(*given, **kwargs)
         self.output_padding = output_padding
 
-    def _convolve(self, x: xp.Tensor, weight: xp.Tensor, stride: Shape, gaps: Shape) -> xp.Tensor:
+    def _with_weight(self, x: xp.Tensor, weight: xp.Tensor, bias: Any = None) -> xp.Tensor:
+        stride, gaps = self.stride[-self._rank :], self.dilation[-self._rank :]
         rank, borders = self._rank, self._borders()
         extras = added = per_axis("output_padding", self.output_padding, rank)
         excess = [
@@ -192,7 +207,7 @@ class _ConvTranspose(_Conv):
         elif rank == 2:
             extras = (0, 0)
         convolve = (nn.conv_transpose1d, nn.conv_transpose2d, nn.conv_transpose3d)[rank - 1]
-        y = convolve(x, weight, self._value_of("bias"), stride, borders, extras, self.group, gaps)
+        y = convolve(x, weight, bias, stride, borders, extras, self.group, gaps)
         # Over two axes, MindSpore's output padding is plain zeros.
         return xp.pad(y, [(0, n) for n in (0, 0, *added)]) if rank == 2 and any(added) else y
 

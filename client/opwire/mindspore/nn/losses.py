@@ -1,6 +1,6 @@
 """Losses."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import opwire.array_api as xp
 from opwire import nn
@@ -21,14 +21,17 @@ def _reduced(loss: xp.Tensor, reduction: str) -> xp.Tensor:
 
 
 class LossBase(Cell):
+    _operators: ClassVar = {
+        "mul": lambda _: ops.Mul(),
+        "reduce_mean": lambda _: ops.ReduceMean(),
+        "reduce_sum": lambda _: ops.ReduceSum(),
+    }
+
     def __init__(self, reduction: str | None = "mean") -> None:
         super().__init__()
         self.reduction = reduction = reduction or "none"
         require_choice(f"{self.cls_name}: reduction", reduction, ("mean", "sum", "none"))
         self.average, self.reduce = reduction != "sum", reduction != "none"
-        # Subclasses count on these.
-        self.reduce_mean, self.reduce_sum = ops.ReduceMean(), ops.ReduceSum()
-        self.mul, self.cast = ops.Mul(), ops.Cast()
 
     def get_axis(self, x: Tensor) -> tuple[int, ...]:
         return tuple(range(x.ndim))

@@ -1,11 +1,12 @@
 """Normalisation layers."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import opwire.array_api as xp
 from opwire import nn
 from opwire.array_api.arguments import at_least, integers, require_choice, wrap_axis
 from opwire.array_api.promotion import wide
+from opwire.mindspore import ops
 from opwire.mindspore.dtype import Type, float32
 from opwire.mindspore.initializers import initializer
 from opwire.mindspore.nn.cell import Cell
@@ -152,6 +153,10 @@ class InstanceNorm3d(_InstanceNorm):
 
 class LayerNorm(_Affine):
     """Statistics are taken from `begin_norm_axis` on, whatever `normalized_shape` covers."""
+
+    _operators: ClassVar = {
+        "layer_norm": lambda x: ops.LayerNorm(x.begin_norm_axis, x.begin_params_axis, x.epsilon)
+    }
 
     def __init__(
         self,

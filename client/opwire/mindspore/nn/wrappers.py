@@ -1,8 +1,9 @@
 """Cells that join a network to its loss, its gradient and its optimiser."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import opwire.array_api as xp
+from opwire.mindspore import ops
 from opwire.mindspore.composites import GradOperation, HyperMap
 from opwire.mindspore.differential import Pullback
 from opwire.mindspore.dtype import float32, int32
@@ -158,6 +159,11 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
     """Returns the loss, whether the gradients overflowed, and the scale."""
 
     is_distributed = gpu_target = False
+    _operators: ClassVar = {
+        "allreduce": lambda _: ops.AllReduce(),
+        "less_equal": lambda _: ops.LessEqual(),
+        "reduce_sum": lambda _: ops.ReduceSum(),
+    }
 
     def __init__(self, network: Cell, optimizer: Any, scale_sense: Any) -> None:
         super().__init__(network, optimizer)
