@@ -12,6 +12,8 @@ from opwire.array_api.promotion import cast, floating, tensor, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_dtype, require_rank
+from opwire.prims.dtypes import DType
+from opwire.prims.layout import dense
 
 __all__ = ["quantize_weight", "quantized_linear"]
 
@@ -55,6 +57,17 @@ def joined(groups: Tensor, depth: int) -> Tensor:
 def packed_pairs(values: Tensor) -> Tensor:
     """A matrix of 4-bit numbers, each in a byte, with two neighbours of a row to a byte."""
     return (values[:, ::2] & 15) | (values[:, 1::2] << 4)
+
+
+def reinterpreted(x: Tensor, dtype: DType) -> Tensor:
+    """The bytes of each row of `x` as another dtype, as int32s that hold packed numbers need."""
+    if x.buffer.traced is not None:
+        raise TypeError("a tensor of packed numbers has no derivative, and cannot be batched")
+    start = x.offset * x.itemsize
+    if not x.layout.contiguous or type(x.buffer.handle) is bytes or start % dtype.itemsize:
+        x, start = bind(prims.copy, x), 0
+    shape = (*x.shape[:-1], x.shape[-1] * x.itemsize // dtype.itemsize)
+    return Tensor(x.buffer, dense(dtype, shape), start // dtype.itemsize)
 
 
 @api("nn")

@@ -28,6 +28,7 @@ from opwire.torch import (
     profiler,
     saving,
     storages,
+    torchao_weights,
 )
 from opwire.torch.aten import flops
 from opwire.torch.compiling.backend import BACKEND, backend, uses_device
@@ -121,6 +122,7 @@ def apply() -> None:
     _patch(torch.serialization, **{name: saving.reading_ahead(x) for name, x in writers.items()})
     torch.serialization.register_package(_FIRST_TAGGER, saving.note_pickled, lambda *_: None)
     when_imported("transformers.generation.configuration_utils", generation.switch_on)
+    when_imported("torchao.quantization", torchao_weights.register)
     _patch(torch._tensor_str, _tensor_str=printing.read_first)
     _patch(torch.autograd, _engine_run_backward=device.backward)
     _patch(importlib.import_module("torch.optim.adam"), _multi_tensor_adam=adam.step)

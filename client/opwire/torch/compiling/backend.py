@@ -15,6 +15,7 @@ from opwire.torch.compiling.programs import Programs
 from opwire.torch.compiling.recordable import unknown_calls
 from opwire.torch.compiling.regions import make_eager
 from opwire.torch.device import NAME
+from opwire.torch.torchao_weights import with_plain_inputs
 from opwire.transforms.compiling import can_replay
 
 BACKEND = "opwire"
@@ -68,7 +69,7 @@ def backend(module: Any, examples: Sequence[Any], **_: Any) -> Callable[..., Any
     make_eager(module)
     if uses_device(module):
         if not (unknown := unknown_calls(module)):
-            return _Graph(module, examples)
+            return with_plain_inputs(module, examples, _Graph)
         _log.info(_UNCOMPILED, f"it calls {', '.join(unknown)}")
     elif any(isinstance(x, torch.nn.Parameter) for x in examples):
         warnings.warn(
