@@ -219,10 +219,13 @@ def names_in_containers(ms):
             self.layers.insert(0, nn.PReLU())
             self.late = nn.CellList()
             self.late.append(nn.Dense(1, 1))
+            self.nested = nn.CellList()
+            for _ in range(3):
+                self.nested.append(nn.SequentialCell(nn.Dense(1, 1, has_bias=False)))
             self.named = nn.CellDict({"a": nn.Dense(1, 1, has_bias=False)})
 
     net = Net()
-    alone = list(net.parameters_dict())
+    alone = [x.name for x in net.get_parameters()]
     return alone, list(nn.SequentialCell(net).parameters_dict())
 
 

@@ -1,6 +1,7 @@
 """Cells that hold others."""
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from itertools import islice
 from typing import Any, Self
 
 from opwire.mindspore.nn.cell import Cell
@@ -13,10 +14,20 @@ class _Container(Cell):
         return len(self._cells)
 
     def _prefix(self) -> str:
-        """What the names of its parameters have before their paths in it."""
-        for path, parameter in self.parameters_and_names():
-            return parameter.name.removesuffix(path) if parameter.name.endswith(path) else ""
-        return ""
+        """What its parameters' names have before a child's key.
+
+        This is MindSpore's guess, from the first two children that have parameters. Checkpoints
+        hold the resulting names, so it is followed even where it is wrong.
+        """
+        firsts = ((key, next(cell.get_parameters(), None)) for key, cell in self._cells.items())
+        paths = list(islice(((key, x.name.split(".")) for key, x in firsts if x is not None), 2))
+        if not paths:
+            return ""
+        (key, parts), (second_key, second_parts) = paths[0], paths[-1]
+        places = [n for n, part in enumerate(parts) if part == key]
+        agreed = [n for n in places if paths[1:] and second_parts[n : n + 1] == [second_key]]
+        place = agreed[0] if agreed else max(places, default=0)
+        return "".join(f"{part}." for part in parts[:place])
 
     def _put(self, key: str, cell: Cell, prefix: str) -> None:
         if not isinstance(cell, Cell):
