@@ -75,11 +75,11 @@ def test_a_cuda_program_moves_to_the_device(run):
         with torch.device("meta"):
             assert torch.zeros(1).is_meta
 
-        @torch.jit.script
-        def scripted(x):
+        def blank(x):
             return torch.zeros_like(x)
 
-        made.append(scripted(y))
+        if hasattr(torch.jit, "script"):  # which 2.16 dropped
+            made.append(torch.jit.script(blank)(y))
         assert all(x.device.type == "npu" and x.is_cuda for x in made)
     """)
 

@@ -11,7 +11,8 @@ import opwire.torch
 
 def reloaded(value, zipped=True, **options):
     torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
-    return torch.load(io.BytesIO(file.getvalue()), **options)
+    # From 2.16 on, the older format cannot be loaded with `weights_only`.
+    return torch.load(io.BytesIO(file.getvalue()), **{"weights_only": zipped, **options})
 
 for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.complex64):
     host = torch.arange(6).reshape(2, 3).to(dtype)

@@ -45,7 +45,13 @@ def redirected(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*map(moved, args), **{name: moved(x) for name, x in kwargs.items()})
 
-    return facilities.standing_in(function, call)
+    stand_in = facilities.standing_in(function, call)
+    # The names by which pickle finds it.
+    if getattr(torch, name := stand_in.__name__, None) is function:
+        stand_in.__qualname__ = name
+    elif getattr(torch.Tensor, name, None) is function:
+        stand_in.__module__, stand_in.__qualname__ = "torch", f"Tensor.{name}"
+    return stand_in
 
 
 def with_hccl(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -131,6 +137,17 @@ def with_cuda_locations(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return usual(locations)
 
     return call
+
+
+def traced_as_cuda(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo's own answer for `is_cuda`, so that compiled code takes the same branches."""
+
+    def is_cuda(variable: Any, tracer: Any) -> Any:
+        if variable.device is not None and variable.device.type == NAME:
+            return torch._dynamo.variables.ConstantVariable.create(True)
+        return usual(variable, tracer)
+
+    return is_cuda
 
 
 def on_the_client(usual: Callable[..., None]) -> Callable[..., None]:

@@ -5,6 +5,7 @@ The replacements are defined by subject in other modules, which assign nothing t
 """
 
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
 from typing import Any
@@ -36,6 +37,7 @@ from opwire.torch.compiling.regions import outside_transforms
 from opwire.torch.custom_operators import OPERATORS
 from opwire.torch.device import NAME
 from opwire.torch.frames import never_compiled
+from opwire.torch.npu import compatibility
 
 _FACTORIES = """
     arange empty empty_strided eye full linspace logspace ones rand randint randn randperm tensor
@@ -102,7 +104,8 @@ def _wrap(owner: object, names: str, wrapper: Callable[[Any], Any]) -> None:
     # `with torch.device` knows factories by identity. It meets the originals, and Dynamo these.
     factories = _device_constructors()
     for name in names.split():
-        usual = getattr(owner, name)
+        if (usual := getattr(owner, name, None)) is None:  # this release has dropped it
+            continue
         setattr(owner, name, replacement := wrapper(usual))
         if usual in factories:
             factories.add(replacement)
@@ -133,6 +136,7 @@ def apply() -> None:
     for module in (torch.accelerator, torch.accelerator.memory):
         names = _ACCELERATOR.keys() & vars(module)
         _patch(module, **{name: getattr(npu, _ACCELERATOR[name]) for name in names})
+    _patch(torch.accelerator, get_device_capability=compatibility.accelerator_capability)
     _patch(torch._C, _accelerator_getDeviceIndex=npu.current_device)
     _patch(torch._C, _accelerator_setDeviceIndex=npu.set_device)
     if not torch.cuda.is_available():  # then `DataParallel` chooses this device, and calls these
@@ -167,7 +171,10 @@ def apply_for_cuda() -> None:
     if distributed.is_available():
         _redirect_distributed()
     _patch(npu.OutOfMemoryError, opening=f"{npu.OutOfMemoryError.opening}CUDA out of memory. ")
+    # Or else transformers, told of "cuda", downloads compiled CUDA kernels for its layers.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     _patch_dynamo()
+    _wrap(torch._dynamo.variables.TensorVariable, "method_attr_is_cuda", cuda.traced_as_cuda)
     _fold(torch.cuda.is_available, torch.cuda.is_bf16_supported, torch.cuda.device_count)
     _fold(torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_autocast_gpu_dtype)
 
@@ -184,8 +191,7 @@ def _redirect_functions() -> None:
     _patch(torch, get_autocast_gpu_dtype=lambda: torch.get_autocast_dtype(NAME))
     _patch(torch, set_autocast_gpu_dtype=lambda dtype: torch.set_autocast_dtype(NAME, dtype))
     _wrap(torch, "set_default_tensor_type", cuda.with_cuda_default)
-    jit = importlib.import_module("torch.jit._serialization")
-    _wrap(jit, "validate_map_location", cuda.redirected)
+    _wrap(getattr(torch.jit, "_serialization", None), "validate_map_location", cuda.redirected)
     _wrap(torch.serialization, "_get_restore_location", cuda.with_cuda_locations)
 
 

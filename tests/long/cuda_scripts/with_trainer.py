@@ -1,4 +1,4 @@
-"""Trains with transformers, resumes from a checkpoint, and prints the losses. Give it gpu or cpu."""
+"""Trains with `Trainer`, resumes from a checkpoint, and prints the losses. Give it gpu or cpu."""
 
 import json
 import sys
@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 on_gpu = sys.argv[1] == "gpu"
+DEVICE = "cuda" if on_gpu else "cpu"
 if on_gpu:
     assert torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8
     torch.backends.cuda.matmul.allow_tf32 = False
@@ -18,7 +19,7 @@ config = hf.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
 
 
 def losses(resume=None):
-    model = hf.LlamaForCausalLM(config).to("cuda" if on_gpu else "cpu")
+    model = hf.LlamaForCausalLM(config).to(DEVICE)
     arguments = hf.TrainingArguments(
         "output",
         use_cpu=not on_gpu,
@@ -36,4 +37,7 @@ def losses(resume=None):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-print(json.dumps(losses() + losses("output/checkpoint-3")[3:]))
+seen = losses() + losses("output/checkpoint-3")[3:]
+loaded = hf.LlamaForCausalLM.from_pretrained("output/checkpoint-6", device_map=DEVICE)
+ids = rows[0]["input_ids"][None].to(DEVICE)
+print(json.dumps([*seen, loaded(ids, labels=ids).loss.item()]))

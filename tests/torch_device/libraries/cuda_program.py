@@ -2,6 +2,7 @@
 
 import io
 import logging
+import pickle
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ def saved(value):
 
 def mixed(x):
     with torch.autocast("cuda", torch.bfloat16):
-        assert torch.cuda.is_available() and torch.is_autocast_enabled()
+        assert x.is_cuda and torch.cuda.is_available() and torch.is_autocast_enabled()
         y = x @ x
     return y + torch.ones(2, device="cuda").to(y) + torch.ones_like(y).cuda()
 
@@ -33,6 +34,8 @@ assert all(y.device.type == "npu" for y in made)
 assert torch.load(saved(x), map_location={"cuda:0": "cpu"}).is_cpu
 assert torch.empty_like(x, device="cpu", pin_memory=True).is_pinned()
 assert torch.cuda.get_device_capability("cuda:0") == (torch.cuda.get_device_properties(0).major, 0)
+assert all(pickle.loads(pickle.dumps(f)) is f for f in (torch.as_tensor, torch.Tensor.to))
+assert torch.bfloat16 in torch.accelerator.get_device_capability()["supported_dtypes"]
 
 state = torch.cuda.random.get_rng_state()
 drawn = torch.rand(3, device="cuda")

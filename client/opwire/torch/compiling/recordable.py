@@ -45,7 +45,7 @@ _FUNCTIONS = (
 # The methods and attributes of tensors that are not named after an operator.
 _MEMBERS = frozenset(
     """
-    H T bfloat16 bool byte cdouble cfloat char data double float half int long mH mT ndim
+    H T bfloat16 bool byte cdouble cfloat char cuda data double float half int long mH mT ndim
     ndimension nelement new new_tensor npu shape short type
     """.split()  # noqa: SIM905
 )

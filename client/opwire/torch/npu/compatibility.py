@@ -4,7 +4,10 @@ import os
 import re
 import warnings
 
+import torch
+
 from opwire.torch.npu.devices import DeviceLike, require_device
+from opwire.torch.tensors import TORCH_DTYPES
 
 __all__ = [
     "get_allocator_backend",
@@ -26,6 +29,12 @@ def get_device_capability(device: DeviceLike = None) -> tuple[int, int]:
     if not (parts := re.fullmatch(r"(\d+)\.(\d+)", text)):
         raise ValueError(f"{_CAPABILITY} is {text!r}; expected two numbers, such as 8.0")
     return int(parts[1]), int(parts[2])
+
+
+def accelerator_capability(device: DeviceLike = None, /) -> dict[str, set[torch.dtype]]:
+    """What `torch.accelerator` means by a capability."""
+    require_device(device)
+    return {"supported_dtypes": set(TORCH_DTYPES.values())}
 
 
 def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
