@@ -97,7 +97,7 @@ class DistributedSampler(Sampler):
         self.num_shards, self.shard_id, self.shuffle, self._epoch = num_shards, shard_id, shuffle, 0
 
     def __len__(self) -> int:
-        return -(-self.dataset_size // self.num_shards)
+        return (self.dataset_size + self.num_shards - 1) // self.num_shards
 
     def __iter__(self) -> Iterator[Any]:
         order = np.arange(self.dataset_size)

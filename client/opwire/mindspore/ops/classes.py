@@ -13,6 +13,7 @@ from opwire.mindspore.functions.random import draw_options, sequence
 from opwire.mindspore.functions.registry import OPERATORS, Ints
 from opwire.mindspore.later import FUNCTIONS
 from opwire.mindspore.ops.primitive import CLASSES, REQUIRED, define, ignoring, only
+from opwire.nn import overflow
 from opwire.prims.dtypes import float32, int32, int64
 
 
@@ -174,6 +175,9 @@ define("LpNorm", OPERATORS["norm"], axis=REQUIRED, p=2, keep_dims=False, epsilon
 define("MatrixInverse", only("inverse", adjoint=False), adjoint=False)
 define("Meshgrid", "meshgrid", indexing="xy")
 define("MirrorPad", _mirror_pad, mode="REFLECT")
+define("NPUAllocFloatStatus", lambda: overflow.watch(xp.zeros(()).device))
+define("NPUClearFloatStatus", lambda status: overflow.clear(status.device))
+define("NPUGetFloatStatus", overflow.read)
 define("OneHot", "one_hot", axis=-1)
 define("Pad", "pad", paddings=REQUIRED)
 define("PadV3", only(_pad, paddings_contiguous=True), mode="constant", paddings_contiguous=True)
