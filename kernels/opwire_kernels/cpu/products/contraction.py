@@ -175,6 +175,9 @@ class _Planner:
             longest = min(longest, _C.MOST_ROWS, max(_C.STRIP, 4 * self.depth))
         down = ceil_div(self.rows, longest)
         wanted = ceil_div(self.wanted, self.items * self.parts)
+        if reading == _C.PACKED and self.rows < shortest:
+            # Each panel fetches the next, so short tasks cost little, and threads finish together.
+            wanted = max(wanted, min(_MOST_TASKS * THREADS, self.packed_floats // GRAIN))
         panel_block = ceil_div(self.panels, ceil_div(wanted, down))
         across = ceil_div(self.panels, panel_block)
         needed = min(wanted, ceil_div(THREADS, self.items * self.parts))
