@@ -41,7 +41,7 @@ def compiled(model: Any) -> Any:
     return torch.compile(model, backend="opwire")
 
 
-def _load(kind: str, name: str, device: str = "cpu", **options: Any) -> Any:
+def load(kind: str, name: str, device: str = "cpu", **options: Any) -> Any:
     # Importing these takes seconds, and the second changes PyTorch for the whole process.
     import transformers  # noqa: PLC0415
 
@@ -51,10 +51,10 @@ def _load(kind: str, name: str, device: str = "cpu", **options: Any) -> Any:
     return getattr(transformers, kind).from_pretrained(name, **options).to(device)
 
 
-_resnet = partial(_load, "AutoModelForImageClassification", "microsoft/resnet-50")
-_minilm = partial(_load, "AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
-_classifier = partial(_load, "AutoModelForSequenceClassification", _minilm.args[1])
-_gpt2 = partial(_load, "AutoModelForCausalLM", "openai-community/gpt2")
+_resnet = partial(load, "AutoModelForImageClassification", "microsoft/resnet-50")
+_minilm = partial(load, "AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+_classifier = partial(load, "AutoModelForSequenceClassification", _minilm.args[1])
+_gpt2 = partial(load, "AutoModelForCausalLM", "openai-community/gpt2")
 
 
 def _image() -> torch.Tensor:
@@ -74,15 +74,15 @@ class _FirstOutput(torch.nn.Module):
         return self.model(x)[0]
 
 
-def _inference(load: Any, make_input: Run, device: str, wrap: Wrap | None) -> Run:
-    model, x = load(device), make_input()
+def _inference(make: Any, make_input: Run, device: str, wrap: Wrap | None) -> Run:
+    model, x = make(device), make_input()
     model = wrap(model) if wrap else model
     return torch.inference_mode()(lambda: model(x.to(device))[0].cpu())
 
 
-def _onnx_inference(load: Any, make_input: Run) -> Run:
+def _onnx_inference(make: Any, make_input: Run) -> Run:
     x = make_input()
-    session = exported(_FirstOutput(load()), {"x": x})
+    session = exported(_FirstOutput(make()), {"x": x})
     return lambda: session.run(None, {"x": x.numpy()})
 
 
