@@ -23,7 +23,7 @@ def _per_token(run: Run, clock=time.perf_counter) -> SelfTimed:
         run()
         return (clock() - start) / TOKENS
 
-    return SelfTimed(lambda: run()[:0], seconds)
+    return SelfTimed(lambda: (run(), ())[1], seconds)
 
 
 def _generating(model, **options) -> Run:

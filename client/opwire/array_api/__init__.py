@@ -3,16 +3,10 @@
 import types as _types
 import typing as _typing
 
-from opwire.array_api.tensor import Tensor as Tensor
-
-# isort: split
-from opwire.array_api import detached as detached
 from opwire.array_api import dispatch as dispatch
-from opwire.array_api import dlpack as dlpack
 from opwire.array_api import indexing as indexing
 from opwire.array_api import numpy_interop as numpy_interop
 from opwire.array_api import printing as printing
-from opwire.array_api import reading as reading
 from opwire.array_api import views as views
 from opwire.array_api import writes as writes
 from opwire.array_api.conversion import *
@@ -33,6 +27,7 @@ from opwire.array_api.functions.sets import *
 from opwire.array_api.functions.sorting import *
 from opwire.array_api.functions.statistics import *
 from opwire.array_api.indexing import *
+from opwire.array_api.tensor import Tensor as Tensor
 from opwire.array_api.views import *
 
 if not _typing.TYPE_CHECKING:

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-# `promotion` and `stack` need `asarray` in turn, so they are only used once calls are being made.
-import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api import recording
 from opwire.array_api.arguments import context_for
-from opwire.array_api.catalog import api
+from opwire.array_api.catalog import FUNCTIONS, api
 from opwire.array_api.detached import DetachedFloat
 from opwire.array_api.dispatch import bind
 from opwire.array_api.ordering import following
@@ -62,10 +60,10 @@ def asarray(
     if isinstance(obj, DetachedFloat):
         obj = obj.as_operand()
     if isinstance(obj, TracedNumber) and obj.is_live:
-        wanted = xp.promotion.DEFAULT_DTYPES[type(obj)] if wanted is None else wanted
+        wanted = as_dtype(obj.__class__) if wanted is None else wanted
         return bind(prims.copy, obj.tape.scalar(obj, wanted, context_for(device)))
     if isinstance(obj, list | tuple) and _holds_tensors(obj):
-        return asarray(xp.stack(obj), wanted, device=device)
+        return asarray(FUNCTIONS["stack"](obj), wanted, device=device)
     array, context = _host_array(obj, wanted), context_for(device)
     if array.nbytes <= MAX_INLINE_BYTES:
         return bind(prims.copy, constant(array, context))

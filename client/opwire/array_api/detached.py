@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
-from opwire.array_api.tensor import Tensor
+from opwire.array_api.reading import only_element
+from opwire.array_api.tensor import Tensor, tensor_method
 from opwire.array_api.tracing import Trace, UnreadableError, innermost
 
 _LOST = "a Python number read from a tensor that is being differentiated has no derivative"
@@ -60,12 +61,17 @@ for _name in ("__neg__", "__pos__", "__abs__"):
     setattr(DetachedFloat, _name, _arithmetic(_name))
 
 
-def marked(value: Any, x: Tensor) -> Any:
-    """The number that `x.item()` gives, for the `value` that it read."""
-    trace = innermost([x])
+@tensor_method("item")
+def item(self: Tensor) -> Any:
+    """The only element, as a Python number."""
+    value, trace = only_element(self), innermost([self])
     if trace is None:
         return value
-    return DetachedFloat(value, trace) if type(value) is float else converted(value, x)
+    return DetachedFloat(value, trace) if type(value) is float else converted(value, self)
+
+
+tensor_method("__float__")(lambda x: float(converted(only_element(x), x)))
+tensor_method("__complex__")(lambda x: complex(converted(only_element(x), x)))
 
 
 def converted(value: Any, x: Tensor) -> Any:

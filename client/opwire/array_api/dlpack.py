@@ -7,7 +7,7 @@ import numpy as np
 from opwire.array_api.arguments import context_for
 from opwire.array_api.catalog import api
 from opwire.array_api.conversion import asarray
-from opwire.array_api.tensor import Tensor
+from opwire.array_api.tensor import Tensor, tensor_method
 from opwire.runtime.context import Context
 
 __all__ = ["from_dlpack"]
@@ -17,7 +17,11 @@ HOST_DEVICE = (1, 0)
 _NEEDS_COPY = "copy is False, but a tensor cannot share memory with another library or device"
 
 
-def export(x: Tensor, *, copy: bool | None, **options: Any) -> Any:
+tensor_method("__dlpack_device__")(lambda _: HOST_DEVICE)
+
+
+@tensor_method("__dlpack__")
+def export(x: Tensor, /, *, copy: bool | None = None, **options: Any) -> Any:
     if copy is False:
         raise BufferError(_NEEDS_COPY)
     return x.numpy().__dlpack__(**options)

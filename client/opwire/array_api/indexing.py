@@ -9,7 +9,7 @@ from opwire import prims
 from opwire.array_api.catalog import BAD_ARGUMENT, api, name_error
 from opwire.array_api.dispatch import bind, copy_into, writing
 from opwire.array_api.promotion import cast, scalar, tensor
-from opwire.array_api.tensor import Tensor, TensorLike
+from opwire.array_api.tensor import Tensor, TensorLike, tensor_method
 from opwire.array_api.traced_numbers import TracedInt, note_pick
 from opwire.array_api.views import broadcast_to, moveaxis, reshape, restrided
 from opwire.array_api.writes import assign, fitted
@@ -34,6 +34,7 @@ class Selection(NamedTuple):
         return (*self.view.shape[: self.axis], *picked, *after)
 
 
+@tensor_method("__getitem__")
 def getitem(x: Tensor, key: Any) -> Tensor:
     try:
         view, indices, axis = select(x, key)
@@ -46,6 +47,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         raise
 
 
+@tensor_method("__setitem__")
 def setitem(x: Tensor, key: Any, value: TensorLike) -> None:
     try:
         if _is_mask(key) and key.ndim and key.shape == x.shape[: key.ndim] and np.ndim(value) == 0:

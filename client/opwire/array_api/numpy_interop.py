@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opwire.array_api.catalog import FUNCTIONS
-from opwire.array_api.tensor import Tensor
+from opwire.array_api.tensor import Tensor, tensor_method
 
 # Where NumPy's name for a ufunc is not the standard's.
 _RENAMED = {
@@ -18,9 +18,8 @@ _RENAMED = {
 }  # fmt: skip
 
 
-def call_ufunc(
-    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: Mapping[str, Any]
-) -> Any:
+@tensor_method("__array_ufunc__")
+def call_ufunc(_: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
     """Plain calls, `array + tensor` among them, run in the engine. The rest run here."""
     function = FUNCTIONS.get(_RENAMED.get(ufunc.__name__, ufunc.__name__))
     if function is not None and method == "__call__" and not options:
@@ -39,6 +38,9 @@ def call_on_host(function: Callable[..., Any], args: Any, kwargs: Mapping[str, A
     return (
         result.copy() if isinstance(result, np.ndarray) and not result.flags.writeable else result
     )
+
+
+tensor_method("__array_function__")(lambda _, function, __, *given: call_on_host(function, *given))
 
 
 def _refuse_as_target(target: object) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opwire.array_api.reading import to_numpy
-from opwire.array_api.tensor import Tensor
+from opwire.array_api.tensor import Tensor, tensor_method
 from opwire.array_api.tracing import UnreadableError
 from opwire.prims.dtypes import FLOAT8, bfloat16
 from opwire.prims.layout import strided
@@ -13,6 +13,7 @@ from opwire.wire.pieces import Array
 _PREFIX = "Tensor("
 
 
+@tensor_method("__repr__")
 def describe(x: Tensor) -> str:
     """Follows `numpy.set_printoptions`."""
     options = np.get_printoptions()

@@ -5,7 +5,7 @@ from typing import Any
 
 from opwire.array_api import recording, tracing
 from opwire.array_api.dispatch import mixed_contexts
-from opwire.array_api.tensor import Tensor
+from opwire.array_api.tensor import Tensor, tensor_method
 from opwire.runtime.transfer import download
 from opwire.wire.messages import Operand
 from opwire.wire.pieces import Array
@@ -25,6 +25,16 @@ def to_numpy(tensors: Sequence[Tensor], *, as_array: bool = True) -> list[Array]
         if x.buffer.context not in (None, context):
             raise mixed_contexts(context, x.device)
     return download(context, [(operand_of(x), x.layout) for x in plain])
+
+
+@tensor_method("numpy")
+def numpy(self: Tensor) -> Array:
+    """Wait for the values and return a copy of them."""
+    return to_numpy([self])[0]
+
+
+tensor_method("__bool__")(lambda x: bool(only_element(x)))
+tensor_method("__format__")(lambda x, spec: format(only_element(x), spec) if spec else str(x))
 
 
 def operand_of(x: Tensor) -> Operand:

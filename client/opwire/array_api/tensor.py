@@ -1,14 +1,14 @@
-"""The `Tensor`. Its methods only forward to the functions of the namespace."""
+"""The `Tensor`. Its methods forward to the namespace's functions, which are built on it."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, Self, TypeAlias, Union
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar, Union
 
 import numpy as np
 
-# These import this module in turn, so they are only used once calls are being made.
-import opwire.array_api as xp
+from opwire.array_api.catalog import FUNCTIONS
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape
@@ -22,13 +22,27 @@ Scalar: TypeAlias = bool | int | float | complex
 TensorLike: TypeAlias = Union["Tensor", Scalar, Array, np.generic, Sequence[Any]]
 Axes: TypeAlias = int | Sequence[int] | None
 _Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_functions: dict[str, Callable[..., "Tensor"]] = FUNCTIONS
+
+
+def tensor_method(name: str) -> Callable[[Function], Function]:
+    """Make a function the method that `Tensor` declares under this name."""
+
+    def attach(function: Function) -> Function:
+        assert name in Tensor.__annotations__
+        setattr(Tensor, name, function)
+        return function
+
+    return attach
 
 
 def _operator(name: str, *, reflected: bool = False) -> _Binary:
     def method(self: "Tensor", other: TensorLike) -> Any:
         if not isinstance(other, _OPERAND_TYPES):
             return NotImplemented
-        return getattr(xp, name)(other, self) if reflected else getattr(xp, name)(self, other)
+        return _functions[name](other, self) if reflected else _functions[name](self, other)
 
     return method
 
@@ -39,14 +53,14 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     def in_place(self: "Tensor", other: TensorLike) -> Any:
         if not isinstance(other, _OPERAND_TYPES):
             return NotImplemented
-        return xp.writes.update(self, getattr(xp, name), other)
+        return self._update(_functions[name], other)
 
     return _operator(name), _operator(name, reflected=True), in_place
 
 
 def _method(name: str) -> Callable[..., "Tensor"]:
     def method(self: "Tensor", *args: Any, **kwargs: Any) -> Any:
-        return getattr(xp, name)(self, *args, **kwargs)
+        return _functions[name](self, *args, **kwargs)
 
     method.__name__, method.__doc__ = name, f"`opwire.{name}` of this tensor."
     return method
@@ -109,19 +123,33 @@ class Tensor:
 
     @property
     def mT(self) -> "Tensor":  # noqa: N802
-        return xp.matrix_transpose(self)
+        return _functions["matrix_transpose"](self)
 
     @property
     def real(self) -> "Tensor":
-        return read_only(xp.real(self)) if self.dtype in dtypes.COMPLEX else self
+        return read_only(_functions["real"](self)) if self.dtype in dtypes.COMPLEX else self
 
     @property
     def imag(self) -> "Tensor":
-        return read_only(xp.imag(self))
+        return read_only(_functions["imag"](self))
 
-    def numpy(self) -> Array:
-        """Wait for the values and return a copy of them."""
-        return xp.reading.to_numpy([self])[0]
+    # The modules that know how to read, print, index and write define these.
+    numpy: ClassVar[Callable[["Tensor"], Array]]
+    item: ClassVar[Callable[["Tensor"], Any]]
+    sort: ClassVar[Callable[..., None]]
+    __bool__: ClassVar[Callable[["Tensor"], bool]]
+    __float__: ClassVar[Callable[["Tensor"], float]]
+    __complex__: ClassVar[Callable[["Tensor"], complex]]
+    __repr__: ClassVar[Callable[["Tensor"], str]]
+    __format__: ClassVar[Callable[["Tensor", str], str]]
+    __iter__: ClassVar[Callable[["Tensor"], Iterator["Tensor"]]]
+    __getitem__: ClassVar[Callable[["Tensor", Any], "Tensor"]]
+    __setitem__: ClassVar[Callable[["Tensor", Any, TensorLike], None]]
+    __array_ufunc__: ClassVar[Callable[..., Any]]
+    __array_function__: ClassVar[Callable[..., Any]]
+    __dlpack__: ClassVar[Callable[..., Any]]
+    __dlpack_device__: ClassVar[Callable[["Tensor"], tuple[int, int]]]
+    _update: ClassVar[Callable[..., "Tensor"]]
 
     async def numpy_async(self) -> Array:
         """`numpy`, for an asyncio program."""
@@ -134,21 +162,8 @@ class Tensor:
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
-    def item(self) -> Any:
-        """The only element, as a Python number."""
-        return xp.detached.marked(xp.reading.only_element(self), self)
-
-    def __bool__(self) -> bool:
-        return bool(xp.reading.only_element(self))
-
     def __int__(self) -> int:
         return int(self.item())
-
-    def __float__(self) -> float:
-        return float(xp.detached.converted(xp.reading.only_element(self), self))
-
-    def __complex__(self) -> complex:
-        return complex(xp.detached.converted(xp.reading.only_element(self), self))
 
     def __index__(self) -> int:
         if self.ndim or self.dtype not in dtypes.INTEGRAL:
@@ -158,48 +173,18 @@ class Tensor:
             )
         return operator.index(self.item())
 
-    def __repr__(self) -> str:
-        return xp.printing.describe(self)
-
-    def __format__(self, spec: str) -> str:
-        return format(xp.reading.only_element(self), spec) if spec else str(self)
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a tensor's values can only be read by copying them")
         return np.asarray(self.numpy(), dtype)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return xp.numpy_interop.call_ufunc(ufunc, method, inputs, options)
-
-    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
-        return xp.numpy_interop.call_on_host(function, args, kwargs)
-
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
-        import opwire  # noqa: PLC0415
-
         if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12"):
             raise ValueError(f"api_version is {api_version!r}; expected 2021.12 to 2025.12")
-        return opwire
-
-    def __dlpack__(
-        self,
-        /,
-        *,
-        stream: Any = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        return xp.dlpack.export(
-            self, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
-        )
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return xp.dlpack.HOST_DEVICE
+        return sys.modules["opwire"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return xp.asarray, (self.numpy(),)
+        return _functions["asarray"], (self.numpy(),)
 
     def __copy__(self) -> "Tensor":
         return self.copy()
@@ -212,17 +197,8 @@ class Tensor:
             raise TypeError("a tensor of shape () has no length")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator["Tensor"]:
-        return xp.views.rows(self)
-
     def __contains__(self, value: TensorLike) -> bool:
-        return bool(xp.any(self == value))
-
-    def __getitem__(self, key: Any) -> "Tensor":
-        return xp.indexing.getitem(self, key)
-
-    def __setitem__(self, key: Any, value: TensorLike) -> None:
-        xp.indexing.setitem(self, key, value)
+        return bool((self == value).any())
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -249,61 +225,47 @@ class Tensor:
         return self // other, self % other
 
     def __rdivmod__(self, other: TensorLike) -> tuple["Tensor", "Tensor"]:
-        return xp.floor_divide(other, self), xp.remainder(other, self)
+        return _functions["floor_divide"](other, self), _functions["remainder"](other, self)
 
-    def __neg__(self) -> "Tensor":
-        return xp.negative(self)
-
-    def __pos__(self) -> "Tensor":
-        return xp.positive(self)
-
-    def __abs__(self) -> "Tensor":
-        return xp.abs(self)
-
-    def __invert__(self) -> "Tensor":
-        return xp.bitwise_invert(self)
+    __neg__, __pos__ = _method("negative"), _method("positive")
+    __abs__, __invert__ = _method("abs"), _method("bitwise_invert")
 
     def to_device(self, device: Context, /, *, stream: object = None) -> "Tensor":
         """This tensor if it is on `device`, else a copy there."""
-        return xp.asarray(self, device=device)
+        return _functions["asarray"](self, device=device)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> "Tensor":
-        return xp.astype(self, dtype, copy=copy)
+        return _functions["astype"](self, dtype, copy=copy)
 
     def copy(self) -> "Tensor":
         """A row-major copy, made in the engine."""
-        return xp.asarray(self, copy=True)
+        return _functions["asarray"](self, copy=True)
 
     def fill(self, value: TensorLike) -> Self:
         self[...] = value
         return self
 
     def reshape(self, *shape: Any, copy: bool | None = None) -> "Tensor":
-        return xp.reshape(self, spread(shape), copy=copy)
+        return _functions["reshape"](self, spread(shape), copy=copy)
 
     def flatten(self) -> "Tensor":
         return self.reshape(-1, copy=True)
 
     def transpose(self, *axes: Any) -> "Tensor":
         """The axes in the order given, or else reversed."""
-        return xp.transpose(self, spread(axes) if axes else None)
-
-    def sort(self, axis: int = -1, *, descending: bool = False) -> None:
-        """Sort in place."""
-        with xp.dispatch.writing(self):
-            self[...] = xp.sort(self, axis, descending=descending)
+        return _functions["transpose"](self, spread(axes) if axes else None)
 
     def nonzero(self) -> tuple["Tensor", ...]:
-        return xp.nonzero(self)
+        return tuple(_functions["nonzero"](self))
 
     def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> "Tensor":
-        return xp.sum(self, axis, dtype=dtype, keepdims=keepdims)
+        return _functions["sum"](self, axis, dtype=dtype, keepdims=keepdims)
 
     def prod(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> "Tensor":
-        return xp.prod(self, axis, dtype=dtype, keepdims=keepdims)
+        return _functions["prod"](self, axis, dtype=dtype, keepdims=keepdims)
 
     def mean(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> "Tensor":
-        return xp.mean(self, axis, dtype=dtype, keepdims=keepdims)
+        return _functions["mean"](self, axis, dtype=dtype, keepdims=keepdims)
 
     all = _method("all")
     any = _method("any")

@@ -9,7 +9,7 @@ from opwire.array_api.arguments import integer, integers, wrap_axes, wrap_axis
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import tensor
-from opwire.array_api.tensor import Axes, Tensor
+from opwire.array_api.tensor import Axes, Tensor, tensor_method
 from opwire.prims import core
 from opwire.prims.core import require_rank
 from opwire.prims.layout import Shape, check_shape, dense, strided
@@ -165,6 +165,7 @@ def unstack(x: Tensor, /, axis: int = 0) -> tuple[Tensor, ...]:
     return tuple(rows(moveaxis(x, wrap_axis(axis, x.shape), 0)))
 
 
+@tensor_method("__iter__")
 def rows(x: Tensor) -> Iterator[Tensor]:
     """The views along the first axis, each made when it is asked for."""
     count, each = len(x), strided(x.dtype, x.shape[1:], x.strides[1:])

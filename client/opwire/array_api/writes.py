@@ -7,7 +7,7 @@ from opwire.array_api.catalog import BAD_ARGUMENT, name_error
 from opwire.array_api.conversion import asarray
 from opwire.array_api.dispatch import bind, copy_into, writing
 from opwire.array_api.promotion import DEFAULT_DTYPES, cast, scalar, tensor
-from opwire.array_api.tensor import Tensor, TensorLike
+from opwire.array_api.tensor import Tensor, TensorLike, tensor_method
 from opwire.array_api.tracing import innermost
 from opwire.array_api.views import broadcast_to, reshape
 from opwire.prims import dtypes
@@ -47,6 +47,7 @@ def assign(target: Tensor, value: TensorLike) -> None:
         copy_into([target], [source])
 
 
+@tensor_method("_update")
 def update(target: Tensor, function: Callable[..., Tensor], other: TensorLike) -> Tensor:
     """Write `function(target, other)` into `target`."""
     # A gradient may keep an operand that it does not trace, and would find the target changed.

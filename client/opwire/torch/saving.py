@@ -55,7 +55,8 @@ def on_cpu(storage: Any) -> torch.UntypedStorage:
 
 
 def _read_from(first: Any, unread: dict[int, Any]) -> None:
-    context, room, group = to_opwire(bytes_of(first)).device, _MOST_BYTES, {}
+    context, room = to_opwire(bytes_of(first)).device, _MOST_BYTES
+    group: dict[int, xp.Tensor] = {}
     for key, storage in unread.items():
         if (room := room - storage.nbytes()) < 0 or len(group) == _MOST_STORAGES:
             break

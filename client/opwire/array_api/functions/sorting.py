@@ -5,10 +5,10 @@ from typing import NamedTuple, get_args
 from opwire import prims
 from opwire.array_api.arguments import integer, require_choice, wrap_axis
 from opwire.array_api.catalog import api
-from opwire.array_api.dispatch import bind
+from opwire.array_api.dispatch import bind, writing
 from opwire.array_api.functions.gathering import take, take_along_axis
 from opwire.array_api.promotion import promoted, tensor
-from opwire.array_api.tensor import Tensor, TensorLike
+from opwire.array_api.tensor import Tensor, TensorLike, tensor_method
 from opwire.array_api.views import along, reshape
 from opwire.prims.core import require_rank, require_shape
 from opwire.prims.sorting import Side
@@ -66,3 +66,10 @@ def searchsorted(
         require_shape("sorter", sorter.layout.spec, ordered.shape)
         ordered = take(ordered, bind(prims.checked_ids, sorter, count=len(ordered)))
     return reshape(bind(prims.searchsorted, ordered, reshape(wanted, -1), side=side), wanted.shape)
+
+
+@tensor_method("sort")
+def sort_in_place(self: Tensor, axis: int = -1, *, descending: bool = False) -> None:
+    """Sort in place."""
+    with writing(self):
+        self[...] = sort(self, axis, descending=descending)

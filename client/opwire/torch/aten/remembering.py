@@ -29,7 +29,7 @@ _MOST_ITEMS = 32
 _OPTIONS = frozenset((type(None), str, torch.dtype, torch.layout, torch.memory_format))
 _INTEGERS = frozenset((int,))
 # Compares tensors' dtypes, shapes, strides and flags with its examples', in one call of C.
-_Guards: Any = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+_Guards: Any = torch._C._dynamo.guards.TensorGuards
 
 
 def remembering(function: Function, *, calls_torch: bool = True) -> Function:
@@ -44,7 +44,8 @@ def remembering(function: Function, *, calls_torch: bool = True) -> Function:
         values = (*args, *kwargs.values()) if kwargs else args
         if thread.recorder is not None or not _describe(values, key, tensors):
             return function(*args, **kwargs)
-        slots, held, context = [], [], None
+        slots, context = [], None
+        held: list[int | None] = []
         for x in tensors:
             buffer: Any = getattr(x.untyped_storage(), "opwire_buffer", False)
             if buffer is None:

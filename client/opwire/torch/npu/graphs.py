@@ -138,7 +138,7 @@ def make_graphed_callables(
     """Functions or modules whose forward and backward passes are each replayed as one program."""
     if not isinstance(callables, tuple):
         return make_graphed_callables((callables,), (sample_args,), num_warmup_iters)[0]
-    graphed = []
+    graphed: list[Any] = []
     for each, args in zip(callables, sample_args, strict=True):
         if not all(map(torch.is_tensor, tree_flatten(args)[0])):
             raise TypeError("make_graphed_callables: sample_args must hold only tensors")
@@ -181,6 +181,6 @@ class _Graphed:
         operands = Operands(list(named.values()), leaves)
         operands.key = (operands.key, structure, *[x.requires_grad for x in operands.weights])
         forward = self._programs.find(run, operands)
-        return forward and (
-            lambda: tree_unflatten(forward.replay(operands), self._results[structure])
-        )
+        if forward is None:
+            return None
+        return lambda: tree_unflatten(forward.replay(operands), self._results[structure])
