@@ -102,7 +102,7 @@ def measure(row: Row, rounds: int) -> Result:
     contenders.pop(EXACT, None)
     ours, floor = contenders[OPWIRE], contenders.pop(FLOOR, None)
     timers = {name: partial(turn_seconds, run) for name, run in contenders.items()}
-    result = Result(row, _in_turns(timers, rounds))
+    result = Result(row, in_turns(timers, rounds))
     if result.speedup >= 1 or result.seconds[result.best_peer] < COUNTED_SECONDS:
         return result
     is_one_call = isinstance(ours, Finished)
@@ -113,7 +113,7 @@ def measure(row: Row, rounds: int) -> Result:
     if floor is not None:
         kernels = partial(kernel_seconds, ours) if is_one_call else timers[OPWIRE]
         result.seconds.update(
-            _in_turns({KERNELS: kernels, FLOOR: partial(turn_seconds, floor)}, rounds)
+            in_turns({KERNELS: kernels, FLOOR: partial(turn_seconds, floor)}, rounds)
         )
     return result
 
@@ -137,7 +137,7 @@ def _bytes_in(values: Any) -> int:
     return sum(x.nbytes for x in _tensors_in(values))
 
 
-def _in_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+def in_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     turns: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
         for name, timer in timers.items():
@@ -146,11 +146,11 @@ def _in_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, 
     return {name: statistics.median(times) for name, times in turns.items()}
 
 
-def turn_seconds(run: Callable[[], Any]) -> float:
+def turn_seconds(run: Callable[[], Any], turn: float = TURN_SECONDS) -> float:
     if isinstance(run, SelfTimed) and run.whole_turn:
         return run.seconds()
     times: list[float] = []
-    end = time.perf_counter() + TURN_SECONDS
+    end = time.perf_counter() + turn
     while len(times) < 3 or time.perf_counter() < end:
         times.append(run.seconds() if isinstance(run, SelfTimed) else _seconds(run))
     return statistics.median(times)

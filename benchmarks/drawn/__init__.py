@@ -1,0 +1,1 @@
+"""Problems drawn at random, through the PyTorch device, so that no shape has been tuned to."""
