@@ -42,6 +42,8 @@ class ScheduledOp(NamedTuple):
     outputs: tuple[BufferSlice, ...]
     scratch: BufferSlice | None
     site: int
+    # Whether it may run at the same time as the op before it, and those that that one joins.
+    joins: bool = False
 
 
 class Schedule(NamedTuple):

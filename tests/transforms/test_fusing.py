@@ -5,6 +5,7 @@ import pytest
 
 import opwire
 from opwire import bfloat16, float16, float32, int8, nn
+from opwire_service.engine.planning.lowering import Lowering
 from tests.operators.table import assert_matches
 
 
@@ -123,3 +124,28 @@ def test_near_misses_are_left_alone(embedded, function):
     np.testing.assert_array_equal(found, expected)
     assert "normalize" not in steps
     assert "rotary_embedding" not in steps
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("bits", [16, 4])
+def test_products_of_one_input_run_together_with_the_same_bits(embedded, monkeypatch, bits, rows):
+    def layer(outputs):
+        weight = normal(outputs, 512, dtype=bfloat16)
+        if bits == 16:
+            return lambda x: nn.linear(x, weight)
+        quantized = nn.quantize_weight(weight, 4, 32)
+        return lambda x: nn.quantized_linear(x, *quantized, bits=4)
+
+    def function(x):
+        first, *others = (each(x + 1) for each in layers)
+        return opwire.concat([*others, layers[0](first)], axis=1)
+
+    schedules, schedule = [], Lowering.schedule
+    monkeypatch.setattr(
+        Lowering, "schedule", lambda *x: schedules.append(schedule(*x)) or schedules[-1]
+    )
+    layers, compiled = list(map(layer, [512, 64, 200, 640, 320, 384])), opwire.compile(function)
+    for step in range(6):  # the later ones have prepacked weights, and run from C
+        x = normal(rows, 512, dtype=bfloat16) * step
+        np.testing.assert_array_equal(compiled(x).numpy(), function(x).numpy())
+    assert [op.joins for op in schedules[0].ops if "matmul" in op.name] == [0, 1, 1, 1, 1, 1, 0]

@@ -3,12 +3,15 @@
 
 /* Releasing the GIL is worth it for this many brief launches. */
 #define FEW_LAUNCHES 64
+#define MOST_JOINED 4
 
 typedef struct {
     const Routine *routine;
     const place *operands;
     /* Its prepacked input, if it has one now. */
     char *packed;
+    /* Whether it may run at the same time as the ops since the last one that may not. */
+    int joins;
 } op;
 
 /* It holds addresses, and keeps no block alive. */
@@ -22,8 +25,10 @@ typedef struct {
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *routines, *places;
-    Py_ssize_t slots, total = 0;
-    if (!PyArg_ParseTuple(args, "O!Sn", &PyTuple_Type, &routines, &places, &slots)) return NULL;
+    const char *joins = NULL;
+    Py_ssize_t slots, total = 0, flags = 0;
+    if (!PyArg_ParseTuple(args, "O!Sn|y#", &PyTuple_Type, &routines, &places, &slots, &joins, &flags))
+        return NULL;
     Tape *self = (Tape *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->routines = Py_NewRef(routines), self->places = Py_NewRef(places);
@@ -32,7 +37,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     if (!self->ops || !self->bases) return Py_DECREF(self), PyErr_NoMemory();
     for (Py_ssize_t k = 0; k < self->count; k++) {
         const Routine *routine = (Routine *)PyTuple_GET_ITEM(routines, k);
-        self->ops[k] = (op){routine, (const place *)PyBytes_AS_STRING(places) + total};
+        self->ops[k] = (op){routine, (const place *)PyBytes_AS_STRING(places) + total, .joins = k < flags && joins[k]};
         total += routine->count + 1;
     }
     if ((size_t)PyBytes_GET_SIZE(places) == total * sizeof(place)) return (PyObject *)self;
@@ -82,25 +87,59 @@ typedef struct {
     int launches;
 } gil;
 
-/* Returns whether the op is done. If not, Python has to run it, unless it was cancelled. */
-static int run_op(const Tape *self, const op *o, gil *lock) {
-    const int route = o->packed ? PACKED : PLAIN;
-    PyObject *launches = o->routine->launches[route];
-    if (!launches) return 0;
-    const place *at = (const place *)PyBytes_AS_STRING(o->routine->places[route]);
-    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(launches); k++) {
-        const Launch *launch = (Launch *)PyTuple_GET_ITEM(launches, k);
-        plan_memory plan;
-        copy_plan(launch, &plan);
-        for (Py_ssize_t number = 0; number < launch->arrays; number++, at++) {
-            uintptr_t base = at->base == FIXED ? 0 : (uintptr_t)operand_of(self, o, at->base);
-            set_array(launch, &plan, number, (void *)(base + at->offset));
-        }
-        if (!lock->released && (!launch->brief || ++lock->launches > FEW_LAUNCHES))
-            lock->released = PyEval_SaveThread();
-        if (pool_run(launch->kernel->run, &plan, launch->tasks) || pool_cancelled()) return 0;
+/* Launches whose tasks the threads share in one go. */
+typedef struct {
+    int count;
+    task_function runs[MOST_JOINED];
+    int64_t starts[MOST_JOINED + 1];
+    plan_memory plans[MOST_JOINED];
+} joint;
+
+static void run_joint_task(const void *plan, int64_t task, int thread) {
+    const joint *j = plan;
+    int k = 0;
+    while (task >= j->starts[k + 1]) k++;
+    j->runs[k](&j->plans[k], task - j->starts[k], thread);
+}
+
+/* Runs the op, with those of the next `room` - 1 that join it and make as many launches. Returns how
+ * many are done. If none is, Python has to run the op, unless it was cancelled. */
+static int run_ops(const Tape *self, const op *o, int64_t room, gil *lock) {
+    PyObject *launches[MOST_JOINED];
+    const place *at[MOST_JOINED];
+    int count = 0;
+    for (; count < least(room, MOST_JOINED) && (!count || o[count].joins); count++) {
+        const int route = o[count].packed ? PACKED : PLAIN;
+        launches[count] = o[count].routine->launches[route];
+        if (!launches[count] || PyTuple_GET_SIZE(launches[count]) != PyTuple_GET_SIZE(launches[0])) break;
+        at[count] = (const place *)PyBytes_AS_STRING(o[count].routine->places[route]);
     }
-    return 1;
+    joint j;
+    for (Py_ssize_t k = 0; count && k < PyTuple_GET_SIZE(launches[0]); k++) {
+        j.count = j.starts[0] = 0;
+        for (int member = 0; member < count; member++) {
+            const Launch *launch = (Launch *)PyTuple_GET_ITEM(launches[member], k);
+            plan_memory *plan = &j.plans[j.count];
+            copy_plan(launch, plan);
+            for (Py_ssize_t number = 0; number < launch->arrays; number++) {
+                const place array = *at[member]++;
+                uintptr_t base = array.base == FIXED ? 0 : (uintptr_t)operand_of(self, o + member, array.base);
+                set_array(launch, plan, number, (void *)(base + array.offset));
+            }
+            if (!lock->released && (!launch->brief || ++lock->launches > FEW_LAUNCHES))
+                lock->released = PyEval_SaveThread();
+            /* A lone task has scratch only for the calling thread. */
+            if (count > 1 && launch->tasks > 1) {
+                j.runs[j.count] = launch->kernel->run;
+                j.starts[j.count + 1] = j.starts[j.count] + launch->tasks;
+                j.count++;
+            } else if (pool_run(launch->kernel->run, plan, launch->tasks)) {
+                return 0;
+            }
+        }
+        if ((j.count && pool_run(run_joint_task, &j, j.starts[j.count])) || pool_cancelled()) return 0;
+    }
+    return count;
 }
 
 static void count_call(const Routine *routine, int64_t nanoseconds) {
@@ -120,10 +159,11 @@ static PyObject *run(PyObject *object, PyObject *args) {
     const int64_t start = pool_clock();
     gil lock = {NULL};
     int stuck = 0;
-    for (int64_t began = start; position < least(stop, self->count) && began - start <= 1e9 * seconds; position++) {
-        if ((stuck = !run_op(self, &self->ops[position], &lock))) break;
+    for (int64_t began = start; position < least(stop, self->count) && began - start <= 1e9 * seconds;) {
+        const int done = run_ops(self, &self->ops[position], least(stop, self->count) - position, &lock);
+        if ((stuck = !done)) break;
         const int64_t ended = pool_clock();
-        count_call(self->ops[position].routine, ended - began);
+        for (int k = 0; k < done; k++) count_call(self->ops[position++].routine, (ended - began) / done);
         began = ended;
     }
     if (lock.released) PyEval_RestoreThread(lock.released);
@@ -162,7 +202,8 @@ static PyObject *arrays(PyObject *object, PyObject *args) {
 
 PyTypeObject tape_type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "Tape",
-    .tp_doc = "Tape(routines, the slot and offset of each of their operands, slots)",
+    .tp_doc = "Tape(routines, the slot and offset of each of their operands, slots[, a byte for each "
+              "that joins the one before])",
     .tp_basicsize = sizeof(Tape),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = create,

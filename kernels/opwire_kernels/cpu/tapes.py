@@ -86,9 +86,11 @@ def _form(x: Layout) -> tuple[object, ...]:
 
 
 class Tape:
-    def __init__(self, routines: Sequence[Any], places: bytes, slots: int) -> None:
+    def __init__(
+        self, routines: Sequence[Any], places: bytes, slots: int, joins: bytes = b""
+    ) -> None:
         self._routines: tuple[Routine, ...] = tuple(routines)
-        self._tape = native.Tape(self._routines, places, slots)
+        self._tape = native.Tape(self._routines, places, slots, joins)
         self.bind = self._tape.bind
 
     def run(self, first: int, stop: int, seconds: float) -> int:
@@ -123,7 +125,8 @@ class TapeRunner:
             for op in schedule.ops
             for x in (*op.inputs, *op.outputs, op.scratch or _NO_SCRATCH)
         ]
-        self._tape = Tape(routines, np.array(places, np.int64).tobytes(), schedule.slots)
+        joins = bytes(op.joins for op in schedule.ops)
+        self._tape = Tape(routines, np.array(places, np.int64).tobytes(), schedule.slots, joins)
 
     def bind(self, blocks: list[Array], starts: list[int], packed: list[Array | None]) -> None:
         self._tape.bind(blocks, starts, self._packable, packed)

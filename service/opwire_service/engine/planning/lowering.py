@@ -19,6 +19,8 @@ from opwire_service.engine.scheduling.steps import Compute, Step, Write
 _SEGMENT_WORK = 2**34
 # What a byte that is touched, and the start of an op, cost in multiply-adds.
 _BYTE_WORK, _OP_WORK = 4, 2**19
+# A larger product keeps the threads busy by itself, and joining it would hold its scratch longer.
+_JOINED_WORK = 2**30
 
 
 class _Call(NamedTuple):
@@ -39,6 +41,8 @@ class Lowering:
         self._account = account
         self._arena = Arena(device.alignment)
         self._offsets: dict[Buffer, int] = {}
+        # Offsets to give back, once no further op joins those that used them.
+        self._done_with: list[int] = []
         self._copies: dict[tuple[Layout, Layout], Plan] = {}
         # Of all the ops, in multiply-adds.
         self.work = 0
@@ -51,15 +55,19 @@ class Lowering:
             for x in (*call.inputs, *call.outputs)
         }
         written = {x.buffer for call in calls for x in call.outputs}
+        joins = self._joins(calls)
         ops, stops, segment = [], [], 0
         for position, call in enumerate(calls):
             operands = [held(x) for x in (*call.inputs, *call.outputs)]
             packing = call.plan.packing
             packs = packing is not None and operands[packing.position].buffer not in written
-            ops.append(self._op(call, call.plan if packs else call.plan._replace(packing=None)))
+            while self._done_with and not joins[position]:
+                self._arena.give_back(self._done_with.pop(0))
+            op = self._op(call, call.plan if packs else call.plan._replace(packing=None))
+            ops.append(op._replace(joins=joins[position]))
             for x in operands:
                 if last_use[x.buffer] == position and x.buffer in self._offsets:
-                    self._arena.give_back(self._offsets.pop(x.buffer))
+                    self._done_with.append(self._offsets.pop(x.buffer))
             work = call.work + _BYTE_WORK * sum(x.layout.nbytes for x in operands)
             self.work += work
             if segment and segment + work > _SEGMENT_WORK:
@@ -69,6 +77,24 @@ class Lowering:
         packable = [position for position, op in enumerate(ops) if op.plan.packing]
         slots = 1 + len(self._slots)
         return Schedule(ops, slots, self._arena.nbytes, packable, [*stops, len(ops)])
+
+    def _joins(self, calls: Sequence[_Call]) -> list[bool]:
+        """Products of one input with several weights share the threads, as one product would."""
+        joins, shared, used, written = [], None, set[object](), set[object]()
+        for call in calls:
+            reads, writes = ({x.buffer for x in side} for side in (call.inputs, call.outputs))
+            # Slots may turn out to overlap, so only results in the arena are known to be apart.
+            can_join = (
+                call.plan.packing and call.work <= _JOINED_WORK and writes.isdisjoint(self._slots)
+            )
+            left = call.inputs[0].buffer if can_join else None
+            is_apart = reads.isdisjoint(written) and writes.isdisjoint(used)
+            joins.append(left is not None and left is shared and is_apart)
+            if not joins[-1]:
+                shared, used, written = left, set(), set()
+            used |= reads | writes
+            written |= writes
+        return joins
 
     def _calls(self, step: Step) -> Iterator[_Call]:
         if isinstance(step, Write):
@@ -102,7 +128,7 @@ class Lowering:
         if plan.scratch:
             layout = dense(dtypes.uint8, (plan.scratch,))
             scratch = BufferSlice(ARENA, self._arena.take(plan.scratch), layout)
-            self._arena.give_back(scratch.offset)
+            self._done_with.append(scratch.offset)
         return ScheduledOp(call.name, plan, inputs, outputs, scratch, call.site)
 
     def _slice(self, source: Source) -> BufferSlice:
