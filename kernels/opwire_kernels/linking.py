@@ -21,6 +21,9 @@ class Linked(NamedTuple):
     places: bytes
     # For scratch, and for the results that only these calls see.
     arena_bytes: int
+    # The most that its calls would add to the bytes in tensors if they ran one by one, less the
+    # results that outlast it. Freeing a given buffer on the way can make this negative.
+    peak_excess: int
     # The handles that it reads and does not make, how many bytes each must have, and the positions
     # among them of those that it writes to.
     given: list[int]

@@ -221,15 +221,16 @@ def test_a_stretch_takes_little_more_memory_than_its_steps(monkeypatch):
             parts = [opwire.ones(MIB // 8, opwire.float32) for _ in range(60)]
             opwire.synchronize()
             for position in range(60):
-                parts[position] = chain(parts[position], 3)
+                parts[position] = nn.softmax(nn.softmax(parts[position], axis=0), axis=0)
             opwire.synchronize()
             stats = opwire.memory_stats()
-            return stats["allocated_bytes"], stats["peak_bytes"]
+            return stats["allocated_bytes"], stats["peak_bytes"], stats["tenant_peak_bytes"]
 
     with without_stretches(monkeypatch):
-        allocated, most = peak()
-    assert peak()[0] == allocated
-    assert peak()[1] <= most + 4 * MIB
+        allocated, most, with_scratch = peak()
+    linked = peak()
+    assert linked[:2] == (allocated, most)
+    assert linked[2] <= with_scratch + 4 * MIB
 
 
 def test_a_fused_group_is_planned_once_wherever_its_batch_ends(embedded, seen):

@@ -1,12 +1,13 @@
 """Runs a tuned kernel beside the reference one, with guard regions round everything it is given."""
 
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 
 import numpy as np
 
 from opwire.prims.layout import strided
 from opwire.wire.calls import Call
 from opwire_kernels.arrays import array_over
+from opwire_kernels.cpu.tapes import Routine, Tape
 from opwire_kernels.devices import open_device
 from opwire_kernels.table import TUNED, plan_call
 from tests.operators.table import assert_matches
@@ -57,6 +58,26 @@ def _run(plan, call, arrays):
     return outputs
 
 
+def _recorded(plan, call, arrays, is_packed):
+    """The results of the plan's recording, or None if it has none."""
+    routine = Routine(plan, list(map(layout_of, arrays)), call.outputs)
+    if not routine.record(is_packed):
+        return None
+    regions = [Guarded(nbytes) for nbytes in (*(x.nbytes for x in call.outputs), plan.scratch)]
+    blocks = [*arrays, *(x.inside for x in regions)]
+    places = np.int64([(slot, 0) for slot in range(len(blocks))]).tobytes()
+    tape = Tape([routine], places, len(blocks))
+    tape.bind(blocks, [], [0], [arrays[plan.packing.position] if is_packed else None])
+    tape.run(0, 1, 1.0)
+    for region in regions:
+        region.check()
+    return [array_over(x.inside, layout) for x, layout in zip(regions, call.outputs, strict=False)]
+
+
+def _bytes_of(results):
+    return [x.tobytes() for x in results]
+
+
 def run_tuned(primitive, *arrays, order=None, **attrs):
     call = Call(primitive, list(map(layout_of, arrays)), attrs, order)
     out = call.outputs[0] if len(call.outputs) == 1 else call.outputs
@@ -66,7 +87,7 @@ def run_tuned(primitive, *arrays, order=None, **attrs):
 
 
 def run_both_ways(plan, call, arrays):
-    """The results, which a packed operand must leave the same to the bit."""
+    """The results, which a packed operand or a recording must leave the same to the bit."""
     arrays = list(map(_between_guards, arrays))
     results = _run(plan, call, arrays)
     if packing := plan.packing:
@@ -75,7 +96,11 @@ def run_both_ways(plan, call, arrays):
         packed.check()
         arrays[packing.position] = packed.inside
         again = _run(plan._replace(run=packing.run), call, arrays)
-        assert [x.tobytes() for x in again] == [x.tobytes() for x in results]
+        assert _bytes_of(again) == _bytes_of(results)
+    # A bare launch records as itself.
+    if isinstance(plan.run, FunctionType):
+        recorded = _recorded(plan, call, arrays, bool(packing))
+        assert recorded is None or _bytes_of(recorded) == _bytes_of(results)
     return results
 
 

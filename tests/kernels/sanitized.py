@@ -22,4 +22,6 @@ if __name__ == "__main__":
     assert b"__asan_init" in Path(module.__file__).read_bytes(), f"{module} is not sanitized"
     # Only Python's output is captured, or a sanitizer's report would die with the process.
     # The test of plainer instruction sets would start processes on the ordinary build.
-    sys.exit(pytest.main(["-q", "--capture=sys", "-k", "not plainer", "tests/kernels"]))
+    sys.exit(
+        pytest.main(["-q", "--capture=sys", "-k", "not plainer", "tests/kernels", "tests/engine"])
+    )

@@ -13,8 +13,10 @@ enum { ARENA, GIVEN, CONSTANT, RESULT, KINDS };
 
 /* What a handle stands for. Of a GIVEN buffer, `nbytes` is the least that it must have. */
 typedef struct {
-    int64_t kind, index, start, nbytes, last_use;
-    /* Of its part of the arena, or 0 once that is given back. */
+    int64_t kind, index, start, nbytes;
+    /* The position of the call after which it is gone, or -1. */
+    int64_t end;
+    /* Of its part of the arena. */
     int64_t room;
     /* One more than the position of the last call that wrote to it, or 0. */
     int64_t written;
@@ -35,6 +37,8 @@ typedef struct {
     /* For each operand so far: its value, or -1 for scratch, and its offset in bytes. */
     place *places;
     int64_t value_count, hole_count, place_count, arena_bytes, result_bytes, scratch;
+    /* What the calls so far would hold if each ran by itself, and the most that they would have. */
+    int64_t held, peak;
 } linker;
 
 /* What a step of linking returns. */
@@ -95,19 +99,25 @@ static int64_t add_value(linker *l, value v, PyObject *handle, PyObject *list, P
     return l->value_count++;
 }
 
-static int link_input(linker *l, PyObject *operand, const extent *e) {
+static int64_t end_of(const linker *l, PyObject *handle, int64_t position) {
+    PyObject *last_use = PyDict_GetItemWithError(l->last_uses, handle);
+    const int64_t end = last_use ? most(PyLong_AsLongLong(last_use), position) : position;
+    return end < l->stop && PySet_Contains(l->freed, handle) ? end : -1;
+}
+
+static int link_input(linker *l, PyObject *operand, const extent *e, int64_t position) {
     PyObject *held = held_by(operand), *known;
     int64_t number, offset = 0;
     int overflow = 0;
     if (held != operand) offset = PyLong_AsLongLongAndOverflow(PyTuple_GET_ITEM(operand, 1), &overflow);
     if (overflow || offset < 0 || offset >> 53) return DECLINED;
     if (PyBytes_Check(held)) {
-        const value constant = {CONSTANT, .nbytes = PyBytes_GET_SIZE(held)};
+        const value constant = {CONSTANT, .nbytes = PyBytes_GET_SIZE(held), .end = -1};
         number = add_value(l, constant, NULL, l->lists[CONSTANTS], held);
     } else if ((known = PyDict_GetItemWithError(l->numbers, held))) {
         number = PyLong_AsLongLong(known);
     } else {
-        number = add_value(l, (value){GIVEN}, held, l->lists[HANDLES], held);
+        number = add_value(l, (value){GIVEN, .end = end_of(l, held, position)}, held, l->lists[HANDLES], held);
     }
     if (number < 0) return FAILED;
     value *v = &l->values[number];
@@ -133,10 +143,9 @@ static hole take_room(linker *l, int64_t nbytes) {
 
 static int link_output(linker *l, PyObject *handle, const Routine *routine, int64_t k, int64_t position) {
     if (PyDict_Contains(l->numbers, handle)) return DECLINED;
-    PyObject *last_use = PyDict_GetItemWithError(l->last_uses, handle);
-    value v = {RESULT, .nbytes = routine->extents[k].high};
-    v.last_use = last_use ? most(PyLong_AsLongLong(last_use), position) : position;
-    if (v.last_use < l->stop && PySet_Contains(l->freed, handle)) {
+    value v = {RESULT, .nbytes = routine->extents[k].high, .end = end_of(l, handle, position)};
+    l->peak = most(l->peak, l->held += v.nbytes);
+    if (v.end >= 0) {
         const hole taken = take_room(l, v.nbytes);
         v.kind = ARENA, v.start = taken.start, v.room = taken.room;
     } else {
@@ -156,7 +165,7 @@ static int link_call(linker *l, PyObject *inputs, PyObject *outputs, const Routi
     const place *operands = l->places + l->place_count;
     for (int64_t k = 0; k < routine->count; k++) {
         const int status = k < routine->inputs
-                               ? link_input(l, PyList_GET_ITEM(inputs, k), &routine->extents[k])
+                               ? link_input(l, PyList_GET_ITEM(inputs, k), &routine->extents[k], position)
                                : link_output(l, PyList_GET_ITEM(outputs, k - routine->inputs), routine, k, position);
         if (status != LINKED) return status;
     }
@@ -168,7 +177,9 @@ static int link_call(linker *l, PyObject *inputs, PyObject *outputs, const Routi
     }
     for (int64_t k = 0; k < routine->count; k++) {
         value *v = &l->values[operands[k].base];
-        if (v->room && v->last_use == position) l->holes[l->hole_count++] = (hole){v->start, v->room}, v->room = 0;
+        if (v->end != position) continue;
+        if (v->kind == ARENA) l->holes[l->hole_count++] = (hole){v->start, v->room};
+        l->held -= v->nbytes, v->end = -1;
     }
     l->places[l->place_count++] = (place){-1, 0};
     l->scratch = most(l->scratch, routine->scratch);
@@ -203,9 +214,10 @@ static PyObject *finish(linker *l, PyObject *routines) {
         *at = (place){first_slots[v->kind] + v->index, v->start + at->offset};
     }
     PyObject **lists = l->lists;
-    return Py_BuildValue("ny#LOOOOOOOO", l->stop, (char *)l->places, (Py_ssize_t)(l->place_count * sizeof(place)),
-                         (long long)(l->arena_bytes + l->scratch), lists[HANDLES], lists[NEEDS], lists[WRITTEN],
-                         lists[CONSTANTS], lists[MADE], lists[RESULTS], lists[LAYOUTS], lists[PACKABLE]);
+    return Py_BuildValue("ny#LLOOOOOOOO", l->stop, (char *)l->places, (Py_ssize_t)(l->place_count * sizeof(place)),
+                         (long long)(l->arena_bytes + l->scratch), (long long)(l->peak - l->result_bytes),
+                         lists[HANDLES], lists[NEEDS], lists[WRITTEN], lists[CONSTANTS], lists[MADE],
+                         lists[RESULTS], lists[LAYOUTS], lists[PACKABLE]);
 }
 
 static PyObject *link_all(linker *l, PyObject *calls, PyObject *routines, int64_t most_bytes) {

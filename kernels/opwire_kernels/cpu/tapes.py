@@ -54,7 +54,7 @@ class Routine(native.Routine):  # type: ignore[misc]
         self._call(is_packed, arrays)
         self._runs[is_packed] += 1
         if self._runs[is_packed] == 2 and self._plan.temporaries <= _MOST_TEMPORARIES:
-            self._record(is_packed)
+            self.record(is_packed)
         if (counts := self._counts) is not None:
             counts[0] += 1
             counts[1] += perf_counter_ns() - began
@@ -69,7 +69,8 @@ class Routine(native.Routine):  # type: ignore[misc]
         else:
             run(*arrays[:count], out=out)
 
-    def _record(self, is_packed: bool) -> None:
+    def record(self, is_packed: bool) -> bool:
+        """Returns whether the plan could be recorded."""
         operands = [*self._operands, dense(dtypes.uint8, (self._plan.scratch,))]
         if is_packed and (packing := self._plan.packing):
             operands[packing.position] = dense(dtypes.uint8, (packing.nbytes,))
@@ -77,6 +78,7 @@ class Routine(native.Routine):  # type: ignore[misc]
             self._constants += recording.constants
             places = np.array(recording.places, np.int64).tobytes()
             self.keep(is_packed, tuple(recording.launches), places)
+        return recording is not None
 
 
 def _form(x: Layout) -> tuple[object, ...]:

@@ -152,7 +152,7 @@ class Context:
     def memory_stats(self) -> MemoryStats:
         return MemoryStats(
             allocated_bytes=self.registry.tally.allocated,
-            peak_bytes=self.registry.tally.peak,
+            peak_bytes=max(self.registry.tally.peak, self.registry.tally.allocated),
             buffers=len(self.registry.buffers),
             tenant_allocated_bytes=self.account.allocated,
             tenant_peak_bytes=self.account.peak,

@@ -154,6 +154,18 @@ class Stretch(LinkedStep):
         self.pace = Pace(_UNCOUNTED, 0)
         self.pace.quick = all(map(_is_brief, work.planned))
 
+    def _result_holders(self) -> Sequence[Buffer]:
+        """The context's peak is that of its tensors, and the rest counts as scratch does."""
+        tally = self._tally
+        with self._arena.account.pool.lock:
+            peak = tally.peak
+            try:
+                holders = super()._result_holders()
+                peak = max(peak, tally.allocated + self._linked.peak_excess)
+            finally:
+                tally.peak = peak
+        return holders
+
     def _packed_weights(self) -> dict[int, Array | None]:
         packed = {}
         for position, weight, offset in self._linked.packable:
