@@ -118,7 +118,7 @@ def melgan():
     optimizer = nn.Adam(generator.trainable_params(), 1e-4)
     wrapper = src("trainonestep").TrainOneStepCellGEN
     step = wrapper(train.BuildGenNetwork(generator, loss), optimizer, judge, loss)
-    return step, floats(1, 1, 4096) / 4, floats(1, 80, 32), ms.Tensor(1.0)
+    return step, floats(1, 1, 8192) / 4, floats(1, 80, 32), ms.Tensor(1.0)
 
 
 DIRECTORIES = {
@@ -139,10 +139,12 @@ def train(name):
     changed = sum(not np.array_equal(*pair) for pair in zip(before, after, strict=True))
     assert changed and all(np.isfinite(x).all() for x in after)
     losses = [
-        next(x.item() for x in (found if isinstance(found, tuple) else [found]) if x.size == 1)
+        next(
+            x.mean().item() for x in (found if isinstance(found, tuple) else [found]) if x.ndim < 2
+        )
         for found in results
     ]
-    assert np.isfinite(losses).all()
+    assert np.isfinite(losses).all() and losses[0] != losses[1]
     print(f"{name}: losses {losses}, {changed} of {len(after)} parameters changed")
 
 

@@ -10,6 +10,7 @@ GRAPH_MODE, PYNATIVE_MODE = 0, 1
 class ParallelMode:
     STAND_ALONE, DATA_PARALLEL, HYBRID_PARALLEL = "stand_alone", "data_parallel", "hybrid_parallel"
     SEMI_AUTO_PARALLEL, AUTO_PARALLEL = "semi_auto_parallel", "auto_parallel"
+    MODE_LIST = (STAND_ALONE, DATA_PARALLEL, HYBRID_PARALLEL, SEMI_AUTO_PARALLEL, AUTO_PARALLEL)
 
 
 _settings: dict[str, Any] = {
@@ -67,6 +68,11 @@ def set_auto_parallel_context(**settings: Any) -> None:
 
 def get_auto_parallel_context(attr_key: str) -> Any:
     return _looked_up("get_auto_parallel_context", _parallel, attr_key)
+
+
+def set_ps_context(enable_ps: bool = False, **settings: Any) -> None:
+    if enable_ps:
+        raise NotImplementedError("mindspore.set_ps_context: opwire has no parameter servers")
 
 
 def reset_auto_parallel_context() -> None:

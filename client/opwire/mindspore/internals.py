@@ -6,13 +6,23 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import opwire.array_api as xp
 from opwire.mindspore.context import get_auto_parallel_context, set_auto_parallel_context
+from opwire.mindspore.functions.random import set_seed
 from opwire.mindspore.tensors import Tensor
 
 # mindspore.log
 _logger = logging.getLogger("mindspore")
 debug, info, warning = _logger.debug, _logger.info, _logger.warning
 error, critical = _logger.error, _logger.critical
+
+manual_seed = set_seed
+
+
+def synchronize() -> None:
+    """Wait for all queued work."""
+    xp.zeros(()).device.synchronize()
+
 
 # mindspore.parallel._utils
 _get_device_num = partial(get_auto_parallel_context, "device_num")

@@ -169,6 +169,7 @@ _FUNCTIONS: dict[str, Function] = {
     ),
     "rot90": lambda a, k=1, axes=(0, 1): FUNCTIONS["rot90"](a, k, axes),
     "searchsorted": lambda a, v, side="left": cast(xp.searchsorted(a, v, side), dtypes.int32),
+    "shape": OPERATORS["shape"],
     "split": _split,
     "std": _spread("std"),
     "sum": lambda a, axis=None, dtype=None, keepdims=False: arithmetic.sum_(

@@ -15,7 +15,11 @@ ROOT = "opwire.mindspore"
 
 # The modules that hold the names ("" is the package itself), and the paths that offer them.
 _OFFERED = {
-    ("",): "common common.api common.tensor common.parameter common.seed common.sparse_tensor",
+    ("",): """
+        _c_expression common common.api common.tensor common.parameter common.seed
+        common.sparse_tensor
+    """,
+    ("context",): "dataset.context",
     ("dtype",): "common.dtype",
     ("initializers",): "common.initializer",
     ("ops",): """
@@ -32,14 +36,16 @@ _OFFERED = {
         nn.optim.lamb nn.optim.momentum nn.optim.optimizer nn.optim.rmsprop nn.optim.sgd nn.wrap
         nn.wrap.cell_wrapper nn.wrap.grad_reducer nn.wrap.loss_scale
     """,
-    ("train",): """
+    ("train", ""): """
         train.callback train.callback._callback train.loss_scale_manager train.metrics train.model
         train.serialization
     """,
     ("amp",): "train.amp",
     ("boost",): "boost.grad_accumulation",
     ("communication",): "communication.management communication._comm_helper",
-    ("internals",): "log ops._primitive_cache parallel._auto_parallel_context parallel._utils",
+    ("internals",): """
+        hal log ops._primitive_cache parallel._auto_parallel_context parallel._utils runtime
+    """,
     ("unavailable",): """
         dataset.text dataset.text.transforms mindrecord parallel profiler profiler.profiling
     """,
@@ -70,11 +76,11 @@ _LAZY = {
     "communication": "",
     "context": """
         ParallelMode get_auto_parallel_context reset_auto_parallel_context
-        set_auto_parallel_context set_device
+        set_auto_parallel_context set_device set_ps_context
     """,
     "dataset": "",
-    "dtype": "bool float int",
-    "internals": "from_numpy is_tensor",
+    "dtype": "Type bool float int",
+    "internals": "from_numpy is_tensor manual_seed",
     "mint": "",
     "numpy": "",
     "ops": "constexpr",

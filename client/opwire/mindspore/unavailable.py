@@ -13,7 +13,7 @@ _REASONS = {
     _DATA: """
         FileReader FileWriter MindDataset TFRecordDataset CLUEDataset CSVDataset CocoDataset
         DatasetCache GraphData ManifestDataset Schema TextFileDataset VOCDataset Vocab Lookup
-        BertTokenizer
+        BertTokenizer PaddedDataset
     """,
     _GRAPH: "export load load_mindir GraphCell",
     _SPLIT: """
@@ -24,6 +24,7 @@ _REASONS = {
         Profiler SummaryCollector SummaryRecord HistogramSummary ImageSummary ScalarSummary
         TensorSummary
     """,
+    "THOR is left out; use another optimiser": "ConvertModelUtils thor",
     "opwire's gradients are dense": "RowTensor",
 }
 

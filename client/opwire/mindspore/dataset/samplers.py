@@ -1,6 +1,7 @@
 """Samplers: the order in which a source's rows are read."""
 
 from collections.abc import Iterator, Sequence
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,17 @@ from opwire.array_api.arguments import at_least
 from opwire.mindspore.dataset import config
 
 __all__ = [
-    "DistributedSampler", "RandomSampler", "Sampler", "SequentialSampler", "SubsetRandomSampler",
-    "SubsetSampler", "WeightedRandomSampler",
+    "DistributedSampler", "RandomSampler", "Sampler", "SequentialSampler", "Shuffle",
+    "SubsetRandomSampler", "SubsetSampler", "WeightedRandomSampler",
 ]  # fmt: skip
+
+
+class Shuffle(StrEnum):
+    """How to shuffle a set of files. Any of these shuffles a source's rows."""
+
+    GLOBAL = "global"
+    FILES = "files"
+    INFILE = "infile"
 
 
 class Sampler:
@@ -89,9 +98,16 @@ class DistributedSampler(Sampler):
     """Every `num_shards`-th row. The order wraps round, so that all shards are equally long."""
 
     def __init__(
-        self, num_shards: int, shard_id: int, shuffle: bool = True, num_samples: int | None = None
+        self,
+        num_shards: int,
+        shard_id: int,
+        shuffle: bool = True,
+        num_samples: int | None = None,
+        offset: int = -1,
     ) -> None:
         super().__init__(num_samples)
+        if offset != -1:
+            raise ValueError(f"offset is {offset}; opwire offers only -1")
         if not 0 <= shard_id < num_shards:
             raise ValueError(f"shard_id is {shard_id}; expected 0 to {num_shards - 1}")
         self.num_shards, self.shard_id, self.shuffle, self._epoch = num_shards, shard_id, shuffle, 0

@@ -14,6 +14,8 @@ from opwire.mindspore.ops import classes as classes
 from opwire.mindspore.ops import layer_classes as layer_classes
 from opwire.mindspore.ops.primitive import CLASSES
 from opwire.mindspore.ops.primitive import Primitive as Primitive
+from opwire.mindspore.ops.primitive import PrimitiveWithCheck as PrimitiveWithCheck
+from opwire.mindspore.ops.primitive import PrimitiveWithInfer as PrimitiveWithInfer
 from opwire.mindspore.ops.primitive import constexpr as constexpr
 from opwire.mindspore.ops.primitive import prim_attr_register as prim_attr_register
 from opwire.mindspore.ops.scalars import HELPERS, LATER_HELPERS
@@ -23,8 +25,6 @@ from opwire.mindspore.sparse import dense_to_sparse_coo as dense_to_sparse_coo
 from opwire.mindspore.sparse import dense_to_sparse_csr as dense_to_sparse_csr
 from opwire.mindspore.tensors import lifted_as
 from opwire.mindspore.unavailable import REFUSED
-
-PrimitiveWithInfer = PrimitiveWithCheck = Primitive
 
 globals().update(
     {name: lifted_as(name, f) for name, f in FUNCTIONS.items() if name not in globals()},

@@ -40,6 +40,9 @@ class Primitive:
     init_prim_io_names = set_prim_instance_name = _hint
 
 
+PrimitiveWithInfer = PrimitiveWithCheck = Primitive
+
+
 def define(name: str, function: str | Callable[..., Any], /, **defaults: Any) -> None:
     """The constructor takes `defaults`, in order, and each call passes them on by keyword."""
     if isinstance(function, str):

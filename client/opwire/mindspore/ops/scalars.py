@@ -168,7 +168,7 @@ LATER_HELPERS: dict[str, Callable[..., Any]] = {
     "add_flags": core,
     "identity": lambda x: x,
     "is_tensor": lambda obj: isinstance(obj, Tensor),
-    "make_range": range,
+    "make_range": lambda *bounds: tuple(range(*bounds)),
     "make_tuple": lambda *items: items,
     "mixed_precision_cast": _mixed_precision_cast,
     "tuple_len": len,
