@@ -159,8 +159,10 @@ def test_a_static_cache_compiles_once_for_all_lengths(remote, caplog, monkeypatc
     assert generated(9) == expected
     assert generated(4, cache_implementation="static") == [expected[0][:7]]
     replays, send = [], Program.send
-    monkeypatch.setattr(Program, "send", lambda *args: replays.append(1) or send(*args))
+    monkeypatch.setattr(Program, "send", lambda *args: replays.append(args[0]) or send(*args))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert generated(9, cache_implementation="static") == expected
     assert len(replays) == 8
+    assert generated(9, cache_implementation="static") == expected
+    assert len(set(replays)) == 1
     assert "compile_config" not in caplog.text

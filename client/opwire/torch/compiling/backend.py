@@ -31,7 +31,9 @@ class _Graph:
     def __init__(self, module: Any, examples: Sequence[Any]) -> None:
         self._module = module
         places = range(len(examples))
-        self._weights = [place for place in places if is_weight(examples[place])]
+        # A cache is new in each call of `generate`. Were it captured, each would record anew.
+        state = _written_state(module, examples)
+        self._weights = [n for n in places if is_weight(examples[n]) and n not in state]
         self._others = sorted({*places} - {*self._weights})
         self._programs = Programs()
         self._cut: Cut | None = None
@@ -58,6 +60,17 @@ class _Graph:
     def _run(self, weights: Sequence[Any], others: Sequence[Any]) -> Any:
         inputs = dict(zip([*self._weights, *self._others], [*weights, *others], strict=True))
         return self._module.forward(*[inputs[place] for place in sorted(inputs)])
+
+
+def _written_state(module: Any, examples: Sequence[Any]) -> set[int]:
+    """The places of the inputs, other than parameters, that the graph writes to."""
+    fakes = [x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder")]
+    return {
+        place
+        for place, (fake, real) in enumerate(zip(fakes, examples, strict=True))
+        if is_on_device(fake) and not isinstance(real, torch.nn.Parameter)
+        if not fake.is_inference() and fake._version
+    }
 
 
 def uses_device(module: Any) -> bool:
