@@ -27,7 +27,11 @@ def losses(*command, **options):
 
 def main():
     with local_server() as server:
-        strict = {**environment(server), "HF_HUB_OFFLINE": "1", "TORCH_NPU_FALLBACK_CPU_DISABLE": "1"}
+        strict = {
+            **environment(server),
+            "HF_HUB_OFFLINE": "1",
+            "TORCH_NPU_FALLBACK_CPU_DISABLE": "1",
+        }
         for script in sorted(Path(__file__).with_name("cuda_scripts").glob("*.py")):
             wanted = losses(script, "cpu")
             got = losses("-m", "opwire", "run", "--cuda", script, "gpu", env=strict)

@@ -123,7 +123,7 @@ def with_cuda_default(usual: Callable[[Any], None]) -> Callable[[Any], None]:
         named = _TYPE.fullmatch(t) if isinstance(t, str) else None
         on_cpu = getattr(getattr(npu, named[1]) if named else t, "on_cpu", None)
         usual(on_cpu or t)
-        torch.set_default_device(NAME if on_cpu else None)  # type: ignore[no-untyped-call]
+        torch.set_default_device(NAME if on_cpu else None)
 
     return call
 

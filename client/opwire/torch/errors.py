@@ -29,7 +29,7 @@ class OutOfMemoryError(
         return self.opening * any(_HERE in file.parents for file in files) + super().__str__()
 
     @property
-    def args(self) -> tuple[str]:  # type: ignore[override]
+    def args(self) -> tuple[str]:
         return (str(self),)
 
     @args.setter

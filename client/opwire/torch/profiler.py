@@ -67,7 +67,7 @@ def tensorboard_trace_handler(
     return _usual.tensorboard_trace_handler(dir_name or ".", worker_name)  # type: ignore[no-any-return]
 
 
-class profile(_usual.profile):  # type: ignore[misc,name-defined]  # noqa: N801
+class profile(_usual.profile):  # type: ignore[misc]  # noqa: N801
     """Any activity but the CPU's stands for the device that is current as recording starts."""
 
     def __init__(
@@ -105,7 +105,7 @@ class profile(_usual.profile):  # type: ignore[misc,name-defined]  # noqa: N801
         """The client's operators, and the engine's primitives with their times as the device's."""
         averages = super().key_averages(*args, **kwargs)
         if self._timings:
-            kind = torch.autograd.DeviceType.PrivateUse1
+            kind = torch._C._autograd.DeviceType.PrivateUse1
             event = partial(FunctionEvent, stack=[], device_type=kind, use_device=NAME)
             steps: Any = EventList(use_device=NAME)  # type: ignore[no-untyped-call]
             for n, (stream, step) in enumerate(self._timings.steps):

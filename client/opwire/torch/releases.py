@@ -71,7 +71,7 @@ def refuse_device(lack: Exception) -> Callable[..., Any]:
         _is_in_bad_fork=lambda: False,
         manual_seed_all=lambda seed: None,
     )
-    torch.utils.rename_privateuse1_backend("npu")
+    torch.utils.backend_registration.rename_privateuse1_backend("npu")
     vars(torch)["npu"] = vars(torch_npu)["npu"] = sys.modules["torch.npu"] = npu
     for owner in (torch.Tensor, torch.nn.Module):
         setattr(owner, "npu", refuse)  # noqa: B010

@@ -12,7 +12,7 @@ def is_counting() -> bool:
 
 def linear_backward(x: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor, wanted: Any) -> Any:
     """A decomposition, which the counter looks for when it has no formula. The device skips it."""
-    matrix, count = torch.atleast_2d(weight), x.shape[:-1].numel()
+    matrix, count = weight if weight.ndim == 2 else weight[None], x.shape[:-1].numel()
     rows, flat = x.reshape(count, x.shape[-1]), grad.reshape(count, len(matrix))
     return (
         (flat @ matrix.conj()).view(x.shape) if wanted[0] else None,
