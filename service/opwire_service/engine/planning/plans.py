@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import msgspec
 import numpy as np
 
+from opwire.prims import dtypes
 from opwire.prims.core import Kind
 from opwire.prims.layout import MAX_ELEMENTS, Layout
 from opwire.prims.work import work_of
@@ -30,7 +31,9 @@ _QUICK_SECONDS, _QUICK_WORK = 0.002, 2**30
 _OVERRUN = 16
 # A call with no larger a result gains less by fusion than its own step costs, and joins a stretch.
 _LIGHT_BYTES, _LIGHT_SCRATCH = 512 * 1024, 16 * 2**20
-# A stretch is quick if none of its calls takes more than this.
+# Nor may it be so long that the status page should show it running.
+_LIGHT_WORK = 2**27
+# A stretch is quick if each call is small, or is plain arithmetic that takes no more than this.
 _BRIEF_BYTES, _BRIEF_WORK = 8 * 2**20, 2**25
 _MOST_CACHED_BYTES = 64 * 2**20
 # About what a plan's objects take, besides its tables, and for each byte of its signature.
@@ -200,8 +203,9 @@ class Plans(dict[Any, Any]):
         pace, routine = self._pace(name, work), None
         if (linker := self.device.linker) and work <= self._work_limit and _is_linkable(call):
             routine = linker.routine(plan, call.inputs, call.outputs, pace.usage.in_stretches)
-        light = bool(routine) and work <= _QUICK_WORK and _is_light(call, plan, role)
-        brief = touched <= _BRIEF_BYTES and work <= _BRIEF_WORK
+        light = bool(routine) and work <= _LIGHT_WORK and _is_light(call, plan, role)
+        is_plain = call.primitive.fuses and all(x.dtype in dtypes.FLOATING for x in call.outputs)
+        brief = small or (is_plain and touched <= _BRIEF_BYTES and work <= _BRIEF_WORK)
         return Planned(call, plan, small, pace, size, name, work, role, routine, light, brief, [])
 
     def _role(self, call: Call) -> Role | None:
