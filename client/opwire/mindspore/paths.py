@@ -68,7 +68,8 @@ _OFFERED = {
         "dataset.images",
         "dataset.augmenting",
     ): "dataset.vision.py_transforms",
-    ("mint.functional",): "mint.nn mint.nn.functional",
+    ("mint.layers",): "mint.nn",
+    ("mint.functional",): "mint.nn.functional",
 }
 # Modules that load on first use, and the names that the package itself offers from them.
 _LAZY = {

@@ -125,8 +125,9 @@ def cummin(x: Reals, axis: int) -> tuple[Tensor, Tensor]:
 
 
 @operator()
-def cumsum(x: Numbers, axis: int, dtype: DType | None = None) -> Tensor:
+def cumsum(x: Tensor, axis: int, dtype: DType | None = None) -> Tensor:
     """The running sum along `axis`, in the dtype of `x` by default."""
+    require_tensor("x", x, dtypes.NUMERIC if dtype is None else dtypes.ALL)
     return xp.cumulative_sum(x, axis, dtype=x.dtype if dtype is None else dtype)
 
 
