@@ -35,8 +35,9 @@ MODELS = {
     }.items()
     for name in names.split()
 }
-# Models without dropout, and their optimisers.
-TRAINED = {"resnet18": "momentum", "regnet_x_200mf": "sgd", "pvt_v2_b0": "adamw"}
+# Models without dropout, and their optimisers. A deep one with batch normalisation would not do:
+# on so small a batch, its own losses drift apart when only the rounding changes.
+TRAINED = {"resnet18": "momentum", "convnextv2_atto": "sgd", "pvt_v2_b0": "adamw"}
 
 
 def pictures(count, size):

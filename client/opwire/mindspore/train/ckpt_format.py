@@ -47,7 +47,8 @@ def _sized(field: int, content: bytes) -> bytes:
 def _pieces(name: str, value: Array | str) -> Iterator[bytes | memoryview]:
     array = np.asarray(value, order="C")
     kind = "str" if isinstance(value, str) else BY_ELEMENT[array.dtype].name
-    dims = b"".join(_varint(_DIMS << 3 | _NUMBER) + _varint(n) for n in array.shape or (0,))
+    shape = (0,) if kind == "str" else array.shape
+    dims = b"".join(_varint(_DIMS << 3 | _NUMBER) + _varint(n) for n in shape)
     data = array.reshape(-1).view(np.uint8).data
     for start in range(0, max(len(data), 1), _SLICE_BYTES):
         part = data[start : start + _SLICE_BYTES]
@@ -124,7 +125,7 @@ def _joined(name: str, slices: list[_Slice]) -> Array | str:
         return str(data, "utf-32-le").rstrip("\0")
     if kind not in _DTYPES:
         raise ValueError(f"{name} has the type {kind!r}, which is not supported")
-    shape = () if dims == (0,) and len(data) else dims
+    shape = () if dims == (0,) and len(data) else dims  # as older releases mark a scalar
     if len(data) != (size := math.prod(shape) * _DTYPES[kind].itemsize):
         raise ValueError(f"{name} has {len(data)} bytes, and its shape {shape} needs {size}")
     return np.frombuffer(data, _DTYPES[kind]).reshape(shape)
