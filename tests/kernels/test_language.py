@@ -5,7 +5,9 @@ import pytest
 
 import opwire
 from opwire import bfloat16, float16, float32, int8, int32, int64, nn, prims, uint8
-from tests.kernels.guarded import random_array, run_tuned
+from opwire_kernels.cpu.products import pairs
+from opwire_kernels.table import TUNED
+from tests.kernels.guarded import layout_of, random_array, run_tuned
 from tests.operators import language_oracles as oracles
 from tests.operators.table import assert_matches
 
@@ -46,6 +48,18 @@ def test_quantized_products_at_any_size_and_stride(dtype):
         (got,) = run_tuned(prims.quantized_matmul, *inputs, shift=shift, **attrs)
         expected = oracles.quantized_linear(x, weight, scales, **named, **attrs)
         assert_matches(got, expected.astype(dtype))
+
+
+@pytest.mark.parametrize("has_pairs", {False, pairs.MULTIPLIES_PAIRS})
+def test_bfloat16_weights_are_packed_in_16_bits(monkeypatch, has_pairs):
+    monkeypatch.setattr(pairs, "MULTIPLIES_PAIRS", has_pairs)
+    rng = np.random.default_rng(0)
+    for rows, depth, columns in [(1, 1600, 70), (2, 2, 33000), (7, 256, 256), (100, 514, 130)] * 3:
+        x, w = (random_array(rng, shape, bfloat16) for shape in ((rows, depth), (depth, columns)))
+        (got,) = run_tuned(prims.matmul, x, w)
+        assert_matches(got, (x.astype(float) @ w.astype(float)).astype(bfloat16))
+        plan = TUNED[prims.matmul](layout_of(x), layout_of(w), out=layout_of(got))
+        assert plan.packing.nbytes < 2 * w.nbytes
 
 
 @pytest.mark.parametrize("bits", [4, 8])

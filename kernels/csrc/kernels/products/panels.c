@@ -44,7 +44,7 @@ INLINE floats load_words(const unpacked *x, int64_t at, int64_t step, int64_t co
         else memcpy(&v, whole, 4 * count);
         return (floats)(v ^ raised);
     }
-    if (x->arithmetic == PAIRS)
+    if (x->arithmetic != QUADS)
         return (floats)(narrow_elements(x->base, 2, at, step, count) |
                         narrow_elements(x->base, 2, at + x->gap, step, count) << 16);
     words quads = {0};
@@ -98,7 +98,7 @@ INLINE void pack(float *panel, int64_t width, const unpacked x, int64_t first, c
 void pack_terms(float *panel, int64_t width, const unpacked *from, int64_t first,
                 const int64_t *term_at, int64_t terms, int64_t columns) {
     if (from->type == FLOAT32) pack(panel, width, *from, first, term_at, terms, columns, COPIED);
-    else if (LANES == 16 && from->arithmetic >= PAIRS)
+    else if (from->arithmetic >= SPLIT)
         pack(panel, width, *from, first, term_at, terms, columns, JOINED);
     else pack(panel, width, *from, first, term_at, terms, columns, WIDENED);
 }

@@ -32,13 +32,29 @@ INLINE floats add_product(floats scalar, floats vector, floats sum, const int ar
 #endif
         return (floats)((longs)term + (longs)sum);
     }
-    return multiply_add(scalar, vector, sum);
+    sum = multiply_add(scalar, vector, sum);
+#if defined(__AVX512F__)
+    /* Else the compiler puts off the first half's products, and runs out of registers. */
+    if (arithmetic == SPLIT) __asm__ volatile("" : "+v"(sum));
+#endif
+    return sum;
 }
 
 INLINE floats add_sums(floats a, floats b, const int arithmetic) {
     if (arithmetic == LONGS) return (floats)((longs)a + (longs)b);
     if (arithmetic == BYTES) a = (floats)__builtin_convertvector(a, ints);
     return arithmetic == BYTES || arithmetic == QUADS ? (floats)((words)a + (words)b) : a + b;
+}
+
+INLINE floats half_of(words pairs, const int half) {
+    if (!half) return (floats)(pairs << 16);
+#if defined(__AVX2__) && REGISTERS == 16
+    /* No register is left for the mask. */
+    static const words upper = {~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu};
+    __asm__("vpand %1, %0, %0" : "+x"(pairs) : "m"(upper));
+    return (floats)pairs;
+#endif
+    return (floats)(pairs & 0xffff0000);
 }
 
 INLINE void tile(const product *t, const int rows, const int vectors, const int arithmetic) {
@@ -62,12 +78,19 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
         /* For later tiles, where rows are neighbouring pixels. Narrow tiles have no load to spare. */
         if (rows > 3 && vectors == 4 && arithmetic != LANEWISE)
             __builtin_prefetch(lines[rows - 1] + at + 32, 0, 2);
-        UNROLL for (int v = 0; v < vectors; v++) factors[v] = load(term + v * LANES);
-        UNROLL for (int r = 0; r < rows; r++) {
-            floats scalar = spread(lines[r] + at, arithmetic);
+        UNROLL for (int half = 0; half <= (arithmetic == SPLIT); half++) {
+            /* Else the compiler keeps the words for the second half, and runs out of registers. */
+            if (half) __asm__ volatile("" : "+r"(term));
             UNROLL for (int v = 0; v < vectors; v++) {
-                if (arithmetic == LANEWISE) scalar = load(lines[r] + at + v * LANES);
-                sums[r][v] = add_product(scalar, factors[v], sums[r][v], arithmetic);
+                factors[v] = load(term + v * LANES);
+                if (arithmetic == SPLIT) factors[v] = half_of((words)factors[v], half);
+            }
+            UNROLL for (int r = 0; r < rows; r++) {
+                floats scalar = spread(lines[r] + at + half, arithmetic);
+                UNROLL for (int v = 0; v < vectors; v++) {
+                    if (arithmetic == LANEWISE) scalar = load(lines[r] + at + v * LANES);
+                    sums[r][v] = add_product(scalar, factors[v], sums[r][v], arithmetic);
+                }
             }
         }
     } while (++place < end);
@@ -93,7 +116,8 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
     EACH_WIDTH(X, 1, kind) EACH_WIDTH(X, 2, kind) EACH_WIDTH(X, 3, kind) \
     EACH_WIDTH(X, 4, kind) EACH_WIDTH(X, 5, kind) EACH_WIDTH(X, 6, kind)
 #define EACH_PORTABLE(X) \
-    EACH_SHAPE(X, FLOATS) EACH_SHAPE(X, LANEWISE) EACH_SHAPE(X, BYTES) EACH_SHAPE(X, LONGS)
+    EACH_SHAPE(X, FLOATS) EACH_SHAPE(X, LANEWISE) EACH_SHAPE(X, BYTES) EACH_SHAPE(X, LONGS) \
+    EACH_SHAPE(X, SPLIT)
 #if defined(__AVX512F__)
 #define EACH_TILE(X) EACH_PORTABLE(X) EACH_SHAPE(X, PAIRS) EACH_SHAPE(X, QUADS)
 #else
@@ -107,7 +131,8 @@ EACH_TILE(DEFINE)
 static void (*const tiles[][TILE_ROWS][PANEL_VECTORS])(const product *) = {EACH_TILE(LIST)};
 /* Whether this instruction set has tiles for those kinds. The CPU may still lack the instruction. */
 enum { HAS_PAIRS = sizeof tiles / sizeof *tiles > PAIRS, HAS_QUADS = sizeof tiles / sizeof *tiles > QUADS };
-EXPORT(tile, TILE_ROWS, PANEL, MOST_TERMS, FLOATS, LANEWISE, BYTES, LONGS, PAIRS, QUADS, HAS_PAIRS, HAS_QUADS)
+EXPORT(tile, TILE_ROWS, PANEL, MOST_TERMS, FLOATS, LANEWISE, BYTES, LONGS, SPLIT, PAIRS, QUADS,
+       HAS_PAIRS, HAS_QUADS)
 
 void multiply_tile(product *t, int64_t rows) {
     tiles[t->arithmetic][rows - 1][(uint64_t)(t->columns - 1) / LANES](t);

@@ -18,6 +18,7 @@ enum arithmetic {
     LANEWISE, /* Floats, with a scalar for each column: a row's are read as vectors too. */
     BYTES,    /* Floats that hold int8s, so that MOST_TERMS sum exactly. The results are int32s. */
     LONGS,    /* Two words are one 64-bit integer, and sums wrap. */
+    SPLIT,    /* Two bfloat16s in the panel, for two adjacent floats. It is half as much to read. */
     PAIRS,    /* Two bfloat16s, summed as floats. */
     QUADS,    /* Four int8s, summed as int32s. Those of a panel are raised by 128. */
 };
@@ -67,7 +68,7 @@ INLINE void fetch_next_panel(product *t, int64_t width, int64_t rows) {
  * `followed` says that the panel which lies next is wanted next. */
 void multiply_by_panel(product t, int64_t rows, int followed);
 
-/* An operand to be packed. A word of it is one element, or with PAIRS or QUADS elements `gap` apart. */
+/* An operand to be packed. A word of it is one element, or from SPLIT on, elements `gap` apart. */
 typedef struct {
     const void *base;
     int64_t type, arithmetic, gap, column_step;

@@ -6,7 +6,7 @@ from typing import Any
 
 from opwire import prims
 from opwire.prims import dtypes
-from opwire.prims.layout import Layout
+from opwire.prims.layout import Layout, strided
 from opwire_kernels.cpu.fused.formulas import NO_FORMULA
 from opwire_kernels.cpu.fused.fusions import with_epilogue
 from opwire_kernels.cpu.native import LANES, Formula
@@ -40,8 +40,12 @@ def _plan_floats(
         loaders.append(loader)
     else:
         a = plain(x1, keeps_strides=abs(x1.strides[-1]) <= 1 or out.shape[-1] <= _COPYING_COLUMNS)
-    arithmetic = Arithmetic.PAIRS if pairs else Arithmetic.FLOATS
-    plan = plan_matrices(a, x2, out, arithmetic=arithmetic, **settings)
+    terms, arithmetic = a, Arithmetic.PAIRS if pairs else Arithmetic.FLOATS
+    is_weight = x2.dtype is dtypes.bfloat16 and x2.ndim == 2 and x2.size >= _LEAST_PAIRED
+    if is_weight and not pairs and x2.shape[0] % 2 == 0:
+        terms = strided(a.dtype, (*a.shape[:-1], a.shape[-1] // 2), (*a.strides[:-1], 2))
+        arithmetic = Arithmetic.SPLIT
+    plan = plan_matrices(terms, x2, out, arithmetic=arithmetic, **settings)
     return plan and staged(plan, (x1, x2, *vector, out), (a, x2, *map(plain, vector), out), loaders)
 
 

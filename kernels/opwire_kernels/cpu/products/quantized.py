@@ -28,6 +28,8 @@ _SHIFTS = {"none": _C.NO_SHIFT, "zero_points": _C.ZERO_POINTS, "offsets": _C.OFF
 _TERM_BYTES = {Arithmetic.FLOATS: 4, Arithmetic.PAIRS: 2, Arithmetic.QUADS: 1}
 # The fewest rows that repay unpacking a panel once more, for the sake of another task.
 _LEAST_ROW_BLOCK = 48
+# Rounding an activation takes as long as moving this many.
+_ROUNDING_COST = 8
 
 
 def _arithmetic(x: Layout, bits: int, *, rounds: bool) -> Arithmetic:
@@ -107,7 +109,7 @@ def _quantized_matmul(
         "workspaces_at": summaries_at + aligned(held * _C.SUMMARY_BYTES),
         "panel_block": 1,
     }
-    row_block, tasks = share(rows, depth)
+    row_block, tasks = share(rows, depth * (_ROUNDING_COST if activation_group_size else 1))
     stage = launch("stage_activations", tasks, x.size, **fields, row_block=row_block)
     nbytes = panels * PANEL * pieces * piece * bits // 8
     cost = nbytes + out.size * depth // TERMS_PER_ELEMENT + out.size
