@@ -37,7 +37,8 @@ def _product(
         bits, values, scales = 4, reinterpreted(values, dtypes.int8), scales.T
         zero_points = None if zero_points is None else zero_points.T
     rows = len(scales) if scales.ndim == 2 else scales.size
-    scales, zero_points = (y if y is None else y.reshape(rows, -1) for y in (scales, zero_points))
+    scales = scales.reshape(rows, -1)
+    zero_points = None if zero_points is None else zero_points.reshape(rows, -1)
     return nn.quantized_linear(
         x, values, scales, zero_points, bias, bits=bits, group_size=group_size
     )
@@ -75,8 +76,8 @@ def register(quantization: ModuleType) -> None:
 
 
 def with_plain_inputs(
-    module: fx.GraphModule, examples: Sequence[Any], compiled: Callable[..., Any]
-) -> Any:
+    module: fx.GraphModule, examples: Sequence[Any], compiled: Callable[..., Callable[..., Any]]
+) -> Callable[..., Any]:
     """`compiled(module, examples)`, for a graph that takes the tensors inside torchao's weights."""
     is_quantized = [
         type(x).__module__.startswith("torchao.") and not x.requires_grad for x in examples

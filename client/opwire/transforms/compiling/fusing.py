@@ -124,8 +124,8 @@ def _rotary_embedding(flow: Dataflow, node: Node) -> Iterator[Match]:
             for turned, sin in either_way(across):
                 rows = [y.layout.broadcast(out.shape) for y in (x, cos, sin, result_of(node))]
                 fits = x.layout.shape == out.shape and all(y.strides[-1] == 1 for y in rows)
-                if fits and (found := _turning(flow, turned, x)):
-                    attrs, replaced = {"interleaved": found[0]}, [*products, *found[1]]
+                if fits and (turning := _turning(flow, turned, x)):
+                    attrs, replaced = {"interleaved": turning[0]}, [*products, *turning[1]]
                     yield Match(prims.rotary_embedding, [x, cos, sin], attrs, replaced)
 
 
