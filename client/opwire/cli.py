@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import time
 from contextlib import closing
+from pathlib import Path
 from types import NoneType
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -160,6 +161,22 @@ def ops(text: str, url: str | None) -> None:
             click.echo(f"{function.name}{function.signature}\n    {function.summary}")
     if on_cpu := [name for name in listed.on_cpu if text.lower() in name]:
         click.echo(f"\nThese primitives run on the server's CPU: {', '.join(on_cpu)}")
+
+
+@main.command()
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+def toolkit(folder: Path) -> None:
+    """Put headers and libraries for aclnn's C and C++ programs in DIR.
+
+    Build with DIR as ASCEND_TOOLKIT_HOME, then use `opwire run ./program`. CC names the compiler.
+    """
+    from opwire.aclnn.toolkit.installation import ToolkitError, install  # noqa: PLC0415
+
+    try:
+        install(folder)
+    except (ToolkitError, OSError) as error:
+        raise click.ClickException(str(error)) from None
+    click.echo(f"The toolkit is in {folder.resolve()}. Its set_env.sh sets ASCEND_TOOLKIT_HOME.")
 
 
 @main.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})

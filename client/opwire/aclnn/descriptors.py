@@ -1,4 +1,4 @@
-"""aclTensor, aclScalar and aclIntArray, and what is accepted in place of each."""
+"""aclTensor, aclScalar, aclIntArray and aclTensorList, and what is accepted in place of each."""
 
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from opwire.aclnn import constants as acl
-from opwire.aclnn.memory import DEVICE_MEMORY, HOST_MEMORY, Allocation, HostPointer, host_bytes
+from opwire.aclnn.memory import DEVICE_MEMORY, HOST_MEMORY, HostPointer, host_bytes
 from opwire.aclnn.status import aclnn_status, is_null, null_on_error, require_present
 from opwire.array_api.arguments import integer, integers
 from opwire.array_api.promotion import DEFAULT_DTYPES
@@ -18,13 +18,13 @@ from opwire.runtime.buffers import Buffer
 from opwire.wire.pieces import Array
 
 __all__ = [
-    "aclCreateIntArray", "aclCreateScalar", "aclCreateTensor", "aclDestroyIntArray",
-    "aclDestroyScalar", "aclDestroyTensor",
+    "aclCreateIntArray", "aclCreateScalar", "aclCreateTensor", "aclCreateTensorList",
+    "aclDestroyIntArray", "aclDestroyScalar", "aclDestroyTensor", "aclDestroyTensorList",
 ]  # fmt: skip
 
 Value = TypeVar("Value")
 
-_DTYPES = {
+DTYPES = {
     acl.ACL_FLOAT: dtypes.float32,
     acl.ACL_FLOAT16: dtypes.float16,
     acl.ACL_INT8: dtypes.int8,
@@ -41,19 +41,39 @@ _DTYPES = {
     acl.ACL_COMPLEX128: dtypes.complex128,
     acl.ACL_BF16: dtypes.bfloat16,
 }
-# The formats that only name the axes. The others rearrange memory.
-_PLAIN_FORMATS = (
+# Those that only name the axes, and that of prepared weights. The others rearrange memory.
+_FORMATS = (
     acl.ACL_FORMAT_NCHW, acl.ACL_FORMAT_NHWC, acl.ACL_FORMAT_ND, acl.ACL_FORMAT_HWCN,
     acl.ACL_FORMAT_NDHWC, acl.ACL_FORMAT_NCDHW, acl.ACL_FORMAT_NC, acl.ACL_FORMAT_NCL,
+    acl.ACL_FORMAT_FRACTAL_NZ,
 )  # fmt: skip
 
 
 class Placement(NamedTuple):
-    """A view of device memory that does not keep it alive. An empty one has no allocation."""
+    """A view of device memory that does not keep it alive."""
 
-    allocation: Allocation[Tensor] | None
-    layout: Layout
+    # The program's pointer, and the elements from there to the first.
+    address: int | None
     offset: int
+    layout: Layout
+    format: int
+    # For 4-bit integers, `layout` is of bytes, each of which holds two along this axis.
+    packed_axis: int | None
+
+
+class Number(NamedTuple):
+    """A scalar argument."""
+
+    dtype: DType
+    data: bytes
+
+    @property
+    def array(self) -> Array:
+        return np.frombuffer(self.data, self.dtype).reshape(())
+
+    @property
+    def value(self) -> Any:
+        return self.array.item()
 
 
 class Descriptor(Generic[Value]):
@@ -67,30 +87,36 @@ class Descriptor(Generic[Value]):
             raise ValueError(f"{name} has been destroyed; expected a live {type(self).__name__}")
         return self._value
 
+    def end(self) -> None:
+        self._value = None
+
     @classmethod
     def destroy(cls, name: str, handle: object) -> int:
         require_present(**{name: handle})
         if not isinstance(handle, cls):
             raise TypeError(f"{name} is a {type(handle).__name__}; expected an {cls.__name__}")
         handle.value(name)
-        handle._value = None
+        handle.end()
         return acl.ACLNN_SUCCESS
 
 
 class aclTensor(Descriptor[Placement]): ...
 
 
-class aclScalar(Descriptor[Array]): ...
+class aclScalar(Descriptor[Number]): ...
 
 
 class aclIntArray(Descriptor[Shape]): ...
+
+
+class aclTensorList(Descriptor[tuple[Any, ...]]): ...
 
 
 def held_tensor(name: str, value: Any) -> Tensor | Placement:
     """A tensor argument as an executor remembers it."""
     if isinstance(value, aclTensor):
         return value.value(name)
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor | Placement):
         raise TypeError(
             f"{name} is a {type(value).__name__}; expected an aclTensor or an opwire.Tensor"
         )
@@ -98,37 +124,93 @@ def held_tensor(name: str, value: Any) -> Tensor | Placement:
 
 
 def live_tensor(name: str, held: Tensor | Placement) -> Tensor:
+    """The tensor that is there now. It has to lie inside one allocation."""
     if isinstance(held, Tensor):
         return held
-    allocation, layout, offset = held
-    if allocation is None:
+    address, offset, layout, format, _ = held
+    if not layout.size:
         return Tensor(Buffer(None, b"", layout), layout, 0)
-    if (contents := allocation.contents) is None:
-        raise ValueError(f"the memory of {name}, at {allocation.start:#x}, has been freed")
-    return Tensor(contents.buffer, layout, offset)
+    itemsize = layout.dtype.itemsize
+    begin, end = itemsize * (offset + layout.lowest), itemsize * (offset + layout.highest + 1)
+    memory, place = DEVICE_MEMORY.around(name, address, begin, end)
+    if place % itemsize:
+        raise ValueError(f"{name} is at {address:#x}; expected a multiple of {itemsize}")
+    if place + begin < 0 or place + end > memory.size:
+        raise ValueError(
+            f"{name}, a {layout.dtype} view of shape {layout.shape}, strides {layout.strides} and "
+            f"offset {offset}, takes bytes {place + begin} to {place + end} of an allocation of "
+            f"{memory.size}"
+        )
+    # That call leaves a matrix as it is, so any other in this format would be misread.
+    if format == acl.ACL_FORMAT_FRACTAL_NZ and (
+        address not in DEVICE_MEMORY.find(name, address)[0].weights
+    ):
+        raise ValueError(f"{name} is FRACTAL_NZ; expected it to come from aclnnTransMatmulWeight")
+    return Tensor(memory.buffer, layout, (memory.offset + place) // itemsize + offset)
 
 
-def scalar_value(name: str, value: Any) -> Array:
+def scalar_value(name: str, value: Any) -> Number:
     """A scalar argument with its dtype. Python's numbers are BOOL, INT64 and DOUBLE."""
+    if isinstance(value, Number):
+        return value
     if isinstance(value, aclScalar):
         return value.value(name)
     if isinstance(value, np.generic):
-        return np.array(value, as_dtype(value.dtype))
+        return _number(value, as_dtype(value.dtype))
     if type(value) not in DEFAULT_DTYPES:
         raise TypeError(f"{name} is a {type(value).__name__}; expected a number or an aclScalar")
     if type(value) is int and not -(2**63) <= value < 2**63:
         raise ValueError(f"{name} is {value}; expected an integer that fits int64")
-    return np.array(value, DEFAULT_DTYPES[type(value)])
+    return _number(value, DEFAULT_DTYPES[type(value)])
+
+
+def _number(value: Any, dtype: DType) -> Number:
+    return Number(dtype, np.array(value, dtype).tobytes())
 
 
 def int_array_value(name: str, value: Any) -> Shape:
     return value.value(name) if isinstance(value, aclIntArray) else integers(name, value)
 
 
-def _dtype(data_type: int) -> DType:
-    if integer("dataType", data_type) not in _DTYPES:
-        raise ValueError(f"dataType is {data_type}; expected one of {sorted(_DTYPES)}")
-    return _DTYPES[data_type]
+def tensor_list_value(name: str, value: Any) -> tuple[Any, ...]:
+    if isinstance(value, aclTensorList):
+        return value.value(name)
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected an aclTensorList or a list")
+    return tuple(value)
+
+
+def dtype_value(name: str, data_type: int) -> DType:
+    if integer(name, data_type) not in DTYPES:
+        raise ValueError(f"{name} is {data_type}; expected one of {sorted(DTYPES)}")
+    return DTYPES[data_type]
+
+
+def placement(
+    shape: Shape, data_type: int, strides: Shape | None, offset: int, format: int, address: Any
+) -> Placement:
+    if format not in _FORMATS:
+        raise ValueError(f"format is {format}; expected one of {_FORMATS}")
+    is_packed = data_type == acl.ACL_INT4
+    dtype = dtypes.int8 if is_packed else dtype_value("dataType", data_type)
+    row_major = dense(dtype, shape).strides
+    # Programs leave anything at all as the stride of an axis that is never stepped along.
+    strides = tuple(
+        given if n > 1 else usual
+        for n, given, usual in zip(shape, strides or row_major, row_major, strict=True)
+    )
+    if not is_packed:
+        return Placement(address, offset, strided(dtype, shape, strides), format, None)
+    axis = next((a for a, n in enumerate(shape) if strides[a] == 1 and n % 2 == 0), None)
+    others = [step for a, step in enumerate(strides) if a != axis and shape[a] > 1]
+    if axis is None or any(n % 2 for n in (offset, *others)):
+        raise ValueError(
+            f"an INT4 view has shape {shape}, strides {strides} and offset {offset}; "
+            "expected rows of whole bytes"
+        )
+    halved = tuple(n // 2 if a == axis else n for a, n in enumerate(shape))
+    steps = tuple(1 if a == axis else step // 2 for a, step in enumerate(strides))
+    return Placement(address, offset // 2, strided(dtype, halved, steps), format, axis)
 
 
 def _counted(name: str, values: Any, count: int) -> Shape:
@@ -161,47 +243,38 @@ def aclCreateTensor(
     `stride` and `offset` count elements, and a null `stride` means row-major. The allocation
     bounds the view, so `storageDims` plays no part. An empty tensor needs no memory.
     """
-    dtype, shape = _dtype(dataType), _counted("viewDims", viewDims, viewDimsNum)
-    if integer("format", format) not in _PLAIN_FORMATS:
-        raise ValueError(f"format is {format}; expected an unblocked one, of {_PLAIN_FORMATS}")
-    if is_null(stride):
-        layout = dense(dtype, shape)
-    else:
-        layout = strided(dtype, shape, _counted("stride", stride, len(shape)))
-    if not layout.size:
-        return aclTensor(Placement(None, layout, 0))
-    allocation, _ = DEVICE_MEMORY.find("tensorData", tensorData)
-    first, misalignment = divmod(
-        integer("tensorData", tensorData) - allocation.start, dtype.itemsize
-    )
-    if misalignment:
-        raise ValueError(f"tensorData is {tensorData:#x}; expected a multiple of {dtype.itemsize}")
-    first += integer("offset", offset)
-    begin, end = (dtype.itemsize * (first + n) for n in (layout.lowest, layout.highest + 1))
-    if begin < 0 or end > allocation.size:
-        raise ValueError(
-            f"a {dtype} view of shape {shape}, strides {layout.strides} and offset {offset} "
-            f"takes bytes {begin} to {end} of an allocation of {allocation.size}"
-        )
-    return aclTensor(Placement(allocation, layout, first))
+    shape = _counted("viewDims", viewDims, viewDimsNum)
+    strides = None if is_null(stride) else _counted("stride", stride, len(shape))
+    offset, format = integer("offset", offset), integer("format", format)
+    view = placement(shape, dataType, strides, offset, format, tensorData)
+    live_tensor("tensorData", view)
+    return aclTensor(view)
 
 
 @null_on_error
 def aclCreateScalar(value: Any, dataType: int) -> aclScalar:
     """A scalar of `dataType` from a number or a host pointer, or None."""
-    dtype = _dtype(dataType)
+    dtype = dtype_value("dataType", dataType)
     if isinstance(value, HostPointer | bytes) or HOST_MEMORY.holds(value):
-        return aclScalar(host_bytes("value", value, dtype.itemsize).copy().view(dtype).reshape(()))
+        return aclScalar(Number(dtype, host_bytes("value", value, dtype.itemsize).tobytes()))
     if not isinstance(value, int | float | complex | np.generic):
         raise TypeError(f"value is {value!r}; expected a number or a host pointer")
     with np.errstate(over="ignore"):
-        return aclScalar(np.array(value, dtype))
+        return aclScalar(_number(value, dtype))
 
 
 @null_on_error
 def aclCreateIntArray(value: Sequence[int] | int, size: int) -> aclIntArray:
     """An array of the first `size` integers of a sequence, or int64 at a host pointer; or None."""
     return aclIntArray(_counted("value", value, size))
+
+
+@null_on_error
+def aclCreateTensorList(value: Sequence[Any], size: int) -> aclTensorList:
+    """A list of the first `size` tensors of a sequence, or None. It takes over their handles."""
+    if not 0 <= integer("size", size) <= len(value):
+        raise ValueError(f"value has {len(value)} entries; its count says {size}")
+    return aclTensorList(tuple(value[:size]))
 
 
 @aclnn_status
@@ -220,3 +293,12 @@ def aclDestroyScalar(scalar: aclScalar) -> int:
 def aclDestroyIntArray(array: aclIntArray) -> int:
     """End the handle."""
     return aclIntArray.destroy("array", array)
+
+
+@aclnn_status
+def aclDestroyTensorList(array: aclTensorList) -> int:
+    """End the handle, and those of its tensors."""
+    for member in array.value("array") if isinstance(array, aclTensorList) else ():
+        if isinstance(member, aclTensor):
+            member.end()
+    return aclTensorList.destroy("array", array)

@@ -1,7 +1,7 @@
 """`acl.init` and `acl.finalize`."""
 
 from opwire.aclnn import constants as acl
-from opwire.aclnn.device import DEVICE
+from opwire.aclnn.device import DEVICES
 from opwire.aclnn.memory import HOST_MEMORY
 from opwire.aclnn.status import StatusError, acl_error
 
@@ -30,6 +30,6 @@ def finalize() -> int:
             raise StatusError(acl.ACL_ERROR_REPEAT_FINALIZE, "already called; call init first")
         raise StatusError(acl.ACL_ERROR_UNINITIALIZE, "init has not been called")
     _Process.initialized, _Process.finalized = False, True
-    DEVICE.reset()
+    DEVICES.clear()
     HOST_MEMORY.clear()
     return acl.ACL_SUCCESS

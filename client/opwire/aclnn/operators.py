@@ -1,13 +1,21 @@
 """The operators as single calls. They check what the two-phase forms do, and raise."""
 
 from collections.abc import Sequence
+from itertools import starmap
 
-from opwire.aclnn.plans import plan_addr, plan_im2col
+from opwire.aclnn.descriptors import Number, int_array_value, scalar_value
+from opwire.aclnn.ops.products import added_outer
+from opwire.aclnn.ops.windows import columns
 from opwire.array_api.catalog import api
-from opwire.array_api.promotion import tensor
+from opwire.array_api.dispatch import copy_into, writing
+from opwire.array_api.promotion import cast, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 
 __all__ = ["addr", "addr_", "im2col"]
+
+
+def _factor(name: str, value: float | None) -> Number | None:
+    return None if value is None else scalar_value(name, value)
 
 
 @api("aclnn")
@@ -22,9 +30,8 @@ def im2col(
 
     `self` is float32, float16 or bfloat16, and may lack N. The rest are (height, width) pairs.
     """
-    x = tensor(self)
-    plan = plan_im2col(x.layout.spec, kernel_size, dilation, padding, stride)
-    return plan.compute(x).reshape(plan.shape)
+    given = {"kernelSize": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
+    return columns(tensor(self), *starmap(int_array_value, given.items()))
 
 
 @api("aclnn")
@@ -39,9 +46,8 @@ def addr(
 
     `self` broadcasts to (n, m). If beta is 0, its values are ignored, NaN included.
     """
-    base, first, second = inputs = [tensor(x, self, vec1, vec2) for x in (self, vec1, vec2)]
-    plan = plan_addr(base.layout.spec, first.layout.spec, second.layout.spec, beta, alpha)
-    return plan.compute(*inputs)
+    base, first, second = (tensor(x, self, vec1, vec2) for x in (self, vec1, vec2))
+    return added_outer(base, first, second, _factor("beta", beta), _factor("alpha", alpha))
 
 
 @api("aclnn")
@@ -56,6 +62,8 @@ def addr_(
     if not isinstance(self, Tensor):
         raise TypeError(f"self is a {type(self).__name__}; expected an opwire.Tensor to write to")
     first, second = tensor(vec1, self), tensor(vec2, self)
-    specs = self.layout.spec, first.layout.spec, second.layout.spec
-    plan_addr(*specs, beta, alpha, in_place=True).write(self, self, first, second)
+    factors = _factor("beta", beta), _factor("alpha", alpha)
+    with writing(self):
+        result = added_outer(self, first, second, *factors, in_place=True)
+        copy_into([self], [cast(result, self.dtype)])
     return self

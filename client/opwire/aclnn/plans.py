@@ -1,109 +1,166 @@
-"""Each operator's checks, in the vendor's order, and the work that follows from them."""
+"""An operator's checks and primitives, worked out once for each choice of layouts and values.
 
-import math
-from collections.abc import Callable
-from functools import reduce
+The table's function runs on tensors that have no memory, and its calls are recorded. So the
+first phase makes every check and touches no data, and the second only repeats those calls.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
+import opwire.array_api as xp
 from opwire import prims
-from opwire.aclnn.descriptors import int_array_value, scalar_value
-from opwire.array_api.conversion import constant
-from opwire.array_api.dispatch import bind, copy_into, writing
+from opwire.aclnn import constants as acl
+from opwire.aclnn.ops.operands import require_castable
+from opwire.aclnn.table import Cast, Kind, Operator, Parameter, Role
+from opwire.array_api.dispatch import bind_all, copy_into, prepare
 from opwire.array_api.promotion import cast
+from opwire.array_api.recording import Feed, Recorder, Symbol, recording_to
 from opwire.array_api.tensor import Tensor
-from opwire.array_api.views import reshape, restrided
-from opwire.prims import dtypes
-from opwire.prims.core import require_dtype, require_rank, require_shape
-from opwire.prims.dtypes import DType
-from opwire.prims.layout import Shape, Spec
-from opwire.prims.window import window_positions
-from opwire.wire.pieces import Array
+from opwire.prims.core import Attrs, Primitive, require_dtype, require_rank, require_shape
+from opwire.prims.layout import Layout
+from opwire.runtime.buffers import Buffer, ReadOnlyBuffer
+from opwire.runtime.context import Context
 
-IM2COL_DTYPES = dtypes.HALF | {dtypes.float32}
-ADDR_DTYPES = dtypes.FLOATING | dtypes.SIGNED | {dtypes.uint8, dtypes.bool_}
+_MAX_RANK = 8
+_CHANNELS_LAST = {acl.ACL_FORMAT_NHWC: (3, 4), acl.ACL_FORMAT_NDHWC: (4, 5)}
 
 
-class Plan(NamedTuple):
-    shape: Shape
-    # From the input tensors to the elements of `shape`, which may have a first axis of 1 added.
-    compute: Callable[..., Tensor]
+class View(NamedTuple):
+    """What a plan depends on in a tensor argument."""
 
-    def write(self, out: Tensor, *inputs: Tensor) -> None:
-        with writing(out):
-            result = cast(self.compute(*inputs), out.dtype)
-            # The target is reshaped, not the result, so that the engine can write it directly.
-            copy_into([reshape(out, result.shape, copy=False)], [result])
+    layout: Layout
+    format: int = acl.ACL_FORMAT_ND
+    packed_axis: int | None = None
 
 
-def _pair(name: str, value: Any, least: int) -> Shape:
-    pair = int_array_value(name, value)
-    if len(pair) != 2 or min(pair) < least:
-        raise ValueError(f"{name} is {list(pair)}; expected 2 integers, each {least} or more")
-    return pair
+class _Operand(NamedTuple):
+    # Its place among the call's tensors, which the steps' results follow.
+    place: int
+    layout: Layout
+    offset: int
 
 
-def plan_im2col(x: Spec, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Plan:
-    require_dtype("self", x, IM2COL_DTYPES)
-    require_rank("self", x, 3, 4)
-    if 0 in x.shape[-3:]:
-        raise ValueError(f"self has shape {x.shape}; expected C, H and W of 1 or more")
-    geometry: dict[str, Any] = {
-        "window": _pair("kernelSize", kernel_size, 1),
-        "dilation": _pair("dilation", dilation, 1),
-        "padding": tuple((amount, amount) for amount in _pair("padding", padding, 0)),
-        "stride": _pair("stride", stride, 1),
-    }
-    positions = math.prod(window_positions(x.shape[-2:], **geometry))
-    shape = (*x.shape[:-3], x.shape[-3] * math.prod(geometry["window"]), positions)
-    return Plan(shape, lambda x: bind(prims.im2col, x if x.ndim == 4 else x[None], **geometry))
+class Plan(Recorder):
+    def __init__(self) -> None:
+        self.steps: list[tuple[Primitive, list[Tensor | _Operand], Attrs]] = []
+        self._count = 0
+
+    def run(self, tensors: Sequence[Tensor]) -> None:
+        known = list(tensors)
+        for primitive, operands, attrs in self.steps:
+            inputs = [
+                Tensor((base := known[x[0]]).buffer, x[1], base.offset + x[2])
+                if isinstance(x, tuple)
+                else x
+                for x in operands
+            ]
+            if primitive is prims.copy_into:
+                copy_into(inputs[:1], inputs[1:])
+            else:
+                known += bind_all(primitive, inputs, attrs)
+
+    def placeholder(self, layout: Layout) -> Tensor:
+        self._count += 1
+        return Tensor(Buffer(None, Symbol(self._count - 1, self), layout), layout, 0)
+
+    def record(self, primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
+        outputs = prepare(primitive, *[x.layout for x in inputs], **attrs).outputs
+        self.steps.append((primitive, [_operand(x) for x in inputs], attrs))
+        return [self.placeholder(layout) for layout in outputs]
+
+    def fed(self, layout: Layout, context: Context | None, make: Feed) -> Tensor:
+        raise AssertionError("an operator's numbers are not traced")
+
+    def repeat(self, effect: Callable[[], object]) -> None:
+        raise AssertionError("an operator has no effects but its writes")
+
+    def keep_displaced(self, buffer: Buffer, contents: Buffer) -> None:
+        raise AssertionError("no transform runs inside an operator")
 
 
-def _promoted(first: DType, second: DType) -> DType:
-    """PyTorch's promotion: unlike NumPy's, no integer widens a float."""
-    floats = dtypes.FLOATING & {first, second}
-    return next(iter(floats)) if len(floats) == 1 else dtypes.promote_types(first, second)
+def _operand(x: Tensor) -> Tensor | _Operand:
+    handle = x.buffer.handle
+    if type(handle) is Symbol:
+        return _Operand(int(handle), x.layout, x.offset)
+    assert type(handle) is bytes, "an operator's own data has to be a constant"
+    # With no context, so that the plan serves every device.
+    return Tensor(ReadOnlyBuffer(None, handle, x.buffer.layout), x.layout, x.offset)
 
 
-def _factor(name: str, value: Any, dtype: DType) -> Array:
-    """A scalar argument, checked against the compute type. Null means 1."""
-    number = scalar_value(name, 1 if value is None else value)
-    require_dtype(name, Spec(number.dtype, ()), ADDR_DTYPES)
-    if number.dtype == dtypes.bool_ and dtype is not dtypes.bool_:
-        raise TypeError(f"{name} is a bool and the tensors promote to {dtype}; expected a number")
-    if number.dtype in dtypes.FLOATING and dtype not in dtypes.FLOATING:
-        raise TypeError(f"{name} is {number.dtype} and no tensor is floating; expected an integer")
-    return number
+def _unpacked(pairs: Tensor, axis: int) -> Tensor:
+    """The 4-bit integers in each byte, the low one first. `axis` stays innermost in memory."""
+    pairs = xp.moveaxis(pairs, axis, -1)
+    both = xp.stack([(pairs << 4) >> 4, pairs >> 4], -1)
+    return xp.moveaxis(both.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]), -1, axis)
 
 
-def plan_addr(
-    base: Spec, vec1: Spec, vec2: Spec, beta: Any, alpha: Any, *, in_place: bool = False
-) -> Plan:
-    base_name = "selfRef" if in_place else "self"
-    for name, x in ((base_name, base), ("vec1", vec1), ("vec2", vec2)):
-        require_dtype(name, x, ADDR_DTYPES)
-    dtype = reduce(_promoted, (base.dtype, vec1.dtype, vec2.dtype))
-    numbers = _factor("beta", beta, dtype), _factor("alpha", alpha, dtype)
-    require_rank("vec1", vec1, 1, 1)
-    require_rank("vec2", vec2, 1, 1)
-    require_rank(base_name, base, 2 if in_place else 0, 2)
-    shape = (*vec1.shape, *vec2.shape)
-    if in_place:
-        require_shape(base_name, base, shape)
-    elif any(
-        n not in (1, wanted) for n, wanted in zip(base.shape[::-1], shape[::-1], strict=False)
+def _presented(operator: Operator, parameter: Parameter, x: Tensor, view: View) -> Tensor:
+    """A tensor argument as the table's function takes it, once the checks that all share pass."""
+    name, roles = parameter.name, parameter.roles
+    if Role.OWN_DTYPE not in roles and (Role.OUTPUT not in roles or Role.UPDATED in roles):
+        require_dtype(name, x.layout.spec, operator.takes)
+    require_rank(name, x.layout.spec, 0, _MAX_RANK)
+    if view.packed_axis is not None:
+        if Role.PACKED not in roles:
+            raise TypeError(f"{name} has dtype INT4; only quantised weights may")
+        return _unpacked(x, view.packed_axis)
+    if Role.IMAGE in roles and view.format in _CHANNELS_LAST:
+        ranks = _CHANNELS_LAST[view.format]
+        require_rank(name, x.layout.spec, *ranks)
+        return xp.moveaxis(x, -1, x.ndim - ranks[0])
+    return x
+
+
+def _write(name: str, target: Tensor, result: Tensor) -> None:
+    if result.shape != () or target.shape != (1,):  # the vendor gives one element either shape
+        require_shape(name, target.layout.spec, result.shape)
+    if not result.size:
+        return
+    result = cast(result, target.dtype)
+    whole = result.buffer.layout
+    # The target is reshaped, not the result, so that the engine can write it directly.
+    if (
+        (result.layout.contiguous and whole.contiguous)
+        and (result.size, result.offset) == (whole.size, 0)
+        and (reshaped := target.layout.reshaped(whole.shape))
     ):
-        raise ValueError(f"self has shape {base.shape}; expected one that broadcasts to {shape}")
-    # With a beta of zero, not even a NaN in the base reaches the result.
-    uses_base = bool(numbers[0])
-    with np.errstate(over="ignore"):
-        beta, alpha = (constant(number.astype(dtype), None) for number in numbers)
+        target = Tensor(target.buffer, reshaped, target.offset)
+        result = Tensor(result.buffer, whole, 0)
+    copy_into([target], [result.reshape(target.shape)])
 
-    def compute(base: Tensor, vec1: Tensor, vec2: Tensor) -> Tensor:
-        column = cast(vec1, dtype)
-        column = restrided(column, (*column.shape, 1), (*column.strides, 1))
-        added = (cast(base, dtype), beta) if uses_base else ()
-        return bind(prims.addr, column, cast(vec2, dtype), alpha, *added)
 
-    return Plan(shape, compute)
+def _require_output_dtype(rule: Cast, name: str, out: Tensor, first: Tensor, found: Tensor) -> None:
+    if rule is Cast.SAFE:
+        require_castable("the result", found.dtype, name, out.dtype)
+    elif rule is Cast.NONE:
+        require_dtype(name, out.layout.spec, frozenset({first.dtype}))
+
+
+@lru_cache(maxsize=4096)
+def plan_of(operator: Operator, arguments: tuple[Any, ...]) -> Plan:
+    """`arguments` has a `View` for each tensor. The plan runs on the tensors in that order."""
+    plan = Plan()
+    views = [
+        (parameter, plan.placeholder(view.layout), view)
+        for parameter, given in zip(operator.parameters, arguments, strict=True)
+        if given is not None and parameter.kind in (Kind.TENSOR, Kind.TENSORS)
+        for view in (given if parameter.kind is Kind.TENSORS else [given])
+    ]
+    with recording_to(plan):
+        tensors = [_presented(operator, *each) for each in views]
+        remaining, values, outputs = iter(tensors), [], []
+        for parameter, given in zip(operator.parameters, arguments, strict=True):
+            if given is not None and parameter.kind is Kind.TENSORS:
+                values.append([next(remaining) for _ in given])
+            else:
+                values.append(next(remaining) if isinstance(given, View) else given)
+            if Role.OUTPUT in parameter.roles:
+                outputs.append((parameter.name, values[-1]))
+        found = operator.compute(*values)
+        results = found if isinstance(found, tuple) else (found,)
+        _require_output_dtype(operator.cast, *outputs[0], tensors[0], results[0])
+        for (name, target), result in zip(outputs, results, strict=True):
+            if target is not None and result is not target:
+                _write(name, target, result)
+    return plan

@@ -12,6 +12,9 @@ from opwire.wire.errors import ContextLostError, OpwireError, ServerUnreachableE
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+# What becomes a status. Anything else is a fault of opwire's.
+REPORTED = (*BAD_ARGUMENT, OpwireError, MemoryError)
+
 
 class StatusError(ValueError):
     """A mistake that has a code of its own among the runtime's."""
@@ -37,6 +40,10 @@ def aclGetRecentErrMsg() -> str:
     return _recent.message
 
 
+def reason_of(error: Exception) -> str:
+    return str(getattr(error, "unnamed_message", error))
+
+
 def is_null(value: object) -> bool:
     return value is None or (type(value) is int and value == 0)
 
@@ -47,14 +54,14 @@ def require_present(**arguments: object) -> None:
             raise NullError(f"{name} is null; it is required")
 
 
-def _operator_status(error: Exception) -> int:
+def operator_status(error: Exception) -> int:
     if isinstance(error, OpwireError | MemoryError):
         return acl.ACLNN_ERR_RUNTIME_ERROR
     null = isinstance(error, NullError)
     return acl.ACLNN_ERR_PARAM_NULLPTR if null else acl.ACLNN_ERR_PARAM_INVALID
 
 
-def _runtime_status(error: Exception) -> int:
+def runtime_status(error: Exception) -> int:
     if isinstance(error, StatusError):
         return error.status
     if isinstance(error, MemoryError):
@@ -73,8 +80,9 @@ def _reporting(
     def reported(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         try:
             return function(*args, **kwargs)
-        except (*BAD_ARGUMENT, OpwireError, MemoryError) as error:
-            _recent.message = f"{function.__name__}: {error}"
+        except REPORTED as error:
+            # The name of a function that an operator is made of would mean nothing to its caller.
+            _recent.message = f"{function.__name__}: {reason_of(error)}"
             return on_error(error)  # type: ignore[no-any-return]
 
     return reported
@@ -82,12 +90,12 @@ def _reporting(
 
 def aclnn_status(function: Callable[Parameters, int]) -> Callable[Parameters, int]:
     """For a call that returns an `aclnnStatus` alone."""
-    return _reporting(function, _operator_status)
+    return _reporting(function, operator_status)
 
 
 def first_phase(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """For a call that returns (workspace size, executor, `aclnnStatus`)."""
-    return _reporting(function, lambda error: (0, None, _operator_status(error)))
+    return _reporting(function, lambda error: (0, None, operator_status(error)))
 
 
 def null_on_error(function: Callable[Parameters, Result]) -> Callable[Parameters, Result | None]:
@@ -97,9 +105,16 @@ def null_on_error(function: Callable[Parameters, Result]) -> Callable[Parameters
 
 def acl_error(function: Callable[Parameters, int]) -> Callable[Parameters, int]:
     """For a call that returns an `aclError` alone."""
-    return _reporting(function, _runtime_status)
+    return _reporting(function, runtime_status)
 
 
 def value_and_acl_error(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """For a call that returns (a number, `aclError`)."""
-    return _reporting(function, lambda error: (0, _runtime_status(error)))
+    return _reporting(function, lambda error: (0, runtime_status(error)))
+
+
+def two_values_and_acl_error(
+    function: Callable[Parameters, Result],
+) -> Callable[Parameters, Result]:
+    """For a call that returns (a number, another, `aclError`)."""
+    return _reporting(function, lambda error: (0, 0, runtime_status(error)))

@@ -1,74 +1,39 @@
-"""The operators in two phases: one checks and plans, and the other queues the work.
+"""Each operator of the table as two Python calls: one checks and plans, the other queues the work.
 
 Kernels take their scratch memory from the engine, so the workspace size is always 0.
 """
 
-from typing import Any, TypeAlias
+import inspect
+from collections.abc import Callable
+from typing import Any
 
+from opwire.aclnn import ops as ops
 from opwire.aclnn.constants import ACLNN_SUCCESS
-from opwire.aclnn.executors import Operands, aclOpExecutor, launch
-from opwire.aclnn.plans import ADDR_DTYPES, plan_addr, plan_im2col
-from opwire.aclnn.status import aclnn_status, first_phase, require_present
-from opwire.prims.core import require_dtype, require_shape
-
-__all__ = [
-    "aclnnAddr", "aclnnAddrGetWorkspaceSize", "aclnnIm2col", "aclnnIm2colGetWorkspaceSize",
-    "aclnnInplaceAddr", "aclnnInplaceAddrGetWorkspaceSize",
-]  # fmt: skip
-
-# The workspace size, the executor and the status.
-Planned: TypeAlias = tuple[int, aclOpExecutor | None, int]
+from opwire.aclnn.executors import Call, aclOpExecutor, launch
+from opwire.aclnn.status import aclnn_status, first_phase
+from opwire.aclnn.table import OPERATORS, Operator
 
 
-@first_phase
-def aclnnIm2colGetWorkspaceSize(
-    self: Any, kernelSize: Any, dilation: Any, padding: Any, stride: Any, out: Any
-) -> Planned:
-    """Plan `im2col` into `out`, which may have any dtype. Returns (size, executor, status)."""
-    require_present(kernelSize=kernelSize, dilation=dilation, padding=padding, stride=stride)
-    operands = Operands(self=self, out=out)
-    image, target = operands.specs
-    plan = plan_im2col(image, kernelSize, dilation, padding, stride)
-    require_shape("out", target, plan.shape)  # even an empty one, unlike addr's
-    return 0, aclOpExecutor("aclnnIm2col", plan, operands), ACLNN_SUCCESS
+def _phases(operator: Operator) -> dict[str, Callable[..., Any]]:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(x.name, kind) for x in operator.parameters])
+
+    def first(*arguments: Any, **named: Any) -> tuple[int, aclOpExecutor | None, int]:
+        if named or len(arguments) != len(operator.parameters):
+            arguments = signature.bind(*arguments, **named).args
+        return 0, aclOpExecutor(Call(operator, arguments)), ACLNN_SUCCESS
+
+    def second(workspace: int | None, workspaceSize: int, executor: Any, stream: Any) -> int:
+        return launch(operator, workspace, workspaceSize, executor, stream)
+
+    first.__name__ = first.__qualname__ = f"{operator.name}GetWorkspaceSize"
+    first.__doc__ = f"{operator.summary}\n\nReturns (size, executor, status)."
+    first.__signature__ = signature  # type: ignore[attr-defined]
+    second.__name__ = second.__qualname__ = operator.name
+    second.__doc__ = f"Queue the work that `{first.__name__}` planned. Returns the status."
+    return {first.__name__: first_phase(first), second.__name__: aclnn_status(second)}
 
 
-@aclnn_status
-def aclnnIm2col(workspace: int | None, workspaceSize: int, executor: Any, stream: Any) -> int:
-    """Queue a planned `im2col` on the stream. Returns the status."""
-    return launch("aclnnIm2col", workspace, workspaceSize, executor, stream)
-
-
-@first_phase
-def aclnnAddrGetWorkspaceSize(
-    self: Any, vec1: Any, vec2: Any, betaOptional: Any, alphaOptional: Any, out: Any
-) -> Planned:
-    """Plan `addr` into `out`, cast to its dtype. Returns (size, executor, status)."""
-    operands = Operands(self=self, vec1=vec1, vec2=vec2, out=out)
-    base, first, second, target = operands.specs
-    require_dtype("out", target, ADDR_DTYPES)
-    plan = plan_addr(base, first, second, betaOptional, alphaOptional)
-    return 0, aclOpExecutor("aclnnAddr", plan, operands), ACLNN_SUCCESS
-
-
-@aclnn_status
-def aclnnAddr(workspace: int | None, workspaceSize: int, executor: Any, stream: Any) -> int:
-    """Queue a planned `addr` on the stream. Returns the status."""
-    return launch("aclnnAddr", workspace, workspaceSize, executor, stream)
-
-
-@first_phase
-def aclnnInplaceAddrGetWorkspaceSize(
-    selfRef: Any, vec1: Any, vec2: Any, betaOptional: Any, alphaOptional: Any
-) -> Planned:
-    """Plan `addr_`. Returns (size, executor, status)."""
-    operands = Operands(selfRef=selfRef, vec1=vec1, vec2=vec2, out=selfRef)
-    base, first, second, _ = operands.specs
-    plan = plan_addr(base, first, second, betaOptional, alphaOptional, in_place=True)
-    return 0, aclOpExecutor("aclnnInplaceAddr", plan, operands), ACLNN_SUCCESS
-
-
-@aclnn_status
-def aclnnInplaceAddr(workspace: int | None, workspaceSize: int, executor: Any, stream: Any) -> int:
-    """Queue a planned `addr_` on the stream. Returns the status."""
-    return launch("aclnnInplaceAddr", workspace, workspaceSize, executor, stream)
+_CALLS = {name: x for entry in OPERATORS.values() for name, x in _phases(entry).items()}
+globals().update(_CALLS)
+__all__ = list(_CALLS)

@@ -24,6 +24,8 @@ def _environment() -> dict[str, str]:
         "PYTHONPATH": _including(_STAND_INS, os.environ.get("PYTHONPATH")),
         # So `python` and `pytest` are those beside opwire, in an environment that is not active.
         "PATH": _including(sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)),
+        # The library of `opwire toolkit` starts this Python beside a C program.
+        "OPWIRE_PYTHON": sys.executable,
     }
 
 

@@ -1,0 +1,166 @@
+"""The process that the shim starts beside a C program, and that does the program's calls.
+
+Each of the program's threads has a connection and a thread here, on which it asks and waits.
+A second phase that is known to be acceptable is not waited for. It is posted to one socket that
+all threads share, and all that was posted is done before any later request.
+"""
+
+import os
+import select
+import socket
+import struct
+import sys
+import threading
+import traceback
+from contextlib import closing, suppress
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+from opwire.aclnn import constants as acl
+from opwire.aclnn import status
+from opwire.aclnn.device import DEVICES, STREAMS
+from opwire.aclnn.executors import Call, check_workspace
+from opwire.aclnn.memory import DEVICE_MEMORY
+from opwire.aclnn.table import OPERATORS
+from opwire.aclnn.toolkit.arguments import arguments_of
+from opwire.aclnn.toolkit.channel import WORD, Channel
+from opwire.aclnn.toolkit.runtime_calls import RUNTIME_CALLS, RuntimeCall
+from opwire.aclnn.toolkit.sources import FIRST_PHASE, SECOND_PHASE, fingerprint
+from opwire.array_api.tensor import Tensor
+
+# The descriptors on which the shim passes its two sockets.
+_CONNECTIONS, _POSTS = 3, 4
+_LAUNCH = struct.Struct("4q")
+_OPERATORS = list(OPERATORS.values())
+
+
+@lru_cache(maxsize=2**15)
+def _prepared(arguments: bytes) -> tuple[Call, list[Tensor]]:
+    number, *words = memoryview(arguments).cast("q")
+    call = Call(_OPERATORS[number], arguments_of(_OPERATORS[number], words))
+    return call, call.tensors()
+
+
+def _second_phase(request: bytes) -> None:
+    _, workspace, size, stream = _LAUNCH.unpack_from(request)
+    arguments = request[_LAUNCH.size :]
+    if size:
+        check_workspace(workspace, size)
+    _prepared(arguments)[0].queue(stream, lambda: _prepared(arguments)[1])
+
+
+def _as_word(value: float) -> int:
+    return value if isinstance(value, int) else int(WORD.unpack(struct.pack("d", value))[0])
+
+
+def _message(function: str, reason: str) -> str:
+    # The line that queued a call is one of this file's, which would tell the user nothing.
+    return f"{function.removeprefix('opw_')}: " + reason.partition("\n  queued at")[0]
+
+
+class Bridge:
+    def __init__(self, posts: socket.socket, is_current: bool) -> None:
+        self._posts = posts
+        self._is_current = is_current
+        self._unread = b""
+        self._posts_lock = threading.Lock()
+        # It grows whenever a call that was accepted might now be refused.
+        self._epochs = count(1)
+        self._epoch = 0
+        # Of a posted call. The next call that waits for work reports it.
+        self._failure: Exception | None = None
+        DEVICE_MEMORY.watchers.append(self._forget)
+        STREAMS.watchers.append(self._forget)
+
+    def take_posts(self) -> None:
+        while select.select([self._posts], [], []) and self._drain():
+            pass
+
+    def serve(self, connection: socket.socket) -> None:
+        with closing(Channel(connection)) as channel, suppress(EOFError, ConnectionError):
+            while request := channel.request():
+                self._drain()
+                code, first, second, message = self._answer(request)
+                channel.answer(code, self._epoch, first, second, message)
+
+    def _forget(self) -> None:
+        _prepared.cache_clear()
+        self._epoch = next(self._epochs)
+
+    def _drain(self) -> bool:
+        """Do what has been posted. False once the program has ended."""
+        with self._posts_lock, suppress(BlockingIOError):
+            while arrived := self._posts.recv(2**16, socket.MSG_DONTWAIT):
+                data, at = self._unread + arrived, 0
+                while (start := at + WORD.size) <= len(data):
+                    if (end := start + WORD.unpack_from(data, at)[0]) > len(data):
+                        break
+                    at = end
+                    try:
+                        _second_phase(data[start:end])
+                    except Exception as error:
+                        self._failure = self._failure or error
+                        self._forget()
+                self._unread = data[at:]
+            return False
+        return True
+
+    def _answer(self, request: bytes) -> tuple[int, int, int, str]:
+        """The status, two values and a message."""
+        (function,) = WORD.unpack_from(request)
+        if not self._is_current:
+            message = "another version of opwire made this toolkit; run `opwire toolkit` again"
+            return acl.ACL_ERROR_INTERNAL_ERROR, 0, 0, message
+        try:
+            if function >= 0:
+                return self._runtime_call(RUNTIME_CALLS[function], request)
+            return self._phase(function, request)
+        except (EOFError, ConnectionError):
+            raise
+        except Exception as error:  # the program must not be left waiting
+            traceback.print_exc()
+            code = acl.ACL_ERROR_INTERNAL_ERROR if function >= 0 else acl.ACLNN_ERR_INNER
+            return code, 0, 0, f"a fault in opwire: {error!r}"
+
+    def _runtime_call(self, call: RuntimeCall, request: bytes) -> tuple[int, int, int, str]:
+        returned: Any = call.function(*memoryview(request).cast("q")[1:])
+        *values, code = returned if isinstance(returned, tuple) else (returned,)
+        if code:
+            return code, 0, 0, _message(call.name, status.aclGetRecentErrMsg().partition(": ")[2])
+        if self._failure and ("Synchronize" in call.name or call.name == "aclrtMemcpy"):
+            error, self._failure = self._failure, None
+            return status.runtime_status(error), 0, 0, _message(call.name, str(error))
+        first, second, *_ = *map(_as_word, values), 0, 0
+        return code, first, second, ""
+
+    def _phase(self, phase: int, request: bytes) -> tuple[int, int, int, str]:
+        """The values are a number for the call's device, and the epoch in which it was accepted."""
+        epoch, device = self._epoch, 0
+        start = _LAUNCH.size if phase == SECOND_PHASE else WORD.size
+        try:
+            if phase == SECOND_PHASE:
+                _second_phase(request)
+            else:
+                device = id(_prepared(request[start:])[0].context)
+        except status.REPORTED as error:
+            name = _OPERATORS[WORD.unpack_from(request, start)[0]].name
+            name += "GetWorkspaceSize" if phase == FIRST_PHASE else ""
+            return status.operator_status(error), 0, 0, _message(name, status.reason_of(error))
+        return acl.ACLNN_SUCCESS, device, epoch, ""
+
+
+def main(toolkit_fingerprint: str) -> None:
+    # The program's own files and pipes must close when it closes them.
+    os.closerange(_POSTS + 1, os.sysconf("SC_OPEN_MAX"))
+    DEVICES.shares_null_stream = True
+    bridge = Bridge(socket.socket(fileno=_POSTS), toolkit_fingerprint == fingerprint())
+    threading.Thread(target=bridge.take_posts, daemon=True).start()
+    with socket.socket(fileno=_CONNECTIONS) as connections:
+        while descriptors := socket.recv_fds(connections, 1, 1)[1]:
+            connection = socket.socket(fileno=descriptors[0])
+            threading.Thread(target=bridge.serve, args=(connection,), daemon=True).start()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
