@@ -89,7 +89,6 @@ def test_a_view_has_to_fit_its_allocation(device):
         ((pointer, (2, 3), (4, 1)), "bytes 0 to 28"),
         ((pointer, (2,), (-1,)), "bytes -4 to 4"),
         ((pointer, (), None, 6), "bytes 24 to 28"),
-        ((pointer + 2, (1,)), "a multiple of 4"),
         ((pointer, (-1,)), "negative extent"),
         ((pointer, (1,), None, 0, aclnn.ACL_DT_UNDEFINED), "dataType is -1"),
         ((None, (1,)), "tensorData is null"),

@@ -17,6 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from opwire_service.process import local_server
+from tests.aclnn import building
 from tests.helpers import environment
 from tests.test_docs import DEFAULT_URL, PAGES, program
 
@@ -80,6 +81,14 @@ def install(folder, wheel, project, resolution):
     return python
 
 
+def check_toolkit(python, env=None):
+    """The C++ example, as it is and under sanitizers."""
+    opwire = python.with_name("opwire")
+    toolkit = building.make_toolkit(opwire, python.parents[1] / "toolkit")
+    for flags in ((), building.SANITIZED):
+        building.check_example(opwire, building.build(building.EXAMPLE, toolkit, *flags), env)
+
+
 def check_client(python):
     with local_server() as server:
         options = {"env": environment(server), "cwd": python.parent}
@@ -88,10 +97,12 @@ def check_client(python):
         run(python.with_name("opwire"), "status", **options)
         versions = "from importlib.metadata import version; import acl; print(version('torch_npu'))"
         run(python.with_name("opwire"), "run", "-c", versions, **options)
+        check_toolkit(python, environment(server))
 
 
 def check_whole(python):
     run(python.with_name("opwire"), "demo", cwd=python.parent)
+    check_toolkit(python)
     uv("pip", "install", f"--python={python}", "hypothesis", "pytest", "pytest-timeout")
     plugins = ("--disable-plugin-autoload", "-p", "pytest_timeout", "-p", "no:cacheprovider")
     pytest = (python, "-m", "pytest", "-q", *plugins)

@@ -58,7 +58,10 @@ class Placement(NamedTuple):
     layout: Layout
     format: int
     # For 4-bit integers, `layout` is of bytes, each of which holds two along this axis.
-    packed_axis: int | None
+    packed_axis: int | None = None
+    # At an address that their size does not divide, elements of this dtype are given by a
+    # `layout` of bytes, whose last axis holds one.
+    unaligned: DType | None = None
 
 
 class Number(NamedTuple):
@@ -127,14 +130,12 @@ def live_tensor(name: str, held: Tensor | Placement) -> Tensor:
     """The tensor that is there now. It has to lie inside one allocation."""
     if isinstance(held, Tensor):
         return held
-    address, offset, layout, format, _ = held
+    address, offset, layout, format, *_ = held
     if not layout.size:
         return Tensor(Buffer(None, b"", layout), layout, 0)
     itemsize = layout.dtype.itemsize
     begin, end = itemsize * (offset + layout.lowest), itemsize * (offset + layout.highest + 1)
     memory, place = DEVICE_MEMORY.around(name, address, begin, end)
-    if place % itemsize:
-        raise ValueError(f"{name} is at {address:#x}; expected a multiple of {itemsize}")
     if place + begin < 0 or place + end > memory.size:
         raise ValueError(
             f"{name}, a {layout.dtype} view of shape {layout.shape}, strides {layout.strides} and "
@@ -199,8 +200,17 @@ def placement(
         given if n > 1 else usual
         for n, given, usual in zip(shape, strides or row_major, row_major, strict=True)
     )
-    if not is_packed:
-        return Placement(address, offset, strided(dtype, shape, strides), format, None)
+    if is_packed:
+        return _packed_placement(shape, strides, offset, format, address)
+    if is_null(address) or integer("tensorData", address) % (size := dtype.itemsize) == 0:
+        return Placement(address, offset, strided(dtype, shape, strides), format)
+    in_bytes = strided(dtypes.uint8, (*shape, size), (*(size * step for step in strides), 1))
+    return Placement(address, size * offset, in_bytes, format, unaligned=dtype)
+
+
+def _packed_placement(
+    shape: Shape, strides: Shape, offset: int, format: int, address: Any
+) -> Placement:
     axis = next((a for a, n in enumerate(shape) if strides[a] == 1 and n % 2 == 0), None)
     others = [step for a, step in enumerate(strides) if a != axis and shape[a] > 1]
     if axis is None or any(n % 2 for n in (offset, *others)):
@@ -210,7 +220,7 @@ def placement(
         )
     halved = tuple(n // 2 if a == axis else n for a, n in enumerate(shape))
     steps = tuple(1 if a == axis else step // 2 for a, step in enumerate(strides))
-    return Placement(address, offset // 2, strided(dtype, halved, steps), format, axis)
+    return Placement(address, offset // 2, strided(dtypes.int8, halved, steps), format, axis)
 
 
 def _counted(name: str, values: Any, count: int) -> Shape:

@@ -86,7 +86,7 @@ class Call:
         self._held.append((name, held := held_tensor(name, value)))
         if isinstance(held, Tensor):
             return View(held.layout)
-        return View(held.layout, held.format, held.packed_axis)
+        return View(held.layout, held.format, held.packed_axis, held.unaligned)
 
     def tensors(self) -> list[Tensor]:
         try:

@@ -13,12 +13,13 @@ from opwire import prims
 from opwire.aclnn import constants as acl
 from opwire.aclnn.ops.operands import require_castable
 from opwire.aclnn.table import Cast, Kind, Operator, Parameter, Role
-from opwire.array_api.dispatch import bind_all, copy_into, prepare
+from opwire.array_api.dispatch import bind, bind_all, copy_into, prepare
 from opwire.array_api.promotion import cast
 from opwire.array_api.recording import Feed, Recorder, Symbol, recording_to
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import Attrs, Primitive, require_dtype, require_rank, require_shape
-from opwire.prims.layout import Layout
+from opwire.prims.dtypes import DType
+from opwire.prims.layout import Layout, dense
 from opwire.runtime.buffers import Buffer, ReadOnlyBuffer
 from opwire.runtime.context import Context
 
@@ -32,6 +33,7 @@ class View(NamedTuple):
     layout: Layout
     format: int = acl.ACL_FORMAT_ND
     packed_axis: int | None = None
+    unaligned: DType | None = None
 
 
 class _Operand(NamedTuple):
@@ -98,6 +100,8 @@ def _unpacked(pairs: Tensor, axis: int) -> Tensor:
 def _presented(operator: Operator, parameter: Parameter, x: Tensor, view: View) -> Tensor:
     """A tensor argument as the table's function takes it, once the checks that all share pass."""
     name, roles = parameter.name, parameter.roles
+    if view.unaligned is not None:
+        x = Tensor(bind(prims.copy, x).buffer, dense(view.unaligned, x.shape[:-1]), 0)
     if Role.OWN_DTYPE not in roles and (Role.OUTPUT not in roles or Role.UPDATED in roles):
         require_dtype(name, x.layout.spec, operator.takes)
     require_rank(name, x.layout.spec, 0, _MAX_RANK)
@@ -163,4 +167,7 @@ def plan_of(operator: Operator, arguments: tuple[Any, ...]) -> Plan:
         for (name, target), result in zip(outputs, results, strict=True):
             if target is not None and result is not target:
                 _write(name, target, result)
+        for (parameter, x, view), aligned in zip(views, tensors, strict=True):
+            if view.unaligned is not None and Role.OUTPUT in parameter.roles:
+                copy_into([x], [Tensor(aligned.buffer, aligned.buffer.layout, 0)])
     return plan

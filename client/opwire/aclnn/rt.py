@@ -24,9 +24,9 @@ from opwire.aclnn.status import (
 )
 from opwire.array_api.arguments import at_least, integer
 from opwire.array_api.functions.creation import zeros
+from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.layout import MAX_ELEMENTS
-from opwire.array_api.tensor import Tensor
 from opwire.runtime.context import Context
 from opwire.runtime.devices import device_count
 from opwire.runtime.streams import Event, Stream

@@ -76,7 +76,7 @@ def _lengths(name: str, given: Shape | None, batch: int, most: int) -> Tensor:
 
 
 def _fitted(name: str, x: Tensor, scores: Shape) -> Tensor:
-    """A mask or bias that broadcasts to the scores. It may be padded, or repeated by its strides."""
+    """A mask or bias for the scores. It may be padded, or repeated by its strides."""
     if x.ndim == 2:
         x = x[:, None, None] if scores[2] == 1 and len(x) == scores[0] else x[None, None]
     elif x.ndim == 3:

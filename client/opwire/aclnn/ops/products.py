@@ -97,7 +97,7 @@ def TransMatmulWeight(mmWeightRef: Annotated[InOut, Role.PREPARED]) -> Tensor:
 
 
 def _per_group(name: str, x: Tensor, groups: int, columns: int) -> Tensor:
-    """A scale or offset as (columns, groups, 1): for the whole matrix, each column or each group."""
+    """A scale or offset as (columns, groups, 1): one for all, for each column or for each group."""
     allowed = [(groups, columns)] if groups > 1 else [(1,), (1, 1), (columns,), (1, columns)]
     if x.shape not in allowed:
         raise ValueError(f"{name} has shape {x.shape}; expected {' or '.join(map(str, allowed))}")

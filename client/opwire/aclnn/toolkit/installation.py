@@ -82,6 +82,6 @@ def _move_in(draft: Path, folder: Path) -> None:
     (folder / "set_env.sh").write_text(
         f"export ASCEND_TOOLKIT_HOME={shlex.quote(str(folder))}\n"
         'export ASCEND_HOME_PATH="$ASCEND_TOOLKIT_HOME"\n'
-        'export LD_LIBRARY_PATH="$ASCEND_TOOLKIT_HOME/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"\n',
+        'export LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"\n',
         "utf-8",
     )

@@ -64,9 +64,8 @@ _PROTOTYPES: dict[str, Callable[..., Any]] = {
     "aclrtResetDevice(int32_t deviceId)": rt.reset_device,
     "aclrtSynchronizeDevice()": rt.synchronize_device,
     "aclrtGetRunMode(out aclrtRunMode *runMode)": rt.get_run_mode,
-    "aclrtDeviceCanAccessPeer(out int32_t *canAccessPeer, int32_t deviceId, int32_t peerDeviceId)": (
-        rt.device_can_access_peer
-    ),
+    "aclrtDeviceCanAccessPeer(out int32_t *canAccessPeer, int32_t deviceId, "
+    "int32_t peerDeviceId)": rt.device_can_access_peer,
     "aclrtDeviceEnablePeerAccess(int32_t peerDeviceId, uint32_t flags)": (
         rt.device_enable_peer_access
     ),

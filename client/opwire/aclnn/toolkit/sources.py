@@ -147,10 +147,11 @@ def headers() -> dict[str, str]:
 def functions() -> str:
     """The C of every function in the two tables."""
     sizes = [f"case {number}: return {dtype.itemsize};" for number, dtype in DTYPES.items()]
+    switch = ["switch (type) {", *sizes, "default: return 0;", "}"]
     return "\n".join([
         '#include "shim.h"',
         *sorted({f'#include "aclnnop/aclnn_{x.header}.h"' for x in OPERATORS.values()}),
-        _function("size_t aclDataTypeSize(aclDataType type)", "switch (type) {", *sizes, "default: return 0;", "}"),
+        _function("size_t aclDataTypeSize(aclDataType type)", *switch),
         *(_runtime_function(*each) for each in enumerate(RUNTIME_CALLS)),
         *(_operator_functions(*each) for each in enumerate(OPERATORS.values())),
     ])  # fmt: skip
