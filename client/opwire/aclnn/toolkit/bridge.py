@@ -28,6 +28,7 @@ from opwire.aclnn.toolkit.channel import WORD, Channel
 from opwire.aclnn.toolkit.runtime_calls import RUNTIME_CALLS, RuntimeCall
 from opwire.aclnn.toolkit.sources import FIRST_PHASE, SECOND_PHASE, fingerprint
 from opwire.array_api.tensor import Tensor
+from opwire.wire.errors import ServerUnreachableError
 
 # The descriptors on which the shim passes its two sockets.
 _CONNECTIONS, _POSTS = 3, 4
@@ -47,7 +48,14 @@ def _second_phase(request: bytes) -> None:
     arguments = request[_LAUNCH.size :]
     if size:
         check_workspace(workspace, size)
-    _prepared(arguments)[0].queue(stream, lambda: _prepared(arguments)[1])
+    call, _ = _prepared(arguments)
+    try:
+        call.queue(stream, lambda: _prepared(arguments)[1])
+    except ServerUnreachableError as error:
+        # Or each of the calls that were posted behind this one would retry for as long again.
+        if call.context is not None:
+            call.context.batcher.close(str(error))
+        raise
 
 
 def _as_word(value: float) -> int:
