@@ -158,7 +158,7 @@ def product(a, b, _):
 
 def dequantized_product(a, weight, scale, offset, _, __, bias, size):
     scale, offset = (t.float().repeat_interleave(size, 0)[: len(weight)] for t in (scale, offset))
-    return (a.float() @ ((weight + offset) * scale).half().float() + bias).half()
+    return (a.float() @ ((weight + offset) * scale) + bias).half()
 
 
 case("Matmul", product, x, row, OUT, 0)

@@ -19,7 +19,7 @@ from tests.aclnn.building import (
     make_toolkit,
     output_of,
 )
-from tests.helpers import environment
+from tests.helpers import environment, http_client
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the toolkit is for Linux")
 
@@ -81,7 +81,7 @@ def outage(scenarios, server):
         program.communicate()
 
 
-def test_operators_do_not_wait_for_the_server_and_a_lost_one_is_a_status(scenarios):
+def test_operators_do_not_wait_for_the_server_and_a_lost_context_is_a_status(scenarios):
     with local_server() as server:
         with outage(scenarios, server) as go_on:
             server.process.send_signal(signal.SIGSTOP)
@@ -91,7 +91,9 @@ def test_operators_do_not_wait_for_the_server_and_a_lost_one_is_a_status(scenari
                 server.process.send_signal(signal.SIGCONT)
             assert go_on() == "0 right\n"
         with outage(scenarios, server) as go_on:
-            server.process.kill()
+            with http_client(server) as http:
+                for row in http.get("/v1/contexts").json()["contexts"]:
+                    http.delete(f"/v1/contexts/{row['label']}").raise_for_status()
             assert go_on() == "ready\n"
             assert go_on().startswith("107002 aclrtSynchronizeDevice: ")
 

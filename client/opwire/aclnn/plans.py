@@ -12,7 +12,7 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.aclnn import constants as acl
 from opwire.aclnn.ops.operands import require_castable
-from opwire.aclnn.table import Cast, Kind, Operator, Parameter, Role
+from opwire.aclnn.table import Cast, Kind, Operator, Packed, Parameter, Role
 from opwire.array_api.dispatch import bind, bind_all, copy_into, prepare
 from opwire.array_api.promotion import cast
 from opwire.array_api.recording import Feed, Recorder, Symbol, recording_to
@@ -90,14 +90,7 @@ def _operand(x: Tensor) -> Tensor | _Operand:
     return Tensor(ReadOnlyBuffer(None, handle, x.buffer.layout), x.layout, x.offset)
 
 
-def _unpacked(pairs: Tensor, axis: int) -> Tensor:
-    """The 4-bit integers in each byte, the low one first. `axis` stays innermost in memory."""
-    pairs = xp.moveaxis(pairs, axis, -1)
-    both = xp.stack([(pairs << 4) >> 4, pairs >> 4], -1)
-    return xp.moveaxis(both.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]), -1, axis)
-
-
-def _presented(operator: Operator, parameter: Parameter, x: Tensor, view: View) -> Tensor:
+def _presented(operator: Operator, parameter: Parameter, x: Tensor, view: View) -> Any:
     """A tensor argument as the table's function takes it, once the checks that all share pass."""
     name, roles = parameter.name, parameter.roles
     if view.unaligned is not None:
@@ -105,10 +98,10 @@ def _presented(operator: Operator, parameter: Parameter, x: Tensor, view: View) 
     if Role.OWN_DTYPE not in roles and (Role.OUTPUT not in roles or Role.UPDATED in roles):
         require_dtype(name, x.layout.spec, operator.takes)
     require_rank(name, x.layout.spec, 0, _MAX_RANK)
+    if Role.PACKED in roles:
+        return Packed(x, view.packed_axis)
     if view.packed_axis is not None:
-        if Role.PACKED not in roles:
-            raise TypeError(f"{name} has dtype INT4; only quantised weights may")
-        return _unpacked(x, view.packed_axis)
+        raise TypeError(f"{name} has dtype INT4; only quantised weights may")
     if Role.IMAGE in roles and view.format in _CHANNELS_LAST:
         ranks = _CHANNELS_LAST[view.format]
         require_rank(name, x.layout.spec, *ranks)

@@ -50,7 +50,7 @@ class Role(Enum):
     OWN_DTYPE = auto()
     # In format NHWC or NDHWC, the operator sees it with the channels second.
     IMAGE = auto()
-    # It may hold 4-bit integers, which the operator sees as int8.
+    # It may hold 4-bit integers, and the operator sees it as `Packed`.
     PACKED = auto()
     # From now on it may be described as FRACTAL_NZ.
     PREPARED = auto()
@@ -66,15 +66,24 @@ class Cast(Enum):
     ANY = auto()
 
 
+class Packed(NamedTuple):
+    """Integers. With an `axis`, each byte of `stored` holds two that are neighbours along it."""
+
+    stored: Tensor
+    axis: int | None
+
+
 Out: TypeAlias = Annotated[Tensor, Role.OUTPUT]
 InOut: TypeAlias = Annotated[Tensor, Role.OUTPUT, Role.UPDATED]
 Other: TypeAlias = Annotated[Tensor, Role.OWN_DTYPE]
 Image: TypeAlias = Annotated[Tensor, Role.IMAGE]
 OutImage: TypeAlias = Annotated[Tensor, Role.OUTPUT, Role.IMAGE]
+Weight: TypeAlias = Annotated[Packed, Role.OWN_DTYPE, Role.PACKED]
 Int8: TypeAlias = Annotated[int, Kind.INT8]
 
 _KINDS: dict[Any, Kind] = {
     Tensor: Kind.TENSOR,
+    Packed: Kind.TENSOR,
     list[Tensor]: Kind.TENSORS,
     Number: Kind.SCALAR,
     Shape: Kind.INTS,

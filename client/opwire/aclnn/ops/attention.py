@@ -5,11 +5,13 @@ import math
 import numpy as np
 
 import opwire.array_api as xp
+from opwire import prims
 from opwire.aclnn.ops.operands import FLOATS, one_of, refuse, require_dtype_of
 from opwire.aclnn.status import require_present
 from opwire.aclnn.table import Other, Out, operator
 from opwire.array_api.arguments import at_least, require_choice
 from opwire.array_api.conversion import constant
+from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.nn.attending import attend
@@ -38,13 +40,12 @@ def RotaryPositionEmbedding(x: Tensor, cos: Tensor, sin: Tensor, mode: int, out:
         require_broadcasts_to(name, table.layout.spec, x.shape)
         if table.shape[-1:] != (depth,):
             raise ValueError(f"{name} has shape {table.shape}; expected a last extent of {depth}")
-    # The two of each pair lie along the middle axis of these.
-    split = (depth // 2, 2, 1) if mode == _INTERLEAVE else (parts // 2, 2, depth // parts)
     if mode == _INTERLEAVE_HALF:
         x = x.reshape(*rows, depth // 2, 2).mT.reshape(x.shape)
-    pairs, cos, sin = (wide(t).reshape(*t.shape[:-1], *split) for t in (x, cos, sin))
-    signs = constant(np.array([[-1], [1]], np.float32), None)
-    return (pairs * cos + xp.flip(pairs, -2) * (sin * signs)).reshape(x.shape)
+    operands = [wide(t) for t in (x, cos, sin)]
+    if mode == _QUARTER:  # each half is rotated on its own
+        operands = [t.reshape(*t.shape[:-1], 2, depth // 2) for t in operands]
+    return bind(prims.rotary_embedding, *operands, interleaved=mode == _INTERLEAVE).reshape(x.shape)
 
 
 def _by_heads(name: str, x: Tensor, layout: str, heads: int) -> Tensor:

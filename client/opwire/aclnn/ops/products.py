@@ -16,7 +16,7 @@ from opwire.aclnn.ops.operands import (
     require_dtype_of,
     working,
 )
-from opwire.aclnn.table import Cast, InOut, Int8, Kind, Other, Out, Role, operator
+from opwire.aclnn.table import Cast, InOut, Int8, Kind, Other, Out, Role, Weight, operator
 from opwire.array_api.arguments import at_least
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, scalar, wide
@@ -97,17 +97,17 @@ def TransMatmulWeight(mmWeightRef: Annotated[InOut, Role.PREPARED]) -> Tensor:
 
 
 def _per_group(name: str, x: Tensor, groups: int, columns: int) -> Tensor:
-    """A scale or offset as (columns, groups, 1): one for all, for each column or for each group."""
+    """A scale or offset as (columns, groups): one for all, for each column or for each group."""
     allowed = [(groups, columns)] if groups > 1 else [(1,), (1, 1), (columns,), (1, columns)]
     if x.shape not in allowed:
         raise ValueError(f"{name} has shape {x.shape}; expected {' or '.join(map(str, allowed))}")
-    return wide(x).reshape(groups, x.size // groups).T[..., None]
+    return x.reshape(groups, x.size // groups).T
 
 
 @operator("weight_quant_batch_matmul_v2", dtypes.HALF, Cast.ANY)
 def WeightQuantBatchMatmulV2(
     x: Tensor,
-    weight: Annotated[Other, Role.PACKED],
+    weight: Weight,
     antiquantScale: Tensor,
     antiquantOffsetOptional: Tensor | None,
     quantScaleOptional: Other | None,
@@ -121,31 +121,32 @@ def WeightQuantBatchMatmulV2(
     Each `antiquantGroupSize` rows of the weight share a scale, or all do if that is 0.
     """
     refuse(quantScaleOptional=quantScaleOptional, quantOffsetOptional=quantOffsetOptional)
-    require_dtype("weight", weight.layout.spec, frozenset({dtypes.int8}))
-    require_dtype_of(x, antiquantScale=antiquantScale, antiquantOffset=antiquantOffsetOptional, y=y)
+    stored, offset = weight.stored, antiquantOffsetOptional
+    require_dtype("weight", stored.layout.spec, frozenset({dtypes.int8}))
+    require_dtype_of(x, antiquantScale=antiquantScale, antiquantOffset=offset, y=y)
     require_rank("x", x.layout.spec, 2, 2)
-    require_rank("weight", weight.layout.spec, 2, 2)
-    require_shape("weight", weight.layout.spec, (x.shape[1], weight.shape[1]))
-    depth, columns = weight.shape
-    size = at_least(0, "antiquantGroupSize", antiquantGroupSize) or depth or 1
+    require_rank("weight", stored.layout.spec, 2, 2)
+    depth, columns = (2 * n if a == weight.axis else n for a, n in enumerate(stored.shape))
+    require_shape("weight", Spec(stored.dtype, (depth, columns)), (x.shape[1], columns))
+    size = min(at_least(0, "antiquantGroupSize", antiquantGroupSize) or depth, depth) or 1
     groups = -(-depth // size) or 1
-    rows = (
-        weight.T
-        if groups * size == depth
-        else xp.pad(weight.T, ((0, 0), (0, groups * size - depth)))
+    operands = [x, stored.T, _per_group("antiquantScale", antiquantScale, groups, columns)]
+    if offset is not None:
+        require_shape("antiquantOffset", offset.layout.spec, antiquantScale.shape)
+        operands.append(-_per_group("antiquantOffset", offset, groups, columns))
+    if biasOptional is not None:
+        require_dtype("bias", biasOptional.layout.spec, FLOATS)
+        if biasOptional.shape not in ((columns,), (1, columns)):
+            raise ValueError(f"bias has shape {biasOptional.shape}; expected {(columns,)}")
+        operands.append(biasOptional.reshape(columns))
+    return bind(
+        prims.quantized_matmul,
+        *operands,
+        bits=8 if weight.axis is None else 4,
+        group_size=size,
+        shift="none" if offset is None else "zero_points",
+        activation_group_size=0,
     )
-    values = cast(rows.reshape(columns, groups, size), dtypes.float32)
-    if antiquantOffsetOptional is not None:
-        require_shape("antiquantOffset", antiquantOffsetOptional.layout.spec, antiquantScale.shape)
-        values = values + _per_group("antiquantOffset", antiquantOffsetOptional, groups, columns)
-    values = cast(values * _per_group("antiquantScale", antiquantScale, groups, columns), x.dtype)
-    matrix = values.reshape(columns, groups * size)[:, :depth].T
-    if biasOptional is None:
-        return x @ matrix
-    require_dtype("bias", biasOptional.layout.spec, FLOATS)
-    if biasOptional.shape not in ((columns,), (1, columns)):
-        raise ValueError(f"bias has shape {biasOptional.shape}; expected {(columns,)}")
-    return bind(prims.biased_matmul, x, matrix, wide(biasOptional).reshape(columns))
 
 
 @operator("triangular_solve", dtypes.INEXACT - dtypes.HALF)
