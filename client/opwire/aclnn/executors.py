@@ -107,8 +107,12 @@ class Call:
             return
 
         def work() -> None:
-            with using(context), context.batcher.write_lock:
-                self._plan.run(find_tensors())
+            with context.batcher.write_lock:
+                if self._plan.needs_context:
+                    with using(context):
+                        self._plan.run(find_tensors())
+                else:
+                    self._plan.run(find_tensors())
 
         submit(DEVICES.stream(stream, context), work)
 

@@ -46,6 +46,8 @@ class _Operand(NamedTuple):
 class Plan(Recorder):
     def __init__(self) -> None:
         self.steps: list[tuple[Primitive, list[Tensor | _Operand], Attrs]] = []
+        # Whether some step has only constants, and so goes to the current context.
+        self.needs_context = False
         self._count = 0
 
     def run(self, tensors: Sequence[Tensor]) -> None:
@@ -68,7 +70,9 @@ class Plan(Recorder):
 
     def record(self, primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
         outputs = prepare(primitive, *[x.layout for x in inputs], **attrs).outputs
-        self.steps.append((primitive, [_operand(x) for x in inputs], attrs))
+        operands = [_operand(x) for x in inputs]
+        self.steps.append((primitive, operands, attrs))
+        self.needs_context |= not any(isinstance(x, tuple) and x.layout.size for x in operands)
         return [self.placeholder(layout) for layout in outputs]
 
     def fed(self, layout: Layout, context: Context | None, make: Feed) -> Tensor:
@@ -146,7 +150,8 @@ def plan_of(operator: Operator, arguments: tuple[Any, ...]) -> Plan:
     ]
     with recording_to(plan):
         tensors = [_presented(operator, *each) for each in views]
-        remaining, values, outputs = iter(tensors), [], []
+        remaining, outputs = iter(tensors), []
+        values: list[Any] = []
         for parameter, given in zip(operator.parameters, arguments, strict=True):
             if given is not None and parameter.kind is Kind.TENSORS:
                 values.append([next(remaining) for _ in given])

@@ -31,7 +31,8 @@ def _phases(operator: Operator) -> dict[str, Callable[..., Any]]:
     first.__signature__ = signature  # type: ignore[attr-defined]
     second.__name__ = second.__qualname__ = operator.name
     second.__doc__ = f"Queue the work that `{first.__name__}` planned. Returns the status."
-    return {first.__name__: first_phase(first), second.__name__: aclnn_status(second)}
+    planning, launching = first_phase(first), aclnn_status(second)
+    return {first.__name__: planning, second.__name__: launching}
 
 
 _CALLS = {name: x for entry in OPERATORS.values() for name, x in _phases(entry).items()}

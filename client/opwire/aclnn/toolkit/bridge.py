@@ -32,6 +32,7 @@ from opwire.wire.errors import ServerUnreachableError
 
 # The descriptors on which the shim passes its two sockets.
 _CONNECTIONS, _POSTS = 3, 4
+_MOST_POSTED_BYTES = 2**16
 _LAUNCH = struct.Struct("4q")
 _OPERATORS = list(OPERATORS.values())
 
@@ -81,16 +82,20 @@ class Bridge:
         DEVICE_MEMORY.watchers.append(self._forget)
         STREAMS.watchers.append(self._forget)
 
-    def take_posts(self) -> None:
-        while select.select([self._posts], [], []) and self._drain():
-            pass
-
     def serve(self, connection: socket.socket) -> None:
-        with closing(Channel(connection)) as channel, suppress(EOFError, ConnectionError):
-            while request := channel.request():
-                self._drain()
-                code, first, second, message = self._answer(request)
-                channel.answer(code, self._epoch, first, second, message)
+        """While it is not asked anything, a thread takes posts, which saves waking another."""
+        own = connection.fileno()
+        channel, waiting = Channel(connection), select.epoll()
+        with closing(channel), waiting, suppress(EOFError, ConnectionError):
+            waiting.register(own, select.EPOLLIN)
+            waiting.register(self._posts, select.EPOLLIN | select.EPOLLEXCLUSIVE)
+            while True:
+                is_asked = own in dict(waiting.poll(maxevents=2))
+                if not self._drain():
+                    return
+                if is_asked:
+                    code, first, second, message = self._answer(channel.request())
+                    channel.answer(code, self._epoch, first, second, message)
 
     def _forget(self) -> None:
         _prepared.cache_clear()
@@ -99,7 +104,7 @@ class Bridge:
     def _drain(self) -> bool:
         """Do what has been posted. False once the program has ended."""
         with self._posts_lock, suppress(BlockingIOError):
-            while arrived := self._posts.recv(2**16, socket.MSG_DONTWAIT):
+            while arrived := self._posts.recv(_MOST_POSTED_BYTES, socket.MSG_DONTWAIT):
                 data, at = self._unread + arrived, 0
                 while (start := at + WORD.size) <= len(data):
                     if (end := start + WORD.unpack_from(data, at)[0]) > len(data):
@@ -111,6 +116,9 @@ class Bridge:
                         self._failure = self._failure or error
                         self._forget()
                 self._unread = data[at:]
+                # So all that was posted before is done. Other threads may go on posting for ever.
+                if len(arrived) < _MOST_POSTED_BYTES:
+                    return True
             return False
         return True
 
@@ -163,7 +171,6 @@ def main(toolkit_fingerprint: str) -> None:
     os.closerange(_POSTS + 1, os.sysconf("SC_OPEN_MAX"))
     DEVICES.shares_null_stream = True
     bridge = Bridge(socket.socket(fileno=_POSTS), toolkit_fingerprint == fingerprint())
-    threading.Thread(target=bridge.take_posts, daemon=True).start()
     with socket.socket(fileno=_CONNECTIONS) as connections:
         while descriptors := socket.recv_fds(connections, 1, 1)[1]:
             connection = socket.socket(fileno=descriptors[0])

@@ -46,7 +46,7 @@ def install(folder: Path) -> None:
 
 def _compile(draft: Path, destination: Path) -> None:
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    command = [
+    command: list[str | Path] = [
         *compiler,
         *("-std=gnu11", "-O1", "-shared", "-fPIC", "-pthread"),
         *shlex.split(os.environ.get("CFLAGS", "")),

@@ -75,7 +75,8 @@ def _runtime_prototype(call: RuntimeCall) -> str:
 
 
 def _runtime_function(number: int, call: RuntimeCall) -> str:
-    checks, words, stores = [], [str(number)], []
+    checks, words = [], [str(number)]
+    stores: list[str] = []
     for kind, name, is_output in call.parameters:
         names_a_device = "aclrtPhysicalMemProp" in kind
         if is_output or names_a_device:

@@ -7,6 +7,13 @@
 /* Programs choose their code by this name. */
 const char *aclrtGetSocName(void) { return "Ascend910B1"; }
 
+aclnnStatus aclnnInit(const char *configPath) {
+    (void)configPath; /* it is for Ascend's own tools */
+    return ACLNN_SUCCESS;
+}
+
+aclnnStatus aclnnFinalize(void) { return ACLNN_SUCCESS; }
+
 /* Python keeps the list of these, to check copies against and to refuse a second free. */
 aclError aclrtMallocHost(void **hostPtr, size_t size) {
     if (!hostPtr) return opw_refuse(ACL_ERROR_INVALID_PARAM, __func__, "hostPtr is null");
