@@ -28,22 +28,6 @@ from opwire.mindspore.tensors import tensor as tensor
 
 ms_function, ms_class = jit, jit_class
 
-# These load on first use, and so do the names that this package offers from them.
-_LAZY = {
-    "amp": "build_train_network DynamicLossScaleManager FixedLossScaleManager LossScaleManager",
-    "nn": "",
-    "train": """
-        Callback CheckpointConfig DatasetHelper EarlyStopping History LambdaCallback
-        LearningRateScheduler LossMonitor Model ModelCheckpoint ReduceLROnPlateau RunContext
-        TimeMonitor connect_network_with_dataset load_checkpoint load_param_into_net save_checkpoint
-    """,
-}
-_HOMES = {name: module for module, names in _LAZY.items() for name in names.split()}
-
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return release.version()
-    if name in _HOMES:
-        return getattr(paths.module_at(_HOMES[name]), name)
-    return paths.module_at(name) if name in _LAZY else paths.below("", name)
+    return release.version() if name == "__version__" else paths.below("", name)

@@ -73,6 +73,13 @@ _OFFERED = {
 }
 # Modules that load on first use, and the names that the package itself offers from them.
 _LAZY = {
+    "amp": "build_train_network DynamicLossScaleManager FixedLossScaleManager LossScaleManager",
+    "nn": "",
+    "train": """
+        Callback CheckpointConfig DatasetHelper EarlyStopping History LambdaCallback
+        LearningRateScheduler LossMonitor Model ModelCheckpoint ReduceLROnPlateau RunContext
+        TimeMonitor connect_network_with_dataset load_checkpoint load_param_into_net save_checkpoint
+    """,
     "boost": "",
     "communication": "",
     "context": """
@@ -104,7 +111,7 @@ def missing(path: str, name: str) -> AttributeError:
 
 
 def below(path: str, name: str) -> Any:
-    """For a package's `__getattr__`: `mindspore.nn.optim` needs no import of its own."""
+    """For a package's `__getattr__`: what lies below `path`, imported on first use."""
     if not path and name in _HOMES:
         return getattr(module_at(_HOMES[name]), name)
     if f"{path}.{name}".lstrip(".") not in PATHS and (path or name not in _LAZY):

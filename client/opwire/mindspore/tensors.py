@@ -26,6 +26,7 @@ from opwire.wire.pieces import Array
 
 # Python numbers are narrower in MindSpore than in NumPy.
 _NARROWED = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
+_ATOMS = frozenset({bool, int, float, str, slice, type(None)})
 
 
 def unwrapped(value: Any, seen: set[Buffer] | None = None) -> Any:
@@ -40,21 +41,35 @@ def unwrapped(value: Any, seen: set[Buffer] | None = None) -> Any:
     return map_leaves(leaf, value, Tensor)
 
 
+def _operands(args: tuple[Any, ...], seen: set[Buffer]) -> list[Any]:
+    """`unwrapped(args, seen)`, with no walk of a tree for the usual arguments."""
+    plain = []
+    for arg in args:
+        if isinstance(arg, Tensor):
+            plain.append(x := arg._value)
+            seen.add(x.buffer)
+        else:
+            plain.append(arg if type(arg) in _ATOMS else unwrapped(arg, seen))
+    return plain
+
+
+def _result(x: Any, seen: set[Buffer] | None) -> Any:
+    if not isinstance(x, xp.Tensor):
+        return BY_ELEMENT[x] if isinstance(x, np.dtype) else x
+    if seen is not None:
+        buffer, layout = x.buffer, x.layout
+        whole = layout.contiguous and layout.size == buffer.layout.size
+        if buffer in seen or not whole or type(buffer.handle) is bytes:
+            x = x.copy()
+        seen.add(buffer)
+    return Tensor.from_opwire(x)
+
+
 def wrapped(value: Any, seen: set[Buffer] | None = None) -> Any:
     """The inverse of `unwrapped`. Given `seen`, no result shares memory with another tensor."""
-
-    def leaf(x: Any) -> Any:
-        if not isinstance(x, xp.Tensor):
-            return BY_ELEMENT[x] if isinstance(x, np.dtype) else x
-        if seen is not None:
-            buffer, layout = x.buffer, x.layout
-            whole = layout.contiguous and layout.size == buffer.layout.size
-            if buffer in seen or not whole or type(buffer.handle) is bytes:
-                x = x.copy()
-            seen.add(buffer)
-        return Tensor.from_opwire(x)
-
-    return map_leaves(leaf, value, Tensor)
+    if isinstance(value, xp.Tensor):
+        return _result(value, seen)
+    return map_leaves(lambda x: _result(x, seen), value, Tensor)
 
 
 def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,7 +79,7 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         seen: set[Buffer] = set()
         keywords = kwargs and unwrapped(kwargs, seen)
-        return wrapped(function(*unwrapped(args, seen), **keywords), seen)
+        return wrapped(function(*_operands(args, seen), **keywords), seen)
 
     return call
 
@@ -79,7 +94,7 @@ def lifted_as(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if release.is_old() or not (args and isinstance(args[0], Tensor)):
             return copying(*args, **kwargs)
-        result = wrapped(function(*unwrapped(args), **(kwargs and unwrapped(kwargs))))
+        result = wrapped(function(*_operands(args, set()), **(kwargs and unwrapped(kwargs))))
         # A write to `x[0]` reaches `x` in both releases.
         if release.is_assumed() and not (name == "getitem" and type(args[1]) is int):
             views.note(args[0], result if isinstance(result, tuple) else (result,))

@@ -35,7 +35,7 @@ LATER: dict[str, Callable[..., Any]] = {}
 # For each further name, the function that it stands for.
 ALIASES: dict[str, str] = {}
 
-# The keywords of release 2, each with the parameters (by name or position) that it may mean.
+# The keywords of either release, each with the parameters (by name or position) that it may mean.
 _LATER_KEYWORDS: dict[str, tuple[str | int, ...]] = {
     "input": (0,), "tensors": (0,), "other": (1,), "exponent": (1,), "vec2": (1,),
     "condition": ("cond",), "keepdims": ("keep_dims", "keepdim"), "mat2": (1,), "tensor": (0,),
@@ -43,6 +43,8 @@ _LATER_KEYWORDS: dict[str, tuple[str | int, ...]] = {
     "dim": ("axis",), "axis": ("dim",), "dtype": ("type", "t"), "shape": ("input_shape", "size"),
     "size": ("shape",), "padding": ("paddings",), "x": ("input",), "diagonal": ("k",),
     "a": (0,), "reps": ("repetitions",), "xmin": ("min",), "xmax": ("max",),
+    "y": ("other",), "cond": ("condition",), "limit": ("end",), "delta": ("step",),
+    "clip_value_min": ("min",), "clip_value_max": ("max",),
     "dims": ("multiples", "input_perm", "axis"),
     "target": ("labels", "label"), "stride": ("strides",),
     "mode": ("interpolation_mode",), "num_samples": ("num_sample",), "steps": ("num",),

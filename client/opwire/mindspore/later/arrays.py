@@ -148,11 +148,11 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
 
 
 @later()
-def where(condition: Bools, input: Any = None, other: Any = None, **old: Any) -> Any:
+def where(condition: Bools, input: Any = None, other: Any = None) -> Any:
     """`input` where `condition` is true, and `other` elsewhere."""
-    if input is None and other is None and not old:
+    if input is None and other is None:
         return tuple(xp.nonzero(condition))
-    return arrays.select(condition, *(x for x in (input, other) if x is not None), **old)
+    return arrays.select(condition, input, other)
 
 
 @later()

@@ -140,6 +140,8 @@ _OWN: dict[str, Function] = {
     "reshape_as": lambda x, other: x.reshape(other.shape),
     "std": _spread_of("std"),
     "sub": scaling_other("sub"),
+    # 1.8 names them axis1 and axis2, and release 2 axis0 and axis1.
+    "swapaxes": lambda x, *axes, **named: xp.swapaxes(x, *axes, *named.values()),
     "take": _take,
     "tile": lambda x, *dims, reps=None: xp.tile(x, reps or spread(dims)),
     "type_as": lambda x, other: cast(x, other.dtype),
