@@ -59,10 +59,10 @@ def _elementwise(function: Function, operands: int, prepare: Function = lambda x
         given = [x if isinstance(x, int | float) and operands > 1 else _array(x) for x in args]
         if not any(isinstance(x, Tensor) for x in given):
             given[0] = _array(given[0])
-        inputs = promoted(*given[:2]) if operands > 1 else given[:1]
+        inputs = promoted(given[0], given[1]) if operands > 1 else given[:1]
         dtype = args[operands] if len(args) > operands else dtype
         result = function(*map(prepare, inputs))
-        return result if dtype is None else cast(result, _element(dtype))  # type: ignore[no-any-return]
+        return result if dtype is None else cast(result, _element(dtype))
 
     return call
 

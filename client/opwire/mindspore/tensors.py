@@ -181,7 +181,7 @@ class Tensor:
     def _readable(self) -> xp.Tensor:
         """MindSpore lets a function that is being differentiated read its values."""
         x = self._value
-        return x if x.buffer.traced is None else stop_gradient(x)  # type: ignore[no-any-return]
+        return x if x.buffer.traced is None else stop_gradient(x)
 
     def asnumpy(self) -> Array:
         """Wait for the values and return a copy of them."""

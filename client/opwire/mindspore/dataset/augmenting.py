@@ -17,7 +17,7 @@ Range = float | Sequence[float]
 def _within(limits: Range, centre: float = 0, least: float = -math.inf) -> float:
     """A draw from (low, high), or from so far either side of `centre`."""
     if isinstance(limits, Sequence):
-        return float(uniform(*limits))
+        return float(uniform(limits[0], limits[1]))
     return float(uniform(max(centre - limits, least), centre + limits))
 
 
@@ -201,7 +201,11 @@ class RandomAffine(_WithPillow):
     def change(self, image: Any) -> Any:
         moves = [*(self.translate or ()), 0, 0, 0, 0][:4]
         shift = np.multiply([_within(moves[:2]), _within(moves[2:])], image.size)
-        shears = [-self.shear, self.shear] if np.isscalar(self.shear) else list(self.shear or ())
+        shears = (
+            list(self.shear or ())
+            if not isinstance(self.shear, int | float)
+            else [-self.shear, self.shear]
+        )
         across, down = (math.radians(_within([*shears, 0, 0, 0, 0][n : n + 2])) for n in (0, 2))
         turn = math.radians(_within(self.degrees))
         rotation = np.array([[math.cos(turn), -math.sin(turn)], [math.sin(turn), math.cos(turn)]])
@@ -245,7 +249,7 @@ class RandomErasing:
         if box is None or random() >= self.prob:
             return image
         erased = image if self.inplace else image.copy()
-        top, left = randint(np.subtract(extents, box) + 1)  # type: ignore[misc]
+        top, left = randint(np.subtract(extents, box) + 1)
         part = erased[:, top : top + box[0], left : left + box[1]]
         noisy = isinstance(self.value, str)
         part[...] = (

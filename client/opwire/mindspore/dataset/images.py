@@ -153,7 +153,7 @@ class Pad:
     def __call__(self, image: Any) -> Any:
         array, (left, top, right, bottom) = pixels(image), np.resize(self.padding, 4)
         pairs = [(top, bottom), (left, right), (0, 0)][: array.ndim]
-        padded = np.pad(array, pairs, Border(self.padding_mode).value)  # type: ignore[call-overload]
+        padded = np.pad(array, pairs, Border(self.padding_mode).value)
         if self.padding_mode == Border.CONSTANT:
             padded[...] = self.fill_value
             padded[top : top + len(array), left : left + array.shape[1]] = array
@@ -194,7 +194,7 @@ class RandomCrop:
             lacking = np.maximum(-_spare(image, self.size), 0)[::-1]
             image = Pad(lacking, self.fill_value, self.padding_mode)(image)
         corner = np.random.randint(np.maximum(_spare(image, self.size), 0) + 1)
-        return Crop(corner, self.size)(image)  # type: ignore[arg-type]
+        return Crop(corner, self.size)(image)
 
 
 def random_box(
@@ -202,7 +202,7 @@ def random_box(
 ) -> tuple[int, int] | None:
     """A (height, width) that fits, with a share of the area in `scale` and an aspect in `ratio`."""
     for _ in range(attempts):
-        area = extents[0] * extents[1] * np.random.uniform(*scale)
+        area = extents[0] * extents[1] * np.random.uniform(scale[0], scale[1])
         aspect = math.exp(np.random.uniform(*np.log(ratio)))
         height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < height <= extents[0] and 0 < width <= extents[1]:

@@ -37,7 +37,7 @@ class Sampler:
 
     def count(self) -> int:
         """How many indices an epoch has, before `num_samples` limits them."""
-        return len(self) if hasattr(self, "__len__") else sum(1 for _ in self)  # type: ignore[arg-type]
+        return len(self) if hasattr(self, "__len__") else sum(1 for _ in self)
 
 
 class SequentialSampler(Sampler):
@@ -58,7 +58,7 @@ class RandomSampler(Sampler):
         return self.dataset_size
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(np.random.choice(len(self), len(self), self.replacement).tolist())
+        return map(int, np.random.choice(len(self), len(self), self.replacement))
 
 
 class SubsetSampler(Sampler):
@@ -75,7 +75,7 @@ class SubsetSampler(Sampler):
 
 class SubsetRandomSampler(SubsetSampler):
     def __iter__(self) -> Iterator[Any]:
-        return iter(np.random.permutation(self.indices).tolist())
+        return map(int, np.random.permutation(self.indices))
 
 
 class WeightedRandomSampler(Sampler):
@@ -91,7 +91,7 @@ class WeightedRandomSampler(Sampler):
 
     def __iter__(self) -> Iterator[Any]:
         drawn = np.random.choice(len(self.shares), len(self), self.replacement, self.shares)
-        return iter(drawn.tolist())
+        return map(int, drawn)
 
 
 class DistributedSampler(Sampler):
@@ -122,4 +122,4 @@ class DistributedSampler(Sampler):
             np.random.default_rng([config.get_seed(), self._epoch]).shuffle(order)
             self._epoch += 1
         places = self.shard_id + self.num_shards * np.arange(len(self))
-        return iter(order.take(places, mode="wrap").tolist())
+        return map(int, order.take(places, mode="wrap"))

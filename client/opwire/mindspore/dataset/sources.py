@@ -150,7 +150,9 @@ class GeneratorDataset(_Indexed):
         Dataset.__init__(self, columns, rows, size)
 
     def split(self, sizes: Sequence[float], randomize: bool = True) -> tuple[Dataset, ...]:
-        return (super() if self._is_indexed else self.skip(0)).split(sizes, randomize)
+        if self._is_indexed:
+            return super().split(sizes, randomize)
+        return self.skip(0).split(sizes, randomize)
 
 
 class _Replayed:
@@ -232,7 +234,7 @@ class ImageFolderDataset(_Indexed):
             except ValueError as error:
                 raise ValueError(f"{error}, in {str(path)!r}") from None
 
-        how = num_samples, shuffle, sampler, *shards
+        how: Any = (num_samples, shuffle, sampler, *shards)
         super().__init__(["image", "label"], read, len(files), *how, **options)
         self._facts["classes"] = classes
 

@@ -155,7 +155,9 @@ def publish(name: str, function: Callable[..., Any], summary: str | None = None)
     OPERATORS[name] = api(NAMESPACE)(checked)
 
 
-def unserved(name: str, function: Callable[..., Any], namespace: str = NAMESPACE) -> Any:
+def unserved(
+    name: str, function: Callable[..., Any], namespace: str = NAMESPACE
+) -> Callable[..., Any]:
     return api(namespace, served=False)(checking(name, function))
 
 

@@ -154,7 +154,9 @@ def _on_floats(name: str) -> Function:
 
 
 def _on_truths(name: str) -> Function:
-    truth = lambda x: cast(x, xp.bool) if isinstance(x, Tensor) else bool(x)  # noqa: E731
+    def truth(x: Any) -> Any:
+        return cast(x, xp.bool) if isinstance(x, Tensor) else bool(x)
+
     if name == "logical_not":
         return lambda input: OPERATORS[name](truth(input))
     return lambda input, other: OPERATORS[name](truth(input), truth(other))

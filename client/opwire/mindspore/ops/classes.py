@@ -35,7 +35,7 @@ def _scan(name: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Te
     found = getattr(xp, name)(x, axis, dtype=x.dtype, include_initial=exclusive)
     if exclusive:
         found = xp.moveaxis(xp.moveaxis(found, axis, 0)[:-1], 0, axis)
-    return xp.flip(found, axis) if reverse else found  # type: ignore[no-any-return]
+    return xp.flip(found, axis) if reverse else found
 
 
 def _reduce_sum(x: Tensor, axis: Any = (), *, keep_dims: bool, skip_mode: bool) -> Any:
