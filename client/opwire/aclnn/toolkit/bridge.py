@@ -33,6 +33,8 @@ from opwire.wire.errors import ServerUnreachableError
 # The descriptors on which the shim passes its two sockets.
 _CONNECTIONS, _POSTS = 3, 4
 _MOST_POSTED_BYTES = 2**16
+# Wakes one waiting thread, not all. conda's Python lacks the name.
+_EPOLLEXCLUSIVE = 1 << 28
 _LAUNCH = struct.Struct("4q")
 _OPERATORS = list(OPERATORS.values())
 
@@ -88,7 +90,7 @@ class Bridge:
         channel, waiting = Channel(connection), select.epoll()
         with closing(channel), waiting, suppress(EOFError, ConnectionError):
             waiting.register(own, select.EPOLLIN)
-            waiting.register(self._posts, select.EPOLLIN | select.EPOLLEXCLUSIVE)
+            waiting.register(self._posts, select.EPOLLIN | _EPOLLEXCLUSIVE)
             while True:
                 is_asked = own in dict(waiting.poll(maxevents=2))
                 if not self._drain():

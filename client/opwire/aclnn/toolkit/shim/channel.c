@@ -196,18 +196,23 @@ static int give_up(const char *function, const int64_t *words, const char *reaso
                       reason);
 }
 
+static int lose(const char *function, const int64_t *words) {
+    trouble = LOST;
+    return give_up(function, words, LOST);
+}
+
 int opw_ask(const char *function, int64_t *words, size_t count, opw_reply *reply) {
     pthread_once(&once, start);
     if (trouble) return give_up(function, words, trouble);
     int socket = connect_thread();
     if (socket < 0) return give_up(function, words, errno == EPIPE ? LOST : strerror(errno));
     if (send_request(socket, words, count) && await_answer(socket, reply)) return (int)reply->status;
-    return give_up(function, words, trouble = LOST);
+    return lose(function, words);
 }
 
 int opw_post(const char *function, int64_t *words, size_t count) {
     pthread_mutex_lock(&posts_lock);
     bool is_sent = send_request(posts, words, count);
     pthread_mutex_unlock(&posts_lock);
-    return is_sent ? ACLNN_SUCCESS : give_up(function, words, trouble = LOST);
+    return is_sent ? ACLNN_SUCCESS : lose(function, words);
 }
