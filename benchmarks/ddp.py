@@ -53,7 +53,7 @@ def samples_a_second(ranks, options):
             os.sched_setaffinity(0, {core})  # which the node inherits
             node = stack.enter_context(local_server("--memory-limit=4GiB", env=same_token))
             urls.append(node.url)
-            same_token = {"OPWIRE_TOKEN": node.token}
+            same_token.setdefault("OPWIRE_TOKEN", node.token)
         os.sched_setaffinity(0, CORES)
         os.environ.update(same_token, OPWIRE_URL=",".join(urls), OPWIRE_DEVICES=str(ranks))
         store = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"

@@ -25,6 +25,7 @@ CASES = {
     "documented": [*TORCHRUN, "documented"],
     "cuda": ["--cuda", *TORCHRUN, "nccl"],
     "accelerate": [*ACCELERATE, "accelerated"],
+    "trainer": [*TORCHRUN, "trainer"],
     "spread": [PROGRAMS, "spread", "data_parallel"],
 }
 

@@ -125,6 +125,33 @@ def accelerated():
     check("accelerate", losses)
 
 
+def trainer():
+    from transformers import Trainer, TrainingArguments
+
+    class Scored(nn.Sequential):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x) - labels).square().mean()}
+
+    x, y = next(batches())
+    with tempfile.TemporaryDirectory() as folder:
+        schedule = {"learning_rate": 0.01, "lr_scheduler_type": "constant", "max_steps": STEPS}
+        arguments = TrainingArguments(
+            folder,
+            per_device_train_batch_size=BATCH // 2,
+            max_grad_norm=0.5,
+            logging_steps=1,
+            **schedule,
+        )
+        rows = [{"x": a, "labels": b} for a, b in zip(x, y, strict=True)]
+        (run := Trainer(Scored(*model()), arguments, train_dataset=rows)).train()
+    assert arguments.world_size == 2 and arguments.device.type == "npu"
+    losses = torch.tensor([step["loss"] for step in run.state.log_history[:STEPS]])
+    net = model()
+    optimizer = torch.optim.AdamW(net.parameters(), 0.01, weight_decay=0)
+    torch.testing.assert_close(losses, train(net, [(x, y)] * STEPS, optimizer=optimizer))
+    print("Trainer", losses.tolist(), flush=True)
+
+
 def spread():
     from transformers import LlamaConfig, LlamaForCausalLM
 

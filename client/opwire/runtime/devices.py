@@ -27,9 +27,9 @@ def has_device(index: int) -> bool:
 
 def place_of(index: int) -> int | None:
     """The device's position among all those of its job, or None if it is the only one."""
-    first = int(os.environ.get("RANK", "0")) - int(os.environ.get("LOCAL_RANK", "0"))
-    is_alone = device_count() == 1 and os.environ.get("WORLD_SIZE", "1") == "1"
-    return None if is_alone else first + index
+    if device_count() == 1 and os.environ.get("WORLD_SIZE", "1") == "1":
+        return None
+    return int(os.environ.get("RANK", "0")) - int(os.environ.get("LOCAL_RANK", "0")) + index
 
 
 def _setting() -> int | None:

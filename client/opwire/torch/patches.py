@@ -158,7 +158,7 @@ def _patch_distributed() -> None:
     _patch(torch.distributed, is_hccl_available=distributed.is_hccl_available)
     _patch(torch.distributed.Work, is_completed=work.is_completed)
     _wrap(torch.distributed.ProcessGroup, "_register_backend", backend.as_default)
-    _wrap(torch.distributed.DeviceMesh, "__init__", dtensors.teaching_dtensor)
+    _wrap(torch.distributed.device_mesh.DeviceMesh, "__init__", dtensors.teaching_dtensor)
 
 
 def apply_for_cuda() -> None:

@@ -79,6 +79,14 @@ def copies_are_independent_and_differentiable():
             assert x.detach().copy_(y.detach().double()).cpu().equal(expected)
 
 
+def a_module_moves_between_devices():
+    layer = torch.nn.Linear(2, 2)
+    weight, expected = layer.weight, layer(torch.ones(2))
+    for device in ("npu:0", "npu:1", "npu:2", "npu:0"):
+        assert layer.to(device).weight is weight and weight.device == torch.device(device)
+        torch.testing.assert_close(layer(torch.ones(2, device=device)).cpu(), expected)
+
+
 def the_current_device_is_each_thread_s_own():
     on_first = torch.ones(1, device="npu")
     with torch.npu.device(1):
@@ -133,6 +141,7 @@ a_device_opens_at_first_use_on_its_node()
 results_stay_on_their_operands_device()
 devices_do_not_mix()
 copies_are_independent_and_differentiable()
+a_module_moves_between_devices()
 the_current_device_is_each_thread_s_own()
 memory_is_counted_for_each_device()
 a_model_trains_across_devices()

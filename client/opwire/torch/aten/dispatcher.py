@@ -43,7 +43,9 @@ _KEY = "PrivateUse1"
 _MAX_NESTING = 6
 # These fill an output of any shape that has the right number of elements.
 _SEQUENCES = frozenset(("arange", "range", "linspace", "logspace"))
-_BETWEEN_DEVICES = frozenset((aten.copy_.default, aten._copy_from.default))
+_BETWEEN_DEVICES = frozenset(
+    (aten.copy_.default, aten._copy_from.default, aten._has_compatible_shallow_copy_type.default)
+)
 
 # Registrations last as long as these do.
 _libraries: list[torch.library.Library] = []

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opwire.array_api import recording
 from opwire.array_api.tensor import Tensor
+from opwire.runtime.devices import has_device
 from opwire.torch.device import NAME
 from opwire.torch.distributed.collectives import OPERATORS
 from opwire.torch.distributed.peers import Peers
@@ -23,7 +24,7 @@ from opwire.torch.tensors import to_opwire
 
 BACKEND = "hccl"
 # By their numbers in C++, which are all that a kernel is told.
-_REDUCTIONS = {int(x): name for name, x in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {x.value: name for name, x in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 class _Group:
@@ -40,7 +41,7 @@ _groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
 
 @cache
 def register() -> torch.library.Library:
-    dist.Backend.register_backend(BACKEND, dist.ProcessGroupGloo, devices=[NAME])
+    dist.Backend.register_backend(BACKEND, _open_gloo, devices=[NAME])
     library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
     # PyTorch's own kernels for this device would hand its tensors straight to Gloo.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -48,6 +49,11 @@ def register() -> torch.library.Library:
             if op := getattr(getattr(torch.ops.c10d, name, None), "default", None):
                 library.impl(op, partial(_kernel, op._schema, function), "PrivateUse1")
     return library  # type: ignore[no-any-return]
+
+
+def _open_gloo(store: Any, rank: int, size: int, timeout: Any) -> Any:
+    has_device(size - 1)  # which tells a spawned rank, even the first, that there are several
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
 def as_default(register_backend: Callable[..., None]) -> Callable[..., None]:

@@ -14,8 +14,9 @@ def teaching_dtensor(make_mesh: Callable[..., None]) -> Callable[..., None]:
     def make(*args: Any, **kwargs: Any) -> None:
         from torch.distributed.tensor import DTensor  # noqa: PLC0415
 
+        handlers: Any = DTensor._op_dispatcher._custom_op_handlers
         for op in (torch.ops.aten.linear.default, torch.ops.aten.linear_backward.default):
-            DTensor._op_dispatcher._custom_op_handlers[op] = _decomposed
+            handlers[op] = _decomposed
         make_mesh(*args, **kwargs)
 
     return make

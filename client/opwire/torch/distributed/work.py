@@ -52,7 +52,7 @@ class Work(dist.Work):
 
     def for_pytorch(self) -> Any:
         """C++ keeps a Python `Work` alive only if a Python process group returned it."""
-        group = _Returning(0, 1)
+        group = _Returning(0, 1)  # type: ignore[arg-type, call-arg]
         group.work = self
         return dist.ProcessGroup.barrier(group, dist.BarrierOptions()).boxed()
 
