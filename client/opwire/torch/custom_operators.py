@@ -16,7 +16,8 @@ from opwire.runtime.context import Context
 from opwire.torch.aten.gradients import Tensors, recorded
 from opwire.torch.aten.table import Function, call_lowering, raised
 from opwire.torch.device import NAME
-from opwire.torch.npu.devices import require_device
+from opwire.torch.npu.devices import context_of
+from opwire.torch.placement import Several, placed
 from opwire.torch.tensors import dtype_of, from_opwire, host_array, to_opwire
 from opwire.transforms.reverse import vjp
 from opwire.transforms.trees import Rebuild, flatten
@@ -50,6 +51,12 @@ def _adapted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
     leaves, rebuild = flatten((args, kwargs))
     if not _is_from_pytorch(leaves):
         return function(*args, **kwargs)
+    if Several.in_use:
+        return placed(lambda *_: _run(function, leaves, rebuild, kwargs), leaves, {})
+    return _run(function, leaves, rebuild, kwargs)
+
+
+def _run(function: Callable[..., Any], leaves: list[Any], rebuild: Rebuild, kwargs: Any) -> Any:
     name = function.__name__
     call = _Call(function, leaves, rebuild)
     wanted = [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]
@@ -85,8 +92,7 @@ def _lowered(value: Any) -> Any:
         # Programs pass an empty CPU tensor for an operand that is not used.
         return host_array(value) if value.is_cpu and not value.numel() else to_opwire(value)
     if isinstance(value, torch.device) or (isinstance(value, str) and value.startswith(NAME)):
-        require_device(value)
-        return None
+        return context_of(value)
     return dtype_of(value) if isinstance(value, torch.dtype) else value
 
 

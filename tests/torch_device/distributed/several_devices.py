@@ -54,6 +54,15 @@ def results_stay_on_their_operands_device():
     assert torch.load(io.BytesIO(file.getvalue())).device == x.device
 
 
+def the_vendor_s_functions_follow_their_device():
+    x = torch.ones(2, 4, device="npu:1", requires_grad=True)
+    opwire.torch_npu.npu_rms_norm(x, x[0].detach())[0].sum().backward()
+    made = [x.grad, opwire.torch_npu.empty_with_format((2,), device="npu:1")]
+    with torch.npu.device(1):
+        made.append(torch.npu.FloatTensor([1]))
+    assert all(y.device == x.device and isinstance(y, torch.npu.FloatTensor) for y in made)
+
+
 def devices_do_not_mix():
     first, second = torch.ones(2, device="npu:0"), torch.ones(2, device="npu:1")
     for mix in (
@@ -139,6 +148,7 @@ def a_model_trains_across_devices():
 
 a_device_opens_at_first_use_on_its_node()
 results_stay_on_their_operands_device()
+the_vendor_s_functions_follow_their_device()
 devices_do_not_mix()
 copies_are_independent_and_differentiable()
 a_module_moves_between_devices()

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from opwire.array_api.tensor import Tensor
 from opwire.torch.aten.table import Function, call_lowering, composite, operators, raised
+from opwire.torch.placement import Several, placed
 from opwire.torch.tensors import PLAIN_TYPES
 from opwire.transforms import vjp
 
@@ -30,6 +31,8 @@ class _Step(torch.autograd.Function):
         pull, saved = ctx.pull, ctx.saved_tensors
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.pull = None  # or its tensors would live as long as the loss does
+        if Several.in_use:
+            return None, None, None, *placed(lambda *_: pull(grads, saved), grads, {}, crosses=True)
         return None, None, None, *pull(grads, saved)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opwire.torch.device import NAME
-from opwire.torch.npu.devices import DEVICE, DeviceLike, require_device
+from opwire.torch.npu.devices import DeviceLike, require_device
 
 __all__ = [
     "BFloat16Tensor",
@@ -26,13 +26,13 @@ class _TensorType(type):
     on_cpu: Any
 
     def __call__(cls, *args: Any, device: DeviceLike = None) -> Any:
-        require_device(device)
+        place = torch.device(NAME, require_device(device))
         if len(args) == 1 and isinstance(args[0], cls):
             return args[0]
-        return cls.on_cpu(*args).to(DEVICE)
+        return cls.on_cpu(*args).to(place)
 
     def __instancecheck__(cls, x: object) -> bool:
-        return isinstance(x, torch.Tensor) and (x.dtype, x.device) == (cls.dtype, DEVICE)
+        return isinstance(x, torch.Tensor) and (x.dtype, x.device.type) == (cls.dtype, NAME)
 
 
 def _typed(kind: str) -> Any:
