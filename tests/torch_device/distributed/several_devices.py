@@ -16,7 +16,7 @@ def a_device_opens_at_first_use_on_its_node():
     assert torch.npu.device_count() == 3
     nodes = os.environ["OPWIRE_URL"].split(",")
     for index in (1, 2):
-        x = torch.ones(2, device=f"npu:{index}")
+        x = torch.ones(2).to(f"npu:{index}")
         assert opwire.torch.to_opwire(x).device.transport.address == nodes[index % 2]
     assert [context.index for context in open_contexts()] == [1, 2]
     with pytest.raises(RuntimeError, match="npu:3 does not exist; the last one is npu:2"):
