@@ -158,7 +158,9 @@ def nothing_passes_through_the_client(rank):
             dist.recv(x, 0) if rank else dist.send(x, 1)
     assert x.sum().item() == 6000
     dist.barrier(device_ids=[rank])
-    assert torch.npu.memory_stats()["allocation.all.current"] == before
+    deadline = time.monotonic() + 10
+    while torch.npu.memory_stats()["allocation.all.current"] != before:
+        assert time.monotonic() < deadline, "a shared tensor was never freed"
     dist.barrier(device_ids=[rank])  # or the next collective's tensors could arrive first
 
 

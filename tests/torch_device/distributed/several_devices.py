@@ -57,7 +57,7 @@ def results_stay_on_their_operands_device():
 def the_vendor_s_functions_follow_their_device():
     x = torch.ones(2, 4, device="npu:1", requires_grad=True)
     opwire.torch_npu.npu_rms_norm(x, x[0].detach())[0].sum().backward()
-    made = [x.grad, opwire.torch_npu.empty_with_format((2,), device="npu:1")]
+    made = [x.grad, opwire.torch_npu.empty_with_format((2,), torch.float32, device="npu:1")]
     with torch.npu.device(1):
         made.append(torch.npu.FloatTensor([1]))
     assert all(y.device == x.device and isinstance(y, torch.npu.FloatTensor) for y in made)
