@@ -30,6 +30,7 @@ _outer_devices = contextvars.ContextVar[tuple[int, ...]]("outer devices", defaul
 class Stream:
     """An ordered queue of work. All streams have the same priority."""
 
+    device_type = torch._C._autograd.DeviceType.PrivateUse1.value
     priority = 0
 
     def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
