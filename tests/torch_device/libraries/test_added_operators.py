@@ -152,6 +152,15 @@ def test_sampling_a_volume(padding):
     assert_close(results(x.npu(), grid.npu()), results(x, grid), check_device=False)
 
 
+def test_the_cpus_attention_operator_gives_its_log_sums():
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    operands, mask = torch.randn(3, 2, 2, 4, 8), torch.randn(4, 4)
+    mask[1] = -torch.inf
+    got = attend(*operands.npu(), attn_mask=mask.npu()), attend(*operands.npu(), is_causal=True)
+    wanted = attend(*operands, attn_mask=mask), attend(*operands, is_causal=True)
+    assert_close(got, wanted, check_device=False)
+
+
 def test_lu_of_a_matrix_wider_than_a_panel_and_of_a_singular_one():
     for shape in ((300, 280), (270, 300)):
         a = torch.randn(shape, dtype=torch.float64)

@@ -65,6 +65,12 @@ def test_it_raises_under_capture():
     )
     with pytest.raises(NotImplementedError, match=r"special_airy_ai.*outside the capture"):
         captured(opwire.ones(2))
+    x = torch.ones(2).npu()
+    with (
+        pytest.raises(NotImplementedError, match="outside the capture"),
+        torch.npu.graph(torch.npu.NPUGraph()),
+    ):
+        airy_ai(x)
 
 
 @pytest.mark.parametrize("missing", [airy_ai, lambda x: torch.histogram(x, 3, range=(0, 9))[0]])

@@ -98,7 +98,7 @@ def test_saving_takes_two(trips, zipped):
         return io.BytesIO(file.getvalue())
 
     assert trips(saved) == 2
-    torch.testing.assert_close(torch.load(saved()), state, rtol=0, atol=0)
+    torch.testing.assert_close(torch.load(saved(), weights_only=zipped), state, rtol=0, atol=0)
 
 
 def test_saving_needs_no_spare_memory():

@@ -1,5 +1,6 @@
 """Attention, forward and backward."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from opwire.nn.attending import attend
 from opwire.prims import dtypes
 from opwire.torch.aten.flops import is_counting
 from opwire.torch.aten.gradients import differentiated, is_fake, is_transformed
-from opwire.torch.aten.table import aten, composite
+from opwire.torch.aten.table import aten, composite, kernel
 from opwire.torch.tensors import to_opwire
 
 
@@ -94,3 +95,29 @@ def _attention(
     return differentiated(
         partial(_attended, **options), *operands, constants=masks, gradients=gradients
     )
+
+
+@kernel("_scaled_dot_product_flash_attention_for_cpu")
+def _with_log_sums(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: torch.Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    """Graphs exported on the CPU call this. PyTorch's decomposition has the wrong second result."""
+    if dropout_p:
+        raise ValueError(f"dropout_p is {dropout_p}; expected 0")
+    wide, sharing = torch.promote_types(query.dtype, torch.float32), query.size(1) // key.size(1)
+    keys, values = (x.to(wide).repeat_interleave(sharing, 1) for x in (key, value))
+    scores = query.to(wide) @ keys.mT * (key.size(-1) ** -0.5 if scale is None else scale)
+    if attn_mask is not None:
+        scores += attn_mask
+    if is_causal:
+        scores += scores.new_full(scores.shape[-2:], -math.inf).triu(1)
+    sums = scores.logsumexp(-1, keepdim=True)
+    sums = sums.masked_fill(sums == -math.inf, 0)
+    return ((scores - sums).exp() @ values).to(query.dtype), sums.squeeze(-1)

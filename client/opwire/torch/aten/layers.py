@@ -11,12 +11,22 @@ from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.nn.sampling import sample_grid
 from opwire.prims.dtypes import float32, float64
+from opwire.torch.aten.fallback import run_on_cpu
 from opwire.torch.aten.gradients import differentiated, is_observed, pulled_back
-from opwire.torch.aten.table import aten, composite, kernel, lowering
+from opwire.torch.aten.table import (
+    Function,
+    Operator,
+    aten,
+    call_lowering,
+    composite,
+    kernel,
+    raised,
+)
 
 # Among PyTorch's numbers for the modes of a bag.
 _MEAN, _MAX = 1, 2
 
+_CUBIC = 2
 _PADDINGS = dict(enumerate(("zeros", "border", "reflection")))
 
 
@@ -46,7 +56,6 @@ def _grid_sample(x: Any, grid: Any, mode: int, padding: int, corners: bool) -> A
     return differentiated(sample, x, grid).contiguous()
 
 
-@lowering("grid_sampler_3d")
 def _sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
     if x.ndim != 5 or grid.ndim != 5 or mode not in (0, 1) or padding not in _PADDINGS:
         raise ValueError(
@@ -56,7 +65,6 @@ def _sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bo
     return sample_grid(x, grid, nearest=bool(mode), padding=_PADDINGS[padding], corners=corners)
 
 
-@lowering("grid_sampler_3d_backward")
 def _sample_volume_backward(grad: Tensor, x: Tensor, grid: Tensor, *options: Any) -> Any:
     mode, padding, corners, wanted = options
     # The grid's gradient is a difference of eight sums over the channels, which nearly cancel.
@@ -64,6 +72,19 @@ def _sample_volume_backward(grad: Tensor, x: Tensor, grid: Tensor, *options: Any
     sample = partial(_sample_volume, mode=mode, padding=padding, corners=corners)
     of_x, of_grid = pulled_back(sample, cast(grad, dtype), cast(x, dtype), grid)
     return cast(of_x, x.dtype), cast(of_grid, grid.dtype)
+
+
+def _unless_cubic(op: Operator, lowered: Function, /, *args: Any) -> Any:
+    """PyTorch's tricubic mode is missing. The mode is the first argument that is no tensor."""
+    if next(x for x in args if not torch.is_tensor(x)) == _CUBIC:
+        return run_on_cpu(op, *args)
+    return raised(call_lowering(lowered, args, {}))
+
+
+kernel("grid_sampler_3d")(partial(_unless_cubic, aten.grid_sampler_3d.default, _sample_volume))
+kernel("grid_sampler_3d_backward")(
+    partial(_unless_cubic, aten.grid_sampler_3d_backward.default, _sample_volume_backward)
+)
 
 
 def _wide(x: torch.Tensor) -> torch.Tensor:
