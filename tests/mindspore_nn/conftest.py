@@ -8,5 +8,6 @@ from opwire.mindspore import release
 def release_2(monkeypatch, embedded):
     monkeypatch.setattr(release._Following, "version", release.VERSIONS["2"])
     monkeypatch.setattr(release._Following, "stated", True)
+    ms.set_seed(0)
     yield
     ms.set_context(mode=ms.PYNATIVE_MODE)

@@ -35,14 +35,15 @@ def test_training_is_traced_once_for_each_mode(remote, how):
     step = nn.TrainOneStepCell(network, nn.Adam(network.trainable_params(), [0.1] * 9))
     ms.set_context(mode=ms.GRAPH_MODE if how == "graph" else ms.PYNATIVE_MODE)
     train, predict = (ms.jit(step), ms.jit(network)) if how == "jit" else (step, network)
-    sums = []
     for _ in range(4):
         network.set_train()
         train(x)
         network.set_train(False)
-        sums.append(float(predict(x).sum()))
+        found = predict(x).asnumpy()
     assert len(network.runs) == 2
-    assert sums == sorted(set(sums), reverse=True)
+    assert int(step.optimizer.global_step) == 4
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    np.testing.assert_allclose(found, network(x).asnumpy(), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(

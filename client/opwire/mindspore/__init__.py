@@ -10,6 +10,7 @@ from opwire.mindspore.compiling import JitConfig as JitConfig
 from opwire.mindspore.compiling import jit as jit
 from opwire.mindspore.compiling import jit_class as jit_class
 from opwire.mindspore.compiling import lazy_inline as lazy_inline
+from opwire.mindspore.compiling import recompute as recompute
 from opwire.mindspore.context import GRAPH_MODE as GRAPH_MODE
 from opwire.mindspore.context import PYNATIVE_MODE as PYNATIVE_MODE
 from opwire.mindspore.context import get_context as get_context

@@ -119,6 +119,11 @@ def lazy_inline(fn: Function | None = None, **_options: Any) -> Function:
     return lazy_inline if fn is None else fn
 
 
+def recompute(block: Function, *args: Any, **kwargs: Any) -> Any:
+    """MindSpore would run `block` again for its gradient, to save memory."""
+    return block(*args, **kwargs)
+
+
 class JitConfig:
     """Options for MindSpore's own compiler."""
 

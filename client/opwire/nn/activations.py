@@ -122,6 +122,8 @@ def hardtanh(x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     if min_val > max_val:
         raise ValueError(f"min_val is {min_val}; expected at most max_val, {max_val}")
     x, low, high = floating(x), float(min_val), float(max_val)
+    if x.buffer.traced is None:  # the same values in half the steps, where no derivative is taken
+        return xp.clip(x, low, high)
     return xp.where(x <= low, low, xp.where(x >= high, high, x))
 
 

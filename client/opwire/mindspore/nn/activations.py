@@ -30,7 +30,7 @@ def _gelu(x: xp.Tensor, approximate: bool | str) -> xp.Tensor:
     return nn.gelu(x, "none" if approximate in (False, "none") else "tanh")
 
 
-CLASSES = {
+CLASSES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
         PReLU,

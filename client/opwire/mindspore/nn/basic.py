@@ -85,7 +85,7 @@ class ClipByNorm(Cell):
         self.axis = axis
 
     @lifted
-    def construct(self, x: xp.Tensor, clip_norm: Any) -> xp.Tensor:
+    def construct(self, x: xp.Tensor, clip_norm: Any) -> Any:
         axis = None if self.axis == () else self.axis
         squares = xp.sum(xp.square(x := wide(x)), axis, keepdims=True)
         # The root has no derivative at zero, so the bound is applied before it.

@@ -1,7 +1,7 @@
 """`Cell`: a network's parameters and children, their names, and what happens around a call."""
 
 import threading
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
@@ -65,7 +65,8 @@ class Cell(Declared):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._is_builtin |= cls.__module__.startswith("opwire.")
-        cls._operators = {**super(cls, cls)._operators, **cls._operators}
+        tables = (vars(base).get("_operators", {}) for base in cls.__mro__)
+        cls._operators = dict(ChainMap(*tables))
         cls._is_plain = not hasattr(cls, "bprop")
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
@@ -312,6 +313,14 @@ class Cell(Declared):
 
     recompute = shard = set_inputs = set_jit_config = set_comm_fusion = set_broadcast_flag = _hint
     set_auto_parallel = update_cell_prefix = compile = _hint
+
+    def compile_and_run(self, *args: Any, **kwargs: Any) -> Any:
+        return _GRAPH.call_on(self, *args, **kwargs)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """State that is not trained. If it is `persistent`, checkpoints hold it."""
+        saved = persistent and tensor is not None
+        setattr(self, name, Parameter(tensor, name, requires_grad=False) if saved else tensor)
 
     def init_parameters_data(self, auto_parallel_mode: bool = False) -> dict[Parameter, Parameter]:
         return {x: x for x in self.get_parameters()}

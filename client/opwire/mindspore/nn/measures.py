@@ -116,6 +116,7 @@ class Accuracy(_Labelled):
 class Precision(_Labelled):
     # Which of the scores and the labels it divides by.
     _basis = 0
+    _samples: Array
 
     def _measure(self, *batch: Array) -> tuple[Any, Any]:
         if not self._is_multilabel:

@@ -85,7 +85,7 @@ class BatchNorm1d(_BatchNorm):
 
 
 class BatchNorm2d(_BatchNorm):
-    _ranks = (4,)
+    _ranks: tuple[int, ...] = (4,)
 
 
 class _BatchNormOfVolumes(BatchNorm2d):

@@ -182,7 +182,7 @@ class Adam(_WithMoments):
         if use_amsgrad:
             self.vhat = self._keep("vhat")
 
-    def _rate_factor(self, write: Write) -> xp.Tensor:
+    def _rate_factor(self, write: Write) -> Any:
         powers = unwrapped([self.beta1_power, self.beta2_power])
         first, second = powers[0] * self._numbers[0], powers[1] * self._numbers[1]
         write(powers, [first, second])

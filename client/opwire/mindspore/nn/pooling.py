@@ -42,7 +42,8 @@ def _max_pool(rank: int) -> Any:
 
 def _avg_pool(rank: int) -> Any:
     def pool(x: xp.Tensor, *settings: Any) -> Any:
-        ceil_mode, count_include_pad, divisor, data_format = (*settings[4:], None, None)[:4]
+        ceil_mode, count_include_pad = settings[4:6]
+        divisor, data_format = (*settings[6:], None, None)[:2]
         if data_format == "NHWC":
             return xp.moveaxis(pool(xp.moveaxis(x, -1, 1), *settings[:-1]), 1, -1)
         window, steps, padding = _geometry(rank, x, *settings[:4])
@@ -56,7 +57,7 @@ def _avg_pool(rank: int) -> Any:
         padded = xp.pad(x, [*[(0, 0)] * (x.ndim - rank), *borders])
         return average(padded, window, steps) * (math.prod(window) / divisor)
 
-    rest = {"ceil_mode": False, "count_include_pad": True}
+    rest: dict[str, Any] = {"ceil_mode": False, "count_include_pad": True}
     rest |= {"divisor_override": None, **_formats(rank)} if rank > 1 else {}
     return layer(f"AvgPool{rank}d", pool, **_WINDOW, **rest)
 

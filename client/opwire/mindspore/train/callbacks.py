@@ -25,7 +25,7 @@ _EVENTS = tuple(f"on_{mode}_{moment}" for mode in ("train", "eval") for moment i
 class _InternalCallbackParam(dict[str, Any]):
     """What a run knows so far, by key or as attributes."""
 
-    __setattr__ = dict.__setitem__  # type: ignore[assignment]
+    __setattr__ = dict.__setitem__
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:

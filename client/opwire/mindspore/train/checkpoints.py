@@ -57,7 +57,11 @@ def _stored(value: Any) -> Array | str:
 def _checksum(arrays: Mapping[str, Array]) -> str:
     total = 0
     for name in sorted(arrays):
-        total = zlib.crc32(arrays[name].tobytes(), zlib.crc32(name.encode(), total))
+        x = arrays[name]
+        # MindSpore sums `bytes(x)`, which for an integer of shape () is that many zeros.
+        is_count = not x.ndim and x.dtype.kind in "iu" and 0 <= x < 2**30
+        content = bytes(int(x)) if is_count else x.tobytes()
+        total = zlib.crc32(content, zlib.crc32(name.encode(), total))
     return str(total)
 
 
