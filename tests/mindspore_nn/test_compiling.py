@@ -26,7 +26,7 @@ class Net(nn.Cell):
 
 @pytest.fixture
 def x():
-    return Tensor(np.random.default_rng(0).standard_normal((8, 2), np.float32))
+    return Tensor(9 * np.random.default_rng(0).standard_normal((8, 2), np.float32))
 
 
 @pytest.mark.parametrize("how", ["jit", "graph"])
