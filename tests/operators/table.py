@@ -187,5 +187,6 @@ def call(case, sample, dtype, make_tensor=opwire.asarray):
 
 def all_cases():
     folder = Path(__file__).with_name("cases")
-    modules = (f"{__package__}.cases.{path.stem}" for path in sorted(folder.glob("*.py")))
+    paths = (path.relative_to(folder).with_suffix("") for path in sorted(folder.rglob("*.py")))
+    modules = (".".join([__package__, "cases", *path.parts]) for path in paths)
     return [case for module in modules for case in importlib.import_module(module).CASES]

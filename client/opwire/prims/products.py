@@ -10,6 +10,7 @@ from opwire.prims.core import (
     require_same_dtype,
     require_shape,
 )
+from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, Spec
 from opwire.prims.work import PER_ELEMENT, one_pass
 
@@ -88,3 +89,35 @@ def csr_matmul(values: Spec, indices: Spec, pointers: Spec, b: Spec) -> Spec:
     if pointers.ndim != 1 or not pointers.size:
         raise ValueError(f"pointers has shape {pointers.shape}; expected (rows + 1,)")
     return Spec(b.dtype, (pointers.size - 1, b.shape[1]))
+
+
+def _grouped_dtype(x1: Spec, x2: Spec, ends: Spec, widens: bool) -> DType:
+    require_dtype("x1", x1, dtypes.HALF if widens else dtypes.FLOATING | {dtypes.int8})
+    require_same_dtype(x1=x1, x2=x2)
+    require_rank("x1", x1, 2, 2)
+    require_dtype("ends", ends, frozenset({dtypes.int32, dtypes.int64}))
+    require_rank("ends", ends, 1, 1)
+    return dtypes.int32 if x1.dtype is dtypes.int8 else dtypes.float32 if widens else x1.dtype
+
+
+@primitive(work=lambda x1, *_, out, **__: out.size * x1.shape[1])
+def grouped_matmul(x1: Spec, x2: Spec, ends: Spec, *, widens: bool) -> Spec:
+    """Each group of rows of (M, K) `x1`, times its own matrix of (groups, K, N) `x2`.
+
+    Group g stops before row `ends[g]`, and rows after the last group give zeros. Ends that fall,
+    or lie outside 0 to M, are an error. int8 is summed in int32. With `widens`, the float32 sums
+    of 16-bit floats are not rounded.
+    """
+    dtype = _grouped_dtype(x1, x2, ends, widens)
+    require_rank("x2", x2, 3, 3)
+    require_shape("x2", x2, (ends.size, x1.shape[1], x2.shape[2]))
+    return Spec(dtype, (x1.shape[0], x2.shape[2]))
+
+
+@primitive(work=lambda x1, x2, *_, out, **__: x1.size * x2.shape[1] + out.size)
+def grouped_outer(x1: Spec, x2: Spec, ends: Spec, *, widens: bool) -> Spec:
+    """x1ᵀ · x2 for each group of their rows, as (groups, K, N): `grouped_matmul`'s transpose."""
+    dtype = _grouped_dtype(x1, x2, ends, widens)
+    require_rank("x2", x2, 2, 2)
+    require_shape("x2", x2, (x1.shape[0], x2.shape[1]))
+    return Spec(dtype, (ends.size, x1.shape[1], x2.shape[1]))

@@ -26,7 +26,7 @@ from opwire.prims.core import (
 from opwire.prims.layout import Layout, Spec
 from opwire.prims.work import PER_STEP
 
-__all__ = ["ctc_paths", "recur", "recur_cotangent", "recur_tangent"]
+__all__ = ["ctc_paths", "gated_delta", "recur", "recur_cotangent", "recur_tangent"]
 
 
 class Cell(NamedTuple):
@@ -154,3 +154,38 @@ def ctc_paths(emitted: Spec, skips: Spec) -> Spec:
     require_same_dtype(emitted=emitted, skips=skips)
     require_shape("skips", skips, (1, *emitted.shape[1:]))
     return Spec(emitted.dtype, (emitted.shape[0] + 1, *emitted.shape[1:]))
+
+
+@primitive(work=lambda query, key, value, *_, **__: 4 * value.size * query.shape[2])
+def gated_delta(
+    query: Spec,
+    key: Spec,
+    value: Spec,
+    rates: Spec,
+    decays: Spec,
+    states: Spec,
+    ends: Spec,
+    *,
+    keeps_all: bool,
+) -> tuple[Spec, Spec]:
+    """The gated delta rule on (T, heads, features) tokens, whose sequences stop at `ends`.
+
+    Each sequence and head of `value` has a (value features, key features) state S. A token makes
+    it S · diag(decay), adds rate · (value - S · key) ⊗ key, and gives S · query. Consecutive heads
+    share one of the query and key. The second result is the state after each sequence, or with
+    `keeps_all` after each token. Tokens after the last sequence give zeros.
+    """
+    require_dtype("query", query, dtypes.FLOATING - dtypes.HALF)
+    require_same_dtype(query=query, key=key, value=value, rates=rates, decays=decays, states=states)
+    require_dtype("ends", ends, frozenset({dtypes.int64}))
+    for name, x, rank in (("query", query, 3), ("value", value, 3), ("ends", ends, 1)):
+        require_rank(name, x, rank, rank)
+    (tokens, shared, depth), (_, heads, width) = query.shape, value.shape
+    if not shared or heads % shared:
+        raise ValueError(f"key has {shared} heads; expected a divisor of the value's {heads}")
+    require_shape("key", key, query.shape)
+    require_shape("value", value, (tokens, heads, width))
+    require_shape("rates", rates, (tokens, heads))
+    require_shape("decays", decays, (tokens, heads, depth))
+    require_shape("states", states, (ends.size, heads, width, depth))
+    return value, Spec(query.dtype, (tokens if keeps_all else ends.size, heads, width, depth))

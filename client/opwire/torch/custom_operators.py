@@ -1,25 +1,44 @@
 """Lets the functions of `opwire.torch_npu` take device tensors and join PyTorch's autograd."""
 
+import inspect
+import re
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from itertools import chain, repeat
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
 
+import opwire.array_api as xp
 from opwire import torch_npu
-from opwire.array_api.catalog import ADAPTERS, FUNCTIONS
+from opwire.array_api.catalog import ADAPTERS
 from opwire.array_api.ordering import in_row_major
+from opwire.array_api.recording import UnreadableError, thread
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.runtime.context import Context
-from opwire.torch.aten.gradients import Tensors, recorded
+from opwire.torch import custom_schemas
+from opwire.torch.aten.gradients import Tensors, is_fake, recorded
+from opwire.torch.aten.mathematics.random import _seed as seed_from
 from opwire.torch.aten.table import Function, call_lowering, raised
 from opwire.torch.device import NAME
+from opwire.torch.npu import graph_tasks
 from opwire.torch.npu.devices import context_of
 from opwire.torch.placement import Several, placed
-from opwire.torch.tensors import dtype_of, from_opwire, host_array, to_opwire
-from opwire.transforms.reverse import vjp
+from opwire.torch.tensors import (
+    TORCH_DTYPES,
+    bytes_reached,
+    from_opwire,
+    host_array,
+    layout_of,
+    to_opwire,
+)
+from opwire.torch_npu.signatures import OPERATORS, TRAITS, Traits
+from opwire.torch_npu.type_codes import QUANTIZED_CODES
+from opwire.transforms.compiling.shapes import without_values
+from opwire.transforms.reverse import Recording
 from opwire.transforms.trees import Rebuild, flatten
 
 _NAMESPACE = "torch_npu"
@@ -34,41 +53,133 @@ _WITHOUT_DERIVATIVES = (
 )
 
 
-OPERATORS = {
-    dotted.rpartition(".")[2]: function
-    for dotted, function in FUNCTIONS.items()
-    if dotted.rpartition(".")[0] == _NAMESPACE
+# Their results are not tensors' values alone, so they end a compiled graph.
+_OUTSIDE_GRAPHS = (*_WITHOUT_DERIVATIVES, "empty_with_format", "from_storage", "to_storage")
+# The vendor reads these arguments on the host, so programs pass them as CPU tensors.
+_ON_THE_HOST = re.compile("len|^seed$|^offset$")
+# diffusers calls this whenever it can import torch_npu, whatever device the model is on.
+_ALSO_FOR_THE_CPU = ("npu_geglu",)
+# The vendor raises RuntimeError for a bad argument, so programs catch that.
+_AS_RUNTIME_ERRORS = {
+    kind: type(kind.__name__, (kind, RuntimeError), {"__module__": __name__})
+    for kind in (TypeError, ValueError)
 }
+
+_TRACERS = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FUNCTIONAL
+
+IN_GRAPHS = {name: x for name, x in OPERATORS.items() if name not in _OUTSIDE_GRAPHS}
 
 
 def register() -> None:
     ADAPTERS[_NAMESPACE] = _adapted
-    for function in OPERATORS.values():
-        vars(function)["default"] = function  # as under `torch.ops`
+    custom_schemas.register()
 
 
 def _adapted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if (intercept := graph_tasks.state.interceptor) is not None:
+        named = dict(zip(_parameter_names(function), args, strict=False)) | kwargs
+        return intercept(function.__name__, named, partial(_converted, function, ()))
+    return _converted(function, args, kwargs)
+
+
+def _converted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     leaves, rebuild = flatten((args, kwargs))
     if not _is_from_pytorch(leaves):
         return function(*args, **kwargs)
-    if Several.in_use:
-        return placed(lambda *_: _run(function, leaves, rebuild, kwargs), leaves, {})
-    return _run(function, leaves, rebuild, kwargs)
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACERS)):
+        is_wanted = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return custom_schemas.traced(function.__name__, args, kwargs, is_wanted)
+    try:
+        if any(x.is_meta or is_fake(x) for x in tensors):
+            return _described(function, leaves, rebuild)
+        if any(x.is_cpu and x.ndim for x in tensors):
+            if function.__name__ in _ALSO_FOR_THE_CPU:
+                args, kwargs = rebuild(x.to(NAME) if torch.is_tensor(x) else x for x in leaves)
+                return tuple(x.cpu() for x in _adapted(function, args, kwargs))
+            leaves, rebuild = flatten(_with_host_arrays(function, args, kwargs))
+        if Several.in_use:
+            return placed(lambda *_: _run(function, leaves, rebuild), leaves, {})
+        return _run(function, leaves, rebuild)
+    except (TypeError, ValueError) as error:
+        if type(error) not in _AS_RUNTIME_ERRORS:
+            raise
+        both = _AS_RUNTIME_ERRORS[type(error)](*error.args)
+        vars(both).update(vars(error))
+        raise both.with_traceback(error.__traceback__) from None
 
 
-def _run(function: Callable[..., Any], leaves: list[Any], rebuild: Rebuild, kwargs: Any) -> Any:
+def _with_host_arrays(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def lowered(name: str, x: Any) -> Any:
+        is_count = torch.is_tensor(x) and x.is_cpu and not x.is_floating_point()
+        return host_array(x).copy() if is_count and _ON_THE_HOST.search(name) else x
+
+    names = chain(_parameter_names(function), repeat(""))
+    return tuple(map(lowered, names, args)), {name: lowered(name, x) for name, x in kwargs.items()}
+
+
+@cache
+def _parameter_names(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _described(function: Callable[..., Any], leaves: list[Any], rebuild: Rebuild) -> Any:
+    """The results for fake or meta tensors. Their shapes are fixed, as a program's are."""
+
+    def stand_in(x: Any) -> Any:
+        if isinstance(x, torch.SymInt | torch.SymFloat):
+            return int(x) if isinstance(x, torch.SymInt) else float(x)
+        if not isinstance(x, torch.Tensor):
+            return None if isinstance(x, torch.Generator) else _lowered(x)
+        layout = layout_of(x.dtype, tuple(map(int, x.shape)), tuple(map(int, x.stride())))
+        return Tensor(xp.empty(bytes_reached(layout), dtypes.uint8).buffer, layout, 0)
+
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+    try:
+        with without_values():
+            lowered = [stand_in(x) for x in leaves]
+            args, kwargs = rebuild(lowered)
+            results, rebuild = flatten(in_row_major(function, *args, **kwargs))
+            owned = call_lowering(lambda: results, (), {})
+    except UnreadableError as error:  # Dynamo then ends its graph before the call
+        raise DataDependentOutputException(torch.ops.aten._local_scalar_dense.default) from error
+    originals = dict(zip(map(id, lowered), leaves, strict=True))
+    device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
+    wanted = [x for x in tensors if x.requires_grad and torch.is_grad_enabled()]
+
+    def result(x: Any, ours: Any) -> Any:
+        if not isinstance(x, Tensor) or id(x) in originals:
+            return originals.get(id(x), x) if isinstance(x, Tensor) else x
+        make = partial(
+            torch.empty_strided,
+            ours.shape,
+            ours.strides,
+            dtype=TORCH_DTYPES[x.dtype],
+            device=device,
+        )
+        if not (wanted and _is_inexact(x)):
+            return make()
+        return recorded(make, lambda _, saved: [torch.empty_like(y) for y in saved], wanted, wanted)
+
+    return rebuild(map(result, results, owned))
+
+
+def _run(function: Callable[..., Any], leaves: list[Any], rebuild: Rebuild) -> Any:
     name = function.__name__
     call = _Call(function, leaves, rebuild)
     wanted = [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]
     if not (wanted and torch.is_grad_enabled()) or name in _WITHOUT_DERIVATIVES:
         return call.run()
-    if kwargs.get("out") is not None:
+    (args, kwargs), traits = rebuild(leaves), TRAITS.get(name, Traits())
+    if any(kwargs.get(x) is not None for x in ("out", *traits.out)):
         raise RuntimeError(
             f"{_NAMESPACE}.{name}: an argument requires grad, and out= has no derivative; "
             "call it under torch.no_grad()"
         )
-    if name.endswith(("_", "_inplace")) and leaves[0].is_floating_point():
-        wanted.append(leaves[0])  # what is written into it may carry a derivative
+    # What is written into a tensor may carry a derivative.
+    named = dict(zip(_parameter_names(function), args, strict=False)) | kwargs
+    written = [named.get(x) for x in traits.writes]
+    wanted += [x for x in written if torch.is_tensor(x) and x.is_floating_point()]
     inputs = list({id(x): x for x in wanted if not x.is_cpu}.values())
     try:
         return call.run_recorded(inputs)
@@ -93,7 +204,11 @@ def _lowered(value: Any) -> Any:
         return host_array(value) if value.is_cpu and not value.numel() else to_opwire(value)
     if isinstance(value, torch.device) or (isinstance(value, str) and value.startswith(NAME)):
         return context_of(value)
-    return dtype_of(value) if isinstance(value, torch.dtype) else value
+    if isinstance(value, torch.dtype):
+        # By name, so that an operator can refuse one that opwire lacks under the argument's name.
+        name = str(value).removeprefix("torch.")
+        return dtypes.BY_NAME.get(name, QUANTIZED_CODES.get(name, name))
+    return seed_from(value) if isinstance(value, torch.Generator) else value
 
 
 class _Call:
@@ -130,13 +245,17 @@ class _Call:
             others = [None if n in new else x for n, x in enumerate(results)]
             return (new, written), (others, labels)
 
-        (new, written), pullback, (others, labels) = vjp(traced, *primals, has_aux=True)
+        tape = Recording("vjp", traced, primals, has_aux=True)
+        (new, written), ((others, labels),) = tape.result, tape.aux
         for n, x in new.items():
             x.buffer.storage_format = labels[n]
         outputs, rebuild_outputs = flatten((new, written))
         unwritten = [x for n, x in enumerate(inputs) if n not in written]
-        pull = partial(_pulled, pullback, rebuild_outputs)
-        new, written = rebuild_outputs(_record(outputs, pull, unwritten, inputs))
+        # A compiled graph's backward pass gets a replay's values only in what autograd has saved.
+        kept = _kept_by(tape) if thread.recorder is not None else []
+        pull = partial(_pulled, tape, len(kept))
+        saved = [*map(from_opwire, kept), *unwritten]
+        new, written = rebuild_outputs(_record(outputs, pull, saved, inputs))
         for n, values in written.items():
             inputs[n].copy_(values)
         return rebuilds[0](new.get(n, x) for n, x in enumerate(self._raised(others)))
@@ -144,7 +263,7 @@ class _Call:
     def run_refusing(self, inputs: list[torch.Tensor], reason: str) -> Any:
         """Run so that a backward pass through the results raises."""
 
-        def refuse(_: Any) -> None:
+        def refuse(*_: Any) -> None:
             raise RuntimeError(reason)
 
         results, rebuild = self._evaluate(self.lowered)
@@ -178,14 +297,43 @@ def _is_inexact(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype in dtypes.INEXACT
 
 
-def _pulled(pullback: Callable[[Any], Any], rebuild: Rebuild, *grads: torch.Tensor) -> Any:
-    return tuple(map(from_opwire, pullback(rebuild(map(to_opwire, grads)))))
+def _is_kept(x: Any, version: int) -> bool:
+    """Whether a tape's operand is on the device, and still as it was."""
+    return (
+        isinstance(x, Tensor) and type(x.buffer.handle) is not bytes and x.buffer.version == version
+    )
+
+
+def _kept_by(tape: Recording) -> list[Any]:
+    operands = (
+        pair for entry in tape.entries for pair in zip(entry.inputs, entry.marks, strict=True)
+    )
+    return [x for x, version in operands if _is_kept(x, version)]
+
+
+def _pulled(tape: Recording, count: int, saved: Tensors, *grads: torch.Tensor) -> Any:
+    """The first `count` saved tensors take the places of the tape's own."""
+    entries, supply = tape.entries, map(to_opwire, saved)
+
+    def operand(x: Any, mark: int) -> tuple[Any, int]:
+        return (given := next(supply), given.buffer.version) if _is_kept(x, mark) else (x, mark)
+
+    if count:
+        operands = [list(map(operand, entry.inputs, entry.marks)) for entry in entries]
+        entries = [
+            entry._replace(inputs=[x for x, _ in pairs], marks=[mark for _, mark in pairs])
+            for entry, pairs in zip(entries, operands, strict=True)
+        ]
+    return tuple(map(from_opwire, tape.pull(list(map(to_opwire, grads)), reversed(entries))))
 
 
 def _record(outputs: list[Tensor], pull: Function, saved: Tensors, inputs: Tensors) -> Any:
     """Tie results that are already made to their inputs, with a first derivative only."""
     # The function may draw or write, so its tape is kept where a pure one would be run again.
-    once = torch.autograd.function.once_differentiable(lambda _, *grads: pull(*grads))
+    once = torch.autograd.function.once_differentiable(pull)
     return recorded(
-        lambda: tuple(map(from_opwire, outputs)), lambda grads, _: once(None, *grads), saved, inputs
+        lambda: tuple(map(from_opwire, outputs)),
+        lambda grads, held: once(held, *grads),
+        saved,
+        inputs,
     )

@@ -34,10 +34,11 @@ from opwire.torch import (
 from opwire.torch.aten import flops
 from opwire.torch.compiling.backend import BACKEND, backend, uses_device
 from opwire.torch.compiling.regions import outside_transforms
-from opwire.torch.custom_operators import OPERATORS
+from opwire.torch.custom_operators import IN_GRAPHS
 from opwire.torch.device import NAME
 from opwire.torch.frames import never_compiled
 from opwire.torch.npu import compatibility
+from opwire.torch_npu.signatures import OPERATORS
 
 _FACTORIES = """
     arange empty empty_strided eye full linspace logspace ones rand randint randn randperm tensor
@@ -119,7 +120,6 @@ def apply() -> None:
     _patch(torch.Tensor, pin_memory=facilities.pin_memory, is_pinned=facilities.is_pinned)
     _patch(torch.Tensor, record_stream=facilities.record_any_stream)
     _patch(torch.Tensor, **{name: x for name, x in vars(Tensor).items() if name in OPERATORS})
-    _patch(getattr(torch.ops, NAME), **OPERATORS)
     _patch(torch.UntypedStorage, **storages.METHODS)
     writers = {name: getattr(torch.serialization, name) for name in ("_save", "_legacy_save")}
     _patch(torch.serialization, **{name: saving.reading_ahead(x) for name, x in writers.items()})
@@ -266,7 +266,8 @@ def _patch_dynamo() -> None:
     # A draw from a generator ends a graph, but Dynamo knows only the exact class.
     builder = dynamo.variables.builder.VariableBuilder
     builder._type_dispatch()[type(torch.Generator(NAME))] = builder.wrap_user_defined
-    # A call of opwire's own ends a graph. All public functions have one code object, a wrapper's.
+    dynamo.allow_in_graph(list(IN_GRAPHS.values()))
+    # Any other call of opwire's own ends a graph. They all have one code object, a wrapper's.
     never_compiled(asarray)
     for package in ("opwire", "opwire_service", "opwire_kernels"):
         dynamo.trace_rules.add(package)

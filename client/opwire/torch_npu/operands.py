@@ -1,16 +1,15 @@
 """Checks the vendor's arguments under their own names, and widens tensors for arithmetic."""
 
-from collections.abc import Callable
-from functools import wraps
+import math
 from numbers import Real
 from typing import Any
 
+import opwire.array_api as xp
 from opwire.array_api.arguments import integer, integers, real
-from opwire.array_api.catalog import Parameters, Result
 from opwire.array_api.promotion import cast, scalar, tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.prims import dtypes
-from opwire.prims.core import require_dtype
+from opwire.prims.core import require_broadcasts_to, require_dtype
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape
 
@@ -82,33 +81,43 @@ def zero_or_one(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def only_defaults(
-    **defaults: object,
-) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
-    """Accept keywords of the vendor's that are not implemented, at their default values alone."""
-
-    def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-        @wraps(function)
-        def checked(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-            for name in defaults.keys() & kwargs.keys():
-                value, default = kwargs.pop(name), defaults[name]
-                if type(value) is not type(default) or value != default:
-                    raise ValueError(f"{name} is not supported; expected its default, {default!r}")
-            return function(*args, **kwargs)
-
-        return checked
-
-    return decorate
-
-
-def one_of_dtypes(name: str, value: Any, *allowed: DType) -> DType:
-    dtype = dtypes.as_dtype(value)
-    if dtype not in allowed:
-        raise TypeError(f"{name} is {dtype}; expected {dtypes.describe(frozenset(allowed))}")
-    return dtype
-
-
 def probability(name: str, value: Any) -> float:
     if not 0 <= real(name, value) <= 1:
         raise ValueError(f"{name} is {value}; expected a probability from 0 to 1")
     return float(value)
+
+
+def among(name: str, value: Any, *allowed: int) -> int:
+    if integer(name, value) not in allowed:
+        raise ValueError(f"{name} is {value}; expected one of {', '.join(map(str, allowed))}")
+    return int(value)
+
+
+def indices_of(name: str, value: TensorLike, *pattern: int | str, beside: Tensor) -> Tensor:
+    """Integers of a shape, as int64."""
+    return cast(shaped(name, value, *pattern, kinds=dtypes.INTEGRAL, beside=beside), dtypes.int64)
+
+
+def spread_over(x: Tensor, name: str, value: TensorLike) -> Tensor:
+    """Real numbers that broadcast to `x`, in its dtype."""
+    factor = of_kind(name, value, dtypes.REAL, beside=x)
+    while factor.ndim > x.ndim and len(factor) == 1:
+        factor = factor[0]
+    require_broadcasts_to(name, factor.layout.spec, x.shape)
+    return cast(factor, x.dtype)
+
+
+def tensor_list(name: str, values: Any, kinds: frozenset[DType] = dtypes.FLOATING) -> list[Tensor]:
+    if not isinstance(values, list | tuple) or not values:
+        raise TypeError(f"{name} is an empty list or no list; expected a list of tensors")
+    return [of_kind(name, x, kinds) for x in values]
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """A matrix whose rows lie along the last axis of `x`."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def nothing(like: Tensor, dtype: DType = dtypes.float32, shape: Shape = (0,)) -> Tensor:
+    """What stands in the place of a result that was not asked for."""
+    return xp.zeros(shape, dtype, device=like.device)

@@ -5,13 +5,13 @@ from typing import Any, TypeAlias
 
 import opwire.array_api as xp
 from opwire.array_api.arguments import real
-from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import copy_into, writing
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.optim.steps import Number, fused_adam
 from opwire.prims.dtypes import float64
 from opwire.torch_npu.operands import real_operand, zero_or_one
+from opwire.torch_npu.signatures import operator
 
 __all__ = ["npu_apply_adam", "npu_bert_apply_adam"]
 
@@ -32,7 +32,7 @@ def _where(condition: bool | Tensor, yes: Number, no: Number) -> Any:
 
 
 def _step(
-    out: Sequence[Tensor] | None,
+    out: Any,
     grad: TensorLike,
     beta1: Number,
     beta2: Number,
@@ -55,7 +55,7 @@ def _step(
     return var, m, v
 
 
-@api("torch_npu")
+@operator(writes="out var m v")
 def npu_apply_adam(
     beta1_power: Number,
     beta2_power: Number,
@@ -67,8 +67,12 @@ def npu_apply_adam(
     use_locking: bool | None,
     use_nesterov: bool | None,
     out: Sequence[Tensor] | None = None,
+    *,
+    var: Tensor | None = None,
+    m: Tensor | None = None,
+    v: Tensor | None = None,
 ) -> Updated:
-    """One Adam step on `out`, which is (var, m, v) and is returned.
+    """One Adam step on (var, m, v), which are returned. They may be passed together as `out`.
 
     The powers are each beta to the number of steps, this one included. `epsilon` is added to √v
     before the bias correction, as in TensorFlow. `use_locking` changes nothing.
@@ -79,10 +83,12 @@ def npu_apply_adam(
     if isinstance(second, float) and second > 1:
         raise ValueError(f"beta2_power is {second}; expected at most 1")
     step_size = _number("lr", lr) * (1 - second) ** 0.5 / (1 - first)
-    return _step(out, grad, beta1, beta2, epsilon, step_size, nesterov=bool(use_nesterov))
+    return _step(
+        out or (var, m, v), grad, beta1, beta2, epsilon, step_size, nesterov=bool(use_nesterov)
+    )
 
 
-@api("torch_npu")
+@operator(writes="out var m v")
 def npu_bert_apply_adam(
     lr: Number,
     beta1: Number,
@@ -95,7 +101,10 @@ def npu_bert_apply_adam(
     step_size: Number | None = None,
     adam_mode: int = 0,
     *,
-    out: Sequence[Tensor],
+    out: Sequence[Tensor] | None = None,
+    var: Tensor | None = None,
+    m: Tensor | None = None,
+    v: Tensor | None = None,
 ) -> Updated:
     """One Adam step with decoupled weight decay and no bias correction, on `out` = (var, m, v).
 
@@ -105,7 +114,17 @@ def npu_bert_apply_adam(
     lr, weight_decay = _number("lr", lr), _number("weight_decay", weight_decay)
     decay = lr * _where(weight_decay < 0, 0.0, weight_decay)
     if zero_or_one("adam_mode", adam_mode):
-        return _step(out, grad, beta1, beta2, epsilon, _number("step_size", step_size), decay=decay)
+        return _step(
+            out or (var, m, v),
+            grad,
+            beta1,
+            beta2,
+            epsilon,
+            _number("step_size", step_size),
+            decay=decay,
+        )
     norm = _number("global_grad_norm", global_grad_norm)
     divisor = _where((_number("max_grad_norm", max_grad_norm) > 0) & (norm > 1), norm, 1.0)
-    return _step(out, grad, beta1, beta2, epsilon, lr, grad_scale=1 / divisor, decay=decay)
+    return _step(
+        out or (var, m, v), grad, beta1, beta2, epsilon, lr, grad_scale=1 / divisor, decay=decay
+    )

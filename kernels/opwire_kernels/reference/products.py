@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 from scipy import sparse
 
@@ -76,3 +78,38 @@ def csr_matmul(values: Array, indices: Array, pointers: Array, b: Array, *, out:
     step = max(_MOST_PRODUCTS // max(len(values), 1), _LEAST_COLUMNS)
     for start in checked(range(0, out.shape[1], step)):
         out[:, start : start + step] = matrix @ b[:, start : start + step]
+
+
+def group_slices(ends: Array, rows: int) -> list[slice]:
+    """The rows of each group, and then those after the last."""
+    cuts = [0, *ends.tolist(), rows]
+    if cuts != sorted(cuts):
+        raise ValueError(f"the groups end at {cuts[1:-1]}; expected rising ends within {rows} rows")
+    return list(map(slice, cuts, cuts[1:]))
+
+
+def _product_into(out: Array, x1: Array, x2: Array) -> None:
+    (int8_matmul if x1.dtype == np.int8 else _float_product)(x1, x2, out=out)
+
+
+def _float_product(x1: Array, x2: Array, *, out: Array) -> None:
+    store(out, matrix_product(widened(x1), widened(x2)))
+
+
+def _group_copies(*inputs: Layout, out: Layout, widens: bool) -> int:
+    return 16 * sum(math.prod(x.shape[-2:]) for x in (*inputs, out))
+
+
+@kernel(prims.grouped_matmul, temporaries=_group_copies)
+def grouped_matmul(x1: Array, x2: Array, ends: Array, *, out: Array, widens: bool) -> None:
+    *groups, spare = group_slices(ends, len(x1))
+    out[spare] = 0
+    for rows, matrix in zip(groups, x2, strict=True):
+        if rows.start < rows.stop:
+            _product_into(out[rows], x1[rows], matrix)
+
+
+@kernel(prims.grouped_outer, temporaries=_group_copies)
+def grouped_outer(x1: Array, x2: Array, ends: Array, *, out: Array, widens: bool) -> None:
+    for rows, result in zip(group_slices(ends, len(x1)), out, strict=False):
+        _product_into(result, x1[rows].T, x2[rows])

@@ -6,6 +6,7 @@ from scipy.special import expit
 
 from opwire import prims
 from opwire_kernels.arrays import Array
+from opwire_kernels.reference.products import group_slices
 from opwire_kernels.reference.stoppable import checked, matrix_product
 from opwire_kernels.table import kernel, wide_copies
 
@@ -194,3 +195,24 @@ def ctc_paths(emitted: Array, skips: Array, *, out: Array) -> None:
         skipping = before[:, :-2] + skips[0, :, 2:]
         arriving[:, 2:] = np.logaddexp(arriving[:, 2:], skipping)
         after[...] = arriving + frame
+
+
+@kernel(prims.gated_delta, temporaries=wide_copies(3))
+def gated_delta(*inputs: Array, out: tuple[Array, Array], keeps_all: bool) -> None:
+    (query, key, value, rates, decays, states, ends), (results, kept) = inputs, out
+    *sequences, spare = group_slices(ends, len(query))
+    query, key = (np.repeat(x, value.shape[1] // x.shape[1], 1) for x in (query, key))
+    results[spare] = 0
+    if keeps_all:
+        kept[spare] = 0
+    for number, rows in enumerate(sequences):
+        state = states[number]
+        for t in checked(range(rows.start, rows.stop)):
+            state = state * decays[t][:, None]
+            step = rates[t][:, None] * (value[t] - np.einsum("hvk,hk->hv", state, key[t]))
+            state += step[..., None] * key[t][:, None]
+            results[t] = np.einsum("hvk,hk->hv", state, query[t])
+            if keeps_all:
+                kept[t] = state
+        if not keeps_all:
+            kept[number] = state

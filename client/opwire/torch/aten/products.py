@@ -12,7 +12,7 @@ from opwire.array_api.dispatch import bind
 from opwire.array_api.functions.affine import product_plus, scaled_sum, wide_product
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.prims.core import require_rank, require_same_dtype
+from opwire.prims.core import require_dtype, require_rank, require_same_dtype
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout
 from opwire.torch.aten.operands import held, number, promoted, reshaped, widened
@@ -128,3 +128,23 @@ def _linear_backward(x: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor, 
         return *gradients, None
     # For a second derivative it gives each result a history, which `grad` has already.
     return *gradients, grad.clone() if torch.is_grad_enabled() else grad
+
+
+@lowering("_grouped_mm", direct=True)
+def _grouped_mm(
+    x: Tensor, y: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    if bias is not None:
+        raise ValueError("bias is not supported, as on the CPU; expected None")
+    if out_dtype not in (None, x.dtype):
+        raise TypeError(f"out_dtype is {out_dtype}; expected that of the matrices, {x.dtype}")
+    require_dtype("self", x.layout.spec, dtypes.FLOATING)
+    if (offs is None) != (x.ndim == y.ndim == 3):
+        raise ValueError("expected offs if, and only if, one of the matrices has 2 axes")
+    if offs is None:
+        return _product(x, y, 3)
+    if x.ndim == y.ndim:
+        return bind(prims.grouped_outer, x.mT, y, offs, widens=False)
+    if x.ndim == 2:
+        return bind(prims.grouped_matmul, x, y, offs, widens=False)
+    return bind(prims.grouped_matmul, y.mT, x.mT, offs, widens=False).mT.copy()

@@ -12,6 +12,7 @@ from torch._functorch import predispatch as _mapping
 from torch.nn import attention
 
 from opwire.torch.compiling.regions import applied
+from opwire.torch.custom_operators import IN_GRAPHS
 
 _C: Any = torch._C
 # Python's arithmetic, and the modules whose functions only combine ATen's operators.
@@ -87,7 +88,7 @@ def _is_known(owner: Any, node: Any) -> bool:
 def _is_member(name: str, node: Any) -> bool:
     if name.startswith("__"):  # an operator of Python's, such as __rsub__
         return name.endswith("__") and hasattr(torch.Tensor, name) and "dlpack" not in name
-    return name in _MEMBERS or _is_operator(name, node)
+    return name in _MEMBERS or name in IN_GRAPHS or _is_operator(name, node)
 
 
 def _is_function(function: Any, node: Any) -> bool:
@@ -95,12 +96,16 @@ def _is_function(function: Any, node: Any) -> bool:
         function = function.overloadpacket
     if isinstance(function, torch._ops.OpOverloadPacket):
         namespace, _, name = function._qualified_op_name.partition("::")
+        if namespace in ("npu", "atb"):
+            return name in IN_GRAPHS
         return namespace == "aten" and _is_operator(name, node)
     if any(function is x for x in _FUNCTIONS):
         return True
     if isinstance(function, _numpy_wrappers()):
         return True
     name = getattr(function, "__name__", "")
+    if function is IN_GRAPHS.get(name):
+        return True
     if function is getattr(torch.Tensor, name, None):
         return _is_member(name, node)
     if isinstance(function, BuiltinFunctionType):

@@ -12,6 +12,7 @@ from opwire.torch.npu.amp import set_autocast_enabled as set_autocast_enabled
 from opwire.torch.npu.compatibility import *
 from opwire.torch.npu.devices import *
 from opwire.torch.npu.generators import default_generators as default_generators
+from opwire.torch.npu.graph_tasks import *
 from opwire.torch.npu.graphs import *
 from opwire.torch.npu.memory import *
 from opwire.torch.npu.mstx import mstx as mstx

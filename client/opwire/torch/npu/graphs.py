@@ -19,6 +19,7 @@ from opwire.prims.core import Attrs, Primitive
 from opwire.runtime.buffers import Buffer
 from opwire.torch.compiling.operands import Operands
 from opwire.torch.compiling.programs import Programs
+from opwire.torch.npu import graph_tasks
 from opwire.torch.tensors import capturing
 from opwire.transforms.compiling import Program, can_replay
 from opwire.transforms.compiling.recorder import GraphRecorder
@@ -61,6 +62,9 @@ class NPUGraph:
         self._program: Program | None = None
         self._capture: tuple[_Capture, ExitStack] | None = None
         self._pool = graph_pool_handle()
+        self._events: list[graph_tasks.ExternalEvent] = []
+        self._tasks: graph_tasks.Tasks | None = None
+        self.auto_dispatch_capture = False
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
         """Capture this thread's calls. Whatever the mode, other threads go on as usual."""
@@ -77,6 +81,8 @@ class NPUGraph:
         cleanup.callback(recorder.close)
         cleanup.enter_context(recording_to(recorder))
         cleanup.enter_context(capturing())
+        self._tasks = graph_tasks.Tasks() if self.auto_dispatch_capture else None
+        self._events = cleanup.enter_context(graph_tasks.capturing(self._tasks))
 
     def capture_end(self) -> None:
         if self._capture is None:
@@ -91,13 +97,22 @@ class NPUGraph:
             raise RuntimeError("NPUGraph.replay was called without a preceding successful capture")
         if not can_replay():
             raise RuntimeError("a graph cannot be replayed during a capture or under a transform")
+        graph_tasks.pass_events(self._events)
         self._program.send([])
+
+    def update(self, cpu_update_input: list[dict[str, Any]]) -> None:
+        """Give the captured attention calls new lengths: a dict for each call, or one for all."""
+        if self._tasks is None:
+            raise RuntimeError(
+                "only a graph captured with auto_dispatch_capture=True can be updated"
+            )
+        self._tasks.update(cpu_update_input)
 
     def reset(self) -> None:
         """Drop the graph, or the capture that is under way."""
         if self._capture is not None:
             self._capture[1].close()
-        self._program = self._capture = None
+        self._program = self._capture = self._tasks = None
 
     def pool(self) -> Any:
         return self._pool
@@ -115,6 +130,7 @@ class graph:  # noqa: N801
         capture_error_mode: str = "global",
     ) -> None:
         self.npu_graph, self._options = npu_graph, (pool, capture_error_mode)
+        npu_graph.auto_dispatch_capture = auto_dispatch_capture
         self._stream = stream or ExitStack()
 
     def __enter__(self) -> None:

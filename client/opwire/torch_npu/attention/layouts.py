@@ -1,159 +1,161 @@
-"""The vendor's ways of laying out heads and sequences, and of saying which keys a query sees."""
+"""The vendor's ways of laying out heads, and of packing sequences end to end."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import opwire.array_api as xp
-from opwire.array_api.arguments import integer, integers
-from opwire.array_api.promotion import cast
+from opwire import prims
+from opwire.array_api.arguments import integers
+from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
-from opwire.nn.attending import attend
 from opwire.prims import dtypes
+from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape
-from opwire.torch_npu.operands import of_kind, shaped
+from opwire.torch_npu.operands import indices_of, shaped
 
 Lengths: TypeAlias = Sequence[int] | Tensor | None
 
-# Where batch, heads, sequence and depth lie once heads have an axis, and TND a batch of one.
-_AXES = {
-    "BSH": (0, 2, 1, 3),
-    "SBH": (1, 2, 0, 3),
-    "BSND": (0, 2, 1, 3),
-    "BNSD": (0, 1, 2, 3),
-    "TND": (0, 2, 1, 3),
-}
-_WIDEST_BAND = 2**62
-NO_BAND = (_WIDEST_BAND, _WIDEST_BAND)
 
-
-def by_heads(name: str, x: Tensor, layout: str, heads: int) -> Tensor:
-    """A view of `x` as (B, N, S, D)."""
-    x = shaped(name, x, *(heads if letter == "N" else letter for letter in layout))
+def by_heads(
+    name: str,
+    x: Tensor,
+    layout: str,
+    heads: int | str = "N",
+    kinds: frozenset[DType] = dtypes.FLOATING,
+) -> Tensor:
+    """A view of `x` as (B, N, S, D). A layout with no B has a batch of one."""
+    x = shaped(name, x, *(heads if letter == "N" else letter for letter in layout), kinds=kinds)
     if layout.endswith("H"):
-        if not heads or x.shape[2] % heads:
+        if isinstance(heads, str) or not heads or x.shape[2] % heads:
             raise ValueError(f"{name} has shape {x.shape}; expected H to hold {heads} equal heads")
         x = x.reshape(*x.shape[:2], heads, x.shape[2] // heads)
-    return (x[None] if layout == "TND" else x).transpose(_AXES[layout])
+    return (x if "B" in layout else x[None]).transpose([_letters(layout).index(n) for n in "BNSD"])
 
 
 def laid_out(x: Tensor, layout: str) -> Tensor:
     """A (B, N, S, D) tensor, contiguous in `layout`."""
-    x = xp.moveaxis(x, range(4), _AXES[layout])
+    x = x.transpose(["BNSD".index(letter) for letter in _letters(layout)])
     x = x if x.layout.contiguous else x.copy()
     if layout.endswith("H"):
         return x.reshape(*x.shape[:2], x.shape[2] * x.shape[3])
-    return x[0] if layout == "TND" else x
+    return x if "B" in layout else x[0]
 
 
-def listed(name: str, lengths: Lengths) -> Shape:
-    return integers(name, lengths.tolist() if isinstance(lengths, Tensor) else lengths)
+def _letters(layout: str) -> str:
+    return ("" if "B" in layout else "B") + layout.replace("H", "ND").replace("T", "S")
 
 
-def lengths_of(name: str, lengths: Lengths, samples: int, most: int) -> Shape:
-    """The length of each sample, from one for all, one for each, or none."""
-    numbers = (most,) if lengths is None else listed(name, lengths)
-    if len(numbers) not in (1, samples) or not all(0 <= n <= most for n in numbers):
-        raise ValueError(f"{name} is {numbers}; expected 1 or {samples} lengths from 0 to {most}")
-    return numbers * samples if len(numbers) == 1 else numbers
+def _on_the_host(name: str, lengths: Any) -> Shape:
+    return integers(name, lengths.tolist() if hasattr(lengths, "tolist") else lengths)
 
 
-def sequences(name: str, x: Tensor, ends: Lengths, count: int | None = None) -> list[Tensor]:
-    """The sequences that are packed end to end in `x`."""
-    cuts = [0, *listed(name, ends)]
-    if len(cuts) < 2 or cuts != sorted(cuts) or cuts[-1] > x.shape[2]:
-        raise ValueError(f"{name} is {cuts[1:]}; expected rising ends, up to {x.shape[2]}")
-    if count not in (None, len(cuts) - 1):
-        raise ValueError(f"{name} is {cuts[1:]}; expected {count} ends, one for each sequence")
-    return [x[:, :, start:end] for start, end in pairwise(cuts)]
+class Sizes(NamedTuple):
+    """The length of each sequence. Lengths on the device are checked there, and not waited for."""
 
+    values: Tensor
+    # No length is greater than this.
+    longest: int
+    # The lengths, if the caller gave them on the host.
+    known: Shape | None
 
-def joined(parts: Sequence[Sequence[Tensor]], length: int) -> list[Tensor]:
-    """Each sequence's results end to end, with zeros for the rows after the last."""
-    results = [xp.concat(same, 2) for same in zip(*parts, strict=True)]
-    widths = [(0, 0), (0, 0), (0, length - results[0].shape[2]), (0, 0)]
-    return [xp.pad(x, widths[: x.ndim]) if widths[2][1] else x for x in results]
-
-
-def checked_mode(sparse_mode: int) -> int:
-    if (mode := integer("sparse_mode", sparse_mode)) not in range(5):
-        raise ValueError(f"sparse_mode is {mode}; expected 0 to 4")
-    return mode
-
-
-class Scoring(NamedTuple):
-    """What one call does to the scores of every sequence."""
-
-    scale: float
-    atten_mask: Tensor | None
-    sparse_mode: int
-    # How far before and after its own place a query sees, in sparse modes 0 and 4.
-    band: tuple[int, int]
-    # Whether masks are made for the longest sequence, and cut down for each.
-    packed: bool
-    pse: Tensor | None = None
-    dropout_p: float = 0.0
-    seed: int = 0
-
-    def attend(
-        self,
-        operands: Sequence[Tensor],
-        query_lengths: Shape | None = None,
-        key_lengths: Shape | None = None,
-        number: int = 0,
-    ) -> list[Tensor]:
-        """The primitive's results for a batch, or for the sequence with this `number`."""
-        query, key, value = operands
-        first, end = self._limits(query, key, query_lengths, key_lengths)
-        shape, mask = (*query.shape[:3], key.shape[2]), None
-        if self.atten_mask is not None and self.sparse_mode < 2:
-            kinds = dtypes.BOOLEAN | {dtypes.uint8, dtypes.int8}
-            mask = self._fitted("atten_mask", self.atten_mask, kinds, query, shape) == 0
-        if self.pse is not None:
-            pse = self._fitted("pse", self.pse, dtypes.FLOATING, query, shape)
-            added = cast(pse, dtypes.accumulator(query.dtype)) * self.scale
-            mask = added if mask is None else xp.where(mask, added, -math.inf)
-        return attend(
-            query,
-            key,
-            value,
-            scale=self.scale,
-            first=first,
-            end=end,
-            mask=mask,
-            dropout_p=self.dropout_p,
-            seed=self.seed + number,
+    @classmethod
+    def of(cls, name: str, lengths: Lengths, samples: int | None, most: int, like: Tensor) -> Self:
+        """From one length for all, one for each, or none."""
+        if isinstance(lengths, Tensor):
+            values = indices_of(
+                name,
+                lengths,
+                samples if samples is not None and lengths.size != 1 else "B",
+                beside=like,
+            )
+            return cls(
+                xp.broadcast_to(
+                    bind(prims.checked_ids, values, count=most + 1), (samples or values.size,)
+                ),
+                most,
+                None,
+            )
+        numbers = (most,) if lengths is None else _on_the_host(name, lengths)
+        count = len(numbers) if samples is None else samples
+        if len(numbers) not in (1, count) or not all(0 <= n <= most for n in numbers):
+            raise ValueError(f"{name} is {numbers}; expected 1 or {count} lengths from 0 to {most}")
+        numbers = numbers * count if len(numbers) == 1 else numbers
+        return cls(
+            xp.asarray(numbers, dtypes.int64, device=like.device), max(numbers, default=0), numbers
         )
 
-    def _fitted(
-        self, name: str, x: Tensor, kinds: frozenset[dtypes.DType], query: Tensor, shape: Shape
-    ) -> Tensor:
-        x = of_kind(name, x, kinds, beside=query)
-        if self.packed and x.ndim >= 2:
-            x = x[..., : shape[2], : shape[3]]
-        pairs = zip(x.shape[::-1], shape[::-1], strict=False)
-        if x.ndim > 4 or any(have not in (1, wanted) for have, wanted in pairs):
-            raise ValueError(f"{name} has shape {x.shape}; expected one that broadcasts to {shape}")
-        return x
 
-    def _limits(
-        self, query: Tensor, key: Tensor, query_lengths: Shape | None, key_lengths: Shape | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        def column(lengths: Shape | None, x: Tensor) -> Tensor:
-            numbers = x.shape[2:3] if lengths is None else lengths
-            return xp.asarray(numbers, dtypes.int64, device=query.device)[:, None]
+class Packing:
+    """Sequences that lie end to end along axis 2 of a batch of one."""
 
-        mode = 1 if self.atten_mask is None else self.sparse_mode
-        before, after = (max(min(n, _WIDEST_BAND), -_WIDEST_BAND) for n in self.band)
-        if mode == 0 and before >= query.shape[2] and after >= key.shape[2]:
-            mode = 1  # the band hides nothing
-        if mode == 1 and query_lengths is None:
-            return None, None if key_lengths is None else column(key_lengths, key)
-        queries, keys = column(query_lengths, query), column(key_lengths, key)
-        rows, first, end = xp.arange(query.shape[2], device=query.device), None, keys
-        if mode != 1:
-            own, banded = rows if mode in (0, 2) else rows + (keys - queries), mode in (0, 4)
-            first = own - before if banded else None
-            end = xp.minimum(own + (after + 1 if banded else 1), keys)
-        return first, end if query_lengths is None else xp.where(rows < queries, end, 0)
+    def __init__(self, sizes: Sizes, total: int) -> None:
+        self.sizes, self.total = sizes, total
+        self.ends = xp.cumulative_sum(sizes.values)
+        if sizes.known is None:
+            self.ends = bind(prims.checked_ids, self.ends, count=total + 1)
+        self.starts = self.ends - sizes.values
+
+    @classmethod
+    def by_ends(cls, name: str, ends: Lengths, x: Tensor, count: int | None = None) -> Self:
+        total = x.shape[2]
+        if isinstance(ends, Tensor):
+            ends = indices_of(name, ends, count or "B", beside=x)
+            return cls(Sizes.of(name, xp.diff(xp.pad(ends, (1, 0))), None, total, x), total)
+        cuts = [0, *_on_the_host(name, ends)]
+        if len(cuts) < 2 or cuts != sorted(cuts) or cuts[-1] > total:
+            raise ValueError(f"{name} is {cuts[1:]}; expected rising ends, up to {total}")
+        if count not in (None, len(cuts) - 1):
+            raise ValueError(f"{name} is {cuts[1:]}; expected {count} ends, one for each sequence")
+        return cls(
+            Sizes.of(name, [end - start for start, end in pairwise(cuts)], None, total, x), total
+        )
+
+    @classmethod
+    def by_sizes(
+        cls, name: str, sizes: Lengths, x: Tensor, count: int | None = None, most: int | None = None
+    ) -> Self:
+        total = x.shape[2]
+        found = Sizes.of(name, sizes, count, min(total, most or total), x)
+        if not found.values.size or sum(found.known or ()) > total:
+            raise ValueError(
+                f"{name} is {found.known}; expected lengths that sum to {total} at most"
+            )
+        return cls(found, total)
+
+    def __len__(self) -> int:
+        return self.ends.size
+
+    @property
+    def is_even(self) -> bool:
+        """Whether the sequences are known to be equally long, and to leave no row over."""
+        return self.sizes.known is not None and set(self.sizes.known) == {self.total / len(self)}
+
+    def places(self) -> tuple[Tensor, Tensor]:
+        """Each row's sequence, and its place there. Spare rows lie past the end of the last."""
+        rows = xp.arange(self.total, device=self.ends.device)
+        owners = xp.searchsorted(self.ends[:-1], rows, side="right")
+        return owners, rows - xp.take(self.starts, owners)
+
+    def padded(self, x: Tensor) -> Tensor:
+        """With a sample for each sequence. What lies past a sequence's length is not its own."""
+        if self.is_even:
+            return x.reshape(x.shape[1], len(self), self.sizes.longest, x.shape[3]).transpose(
+                1, 0, 2, 3
+            )
+        steps = xp.arange(self.sizes.longest, device=x.device)
+        rows = self.starts[:, None] + xp.minimum(steps, self.sizes.values[:, None] - 1)
+        return xp.take(x[0], xp.clip(rows, 0, self.total - 1), 1).transpose(1, 0, 2, 3)
+
+    def packed(self, x: Tensor) -> Tensor:
+        """Undoes `padded`, with zeros for spare rows."""
+        by_rows = xp.swapaxes(x, 1, 2).reshape(len(x) * x.shape[2], x.shape[1], *x.shape[3:])
+        if not self.is_even:
+            owners, steps = self.places()
+            rows = xp.where(
+                steps < xp.take(self.sizes.values, owners),
+                owners * x.shape[2] + steps,
+                len(by_rows),
+            )
+            by_rows = xp.take(xp.pad(by_rows, [(0, 1), *[(0, 0)] * (x.ndim - 2)]), rows, 0)
+        return xp.swapaxes(by_rows, 0, 1)[None]

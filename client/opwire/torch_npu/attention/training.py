@@ -1,55 +1,212 @@
-"""Fused attention, for training and for inference."""
+"""`npu_fusion_attention` in its three versions, and their explicit gradients."""
 
-import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import opwire.array_api as xp
-from opwire import prims, random
-from opwire.array_api.arguments import at_least, integer, real, require_choice
-from opwire.array_api.catalog import api
-from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import tensor
+from opwire.array_api import recording
+from opwire.array_api.arguments import at_least, integers, real, require_choice
+from opwire.array_api.promotion import cast, tensor, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.prims.layout import Shape
-from opwire.torch_npu.attention.layouts import (
+from opwire.random import keys
+from opwire.torch_npu.attention.layouts import Lengths, Packing, by_heads, laid_out
+from opwire.torch_npu.attention.scoring import (
+    MASK_ALONE,
     NO_BAND,
-    Lengths,
+    Attended,
+    Dropout,
     Scoring,
-    by_heads,
-    checked_mode,
-    joined,
-    laid_out,
-    lengths_of,
-    sequences,
+    masked_by,
+    share_of_gradients,
+    with_rope,
 )
-from opwire.torch_npu.operands import only_defaults, probability, shaped
+from opwire.torch_npu.layers.dropout import kept_by, key_of
+from opwire.torch_npu.operands import among, nothing, of_kind, probability, shaped, zero_or_one
+from opwire.torch_npu.signatures import operator
+from opwire.torch_npu.tensors.bits import unpacked
 
-__all__ = ["npu_fused_infer_attention_score", "npu_fusion_attention"]
+__all__ = [
+    "npu_fusion_attention",
+    "npu_fusion_attention_grad",
+    "npu_fusion_attention_grad_v2",
+    "npu_fusion_attention_grad_v3",
+    "npu_fusion_attention_v2",
+    "npu_fusion_attention_v3",
+]
 
 _STATISTIC_COPIES = 8
-# The side of the triangle that stands for the mask in sparse modes 2 to 4.
-_COMPRESSED_MASK = 2048
+_NO_LIMIT = 2147483647
+# The offset that a compiled call reports, whose draws differ from one replay to the next.
+_UNKNOWN = -1
 
 
-def _key_heads(key: Tensor, layout: str, query: Tensor) -> int:
-    key = shaped("key", key, *layout)
-    return key.shape[layout.index("N")] if "N" in layout else key.shape[2] // max(query.shape[3], 1)
+class _Call(NamedTuple):
+    """What the versions and their gradients share, under the first version's names."""
+
+    head_num: int
+    input_layout: str
+    atten_mask: Tensor | None
+    scale: float
+    keep_prob: float
+    band: tuple[int, int]
+    inner_precise: int
+    actual_seq_qlen: Lengths
+    actual_seq_kvlen: Lengths
+    sparse_mode: int
+    softmax_layout: str
+    pse_type: int = 1
+
+    @property
+    def _statistics(self) -> str:
+        return "TND" if self.input_layout == "TND" else "BNSD"
+
+    def run(
+        self, kept: Callable[[int], Tensor], *operands: Any
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        result, *statistics = self._attended(kept, *operands)
+        largest, total = (
+            laid_out(xp.broadcast_to(x[..., None], (*x.shape, _STATISTIC_COPIES)), self._statistics)
+            for x in statistics
+        )
+        return laid_out(result, self.input_layout), largest, total, nothing(result, result.dtype)
+
+    def _attended(
+        self,
+        kept: Callable[[int], Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        pse: Tensor | None = None,
+        query_rope: Tensor | None = None,
+        key_rope: Tensor | None = None,
+        sink: Tensor | None = None,
+    ) -> Attended:
+        layout = self.input_layout
+        require_choice("input_layout", layout, ("BSH", "SBH", "BSND", "BNSD", "TND"))
+        require_choice("softmax_layout", self.softmax_layout, ("", "TND")[: 1 + (layout == "TND")])
+        among("inner_precise", self.inner_precise, 0, 1, 2, 3)
+        query = by_heads("query", query, layout, at_least(1, "head_num", self.head_num))
+        heads: int | str = (
+            "N" if "N" in layout else shaped("key", key, *layout).shape[2] // max(query.shape[3], 1)
+        )
+        key = by_heads("key", key, layout, heads)
+        value = by_heads("value", value, layout, key.shape[1])
+        query, key = (
+            with_rope(name, x, None if rope is None else by_heads(name, rope, layout, x.shape[1]))
+            for name, x, rope in (("query_rope", query, query_rope), ("key_rope", key, key_rope))
+        )
+        scoring = self._scoring(kept, pse, sink)
+        if layout == "TND":
+            queries = Packing.by_ends("actual_seq_qlen", self.actual_seq_qlen, query)
+            return scoring.packed(
+                query,
+                key,
+                value,
+                queries,
+                Packing.by_ends("actual_seq_kvlen", self.actual_seq_kvlen, key, len(queries)),
+            )
+        for name in ("actual_seq_qlen", "actual_seq_kvlen"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} is not supported in layout {layout}; expected None")
+        return scoring.padded(query, key, value)
+
+    def _scoring(
+        self, kept: Callable[[int], Tensor], pse: Tensor | None, sink: Tensor | None
+    ) -> Scoring:
+        scale, (hidden, mode) = (
+            real("scale", self.scale),
+            masked_by(self.atten_mask, self.sparse_mode),
+        )
+        before_scaling = zero_or_one("pse_type", self.pse_type)
+        bias = (
+            None
+            if pse is None
+            else (
+                "pse",
+                wide(of_kind("pse", pse)) * scale if before_scaling else of_kind("pse", pse),
+            )
+        )
+        # Here the vendor asks that mode 0's band agree with the mask, so the mask alone decides.
+        band = integers("the band", self.band)[:2] if mode else NO_BAND
+        return Scoring(
+            scale,
+            hidden,
+            mode or MASK_ALONE,
+            (band[0], band[1]),
+            bias,
+            sinks=sink,
+            dropout=Dropout(self.dropout_p, kept) if self.dropout_p else None,
+        )
+
+    @property
+    def dropout_p(self) -> float:
+        return 1 - probability("keep_prob", self.keep_prob)
+
+    def numbered(
+        self, dropout_mask: Tensor | None, seed: int, offset: int, query: Tensor, *others: Any
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
+        """`run`, and then the seed, the offset and the length of its dropout."""
+        counts, query = [0], tensor(query)
+
+        def kept(count: int) -> Tensor:
+            counts.append(count)
+            if dropout_mask is None:
+                return kept_by(keys.next_key(None, query.device), count, self.dropout_p)
+            bits = shaped(
+                "dropout_mask", dropout_mask, "n", kinds=frozenset({dtypes.uint8}), beside=query
+            )
+            if 8 * bits.size < count:
+                raise ValueError(f"dropout_mask has {bits.size} bytes; expected {count} bits")
+            return unpacked(bits)[:count]
+
+        if dropout_mask is None:
+            if seed or offset:
+                raise ValueError("got a seed or an offset without dropout_mask; expected all three")
+            if self.dropout_p:
+                seed, offset = (0, _UNKNOWN) if recording.thread.recorder else keys.get_state()
+        results = self.run(kept, query, *others)
+        return *results, (seed + 2**63) % 2**64 - 2**63, offset, counts[-1]
+
+    def gradients(
+        self,
+        key: Callable[[], Tensor],
+        dy: Tensor,
+        saved: Sequence[Tensor | None],
+        *operands: Tensor | None,
+    ) -> Any:
+        """The gradient of each of `run`'s operands, or an empty tensor for one that is None.
+
+        `saved` has the forward call's two statistics and its result.
+        """
+        given = {place: tensor(x, dy) for place, x in enumerate(operands) if x is not None}
+        like, names = given[0], ("softmax_max", "softmax_sum", "attention_in")
+        for name, x in zip(names, saved, strict=True):
+            if x is None:
+                raise ValueError(f"{name} is None; expected the forward call's")
+
+        def attended(*values: Tensor) -> Attended:
+            moving = dict(zip(given, values, strict=True))
+            inputs: Any = map(moving.get, range(len(operands)))
+            return self._attended(lambda count: kept_by(key(), count, self.dropout_p), *inputs)
+
+        result, grad = (
+            by_heads(name, x, self.input_layout, self.head_num)
+            for name, x in ((names[2], saved[2]), ("dy", dy))
+        )  # type: ignore[arg-type]
+        largest, total = (
+            by_heads(name, x, self._statistics, self.head_num)[..., 0]
+            for name, x in zip(names[:2], saved, strict=False)
+        )  # type: ignore[arg-type]
+        whole = Attended(result, largest, total)
+        found = dict(
+            zip(given, share_of_gradients(attended, whole, grad, *given.values()), strict=True)
+        )
+        return [found[n] if n in found else nothing(like, like.dtype) for n in range(len(operands))]
 
 
-def _attend_packed(
-    scoring: Scoring,
-    operands: list[Tensor],
-    query_ends: tuple[str, Lengths],
-    key_ends: tuple[str, Lengths],
-) -> list[Tensor]:
-    queries = sequences(query_ends[0], operands[0], query_ends[1])
-    keys, values = (sequences(key_ends[0], x, key_ends[1], len(queries)) for x in operands[1:])
-    parts = enumerate(zip(queries, keys, values, strict=True))
-    return joined([scoring.attend(part, number=n) for n, part in parts], operands[0].shape[2])
-
-
-@api("torch_npu")
-@only_defaults(softmax_layout="", sink=None, dropout_mask=None, seed=0, offset=0)
+@operator(unsupported="padding_mask prefix")
 def npu_fusion_attention(
     query: Tensor,
     key: Tensor,
@@ -57,19 +214,24 @@ def npu_fusion_attention(
     head_num: int,
     input_layout: str,
     pse: Tensor | None = None,
-    padding_mask: None = None,
+    padding_mask: Tensor | None = None,
     atten_mask: Tensor | None = None,
     scale: float = 1.0,
     keep_prob: float = 1.0,
-    pre_tockens: int = 2147483647,
-    next_tockens: int = 2147483647,
+    pre_tockens: int = _NO_LIMIT,
+    next_tockens: int = _NO_LIMIT,
     inner_precise: int = 0,
-    prefix: None = None,
+    prefix: Lengths = None,
     actual_seq_qlen: Lengths = None,
     actual_seq_kvlen: Lengths = None,
     sparse_mode: int = 0,
     gen_mask_parallel: bool = True,
     sync: bool = False,
+    softmax_layout: str = "",
+    sink: Tensor | None = None,
+    dropout_mask: Tensor | None = None,
+    seed: int = 0,
+    offset: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
     """softmax(scale · (query · keyᵀ + pse)) · value, in layout BSH, SBH, BSND, BNSD or TND.
 
@@ -77,155 +239,341 @@ def npu_fusion_attention(
     the first and the last key, and 4 is a band; these do not read it. After the result come each
     row's largest score and sum of weights, an empty tensor, and dropout's seed, offset and length.
     """
-    require_choice("input_layout", input_layout, ("BSH", "SBH", "BSND", "BNSD", "TND"))
-    packed = input_layout == "TND"
-    query_ends, key_ends = (
-        ("actual_seq_qlen", actual_seq_qlen),
-        ("actual_seq_kvlen", actual_seq_kvlen),
+    call = _Call(
+        head_num,
+        input_layout,
+        atten_mask,
+        scale,
+        keep_prob,
+        (pre_tockens, next_tockens),
+        inner_precise,
+        actual_seq_qlen,
+        actual_seq_kvlen,
+        sparse_mode,
+        softmax_layout,
     )
-    unused = [("padding_mask", padding_mask), ("prefix", prefix)]
-    for name, given in unused if packed else [*unused, query_ends, key_ends]:
-        if given is not None:
-            raise ValueError(f"{name} is not supported in layout {input_layout}; expected None")
-    query = by_heads("query", query, input_layout, at_least(1, "head_num", head_num))
-    heads = _key_heads(key, input_layout, query)
-    key = by_heads("key", key, input_layout, heads)
-    operands = [query, key, by_heads("value", value, input_layout, heads)]
-    band = integer("pre_tockens", pre_tockens), integer("next_tockens", next_tockens)
-    dropout_p = 1 - probability("keep_prob", keep_prob)
-    seed = int(random.integers(0, 2**62, device=query.device)) if dropout_p else 0
-    # Here the vendor asks that mode 0's band agree with the mask, so the mask alone decides.
-    mode = checked_mode(sparse_mode)
-    band = band if mode else NO_BAND
-    scoring = Scoring(real("scale", scale), atten_mask, mode, band, packed, pse, dropout_p, seed)
-    result, *statistics = (
-        _attend_packed(scoring, operands, query_ends, key_ends)
-        if packed
-        else scoring.attend(operands)
-    )
-    largest, total = (
-        xp.broadcast_to(x[..., None], (*x.shape, _STATISTIC_COPIES)) for x in statistics
-    )
-    layout = "TND" if packed else "BNSD"
-    return (
-        laid_out(result, input_layout),
-        laid_out(largest, layout),
-        laid_out(total, layout),
-        xp.empty(0, query.dtype, device=query.device),
-        seed,
-        0,
-        math.prod(query.shape[:3]) * key.shape[2] if dropout_p else 0,
-    )
+    return call.numbered(dropout_mask, seed, offset, query, key, value, pse, None, None, sink)
 
 
-def _from_pages(
-    name: str, cache: Tensor, table: Tensor, lengths: Shape, block_size: int, heads: int
-) -> Tensor:
-    """Each sample's blocks of a cache, as (B, N, S, D). Entries past its length are not read."""
-    cache = shaped(name, cache, "blocks", block_size, "H")
-    starts = xp.arange(0, max(lengths, default=0), block_size, device=cache.device)
-    used = starts < xp.asarray(lengths, dtypes.int64, device=cache.device)[:, None]
-    ids = bind(prims.checked_ids, xp.where(used, table[:, : starts.size], 0), count=len(cache))
-    rows = xp.take(cache, ids, 0).reshape(len(table), starts.size * block_size, cache.shape[2])
-    return by_heads(name, rows, "BSH", heads)
-
-
-def _inference_mask(mask: Tensor, mode: int, query: Tensor) -> tuple[Tensor, int]:
-    """The mask of a padded batch with its samples on axis 0, and the sparse mode that applies."""
-    mask, (samples, _, queries, _) = tensor(mask, query), query.shape
-    if mode >= 2 and (queries > 1 or mask.shape[-2:] == (_COMPRESSED_MASK,) * 2):
-        return mask, mode
-    if mask.ndim == 3:
-        mask = mask[:, None]
-    elif mask.ndim == 2 and queries == 1 and len(mask) == samples:
-        mask = mask[:, None, None]
-    # A single query has no mode and no band, if the mask has just its row.
-    return mask, 1 if queries == 1 and mask.shape[-2:-1] in ((), (1,)) else mode
-
-
-@api("torch_npu")
-@only_defaults(
-    **dict.fromkeys(("inner_precise", "antiquant_mode"), 0),
-    **dict.fromkeys(("key_antiquant_mode", "value_antiquant_mode"), 0),
-    **dict.fromkeys(
-        ("pse_shift", "query_padding_size", "kv_padding_size", "query_rope", "key_rope")
-    ),
-    **dict.fromkeys(("dequant_scale1", "quant_scale1", "dequant_scale2", "quant_scale2")),
-    **dict.fromkeys(("quant_offset2", "antiquant_scale", "antiquant_offset")),
-    **dict.fromkeys(("key_antiquant_scale", "key_antiquant_offset", "key_rope_antiquant_scale")),
-    **dict.fromkeys(("value_antiquant_scale", "value_antiquant_offset")),
-    **dict.fromkeys(("key_shared_prefix", "value_shared_prefix", "actual_shared_prefix_len")),
-)
-def npu_fused_infer_attention_score(
+@operator(unsupported="padding_mask prefix q_start_idx kv_start_idx")
+def npu_fusion_attention_v2(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    head_num: int,
+    input_layout: str,
     *,
+    pse: Tensor | None = None,
+    padding_mask: Tensor | None = None,
     atten_mask: Tensor | None = None,
-    actual_seq_lengths: Lengths = None,
-    actual_seq_lengths_kv: Lengths = None,
-    block_table: Tensor | None = None,
-    num_heads: int = 1,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
     scale: float = 1.0,
-    pre_tokens: int = 2147483647,
-    next_tokens: int = 2147483647,
-    input_layout: str = "BSH",
-    num_key_value_heads: int = 0,
+    keep_prob: float = 1.0,
+    pre_tokens: int = _NO_LIMIT,
+    next_tokens: int = _NO_LIMIT,
+    inner_precise: int = 0,
+    prefix: Lengths = None,
+    actual_seq_qlen: Lengths = None,
+    actual_seq_kvlen: Lengths = None,
     sparse_mode: int = 0,
-    block_size: int = 0,
-    softmax_lse_flag: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """`npu_fusion_attention` for inference, and each row's log-sum-exp if the flag asks for it.
+    gen_mask_parallel: bool = True,
+    sync: bool = False,
+    pse_type: int = 1,
+    q_start_idx: Lengths = None,
+    kv_start_idx: Lengths = None,
+    softmax_layout: str = "",
+    sink: Tensor | None = None,
+    dropout_mask: Tensor | None = None,
+    seed: int = 0,
+    offset: int = 0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
+    """`npu_fusion_attention`, with features for positions. `pse_type` 0 does not scale `pse`."""
+    call = _Call(
+        head_num,
+        input_layout,
+        atten_mask,
+        scale,
+        keep_prob,
+        (pre_tokens, next_tokens),
+        inner_precise,
+        actual_seq_qlen,
+        actual_seq_kvlen,
+        sparse_mode,
+        softmax_layout,
+        pse_type,
+    )
+    return call.numbered(
+        dropout_mask, seed, offset, query, key, value, pse, query_rope, key_rope, sink
+    )
 
-    Each sample may have its own lengths. With `block_table`, key and value are paged caches of
-    shape (blocks, block_size, heads · depth). In mode 0 with a mask, query i also sees only keys
-    i - `pre_tokens` to i + `next_tokens`. A single query obeys its mask, whatever the mode.
+
+@operator(
+    unsupported="padding_mask prefix",
+    out="attention_score softmax_max softmax_sum softmax_out seed offset",
+    workspace=True,
+)
+def npu_fusion_attention_v3(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    head_num: int,
+    input_layout: str,
+    pse: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    scale: float = 1.0,
+    keep_prob: float = 1.0,
+    pre_tockens: int = _NO_LIMIT,
+    next_tockens: int = _NO_LIMIT,
+    inner_precise: int = 0,
+    prefix: Lengths = None,
+    actual_seq_qlen: Tensor | None = None,
+    actual_seq_kvlen: Tensor | None = None,
+    sparse_mode: int = 0,
+    gen_mask_parallel: bool = True,
+    sync: bool = False,
+    softmax_layout: str = "",
+    sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`npu_fusion_attention`, with dropout's seed and offset as tensors, for graphs."""
+    call = _Call(
+        head_num,
+        input_layout,
+        atten_mask,
+        scale,
+        keep_prob,
+        (pre_tockens, next_tockens),
+        inner_precise,
+        actual_seq_qlen,
+        actual_seq_kvlen,
+        sparse_mode,
+        softmax_layout,
+    )
+    query = tensor(query)
+    drawn = (
+        keys.next_key(None, query.device) if call.dropout_p else nothing(query, dtypes.uint64, (2,))
+    )
+    results = call.run(
+        lambda count: kept_by(drawn, count, call.dropout_p),
+        query,
+        key,
+        value,
+        pse,
+        None,
+        None,
+        sink,
+    )
+    return *results, cast(drawn[:1], dtypes.int64), cast(drawn[1:], dtypes.int64)
+
+
+def _given_key(seed: int, offset: int, like: Tensor) -> Tensor:
+    if offset == _UNKNOWN:
+        raise ValueError("offset is that of a compiled call; use npu_fusion_attention_v3 there")
+    return key_of(seed, offset, tensor(like))
+
+
+@operator(unsupported="padding_mask prefix")
+def npu_fusion_attention_grad(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dy: Tensor,
+    head_num: int,
+    input_layout: str,
+    *,
+    pse: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    softmax_max: Tensor | None = None,
+    softmax_sum: Tensor | None = None,
+    softmax_in: Tensor | None = None,
+    attention_in: Tensor | None = None,
+    scale_value: float = 1.0,
+    keep_prob: float = 1.0,
+    pre_tockens: int = _NO_LIMIT,
+    next_tockens: int = _NO_LIMIT,
+    inner_precise: int = 0,
+    seed: int = 0,
+    offset: int = 0,
+    numels: int = 0,
+    prefix: Lengths = None,
+    actual_seq_qlen: Lengths = None,
+    actual_seq_kvlen: Lengths = None,
+    sparse_mode: int = 0,
+    gen_mask_parallel: bool = True,
+    sync: bool = False,
+    softmax_layout: str = "",
+    sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of `npu_fusion_attention` in the query, key, value, `pse` and `sink`.
+
+    The statistics and `attention_in` may be those of more keys than these, as in ring attention.
+    The results are then these keys' share.
     """
-    require_choice("input_layout", input_layout, ("BSH", "BSND", "BNSD", "TND"))
-    packed, paged = input_layout == "TND", block_table is not None
-    query = by_heads("query", query, input_layout, at_least(1, "num_heads", num_heads))
-    heads = at_least(0, "num_key_value_heads", num_key_value_heads) or num_heads
-    band = integer("pre_tokens", pre_tokens), integer("next_tokens", next_tokens)
-    mode = checked_mode(sparse_mode)
-    if atten_mask is not None and not packed:
-        atten_mask, mode = _inference_mask(atten_mask, mode, query)
-    scoring = Scoring(real("scale", scale), atten_mask, mode, band, packed or paged)
-    for_queries = "actual_seq_lengths", actual_seq_lengths
-    for_keys = "actual_seq_lengths_kv", actual_seq_lengths_kv
-    queries = sequences(for_queries[0], query, for_queries[1]) if packed and paged else []
-    samples, stores = len(queries) or len(query), (("key", key), ("value", value))
-    if block_table is None:
-        key, value = (by_heads(name, x, input_layout, heads) for name, x in stores)
-        lengths = None if packed else lengths_of(*for_keys, samples, key.shape[2])
-    else:
-        table = shaped(
-            "block_table", block_table, samples, "blocks", kinds=dtypes.INTEGRAL, beside=query
-        )
-        lengths = lengths_of(
-            *for_keys, samples, table.shape[1] * at_least(1, "block_size", block_size)
-        )
+    call = _Call(
+        head_num,
+        input_layout,
+        atten_mask,
+        scale_value,
+        keep_prob,
+        (pre_tockens, next_tockens),
+        inner_precise,
+        actual_seq_qlen,
+        actual_seq_kvlen,
+        sparse_mode,
+        softmax_layout,
+    )
+    found = call.gradients(
+        partial(_given_key, seed, offset, dy),
+        dy,
+        (softmax_max, softmax_sum, attention_in),
+        query,
+        key,
+        value,
+        pse,
+        None,
+        None,
+        sink,
+    )
+    return (*found[:4], found[6])
 
-    def pages(rows: slice) -> list[Tensor]:
-        assert lengths is not None
-        own = lengths[rows]
-        found = (_from_pages(name, x, table[rows], own, block_size, heads) for name, x in stores)
-        return [x[:, :, : max(own, default=0)] for x in found]
 
-    if packed and paged:
-        parts = [scoring.attend([x, *pages(slice(n, n + 1))]) for n, x in enumerate(queries)]
-        result, largest, total = joined(parts, query.shape[2])
-    elif packed:
-        result, largest, total = _attend_packed(scoring, [query, key, value], for_queries, for_keys)
-    else:
-        valid = (
-            None
-            if actual_seq_lengths is None
-            else lengths_of(*for_queries, samples, query.shape[2])
+@operator(unsupported="padding_mask prefix q_start_idx kv_start_idx")
+def npu_fusion_attention_grad_v2(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dy: Tensor,
+    head_num: int,
+    input_layout: str,
+    *,
+    pse: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    softmax_max: Tensor | None = None,
+    softmax_sum: Tensor | None = None,
+    softmax_in: Tensor | None = None,
+    attention_in: Tensor | None = None,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    scale_value: float = 1.0,
+    keep_prob: float = 1.0,
+    pre_tokens: int = _NO_LIMIT,
+    next_tokens: int = _NO_LIMIT,
+    inner_precise: int = 0,
+    seed: int = 0,
+    offset: int = 0,
+    numels: int = 0,
+    prefix: Lengths = None,
+    actual_seq_qlen: Lengths = None,
+    actual_seq_kvlen: Lengths = None,
+    sparse_mode: int = 0,
+    gen_mask_parallel: bool = True,
+    sync: bool = False,
+    pse_type: int = 1,
+    q_start_idx: Lengths = None,
+    kv_start_idx: Lengths = None,
+    softmax_layout: str = "",
+    sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`npu_fusion_attention_grad`, with the gradients of the two ropes before that of `sink`."""
+    call = _Call(
+        head_num,
+        input_layout,
+        atten_mask,
+        scale_value,
+        keep_prob,
+        (pre_tokens, next_tokens),
+        inner_precise,
+        actual_seq_qlen,
+        actual_seq_kvlen,
+        sparse_mode,
+        softmax_layout,
+        pse_type,
+    )
+    return tuple(
+        call.gradients(
+            partial(_given_key, seed, offset, dy),
+            dy,
+            (softmax_max, softmax_sum, attention_in),
+            query,
+            key,
+            value,
+            pse,
+            query_rope,
+            key_rope,
+            sink,
         )
-        operands = [query, *(pages(slice(None)) if paged else (key, value))]
-        result, largest, total = scoring.attend(operands, valid, lengths)
-    if not softmax_lse_flag:
-        return laid_out(result, input_layout), xp.zeros(1, dtypes.float32, device=query.device)
-    # The logarithm of an empty row's 0 would count as an overflow in the float status.
-    lse = xp.where(total == 0, -math.inf, largest + xp.log(xp.maximum(total, 1)))[..., None]
-    return laid_out(result, input_layout), laid_out(lse, "TND" if packed else "BNSD")
+    )
+
+
+@operator(unsupported="padding_mask prefix", out="dq dk dv dpse dsink", workspace=True)
+def npu_fusion_attention_grad_v3(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dy: Tensor,
+    head_num: int,
+    input_layout: str,
+    *,
+    pse: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    softmax_max: Tensor | None = None,
+    softmax_sum: Tensor | None = None,
+    softmax_in: Tensor | None = None,
+    attention_in: Tensor | None = None,
+    scale_value: float = 1.0,
+    keep_prob: float = 1.0,
+    pre_tockens: int = _NO_LIMIT,
+    next_tockens: int = _NO_LIMIT,
+    inner_precise: int = 0,
+    seed: Tensor | None = None,
+    offset: Tensor | None = None,
+    prefix: Lengths = None,
+    actual_seq_qlen: Tensor | None = None,
+    actual_seq_kvlen: Tensor | None = None,
+    sparse_mode: int = 0,
+    gen_mask_parallel: bool = True,
+    sync: bool = False,
+    softmax_layout: str = "",
+    sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`npu_fusion_attention_grad`, with the seed and the offset as tensors."""
+
+    def drawn() -> Tensor:
+        if seed is None or offset is None:
+            raise ValueError("keep_prob is below 1; expected the forward call's seed and offset")
+        words = [
+            of_kind(name, x, dtypes.INTEGRAL, beside=tensor(dy)).reshape(1)
+            for name, x in (("seed", seed), ("offset", offset))
+        ]
+        return cast(xp.concat(words), dtypes.uint64)
+
+    call = _Call(
+        head_num,
+        input_layout,
+        atten_mask,
+        scale_value,
+        keep_prob,
+        (pre_tockens, next_tockens),
+        inner_precise,
+        actual_seq_qlen,
+        actual_seq_kvlen,
+        sparse_mode,
+        softmax_layout,
+    )
+    found = call.gradients(
+        drawn,
+        dy,
+        (softmax_max, softmax_sum, attention_in),
+        query,
+        key,
+        value,
+        pse,
+        None,
+        None,
+        sink,
+    )
+    return (*found[:4], found[6])

@@ -1,27 +1,35 @@
-"""Activations, rotary embedding and the softmax loss."""
+"""Activations, plain and gated."""
+
+import math
+from functools import partial
 
 import opwire.array_api as xp
 from opwire import nn
-from opwire.array_api.arguments import require_choice, wrap_axis
-from opwire.array_api.catalog import api
+from opwire.array_api.arguments import real, wrap_axis
+from opwire.array_api.dispatch import writing
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
-from opwire.prims.core import require_broadcasts_to
-from opwire.torch_npu.operands import of_kind, only_defaults, shaped, wide_as, zero_or_one
+from opwire.torch_npu.gradients import pulled_back
+from opwire.torch_npu.operands import indices_of, of_kind, target, zero_or_one
+from opwire.torch_npu.signatures import operator
 
 __all__ = [
     "fast_gelu",
+    "npu_clipped_swiglu",
     "npu_fast_gelu",
     "npu_geglu",
+    "npu_gelu",
+    "npu_gelu_backward",
+    "npu_gelu_mul",
     "npu_mish",
-    "npu_rotary_mul",
     "npu_silu",
-    "npu_softmax_cross_entropy_with_logits",
+    "npu_silu_",
     "npu_swiglu",
+    "npu_swiglu_backward",
 ]
 
 
-@api("torch_npu")
+@operator()
 def fast_gelu(self: Tensor) -> Tensor:
     """x · sigmoid(1.702 · x)."""
     self = of_kind("self", self)
@@ -29,40 +37,41 @@ def fast_gelu(self: Tensor) -> Tensor:
     return cast(x * nn.sigmoid(x * 1.702), self.dtype)
 
 
-@api("torch_npu")
+@operator()
 def npu_fast_gelu(self: Tensor) -> Tensor:
     """Another name for `fast_gelu`."""
     return fast_gelu(self)
 
 
-@api("torch_npu")
+@operator()
 def npu_silu(self: Tensor) -> Tensor:
     """x · sigmoid(x)."""
     return nn.silu(of_kind("self", self))
 
 
-@api("torch_npu")
+@operator()
 def npu_mish(self: Tensor) -> Tensor:
     """x · tanh(softplus(x))."""
     return nn.mish(of_kind("self", self))
 
 
-def _halves(self: Tensor, dim: int) -> list[Tensor]:
-    axis = wrap_axis(dim, self.shape, name="dim")
-    if self.shape[axis] % 2:
-        raise ValueError(f"self has shape {self.shape}; expected an even length along dim {dim}")
-    return xp.split(wide(self), 2, axis)
+def halves(name: str, x: Tensor, dim: int = -1) -> list[Tensor]:
+    axis = wrap_axis(dim, x.shape, name="dim")
+    if x.shape[axis] % 2:
+        raise ValueError(f"{name} has shape {x.shape}; expected an even length along dim {dim}")
+    # Each is widened on its own, so that the cast fuses with what follows.
+    return [wide(half) for half in xp.split(x, 2, axis)]
 
 
-@api("torch_npu")
+@operator()
 def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
     """silu(a) · b, where a and b are the halves of `self` along `dim`."""
     self = of_kind("self", self)
-    gate, value = _halves(self, dim)
+    gate, value = halves("self", self, dim)
     return cast(nn.silu(gate) * value, self.dtype)
 
 
-@api("torch_npu")
+@operator()
 def npu_geglu(
     self: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -71,38 +80,87 @@ def npu_geglu(
     `approximate` is 0 for the exact gelu and 1 for its tanh form. `activate_left` swaps the halves.
     """
     self = of_kind("self", self)
-    value, gate = _halves(self, dim)[:: -1 if activate_left else 1]
+    value, gate = halves("self", self, dim)[:: -1 if activate_left else 1]
     activated = nn.gelu(gate, "tanh" if zero_or_one("approximate", approximate) else "none")
     return cast(value * activated, self.dtype), cast(activated, self.dtype)
 
 
-@api("torch_npu")
-@only_defaults(rotate=None)
-def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half") -> Tensor:
-    """Rotate pairs of features, with cosines `r1` and sines `r2`.
+@operator(writes="self")
+def npu_silu_(self: Tensor) -> Tensor:
+    """`npu_silu`, in place."""
+    with writing(target("self", self)):
+        return self.fill(npu_silu(self))
 
-    A pair is half the last axis apart, or side by side if `rotary_mode` is "interleave".
+
+@operator()
+def npu_gelu(self: Tensor, *, approximate: str = "none") -> Tensor:
+    """GELU, exact or in its "tanh" form."""
+    return nn.gelu(of_kind("self", self), approximate)
+
+
+@operator()
+def npu_gelu_backward(grad_output: Tensor, self: Tensor, *, approximate: str = "none") -> Tensor:
+    """The gradient of `npu_gelu`."""
+    function = partial(npu_gelu, approximate=approximate)
+    return pulled_back(function, "grad_output", grad_output, of_kind("self", self))[0]  # type: ignore[no-any-return]
+
+
+@operator()
+def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int = -1) -> Tensor:
+    """The gradient of `npu_swiglu`."""
+    function = partial(npu_swiglu, dim=dim)
+    return pulled_back(function, "grad_output", grad_output, of_kind("self", self))[0]  # type: ignore[no-any-return]
+
+
+@operator()
+def npu_gelu_mul(input: Tensor, *, approximate: str = "none") -> Tensor:
+    """gelu(a) · b, where a and b are the halves of the last axis."""
+    x = of_kind("input", input)
+    gate, value = halves("input", x)
+    return cast(nn.gelu(gate, approximate) * value, x.dtype)
+
+
+def swiglu(name: str, x: Tensor, activate_left: bool) -> Tensor:
+    """One half of the last axis times the SiLU of the other, unrounded."""
+    gate, value = halves(name, x)[:: 1 if activate_left else -1]
+    return nn.silu(gate) * value
+
+
+def clipped_swiglu(
+    x: Tensor, dim: int, interleaved: bool, alpha: float, limit: float, bias: float
+) -> Tensor:
+    gate, value = halves("x", x, dim)
+    if interleaved:
+        before = (slice(None),) * (dim % x.ndim)
+        gate, value = (wide(x[(*before, slice(start, None, 2))]) for start in (0, 1))
+    gate = xp.minimum(gate, limit)
+    return gate * nn.sigmoid(gate * alpha) * (xp.clip(value, -limit, limit) + bias)
+
+
+@operator()
+def npu_clipped_swiglu(
+    x: Tensor,
+    *,
+    group_index: Tensor | None = None,
+    dim: int = -1,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: float = 1.0,
+    interleaved: bool = True,
+) -> Tensor:
+    """a · sigmoid(alpha · a) · (b + bias), with a at most `limit` and b within ±`limit`.
+
+    a and b alternate along `dim`, or are its halves. `group_index` has the sizes of groups of rows,
+    and rows after the last group give zeros.
     """
-    require_choice("rotary_mode", rotary_mode, ("half", "interleave"))
-    self = of_kind("self", self)
-    if not self.ndim or self.shape[-1] % 2:
-        raise ValueError(f"self has shape {self.shape}; expected a last axis of even length")
-    x, length = wide(self), self.shape[-1]
-    cosines, sines = of_kind("r1", r1, beside=x), of_kind("r2", r2, beside=x)
-    for name, factor in (("r1", cosines), ("r2", sines)):
-        if factor.shape[-1:] != (length,):
-            raise ValueError(f"{name} has shape {factor.shape}; expected a last axis of {length}")
-        require_broadcasts_to(name, factor.layout.spec, x.shape)
-    axis, pairs = (-2, (2, length // 2)) if rotary_mode == "half" else (-1, (length // 2, 2))
-    # The sign goes on the sines, which are the smaller tensor, and the swap is a view.
-    first, second = xp.unstack(cast(sines, x.dtype).reshape(*sines.shape[:-1], *pairs), axis)
-    turned = xp.flip(x.reshape(*x.shape[:-1], *pairs), axis) * xp.stack([-first, second], axis)
-    return cast(x * cast(cosines, x.dtype) + turned.reshape(x.shape), self.dtype)
-
-
-@api("torch_npu")
-def npu_softmax_cross_entropy_with_logits(features: Tensor, labels: Tensor) -> Tensor:
-    """-Σ labels · log_softmax(features), for each row of two (B, C) tensors."""
-    features = shaped("features", features, "B", "C")
-    labels = wide_as(features, "labels", labels, *features.shape)
-    return cast(-xp.sum(labels * nn.log_softmax(wide(features)), -1), features.dtype)
+    x = of_kind("x", x)
+    y = clipped_swiglu(
+        x, dim, interleaved, real("alpha", alpha), real("limit", limit), real("bias", bias)
+    )
+    if group_index is not None:
+        leading = x.shape[: dim % x.ndim]
+        rows = xp.arange(math.prod(leading), device=x.device).reshape(
+            *leading, *[1] * (x.ndim - len(leading))
+        )
+        y = xp.where(rows < xp.sum(indices_of("group_index", group_index, "G", beside=x)), y, 0)
+    return cast(y, x.dtype)

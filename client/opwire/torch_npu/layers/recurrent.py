@@ -1,8 +1,9 @@
 """The LSTM and GRU layers."""
 
+from typing import Any
+
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor, TensorLike
@@ -10,6 +11,7 @@ from opwire.nn.recurrent import recurrent_layer
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.torch_npu.operands import shaped, wide_as
+from opwire.torch_npu.signatures import operator
 from opwire.transforms import stop_gradient
 
 __all__ = ["npu_gru", "npu_lstm"]
@@ -39,21 +41,21 @@ def _step_mask(x: Tensor, value: TensorLike, hidden: int) -> Tensor:
     mask, (steps, batch, _) = tensor(value, x), x.shape
     if mask.ndim != 1:
         kinds = dtypes.BOOLEAN | dtypes.REAL
-        return shaped("seqMask", mask, steps, batch, hidden, kinds=kinds) != 0
-    lengths = shaped("seqMask", mask, batch, kinds=dtypes.INTEGRAL)
+        return shaped("seq_mask", mask, steps, batch, hidden, kinds=kinds) != 0
+    lengths = shaped("seq_mask", mask, batch, kinds=dtypes.INTEGRAL)
     return (xp.arange(steps, device=x.device)[:, None] < lengths)[..., None]
 
 
-def _fresh(dtype: DType, *views: Tensor) -> tuple[Tensor, ...]:
+def _fresh(dtype: DType, *views: Tensor) -> Any:
     return tuple(bind(prims.cast, view, dtype=dtype) for view in views)
 
 
-@api("torch_npu")
+@operator(spelled={"x": "input", "seqMask": "seq_mask"})
 def npu_lstm(
-    x: TensorLike,
+    input: TensorLike,
     weight: TensorLike,
     bias: TensorLike,
-    seqMask: TensorLike,  # noqa: N803
+    seq_mask: TensorLike,
     h: TensorLike,
     c: TensorLike,
     has_biases: bool,
@@ -64,35 +66,35 @@ def npu_lstm(
     batch_first: bool,
     flag_seq: bool,
     direction: bool,
-) -> tuple[Tensor, ...]:
-    """One LSTM layer over `x` (T, B, I). Gives y, h, c, i, j, f, o and tanh(c), each (T, B, H).
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """One LSTM layer over `input` (T, B, I). Gives y, h, c, i, j, f, o and tanh(c), each (T, B, H).
 
-    `weight` is (I + H, 4H), with column blocks i, f, j, o. With `flag_seq`, `seqMask` is a
+    `weight` is (I + H, 4H), with column blocks i, f, j, o. With `flag_seq`, `seq_mask` is a
     (T, B, H) mask or (B,) lengths, and a masked step keeps h and c and gives y = 0. `direction`
     runs time backwards. First derivatives pass through the first three results.
     """
     _require_one_plain_layer(num_layers, dropout, bidirectional, batch_first)
-    x = shaped("x", x, "T", "B", "I")
-    h = _state(x, "h", h, "H")
-    width, hidden = x.shape[2], h.shape[1]
-    weight = wide_as(x, "weight", weight, width + hidden, 4 * hidden)
-    mask = _step_mask(x, seqMask, hidden) if flag_seq else None
+    input = shaped("input", input, "T", "B", "I")
+    h = _state(input, "h", h, "H")
+    width, hidden = input.shape[2], h.shape[1]
+    weight = wide_as(input, "weight", weight, width + hidden, 4 * hidden)
+    mask = _step_mask(input, seq_mask, hidden) if flag_seq else None
     (h, c), _, gates = recurrent_layer(
-        x,
-        [h, _state(x, "c", c, hidden)],
+        input,
+        [h, _state(input, "c", c, hidden)],
         weight[:width],
         weight[width:],
-        wide_as(x, "bias", bias, 4 * hidden),
+        wide_as(input, "bias", bias, 4 * hidden),
         cell="lstm",
         mask=mask,
         reverse=bool(direction),
     )
     y = h if mask is None else xp.where(mask, h, 0)
     i, f, j, o = xp.unstack(gates, axis=2)
-    return _fresh(x.dtype, y, h, c, i, j, f, o, xp.tanh(stop_gradient(c)))
+    return _fresh(input.dtype, y, h, c, i, j, f, o, xp.tanh(stop_gradient(c)))
 
 
-@api("torch_npu")
+@operator()
 def npu_gru(
     input: TensorLike,
     hx: TensorLike,
@@ -107,7 +109,7 @@ def npu_gru(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """One GRU layer on `input` (T, B, I). Gives y, h, z, r, n and h's term of n, each (T, B, H).
 
     The weights are (I, 3H) and (H, 3H), with column blocks r, z, n. Results have the dtype of

@@ -6,12 +6,13 @@ import numpy as np
 
 import opwire.array_api as xp
 from opwire.array_api.arguments import at_least
-from opwire.array_api.catalog import api
 from opwire.array_api.conversion import constant
 from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch_npu.operands import one_of_dtypes, shaped, zero_or_one
+from opwire.torch_npu.operands import shaped, zero_or_one
+from opwire.torch_npu.signatures import operator
+from opwire.torch_npu.type_codes import dtype_argument
 
 __all__ = ["npu_sign_bits_pack", "npu_sign_bits_unpack", "sign_bits_pack", "sign_bits_unpack"]
 
@@ -32,29 +33,33 @@ def _in_rows(x: Tensor, size: int, unit: str) -> Tensor:
     return x.reshape(size, x.size // size)
 
 
-@api("torch_npu")
+@operator()
 def npu_sign_bits_pack(self: Tensor, size: int) -> Tensor:
     """A set bit for each element that is 0 or more, as `size` rows of bytes."""
     return _in_rows(packed(shaped("self", self, "n") >= 0), size, "bytes")
 
 
-@api("torch_npu")
+@operator()
 def sign_bits_pack(self: Tensor, size: int) -> Tensor:
     """Another name for `npu_sign_bits_pack`."""
     return npu_sign_bits_pack(self, size)
 
 
-@api("torch_npu")
-def npu_sign_bits_unpack(x: Tensor, size: int, dtype: Any) -> Tensor:
+@operator(spelled={"x": "input"})
+def npu_sign_bits_unpack(input: Tensor, size: int, dtype: Any) -> Tensor:
     """1 for each set bit and -1 for each clear one, in `size` rows of float16 or float32."""
-    x = shaped("x", x, "n", kinds=frozenset({dtypes.uint8}))
-    wanted = one_of_dtypes("dtype", dtype, dtypes.float16, dtypes.float32)
-    is_set = (x[:, None] & constant(_BITS, None)) != 0
-    return _in_rows(xp.where(is_set, scalar(1, wanted), -1), size, "bits")
+    input = shaped("input", input, "n", kinds=frozenset({dtypes.uint8}))
+    wanted = dtype_argument("dtype", dtype, dtypes.float16, dtypes.float32)
+    return _in_rows(xp.where(unpacked(input), scalar(1, wanted), -1), size, "bits")
 
 
-@api("torch_npu")
+@operator()
 def sign_bits_unpack(x: Tensor, dtype: int, size: int) -> Tensor:
     """`npu_sign_bits_unpack`, with `dtype` second: 0 for float32, or 1 for float16."""
     wanted = dtypes.float16 if zero_or_one("dtype", dtype) else dtypes.float32
     return npu_sign_bits_unpack(x, size, wanted)
+
+
+def unpacked(bits: Tensor) -> Tensor:
+    """Undoes `packed`, into one row."""
+    return ((bits[:, None] & constant(_BITS, None)) != 0).reshape(8 * bits.size)

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import opwire.array_api as xp
 from opwire.array_api.arguments import integer, integers
-from opwire.array_api.catalog import api
 from opwire.array_api.functions.creation import dtype_or
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.layout import Shape
 from opwire.torch_npu.operands import target
+from opwire.torch_npu.signatures import operator
+from opwire.torch_npu.type_codes import INT4, dtype_argument
 
 __all__ = [
-    "Format",
     "empty_with_format",
     "from_storage",
     "get_npu_format",
@@ -72,37 +72,54 @@ def _recast(name: str, x: Tensor, value: Tensor | int) -> Format:
     return Format.NCHW if unblocked else wanted
 
 
-@api("torch_npu")
-def get_npu_format(x: Tensor) -> int:
+def _check_block_dtypes(customize_dtype: Any, input_dtype: Any) -> None:
+    for name, dtype in (("customize_dtype", customize_dtype), ("input_dtype", input_dtype)):
+        if dtype is not None:
+            dtype_argument(name, dtype, *dtypes.BY_NAME.values(), INT4)
+
+
+@operator(spelled={"x": "self"})
+def get_npu_format(self: Tensor) -> int:
     """The format number. Until it is cast, a tensor has 0 if 4-D, 30 if 5-D, and otherwise 2."""
-    x = tensor(x)
+    x = tensor(self)
     label = x.buffer.storage_format
-    if label is not None and label[0] == x.shape:
+    # Programs view a weight in the shape of its blocks, and expect it to keep its format.
+    if label is not None and (label[0] == x.shape or (label[1], x.ndim) == (Format.FRACTAL_NZ, 5)):
         return label[1]
     return int({4: Format.NCHW, 5: Format.NCDHW}.get(x.ndim, Format.ND))
 
 
-@api("torch_npu")
-def npu_format_cast(self: Tensor, acl_format: Tensor | int) -> Tensor:
-    """A copy that reports a format: a number, or that of another tensor."""
+@operator(spelled={"dst": "acl_format"})
+def npu_format_cast(
+    self: Tensor, acl_format: Tensor | int, *, customize_dtype: Any = None, input_dtype: Any = None
+) -> Tensor:
+    """A copy that reports a format: a number, or that of another tensor.
+
+    On Ascend the two dtypes choose the size of a block. A label has none, so they change nothing.
+    """
+    _check_block_dtypes(customize_dtype, input_dtype)
     self = tensor(self)
     return _labelled(self.copy(), _recast("acl_format", self, acl_format))
 
 
-@api("torch_npu")
-def npu_format_cast_(self: Tensor, src: Tensor | int) -> Tensor:
+@operator(writes="self", spelled={"acl_format": "src"})
+def npu_format_cast_(
+    self: Tensor, src: Tensor | int, *, customize_dtype: Any = None, input_dtype: Any = None
+) -> Tensor:
     """Make `self` report a format: a number, or that of another tensor."""
+    _check_block_dtypes(customize_dtype, input_dtype)
     return _labelled(self, _recast("src", target("self", self), src))
 
 
-@api("torch_npu")
+@operator(unsupported="base_addr_aligned_kb")
 def empty_with_format(
     size: Sequence[int],
     dtype: Any = None,
     layout: Any = None,
     device: Any = None,
-    pin_memory: bool = False,
+    pin_memory: bool | None = None,
     acl_format: int = 2,
+    base_addr_aligned_kb: int | None = None,
 ) -> Tensor:
     """A tensor in a format, with unspecified values. "npu" names the current device."""
     shape = integers("size", size)
@@ -161,7 +178,7 @@ def _blocking(label: Format, shape: Shape, itemsize: int) -> _Blocking:
     return _Blocking((n, c, h * w), (BLOCK, BLOCK, 1), (2, 4, 5, 0, 1, 3), stored)
 
 
-@api("torch_npu")
+@operator()
 def to_storage(x: Tensor, acl_format: int | None = None) -> Tensor:
     """The elements of `x` as a device would store them, in its format or in the one given.
 
@@ -175,7 +192,7 @@ def to_storage(x: Tensor, acl_format: int | None = None) -> Tensor:
     return padded.reshape(plan.split).transpose(plan.order).reshape(plan.stored, copy=True)
 
 
-@api("torch_npu")
+@operator()
 def from_storage(storage: Tensor, size: Sequence[int], acl_format: int) -> Tensor:
     """The tensor of shape `size`, in a format, whose stored elements are `storage`.
 

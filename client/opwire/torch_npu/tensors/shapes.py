@@ -5,12 +5,13 @@ from typing import Any
 
 import opwire.array_api as xp
 from opwire.array_api.arguments import at_least, integer, integers, wrap_axes
-from opwire.array_api.catalog import api
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_rank, require_same_dtype, require_shape
-from opwire.torch_npu.tensors.formats import BLOCK
 from opwire.torch_npu.operands import target
+from opwire.torch_npu.signatures import operator
+from opwire.torch_npu.tensors.formats import BLOCK
+from opwire.torch_npu.type_codes import dtype_argument
 
 __all__ = [
     "copy_memory_",
@@ -27,25 +28,25 @@ __all__ = [
 ]
 
 
-@api("torch_npu")
+@operator(writes="self")
 def one_(self: Tensor) -> Tensor:
     """Set every element to 1, in place."""
     return target("self", self).fill(1)
 
 
-@api("torch_npu")
-def copy_memory_(dst: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
-    """Copy `src` into `dst`, which has the same dtype and shape."""
-    src = tensor(src, target("dst", dst))
-    require_same_dtype(dst=dst.layout.spec, src=src.layout.spec)
-    require_shape("src", src.layout.spec, dst.shape)
-    return dst.fill(src)
+@operator(writes="self", spelled={"dst": "self"})
+def copy_memory_(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
+    """Copy `src` into `self`, which has the same dtype and shape."""
+    src = tensor(src, target("self", self))
+    require_same_dtype(self=self.layout.spec, src=src.layout.spec)
+    require_shape("src", src.layout.spec, self.shape)
+    return self.fill(src)
 
 
-@api("torch_npu")
-def npu_dtype_cast(input: Tensor, dtype: Any) -> Tensor:
+@operator(unsupported="input_dtype")
+def npu_dtype_cast(self: Tensor, dtype: Any, input_dtype: Any = None) -> Tensor:
     """A copy in another dtype. Floats become integers by truncation."""
-    return xp.astype(input, dtype)
+    return xp.astype(self, dtype_argument("dtype", dtype))
 
 
 def _permuted(x: Tensor, perm: Sequence[int]) -> Tensor:
@@ -55,13 +56,13 @@ def _permuted(x: Tensor, perm: Sequence[int]) -> Tensor:
     return xp.permute_dims(x, axes)
 
 
-@api("torch_npu")
+@operator(out="out")
 def npu_transpose(self: Tensor, perm: Sequence[int], require_contiguous: bool = True) -> Tensor:
     """A copy whose axis i is axis `perm[i]` of `self`."""
     return _permuted(tensor(self), perm).copy()
 
 
-@api("torch_npu")
+@operator(out="out")
 def npu_broadcast(self: Tensor, size: Sequence[int]) -> Tensor:
     """A copy broadcast to `size`."""
     self, shape = tensor(self), integers("size", size)
@@ -71,13 +72,13 @@ def npu_broadcast(self: Tensor, size: Sequence[int]) -> Tensor:
     return xp.broadcast_to(self, shape).copy()
 
 
-@api("torch_npu")
+@operator(out="out")
 def npu_reshape(self: Tensor, shape: Sequence[int], can_refresh: bool = False) -> Tensor:
     """A copy in another shape, in row-major order."""
     return xp.reshape(self, shape, copy=True)
 
 
-@api("torch_npu")
+@operator()
 def npu_confusion_transpose(
     self: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool
 ) -> Tensor:
@@ -87,7 +88,7 @@ def npu_confusion_transpose(
     return npu_transpose(xp.reshape(self, shape), perm)
 
 
-@api("torch_npu")
+@operator(out="out")
 def npu_slice(self: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tensor:
     """The block of shape `size` that starts at `offsets`."""
     self, starts, shape = tensor(self), integers("offsets", offsets), integers("size", size)
@@ -101,7 +102,7 @@ def npu_slice(self: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tens
     return self[tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))].copy()
 
 
-@api("torch_npu")
+@operator(out="out")
 def npu_indexing(
     self: Tensor,
     begin: Sequence[int],
@@ -136,7 +137,7 @@ def npu_indexing(
     return tensor(self)[tuple(key)].copy()
 
 
-@api("torch_npu")
+@operator()
 def npu_pad(input: Tensor, paddings: Sequence[int]) -> Tensor:
     """Pad with zeros. `paddings` is before and after for each axis, starting at axis 0."""
     x, widths = tensor(input), integers("paddings", paddings)
@@ -159,13 +160,13 @@ def _channel_blocks(x: Tensor, name: str, offset: int, count: int) -> Tensor:
     return part if part.shape[1] == length else npu_pad(part, (0, 0, 0, length - part.shape[1]))
 
 
-@api("torch_npu")
-def npu_stride_add(x1: Tensor, x2: Tensor, offset1: int, offset2: int, c1_len: int) -> Tensor:
+@operator(spelled={"x1": "self", "x2": "other"})
+def npu_stride_add(self: Tensor, other: Tensor, offset1: int, offset2: int, c1_len: int) -> Tensor:
     """Add `c1_len` blocks of 16 channels, which start at a block of each (N, C, ...) input."""
-    x1, x2, count = tensor(x1, x2), tensor(x2, x1), at_least(0, "c1_len", c1_len)
-    require_same_dtype(x1=x1.layout.spec, x2=x2.layout.spec)
-    require_rank("x1", x1.layout.spec, 2)
-    require_rank("x2", x2.layout.spec, 2)
-    require_shape("x2", x2.layout.spec, (x1.shape[0], x2.shape[1], *x1.shape[2:]))
-    first = _channel_blocks(x1, "offset1", offset1, count)
-    return first + _channel_blocks(x2, "offset2", offset2, count)
+    self, other, count = tensor(self, other), tensor(other, self), at_least(0, "c1_len", c1_len)
+    require_same_dtype(self=self.layout.spec, other=other.layout.spec)
+    require_rank("self", self.layout.spec, 2)
+    require_rank("other", other.layout.spec, 2)
+    require_shape("other", other.layout.spec, (self.shape[0], other.shape[1], *self.shape[2:]))
+    first = _channel_blocks(self, "offset1", offset1, count)
+    return first + _channel_blocks(other, "offset2", offset2, count)

@@ -3,18 +3,18 @@
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import at_least, real
-from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch_npu.vision.box_coders import centre_and_size
 from opwire.torch_npu.operands import integer_list, shaped
+from opwire.torch_npu.signatures import operator
+from opwire.torch_npu.vision.box_coders import centre_and_size
 
 __all__ = ["npu_anchor_response_flags", "npu_grid_assign_positive"]
 
 
-@api("torch_npu")
+@operator()
 def npu_anchor_response_flags(
     self: Tensor, featmap_size: tuple[int, int], stride: tuple[int, int], num_base_anchors: int
 ) -> Tensor:
@@ -33,7 +33,7 @@ def npu_anchor_response_flags(
     return xp.broadcast_to(marked[..., None], (height, width, anchors)).astype(xp.uint8).ravel()
 
 
-@api("torch_npu")
+@operator()
 def npu_grid_assign_positive(
     self: Tensor,
     overlaps: Tensor,

@@ -4,11 +4,11 @@ import math
 
 import opwire.array_api as xp
 from opwire.array_api.arguments import real
-from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.torch_npu.operands import integer_list, shaped, wide_as
+from opwire.torch_npu.signatures import operator
 
 __all__ = ["npu_bounding_box_decode", "npu_bounding_box_encode", "npu_yolo_boxes_encode"]
 
@@ -33,7 +33,7 @@ def _per_column(name: str, like: Tensor, *numbers: float) -> Tensor:
     return xp.asarray(checked, dtype=like.dtype, device=like.device)
 
 
-@api("torch_npu")
+@operator()
 def npu_bounding_box_encode(
     anchor_box: Tensor,
     ground_truth_box: Tensor,
@@ -57,7 +57,7 @@ def npu_bounding_box_encode(
     return cast((deltas - means) / stds, anchors.dtype)
 
 
-@api("torch_npu")
+@operator()
 def npu_bounding_box_decode(
     rois: Tensor,
     deltas: Tensor,
@@ -88,7 +88,7 @@ def npu_bounding_box_decode(
     return cast(xp.clip(xp.concat([moved - half, moved + half], 1), 0, last), rois.dtype)
 
 
-@api("torch_npu")
+@operator()
 def npu_yolo_boxes_encode(
     self: Tensor, gt_bboxes: Tensor, stride: Tensor, performance_mode: bool = False
 ) -> Tensor:

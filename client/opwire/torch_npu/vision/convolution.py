@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from opwire import nn
 from opwire.array_api.arguments import at_least
-from opwire.array_api.catalog import api
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_rank
 from opwire.torch_npu.operands import of_kind
+from opwire.torch_npu.signatures import operator
 
 __all__ = [
     "npu_conv2d",
@@ -25,7 +25,7 @@ def _input(input: Tensor, least: int, most: int) -> Tensor:
     return x
 
 
-@api("torch_npu")
+@operator()
 def npu_convolution(
     input: Tensor,
     weight: Tensor,
@@ -41,7 +41,7 @@ def npu_convolution(
     return cast(convolve(x, weight, bias, stride, padding, dilation, groups), x.dtype)
 
 
-@api("torch_npu")
+@operator(out="out")
 def npu_conv2d(
     input: Tensor,
     weight: Tensor,
@@ -55,7 +55,7 @@ def npu_conv2d(
     return npu_convolution(_input(input, 4, 4), weight, bias, stride, padding, dilation, groups)
 
 
-@api("torch_npu")
+@operator(out="out")
 def npu_conv3d(
     input: Tensor,
     weight: Tensor,
@@ -69,7 +69,7 @@ def npu_conv3d(
     return npu_convolution(_input(input, 5, 5), weight, bias, stride, padding, dilation, groups)
 
 
-@api("torch_npu")
+@operator()
 def npu_convolution_transpose(
     input: Tensor,
     weight: Tensor,
@@ -86,7 +86,7 @@ def npu_convolution_transpose(
     return cast(spread(x, weight, bias, stride, padding, output_padding, groups, dilation), x.dtype)
 
 
-@api("torch_npu")
+@operator()
 def npu_conv_transpose2d(
     input: Tensor,
     weight: Tensor,

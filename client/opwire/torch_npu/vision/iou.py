@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims.dtypes import DType
 from opwire.torch_npu.operands import shaped, wide_as, zero_or_one
+from opwire.torch_npu.signatures import operator
 
 __all__ = ["npu_ciou", "npu_diou", "npu_giou", "npu_iou", "npu_ptiou"]
 
 _EPSILON = 1e-9
 
 
-@api("torch_npu")
+@operator()
 def npu_iou(bboxes: Tensor, gtboxes: Tensor, mode: int = 0) -> Tensor:
     """The IoU of (N, 4) and (M, 4) corner boxes as (M, N); mode 1 divides by the true box's area.
 
@@ -30,7 +30,7 @@ def npu_iou(bboxes: Tensor, gtboxes: Tensor, mode: int = 0) -> Tensor:
     return cast(iou, bboxes.dtype)
 
 
-@api("torch_npu")
+@operator()
 def npu_ptiou(bboxes: Tensor, gtboxes: Tensor, mode: int = 0) -> Tensor:
     """Another name for `npu_iou`."""
     return npu_iou(bboxes, gtboxes, mode)
@@ -85,7 +85,7 @@ def _pairs(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
     return _Pairs(self.dtype, box, truth, shared / (union + _EPSILON), union, enclosing)
 
 
-@api("torch_npu")
+@operator()
 def npu_giou(
     self: Tensor, gtboxes: Tensor, trans: bool = False, is_cross: bool = False, mode: int = 0
 ) -> Tensor:
@@ -99,7 +99,7 @@ def npu_giou(
     return giou.T.astype(pairs.dtype)
 
 
-@api("torch_npu")
+@operator()
 def npu_diou(
     self: Tensor, gtboxes: Tensor, trans: bool = False, is_cross: bool = False, mode: int = 0
 ) -> Tensor:
@@ -108,7 +108,7 @@ def npu_diou(
     return cast(pairs.distance_iou(), pairs.dtype)
 
 
-@api("torch_npu")
+@operator(spelled={"boxes1": "self", "boxes2": "gtboxes"})
 def npu_ciou(
     self: Tensor,
     gtboxes: Tensor,

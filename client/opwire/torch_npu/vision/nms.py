@@ -5,13 +5,13 @@ import math
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import at_least, integer
-from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch_npu.vision.box_coders import centre_and_size, righted
 from opwire.torch_npu.operands import real_operand, shaped, zero_or_one
+from opwire.torch_npu.signatures import operator
+from opwire.torch_npu.vision.box_coders import centre_and_size, righted
 
 __all__ = ["npu_batch_nms", "npu_nms_rotated", "npu_nms_v4", "npu_nms_with_mask"]
 
@@ -33,9 +33,9 @@ def _used(slots: int, counts: Tensor) -> Tensor:
     return xp.arange(slots, dtype=xp.int32, device=counts.device) < counts[..., None]
 
 
-@api("torch_npu")
+@operator(spelled={"boxes": "self"})
 def npu_nms_v4(
-    boxes: Tensor,
+    self: Tensor,
     scores: Tensor,
     max_output_size: int,
     iou_threshold: Tensor | float,
@@ -43,10 +43,10 @@ def npu_nms_v4(
     pad_to_max_output_size: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The kept (N, 4) boxes by score: `max_output_size` indices padded with 0, and their count."""
-    boxes = shaped("boxes", boxes, "N", 4)
+    self = shaped("self", self, "N", 4)
     indices, count = _suppress(
-        boxes,
-        shaped("scores", scores, len(boxes), beside=boxes),
+        self,
+        shaped("scores", scores, len(self), beside=self),
         at_least(0, "max_output_size", max_output_size),
         iou_threshold=iou_threshold,
         scores_threshold=scores_threshold,
@@ -54,7 +54,7 @@ def npu_nms_v4(
     return indices, count
 
 
-@api("torch_npu")
+@operator()
 def npu_nms_with_mask(input: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor, Tensor]:
     """Suppress rows (x1, y1, x2, y2, score, ...) as ordered: five columns, indices and a mask."""
     rows = shaped("input", input, "N", "5 or 8")
@@ -70,9 +70,9 @@ def npu_nms_with_mask(input: Tensor, iou_threshold: float) -> tuple[Tensor, Tens
     return rows[:, :5].copy(), xp.arange(count, dtype=xp.int32, device=rows.device), mask
 
 
-@api("torch_npu")
+@operator(spelled={"dets": "self"})
 def npu_nms_rotated(
-    dets: Tensor,
+    self: Tensor,
     scores: Tensor,
     iou_threshold: float,
     scores_threshold: float = 0,
@@ -83,14 +83,14 @@ def npu_nms_rotated(
 
     A box is (cx, cy, w, h, θ), or in mode 1 (x1, y1, x2, y2, −θ).
     """
-    dets = wide(shaped("dets", dets, "N", 5))
+    self = wide(shaped("self", self, "N", 5))
     if zero_or_one("mode", mode):
-        dets = xp.concat([*centre_and_size(dets), -dets[:, 4:]], 1)
+        self = xp.concat([*centre_and_size(self), -self[:, 4:]], 1)
     most = integer("max_output_size", max_output_size)
     indices, count = _suppress(
-        righted(dets),
-        shaped("scores", scores, len(dets), beside=dets),
-        len(dets) if most < 0 else min(most, len(dets)),
+        righted(self),
+        shaped("scores", scores, len(self), beside=self),
+        len(self) if most < 0 else min(most, len(self)),
         inclusive=True,
         iou_threshold=iou_threshold,
         scores_threshold=scores_threshold,
@@ -98,7 +98,7 @@ def npu_nms_rotated(
     return indices[: int(count)], count.reshape(1)
 
 
-@api("torch_npu")
+@operator()
 def npu_batch_nms(
     self: Tensor,
     scores: Tensor,

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import at_least, integer, real
-from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
 from opwire.prims.regions import MAX_BIN_SAMPLES
 from opwire.torch_npu.operands import integer_list, shaped, wide_as
+from opwire.torch_npu.signatures import operator
 
 __all__ = ["npu_ps_roi_pooling", "npu_roi_align", "npu_roi_alignbk"]
 
@@ -44,9 +44,9 @@ def _bins(height: int, width: int) -> tuple[int, int]:
     return at_least(1, "pooled_height", height), at_least(1, "pooled_width", width)
 
 
-@api("torch_npu")
+@operator(spelled={"features": "self"})
 def npu_roi_align(
-    features: Tensor,
+    self: Tensor,
     rois: Tensor,
     spatial_scale: float,
     pooled_height: int,
@@ -58,13 +58,13 @@ def npu_roi_align(
 
     `roi_end_mode` 0 is torchvision's `aligned=False`, 1 adds a pixel to the ends, 2 is aligned.
     """
-    features = shaped("features", features, "N", "C", "H", "W")
-    regions = _aligned_regions(features, rois, spatial_scale, roi_end_mode)
+    self = shaped("self", self, "N", "C", "H", "W")
+    regions = _aligned_regions(self, rois, spatial_scale, roi_end_mode)
     bins, samples = _bins(pooled_height, pooled_width), _samples(sample_num)
-    return bind(prims.roi_pool, features, regions, bins=bins, method="bilinear", samples=samples)
+    return bind(prims.roi_pool, self, regions, bins=bins, method="bilinear", samples=samples)
 
 
-@api("torch_npu")
+@operator()
 def npu_roi_alignbk(
     self: Tensor,
     rois: Tensor,
@@ -86,16 +86,16 @@ def npu_roi_alignbk(
     return bind(prims.roi_spread, self, regions, shape=shape, method="bilinear", samples=samples)
 
 
-@api("torch_npu")
+@operator(spelled={"x": "self"})
 def npu_ps_roi_pooling(
-    x: Tensor, rois: Tensor, spatial_scale: float, group_size: int, output_dim: int
+    self: Tensor, rois: Tensor, spatial_scale: float, group_size: int, output_dim: int
 ) -> Tensor:
     """R-FCN's position-sensitive pooling of (B, 5, R) regions, to (B·R, output_dim, G, G)."""
     side = at_least(1, "group_size", group_size)
-    x = shaped("x", x, "B", at_least(1, "output_dim", output_dim) * side**2, "H", "W")
-    rows = xp.round(wide_as(x, "rois", rois, "B", 5, "R")).mT
+    self = shaped("self", self, "B", at_least(1, "output_dim", output_dim) * side**2, "H", "W")
+    rows = xp.round(wide_as(self, "rois", rois, "B", 5, "R")).mT
     rows = rows.reshape(rows.shape[0] * rows.shape[1], 5)
     regions = _regions(rows, spatial_scale, inclusive=True, least_size=0.1)
     return bind(
-        prims.roi_pool, x, regions, bins=(side, side), method="position_sensitive", samples=0
+        prims.roi_pool, self, regions, bins=(side, side), method="position_sensitive", samples=0
     )

@@ -4,13 +4,13 @@ import math
 
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims.boxes import OverlapBase
-from opwire.torch_npu.vision.box_coders import centre_and_size, righted
 from opwire.torch_npu.operands import shaped, wide_as, zero_or_one
+from opwire.torch_npu.signatures import operator
+from opwire.torch_npu.vision.box_coders import centre_and_size, righted
 
 __all__ = [
     "npu_rotated_box_decode",
@@ -39,7 +39,7 @@ def _overlap(
     return cast(result if crossed else result.reshape(batch, count), self.dtype)
 
 
-@api("torch_npu")
+@operator()
 def npu_rotated_overlaps(self: Tensor, query_boxes: Tensor, trans: bool = False) -> Tensor:
     """The areas that (B, N, 5) and (B, K, 5) boxes share, as (B, N, K).
 
@@ -48,7 +48,7 @@ def npu_rotated_overlaps(self: Tensor, query_boxes: Tensor, trans: bool = False)
     return _overlap(self, query_boxes, trans, True, "nothing")
 
 
-@api("torch_npu")
+@operator()
 def npu_rotated_iou(
     self: Tensor,
     query_boxes: Tensor,
@@ -69,10 +69,10 @@ def _described(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return rows[:, :2] + size / 2, size, xp.tan(rows[:, 4:] * _DEGREE)
 
 
-@api("torch_npu")
-def npu_rotated_box_encode(anchor_box: Tensor, gt_bboxes: Tensor, weight: Tensor) -> Tensor:
+@operator(spelled={"anchor_box": "self"})
+def npu_rotated_box_encode(self: Tensor, gt_bboxes: Tensor, weight: Tensor) -> Tensor:
     """The weighted offsets of true boxes from (B, 5, N) anchors, with rows x0, y0, x1, y1, θ."""
-    anchors = shaped("anchor_box", anchor_box, "B", 5, "N")
+    anchors = shaped("self", self, "B", 5, "N")
     truths = wide_as(anchors, "gt_bboxes", gt_bboxes, *anchors.shape)
     centre, size, slope = _described(wide(anchors))
     true_centre, true_size, true_slope = _described(truths)
@@ -80,10 +80,10 @@ def npu_rotated_box_encode(anchor_box: Tensor, gt_bboxes: Tensor, weight: Tensor
     return cast(xp.concat(rows, 1) * wide_as(anchors, "weight", weight, 5)[:, None], anchors.dtype)
 
 
-@api("torch_npu")
-def npu_rotated_box_decode(anchor_boxes: Tensor, deltas: Tensor, weight: Tensor) -> Tensor:
+@operator(spelled={"anchor_boxes": "self"})
+def npu_rotated_box_decode(self: Tensor, deltas: Tensor, weight: Tensor) -> Tensor:
     """The inverse of `npu_rotated_box_encode`."""
-    anchors = shaped("anchor_boxes", anchor_boxes, "B", 5, "N")
+    anchors = shaped("self", self, "B", 5, "N")
     deltas = wide_as(anchors, "deltas", deltas, *anchors.shape)
     moves = deltas / wide_as(anchors, "weight", weight, 5)[:, None]
     centre, size, slope = _described(wide(anchors))

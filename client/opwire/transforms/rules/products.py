@@ -6,9 +6,10 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.functions.affine import wide_product
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
+from opwire.prims.core import Primitive
 from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
@@ -108,3 +109,60 @@ def _csr_matmul(values: Tensor, indices: Tensor, pointers: Tensor, b: Tensor) ->
     nothing = zero(Spec(b.dtype, (pointers.size - 1, b.shape[1])))
     terms = values[:, None] * xp.take(b, indices, axis=0)
     return bind(prims.scatter, nothing, terms, rows, axis=0, mode="add")
+
+
+def _grouped_jvp(primitive: Primitive) -> None:
+    @jvp_rule(primitive)
+    def rule(tangents: Tangents, *inputs: Tensor, out: Tensor, widens: bool) -> Tensor | None:
+        (dx1, dx2, _), (x1, x2, ends) = tangents, inputs
+        return total(
+            None if dx1 is None else bind(primitive, dx1, x2, ends, widens=widens),
+            None if dx2 is None else bind(primitive, x1, dx2, ends, widens=widens),
+        )
+
+
+_grouped_jvp(prims.grouped_matmul)
+_grouped_jvp(prims.grouped_outer)
+
+
+@transpose_rule(prims.grouped_matmul)
+def _grouped_matmul_transpose(
+    cotangent: Tensor, x1: Spec | Tensor, x2: Spec | Tensor, ends: Tensor, *, widens: bool
+) -> Tangents:
+    cotangent = cast(cotangent, x1.dtype)
+    if isinstance(x2, Tensor):
+        return [bind(prims.grouped_matmul, cotangent, x2.mT, ends, widens=False), None, None]
+    assert isinstance(x1, Tensor)
+    return [None, bind(prims.grouped_outer, x1, cotangent, ends, widens=False), None]
+
+
+@transpose_rule(prims.grouped_outer)
+def _grouped_outer_transpose(
+    cotangent: Tensor, x1: Spec | Tensor, x2: Spec | Tensor, ends: Tensor, *, widens: bool
+) -> Tangents:
+    cotangent = cast(cotangent, x1.dtype)
+    if isinstance(x2, Tensor):
+        return [bind(prims.grouped_matmul, x2, cotangent.mT, ends, widens=False), None, None]
+    assert isinstance(x1, Tensor)
+    return [None, bind(prims.grouped_matmul, x1, cotangent, ends, widens=False), None]
+
+
+def _in_own_group(x: Tensor, ends: Tensor) -> Tensor:
+    """A copy of the rows of `x` for each group, with zeros for those of other groups."""
+    before = xp.arange(len(x), device=x.device) < ends[:, None]
+    own = before & (xp.cumulative_sum(before, 0) == 1)
+    return xp.where(own[..., None], x, 0)
+
+
+def _summable(x: Tensor) -> Tensor:
+    return cast(x, dtypes.int32) if x.dtype is dtypes.int8 else wide(x)
+
+
+@composite(prims.grouped_matmul)
+def _grouped_matmul(x1: Tensor, x2: Tensor, ends: Tensor, *, widens: bool) -> Tensor:
+    return xp.sum(_in_own_group(_summable(x1), ends) @ _summable(x2), 0)
+
+
+@composite(prims.grouped_outer)
+def _grouped_outer(x1: Tensor, x2: Tensor, ends: Tensor, *, widens: bool) -> Tensor:
+    return _in_own_group(_summable(x1), ends).mT @ _in_own_group(_summable(x2), ends)

@@ -10,6 +10,7 @@ from opwire.prims.layout import Spec
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
+from opwire.transforms.rules.composite import composite
 from opwire.transforms.rules.families import (
     Tangents,
     no_batching,
@@ -112,3 +113,20 @@ _batched(prims.recur_cotangent, 1)
 
 no_batching(prims.ctc_paths, "put the batch among the sequences")
 no_derivative(prims.ctc_paths, "the loss's gradient comes from the same recurrence, run backwards")
+
+
+@composite(prims.gated_delta)
+def _gated_delta(*inputs: Tensor, keeps_all: bool) -> tuple[Tensor, Tensor]:
+    query, key, value, rates, decays, states, ends = inputs
+    query, key = (xp.repeat(x, value.shape[1] // x.shape[1], 1) for x in (query, key))
+    before = xp.arange(len(query), device=query.device)[:, None] < ends
+    # Every sequence takes every token's step, and only the token's own keeps it.
+    owns = (before & (xp.cumulative_sum(before, 1) == 1))[..., None, None, None]
+    kept = [xp.zeros((0, *states.shape[1:]), states.dtype, device=states.device)]
+    for t in range(len(query)):
+        faded, written = states * decays[t][:, None], key[t][:, None]
+        step = rates[t][:, None] * (value[t] - xp.sum(faded * written, -1))
+        states = xp.where(owns[t], faded + step[..., None] * written, states)
+        kept.append(xp.sum(xp.where(owns[t], states, 0), 0, keepdims=True))
+    after_each = xp.concat(kept)
+    return xp.sum(after_each * query[:, :, None], -1), after_each if keeps_all else states

@@ -151,7 +151,9 @@ CASES = [
             Sample(normal(1, 4, 3, 3), normal(1, 5, 0), 1, 2, 1),
             Sample(normal(1, 4, 3, 3), values([[[7], [9], [9], [12], [12]]]), 1, 2, 1),
         ],
-        errors=[Raises(ValueError, "x has", Sample(normal(1, 5, 3, 3), normal(1, 5, 1), 1, 2, 1))],
+        errors=[
+            Raises(ValueError, "self has", Sample(normal(1, 5, 3, 3), normal(1, 5, 1), 1, 2, 1))
+        ],
     ),
     OpCase(
         torch_npu.npu_deformable_conv2d,

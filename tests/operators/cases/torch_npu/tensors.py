@@ -388,7 +388,7 @@ LAYERS = [
         Sample([ROWS, X], [normal(3, 2), normal(4, 1)]),
         refuses=[
             ("group_list is", Sample([ROWS], [EXPERTS], group_list=[3, 2, 5])),
-            ("act_type is not", Sample([ROWS], [EXPERTS], act_type=1)),
+            ("act_type is 3", Sample([ROWS], [EXPERTS], act_type=3)),
         ],
     ),
     case(

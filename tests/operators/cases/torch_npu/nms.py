@@ -3,7 +3,7 @@
 import numpy as np
 
 from opwire import float32, torch_npu
-from tests.operators.cases.torch_npu_boxes import corners, polygon, rotated
+from tests.operators.cases.torch_npu.boxes import corners, polygon, rotated
 from tests.operators.table import Input, OpCase, Raises, Sample, normal, uniform, values
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opwire import bfloat16, float16, float32, float64, int8, int32
-from tests.operators.cases.torch_npu_tensors import X, case, ints
+from tests.operators.cases.torch_npu.tensors import X, case, ints
 from tests.operators.table import Sample, indices, normal, uniform, values
 
 BOOL = np.dtype(bool)
@@ -223,7 +223,7 @@ CASES = [
         inference(float64),
         *INFERENCE,
         dtypes=(float64, float32),
-        refuses=[("pse_shift is not", Sample(*BNSD, pse_shift=X))],
+        refuses=[("kv_padding_size is not", Sample(*BNSD, kv_padding_size=X))],
     ),
     case(
         "npu_fused_infer_attention_score",

@@ -1,0 +1,154 @@
+"""Multi-head latent attention, whose keys have a part with positions and a part without."""
+
+from typing import Any
+
+import numpy as np
+
+from opwire.array_api.arguments import real, require_choice
+from opwire.array_api.promotion import cast
+from opwire.array_api.tensor import Tensor
+from opwire.torch_npu.atb.attention import Paged, by_tokens, cache_of
+from opwire.torch_npu.attention.layouts import Lengths, Packing, laid_out
+from opwire.torch_npu.attention.merging import merged
+from opwire.torch_npu.attention.scoring import CAUSAL_FROM_LAST, MASK_ALONE, Scoring, with_rope
+from opwire.torch_npu.attention.workspaces import workspace_for
+from opwire.torch_npu.operands import shaped, wide_as
+from opwire.torch_npu.signatures import ATB, operator
+
+
+@operator(ATB, out="output lse", workspace=True, unsupported="qk_descale pv_descale")
+def npu_multi_head_latent_attention(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    ctkv: Tensor,
+    k_rope: Tensor,
+    block_tables: Tensor,
+    context_lens: Lengths,
+    q_headnum: int,
+    qk_scale: float,
+    kv_headnum: int,
+    return_lse: bool = False,
+    *,
+    mask: Tensor | None = None,
+    qseqlen: Lengths = None,
+    qk_descale: Tensor | None = None,
+    pv_descale: Tensor | None = None,
+    mask_type: str | None = None,
+    calc_type: str | None = None,
+    cache_mode: str | None = None,
+) -> Any:
+    """Paged attention in which `ctkv` is both the values and the first features of the keys.
+
+    With `qseqlen`, a sequence has several queries. Mask type "mask_type_spec" adds a `mask` with a
+    row for each, and "mask_type_free" is causal. With `return_lse`, the log-sum-exps come second.
+    """
+    require_choice("cache_mode", cache_mode or "krope_ctkv", ("krope_ctkv",))
+    require_choice(
+        "calc_type",
+        calc_type or "calc_type_undefined",
+        ("calc_type_undefined", "calc_type_spec", "calc_type_ring"),
+    )
+    require_choice(
+        "mask_type",
+        kind := mask_type or "undefined",
+        ("undefined", "mask_type_spec", "mask_type_free"),
+    )
+    query = with_rope(
+        "q_rope", by_tokens("q_nope", q_nope, q_headnum), by_tokens("q_rope", q_rope, q_headnum)
+    )
+    paged = Paged(
+        query,
+        cache_of("ctkv", ctkv, kv_headnum),
+        cache_of("k_rope", k_rope, kv_headnum),
+        block_tables,
+        context_lens,
+        qseqlen,
+    )
+    scoring = Scoring(
+        real("qk_scale", qk_scale),
+        mode=CAUSAL_FROM_LAST if kind == "mask_type_free" else MASK_ALONE,
+        cuts=True,
+    )
+    if kind == "mask_type_spec":
+        scoring = scoring._replace(
+            bias=("mask", paged.by_rows(shaped("mask", mask, query.shape[2], "keys")))
+        )  # type: ignore[arg-type]
+    elif mask is not None and kind == "undefined":
+        raise ValueError("got a mask without mask_type; expected its type")
+    values, ropes = map(paged.gathered, paged.caches)
+    found = scoring.padded(
+        paged.query, with_rope("k_rope", values, ropes), values, paged.queries, paged.keys
+    )
+    result = laid_out(paged.packed(found.result), "TND")
+    return (
+        (result, cast(laid_out(paged.packed(found.log_sum_exp()), "TND"), query.dtype))
+        if return_lse
+        else result
+    )
+
+
+@operator(ATB, out="output softmax_lse")
+def npu_ring_mla(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    k_nope: Tensor,
+    k_rope: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    seqlen: Tensor,
+    head_num: int,
+    kv_head_num: int,
+    *,
+    pre_out: Tensor | None = None,
+    prev_lse: Tensor | None = None,
+    qk_scale: float = 1,
+    kernel_type: str | None = None,
+    mask_type: str | None = None,
+    input_layout: str | None = None,
+    calc_type: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attention within packed sequences, joined to an earlier result; and the (N, T) log-sum-exps.
+
+    `seqlen` has the lengths, or a row for the queries' and one for the keys'. It is causal unless
+    `mask_type` is "no_mask", and does not read `mask`. "calc_type_first_ring" joins nothing.
+    """
+    require_choice(
+        "kernel_type",
+        kernel_type or "kernel_type_default",
+        ("kernel_type_default", "kernel_type_high_precision"),
+    )
+    require_choice("input_layout", input_layout or "type_bsnd", ("type_bsnd",))
+    require_choice("mask_type", mask_type or "mask_type_triu", ("no_mask", "mask_type_triu"))
+    require_choice(
+        "calc_type", calc_type or "calc_type_default", ("calc_type_default", "calc_type_first_ring")
+    )
+    query = with_rope(
+        "q_rope", by_tokens("q_nope", q_nope, head_num), by_tokens("q_rope", q_rope, head_num)
+    )
+    key = with_rope(
+        "k_rope", by_tokens("k_nope", k_nope, kv_head_num), by_tokens("k_rope", k_rope, kv_head_num)
+    )
+    counts, lengths = seqlen if np.ndim(seqlen) == 2 else (seqlen, seqlen)
+    queries = Packing.by_sizes("seqlen", counts, query)
+    scoring = Scoring(
+        real("qk_scale", qk_scale), mode=MASK_ALONE if mask_type == "no_mask" else CAUSAL_FROM_LAST
+    )
+    found = scoring.packed(
+        query,
+        key,
+        by_tokens("value", value, kv_head_num),
+        queries,
+        Packing.by_sizes("seqlen", lengths, key, len(queries)),
+    )
+    result, logs = found.result, found.log_sum_exp()
+    if calc_type != "calc_type_first_ring":
+        if pre_out is None or prev_lse is None:
+            raise ValueError("pre_out or prev_lse is None; expected both after the first ring")
+        earlier = wide_as(query, "prev_lse", prev_lse, head_num, query.shape[2])[None, ..., None]
+        result, logs = merged([result, by_tokens("pre_out", pre_out, head_num)], [logs, earlier])
+    return laid_out(result, "TND"), logs[0, ..., 0]
+
+
+_npu_multi_head_latent_attention_get_workspace = workspace_for(
+    npu_multi_head_latent_attention, "_npu_multi_head_latent_attention_get_workspace", ATB
+)

@@ -1,0 +1,1 @@
+"""Choosing experts, and moving tokens to them and back."""

@@ -1,0 +1,1 @@
+"""Activations, norms, losses and other layers."""

@@ -1,0 +1,1 @@
+"""To and from 8-bit and 4-bit numbers."""

@@ -1,0 +1,1 @@
+"""Operators that copy, pick, pack and label elements."""

@@ -1,0 +1,78 @@
+"""Grouped products. A group's size is known only when the call runs, so it is planned then."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from opwire import prims
+from opwire.prims import dtypes
+from opwire.prims.layout import Layout, dense, strided
+from opwire_kernels.arrays import Array
+from opwire_kernels.reference.products import group_slices
+from opwire_kernels.table import Plan, plan_call, tuned
+
+_ALIGNMENT = 64
+_NO_BIAS = np.zeros((), np.float32)
+
+
+@lru_cache(maxsize=2048)
+def _product(x1: Layout, x2: Layout, out: Layout) -> Plan:
+    if x1.dtype is dtypes.int8:
+        return plan_call(prims.int8_matmul, [x1, x2], (out,), {})
+    if x1.dtype is out.dtype:
+        return plan_call(prims.matmul, [x1, x2], (out,), {})
+    plan = plan_call(prims.biased_matmul, [x1, x2, dense(dtypes.float32, ())], (out,), {})
+    return plan._replace(run=lambda *inputs, **rest: plan.run(*inputs, _NO_BIAS, **rest))
+
+
+def _matrix(x: Layout, rows: int | None = None) -> Layout:
+    """One matrix of `x`, or so many of its rows."""
+    return strided(x.dtype, (rows or x.shape[-2], x.shape[-1]), x.strides[-2:])
+
+
+def _run(plan: Plan, x1: Array, x2: Array, out: Array, scratch: Array) -> None:
+    if not plan.scratch:
+        plan.run(x1, x2, out=out)
+        return
+    if plan.scratch > scratch.size:  # a few rows can need a little more than all of them do
+        spare = np.empty(plan.scratch + _ALIGNMENT, np.uint8)
+        scratch = spare[-spare.ctypes.data % _ALIGNMENT :]
+    plan.run(x1, x2, out=out, scratch=scratch)
+
+
+def _lending(run: Callable[..., None], *samples: Plan) -> Plan:
+    scratch = max(_ALIGNMENT, *(plan.scratch for plan in samples))
+    return Plan(run, scratch, max(plan.temporaries for plan in samples))
+
+
+@tuned(prims.grouped_matmul)
+def _grouped_matmul(x1: Layout, x2: Layout, ends: Layout, *, out: Layout, widens: bool) -> Plan:
+    def plan_for(rows: int) -> Plan:
+        return _product(_matrix(x1, rows), weight, _matrix(result, rows))
+
+    def run(x1: Array, x2: Array, ends: Array, *, out: Array, scratch: Array) -> None:
+        *groups, spare = group_slices(ends, len(x1))
+        out[spare] = 0
+        for group, rows in enumerate(groups):
+            if count := rows.stop - rows.start:
+                _run(plan_for(count), x1[rows], x2[group], out[rows], scratch)
+
+    weight, result = _matrix(x2), out
+    return _lending(run, plan_for(1), plan_for(x1.shape[0]))
+
+
+@tuned(prims.grouped_outer)
+def _grouped_outer(x1: Layout, x2: Layout, ends: Layout, *, out: Layout, widens: bool) -> Plan:
+    def plan_for(rows: int) -> Plan:
+        return _product(_matrix(x1, rows).permuted((1, 0)), _matrix(x2, rows), result)
+
+    def run(x1: Array, x2: Array, ends: Array, *, out: Array, scratch: Array) -> None:
+        for rows, matrix in zip(group_slices(ends, len(x1)), out, strict=False):
+            if count := rows.stop - rows.start:
+                _run(plan_for(count), x1[rows].T, x2[rows], matrix, scratch)
+            else:
+                matrix[...] = 0
+
+    result = _matrix(out)
+    return _lending(run, plan_for(1), plan_for(x1.shape[0]))
