@@ -1,7 +1,7 @@
 // The whole aclnn sequence in C++: im2col of an image, addr on its result, then addr in place.
 //
 //     opwire toolkit toolkit
-//     c++ examples/aclnn_sequence.cpp -Itoolkit/include -Ltoolkit/lib64 -lascendcl -lnnopbase -lopapi
+//     c++ aclnn_sequence.cpp -Itoolkit/include -Ltoolkit/lib64 -lascendcl -lnnopbase -lopapi
 //     opwire run ./a.out
 
 #include <cstdio>

@@ -16,7 +16,8 @@
 #define REQUIRE(condition) \
     if (!(condition)) fprintf(stderr, "line %d: %s\n", __LINE__, aclGetRecentErrMsg()), exit(1)
 #define OK(call) REQUIRE((call) == 0)
-#define FAILS(call, status, reason) REQUIRE((call) == status && strstr(aclGetRecentErrMsg(), reason))
+#define FAILS(call, status, reason) \
+    REQUIRE((call) == status && strstr(aclGetRecentErrMsg(), reason))
 
 #define TO_DEVICE ACL_MEMCPY_HOST_TO_DEVICE
 #define TO_HOST ACL_MEMCPY_DEVICE_TO_HOST
@@ -44,7 +45,8 @@ static aclTensor *vector(float *memory, int64_t length) {
 static int plan_addition(float *memory, int64_t length, float amount) {
     float one = 1;
     aclTensor *x = vector(memory, length);
-    aclScalar *other = aclCreateScalar(&amount, ACL_FLOAT), *alpha = aclCreateScalar(&one, ACL_FLOAT);
+    aclScalar *other = aclCreateScalar(&amount, ACL_FLOAT);
+    aclScalar *alpha = aclCreateScalar(&one, ACL_FLOAT);
     int status = aclnnInplaceAddsGetWorkspaceSize(x, other, alpha, &size, &executor);
     OK(aclDestroyTensor(x) | aclDestroyScalar(other) | aclDestroyScalar(alpha));
     return status;
@@ -63,13 +65,15 @@ static void handles(void) {
     FAILS(aclDestroyTensor(gone), 161002, "destroyed");
     FAILS(aclDestroyTensor(NULL), 161001, "null");
     FAILS(aclDestroyScalar((aclScalar *)x), 161002, "kind");
-    FAILS(aclnnMulGetWorkspaceSize(x, gone, x, &size, &executor), 161002, "other has been destroyed");
+    FAILS(aclnnMulGetWorkspaceSize(x, gone, x, &size, &executor), 161002, "other has been");
     FAILS(aclnnMulGetWorkspaceSize(made_up, x, x, &size, &executor), 161002, "no handle");
     FAILS(aclnnMulGetWorkspaceSize(gone, x, NULL, &size, &executor), 161001, "out is null");
     FAILS(aclnnMulGetWorkspaceSize(x, x, x, NULL, &executor), 161001, "null");
     FAILS(aclCreateScalar(NULL, ACL_FLOAT), NULL, "value is null");
     FAILS(aclCreateIntArray((int64_t *)&size, UINT64_MAX), NULL, "too large");
+    const char *earlier = aclGetRecentErrMsg();
     FAILS(aclrtCreateStream(NULL), 100000, "stream is null");
+    REQUIRE(strstr(earlier, "too large"));
 
     OK(aclnnMulGetWorkspaceSize(x, in_its_slot, x, &size, &executor));
     FAILS(aclnnAdd(NULL, 0, executor, NULL), 161002, "another operator's");
@@ -114,7 +118,7 @@ static void memory(void) {
     FAILS(aclrtMemcpy(host, 16, device + 1, 16, TO_HOST), 100000, "outside its allocation");
     FAILS(aclrtMemcpy(NULL, 16, device, 16, TO_HOST), 100000, "dst is null");
     FAILS(aclrtMemcpy(device, 16, device, 16, TO_DEVICE), 100000, "not host memory");
-    FAILS(aclrtMemcpy((void *)"a string in read-only memory", 16, device, 16, TO_HOST), 100000, "not host");
+    FAILS(aclrtMemcpy((void *)"in read-only memory", 16, device, 16, TO_HOST), 100000, "not host");
     FAILS(aclrtMemset(device, 20, 0, 20), 100000, "outside its allocation");
     REQUIRE(at(device) == 0 && host[0] == 1);
     OK(aclrtMemcpy(device, 0, host, 0, TO_DEVICE));
@@ -163,14 +167,16 @@ static void mappings(void) {
     REQUIRE(at(second - 1) == 12 && at(second) == 0 && at(third - 1) == 100 && at(third) == 110);
     FAILS(aclrtFree(range), 107000, "not mapped");
     FAILS(aclrtReleaseMemAddress(range), 107000, "aclrtUnmapMem");
-    for (int i = 0; i < 3; i++) OK(aclrtUnmapMem(range + i * granule / 4) | aclrtFreePhysical(pieces[i]));
+    for (int i = 0; i < 3; i++)
+        OK(aclrtUnmapMem(range + i * granule / 4) | aclrtFreePhysical(pieces[i]));
     OK(aclrtReleaseMemAddress(range));
 }
 
 static void weights(void) {
     float *memory = on_device(8);
     int64_t shape[] = {2, 2};
-    aclTensor *plain = aclCreateTensor(shape, 2, ACL_FLOAT, NULL, 0, ACL_FORMAT_ND, NULL, 0, memory);
+    aclTensor *plain =
+        aclCreateTensor(shape, 2, ACL_FLOAT, NULL, 0, ACL_FORMAT_ND, NULL, 0, memory);
     aclTensor *out = aclCreateTensor(shape, 2, ACL_FLOAT, NULL, 4, ACL_FORMAT_ND, NULL, 0, memory);
     aclTensor *blocked =
         aclCreateTensor(shape, 2, ACL_FLOAT, NULL, 0, ACL_FORMAT_FRACTAL_NZ, NULL, 0, memory);

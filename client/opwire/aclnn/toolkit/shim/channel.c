@@ -18,6 +18,7 @@
 #include "shim.h"
 
 enum { ANSWER, READ, WRITE };
+enum { MESSAGES = 4, MESSAGE_BYTES = 1024 };
 /* The descriptors on which Python finds its ends of `connections` and `posts`. */
 enum { CONNECTIONS = 3, POSTS = 4 };
 
@@ -31,14 +32,18 @@ static pthread_mutex_t posts_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic int64_t epoch;
 /* Holds the thread's own socket, plus 1. */
 static pthread_key_t own_socket;
-static _Thread_local char message[1024];
+/* Several, since a program's error handler may make a call that fails before it prints. */
+static _Thread_local char messages[MESSAGES][MESSAGE_BYTES];
+static _Thread_local unsigned latest;
 
-const char *aclGetRecentErrMsg(void) { return message; }
+const char *aclGetRecentErrMsg(void) { return messages[latest]; }
+
+static char *next_message(void) { return messages[latest = (latest + 1) % MESSAGES]; }
 
 int64_t opw_epoch(void) { return trouble ? -1 : epoch; }
 
 int opw_refuse(int status, const char *function, const char *reason) {
-    snprintf(message, sizeof message, "%s: %s", function, reason);
+    snprintf(next_message(), MESSAGE_BYTES, "%s: %s", function, reason);
     return status;
 }
 
@@ -117,8 +122,8 @@ static bool hand_over(int descriptor) {
     control.header.cmsg_type = SCM_RIGHTS;
     memcpy(CMSG_DATA(&control.header), &descriptor, sizeof descriptor);
     struct iovec byte = {"", 1};
-    struct msghdr note = {
-        .msg_iov = &byte, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+    struct msghdr note = {.msg_iov = &byte, .msg_iovlen = 1,
+                          .msg_control = &control, .msg_controllen = sizeof control};
     return TEMP_FAILURE_RETRY(sendmsg(connections, &note, MSG_NOSIGNAL)) == 1;
 }
 
@@ -147,7 +152,9 @@ static size_t move(int socket, int direction, void *data, size_t size) {
     return size;
 }
 
-static bool send_all(int socket, void *data, size_t size) { return !move(socket, READ, data, size); }
+static bool send_all(int socket, void *data, size_t size) {
+    return !move(socket, READ, data, size);
+}
 
 static bool receive_all(int socket, void *data, size_t size) {
     return !move(socket, WRITE, data, size);
@@ -183,7 +190,8 @@ static bool await_answer(int socket, opw_reply *reply) {
             atomic_compare_exchange_weak(&epoch, &known, reply->epoch);
         if (!reply->status) return true;
         size_t length = (size_t)reply->length;
-        if (length >= sizeof message) return false;
+        if (length >= MESSAGE_BYTES) return false;
+        char *message = next_message();
         message[length] = '\0';
         return receive_all(socket, message, length);
     }
@@ -206,7 +214,8 @@ int opw_ask(const char *function, int64_t *words, size_t count, opw_reply *reply
     if (trouble) return give_up(function, words, trouble);
     int socket = connect_thread();
     if (socket < 0) return give_up(function, words, errno == EPIPE ? LOST : strerror(errno));
-    if (send_request(socket, words, count) && await_answer(socket, reply)) return (int)reply->status;
+    if (send_request(socket, words, count) && await_answer(socket, reply))
+        return (int)reply->status;
     return lose(function, words);
 }
 

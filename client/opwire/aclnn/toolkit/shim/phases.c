@@ -93,7 +93,7 @@ aclnnStatus opw_first_phase(const char *function, opw_words *request, uint64_t *
     if (!size || !executor)
         status = opw_refuse(ACLNN_ERR_PARAM_NULLPTR, function, "workspaceSize or executor is null");
     else if (request->broken)
-        status = opw_refuse(ACLNN_ERR_INNER_CREATE_EXECUTOR, function, "the arguments are too long");
+        status = opw_refuse(ACLNN_ERR_INNER_CREATE_EXECUTOR, function, "an argument is too long");
     else
         status = check(function, request->data, request->count);
     if (status) {
@@ -108,7 +108,8 @@ aclnnStatus opw_first_phase(const char *function, opw_words *request, uint64_t *
 static aclnnStatus launch(const char *function, aclOpExecutor *executor, opw_words *held) {
     int64_t *words = held->data, epoch = opw_epoch(), unused;
     /* An operator's number is never negative, so this is no first phase's key. */
-    int64_t route[] = {OPW_SECOND_PHASE, words[DEVICE], words[WORKSPACE], words[SIZE], words[STREAM]};
+    int64_t route[] = {
+        OPW_SECOND_PHASE, words[DEVICE], words[WORKSPACE], words[SIZE], words[STREAM]};
     size_t length = sizeof route / sizeof *route;
     if (words[EPOCH] == epoch && recall(route, length, epoch, &unused))
         return opw_post(function, words + LENGTH, held->count - LENGTH);

@@ -33,7 +33,7 @@ typedef struct aclrtPhysicalMemProp {
     uint64_t reserve;
 } aclrtPhysicalMemProp;
 
-/* Why this thread's latest failed call failed, or "". The next failure overwrites it. */
+/* Why this thread's latest failed call failed, or "". The text outlasts three more failures. */
 const char *aclGetRecentErrMsg(void);
 const char *aclrtGetSocName(void);
 
