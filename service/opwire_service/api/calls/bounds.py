@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import msgspec
 
-from opwire import Tensor
 from opwire.wire.errors import ContextLostError, LimitError
 
 MAX_VALUES = 2**24
@@ -33,7 +32,7 @@ _MAPS = frozenset({*range(0x80, 0x90), 0xDE, 0xDF})
 
 # These hold the engine's books, so no error may be raised in the middle of them.
 _UNCOUNTED = ("opwire.runtime.", "opwire.wire.")
-_ITERATE = Tensor.__iter__.__code__
+_ITERATE = rows.__code__
 _TOO_LONG = "the call takes too many steps, or makes too many views; split it"
 
 
@@ -128,7 +127,7 @@ def bounded_loops() -> Iterator[None]:
 
     def enter(frame: FrameType, *_: object) -> Any:
         # `tuple(x)` takes the memory for all of its items before it asks for the first.
-        if frame.f_code is _ITERATE and frame.f_locals["self"].shape[:1] > (left,):
+        if frame.f_code is _ITERATE and frame.f_locals["x"].shape[:1] > (left,):
             raise LimitError(_TOO_LONG)
         module = frame.f_globals.get("__name__", "")
         return (
