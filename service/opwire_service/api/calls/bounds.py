@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from opwire.array_api.views import rows
 from opwire.wire.errors import ContextLostError, LimitError
 
 MAX_VALUES = 2**24
