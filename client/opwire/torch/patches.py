@@ -38,6 +38,7 @@ from opwire.torch.custom_operators import IN_GRAPHS
 from opwire.torch.device import NAME
 from opwire.torch.frames import never_compiled
 from opwire.torch.npu import compatibility
+from opwire.torch.releases import wants_cuda
 from opwire.torch_npu.signatures import OPERATORS
 
 _FACTORIES = """
@@ -210,7 +211,8 @@ def _redirect_modules() -> None:
     for part in ("", ".graphs", ".memory", ".random", ".streams"):
         module = importlib.import_module(f"torch.cuda{part}")
         _patch(module, **{name: ours[name] for name in ours.keys() & vars(module)})
-    _patch(torch.cuda.amp, GradScaler=npu.amp.GradScaler)
+    if not wants_cuda():  # CUDA's own skips only the optimiser that overflowed
+        _patch(torch.cuda.amp, GradScaler=npu.amp.GradScaler)
     _patch(torch.cuda.nvtx, **cuda.NVTX)
     _patch(torch.cuda.profiler, start=lambda: None, stop=lambda: None)  # these signal Nsight
     _wrap(torch.autograd.profiler.profile, "__init__", cuda.on_the_client)

@@ -23,7 +23,10 @@ class autocast(torch.amp.autocast):  # noqa: N801
 
 
 class GradScaler(torch.amp.GradScaler):
-    """Without `dynamic`, the scale stays as it began. Steps that overflow are still skipped."""
+    """As on Ascend, once one optimiser's gradients overflow, all skip their steps until `update`.
+
+    Without `dynamic`, the scale stays as it began. Steps that overflow are still skipped.
+    """
 
     def __init__(
         self,
@@ -36,8 +39,24 @@ class GradScaler(torch.amp.GradScaler):
     ) -> None:
         super().__init__(NAME, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
+        # By device, whether any optimiser has overflowed. Their states all hold this one dict.
+        self._overflows: dict[torch.device, torch.Tensor] = {}
+
+    def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, torch.Tensor]:
+        found = super()._unscale_grads_(*args, **kwargs)
+        for device, flag in found.items():
+            self._overflows[device] = flag.maximum(self._overflows.get(device, flag))
+        return self._overflows if found and self._dynamic else found
 
     def update(self, new_scale: Any = None) -> None:
         if new_scale is None and self._enabled and not self._dynamic:
             new_scale = self._check_scale_growth_tracker("update")[0].clone()
         super().update(new_scale)
+        self._overflows = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({"dynamic": self._dynamic} if self._enabled else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._dynamic = state_dict.get("dynamic", self._dynamic)

@@ -6,13 +6,14 @@ import warnings
 
 import torch
 
-from opwire.torch.npu.devices import DeviceLike, require_device
+from opwire.torch.npu.devices import DeviceLike, get_device_name, require_device
 from opwire.torch.tensors import TORCH_DTYPES
 
 __all__ = [
     "get_allocator_backend",
     "get_device_capability",
     "get_per_process_memory_fraction",
+    "get_soc_version",
     "host_empty_cache",
     "ipc_collect",
     "set_per_process_memory_fraction",
@@ -20,6 +21,20 @@ __all__ = [
 ]
 
 _CAPABILITY = "TORCH_NPU_DEVICE_CAPABILITY"
+# The vendor's number for the first chip of each family.
+_CHIPS = {
+    "Ascend910A": 102,
+    "Ascend310P": 200,
+    "Ascend910B": 220,
+    "Ascend310B": 240,
+    "Ascend910_93": 250,
+    "Ascend950": 260,
+}
+
+
+def get_soc_version() -> int:
+    """That of the family which the device's name gives, or the vendor's -1 for an unknown one."""
+    return next((n for family, n in _CHIPS.items() if get_device_name().startswith(family)), -1)
 
 
 def get_device_capability(device: DeviceLike = None) -> tuple[int, int]:

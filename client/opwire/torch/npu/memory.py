@@ -1,6 +1,7 @@
 """Memory figures. They are the engine's, so each call waits for this thread's queued work."""
 
 from opwire.runtime.current import open_contexts
+from opwire.torch.npu import unavailable
 from opwire.torch.npu.devices import DeviceLike, context_of, require_device
 from opwire.wire.units import format_bytes
 
@@ -20,6 +21,8 @@ __all__ = [
     "reset_max_memory_cached",
     "reset_peak_memory_stats",
 ]
+
+__getattr__ = unavailable.lookup("torch.npu.memory")
 
 
 def _figures(device: DeviceLike) -> dict[str, int]:

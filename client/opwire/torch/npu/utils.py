@@ -9,6 +9,15 @@ from opwire.torch.npu.devices import *  # noqa: F403
 from opwire.torch.npu.streams import *  # noqa: F403
 
 
+def get_cann_version(module: str = "CANN") -> str:
+    """Empty, which is the vendor's answer for a part of its toolkit that is not installed."""
+    return ""
+
+
+def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
+    return False
+
+
 def is_support_inf_nan() -> bool:
     """Overflow gives infinities, and does not saturate."""
     return True
