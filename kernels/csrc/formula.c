@@ -1,5 +1,6 @@
 #include "formula.h"
 
+#include "kernels/patterns.h"
 #include "term.h"
 
 #define MOST_REGISTERS 64
@@ -9,8 +10,9 @@
 #define AS_STORED (-1)
 EXPORT(formula, MOST_REGISTERS, REGISTER_BYTES, TILE, AS_STORED, TERM_OPERANDS, FORMULA_ARRAYS)
 
+/* If the operand has a pattern along the innermost loop, that is `pattern` words into the table. */
 typedef struct {
-    int64_t type, strides[NEST_RANK];
+    int64_t type, pattern, strides[NEST_RANK];
 } formula_operand;
 
 /* Fills a register from others. With no function, it loads the operand sources[0], or the TILE. */
@@ -31,14 +33,14 @@ typedef struct {
 } rectangle;
 
 typedef struct {
-    int64_t type, at, stride, pitch;
+    int64_t type, at, stride, pitch, pattern;
 } position;
 
 INLINE position position_in(const formula_table *t, int64_t operand, const rectangle *r) {
     const formula_operand *x = (const formula_operand *)t->operands_then_steps + operand;
     int64_t at = r->index[0] * x->strides[0];
     for (int loop = 1; loop < t->rank; loop++) at += r->index[loop] * x->strides[loop];
-    return (position){x->type, at, x->strides[0], r->leap * x->strides[r->down]};
+    return (position){x->type, at, x->strides[0], r->leap * x->strides[r->down], x->pattern};
 }
 
 INLINE int64_t whole_vectors(int64_t length) { return (length + LANES - 1) & -LANES; }
@@ -51,11 +53,24 @@ static void gather_transposed(real *to, const real *from, int64_t stride, const 
                             least(LANES, r->length - i), least(LANES, r->rows - row));
 }
 
+static value gathered(const pattern *way, const void *base, position x, const rectangle *r, real *buffer) {
+    BUFFER(stored);
+    const int64_t pitch = whole_vectors(r->length);
+    for (int64_t row = 0; row < (x.pitch ? r->rows : 1); row++) {
+        const int converts = x.type != REAL && x.type != AS_STORED;
+        void *to = converts ? (char *)stored : (char *)buffer + row * pitch * way->itemsize;
+        gather_pattern(to, base, x.at + row * x.pitch, way, r->index[0], r->length);
+        if (converts) gather_floats(buffer + row * pitch, stored, x.type, 0, 1, r->length);
+    }
+    return (value){buffer, x.pitch ? pitch : 0, -1};
+}
+
 /* An operand's block: where it lies if its rows are reals side by side, else in `buffer`. */
 INLINE value loaded(const formula *f, int64_t operand, const rectangle *r, real *buffer) {
     position x = position_in(f->table, operand, r);
     const real *base = f->arrays[operand];
     int64_t rows = x.pitch ? r->rows : 1, ahead = f->table->prefetch;
+    if (x.pattern) return gathered((const void *)((const int64_t *)f->table + x.pattern), base, x, r, buffer);
     if (x.type == REAL && x.stride == 1) {
         if (ahead && r->rows == 1)
             for (int64_t i = 0; i < r->length; i += 64 / sizeof(real))

@@ -55,6 +55,10 @@ void gather_floats(real *to, const void *base, int64_t type, int64_t at, int64_t
 #if !defined(DOUBLE_PRECISION)
     if (type < INT32) {
         const uint16_t *from = (const uint16_t *)base + at;
+        if (stride == 1 && type == BFLOAT16) {
+            FOR_VECTORS(i, n, count, store(to + i, load_data(BFLOAT16, from, i, n)));
+            return;
+        }
         FOR_VECTORS(i, n, count, {
             halves h = {0};
             if (stride == 1) h = load_halves(from + i, n);
@@ -70,6 +74,7 @@ void gather_floats(real *to, const void *base, int64_t type, int64_t at, int64_t
 void scatter_floats(const real *from, void *base, int64_t type, int64_t at, int64_t stride,
                     int64_t count) {
     if (type == REAL) {
+        if (stride == 1) return copy_every((real *)base + at, from, 1, count);
         for (int64_t i = 0; i < count; i++) ((real *)base)[at + i * stride] = from[i];
         return;
     }

@@ -10,6 +10,7 @@ from opwire_kernels.arrays import Array, constant_zero
 from opwire_kernels.cpu.fused.borrowed import one_by_one
 from opwire_kernels.cpu.native import GRAIN, LANES, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.nests import ELEMENT_TYPES, NEST_DTYPES, SHORT, Nest, nest, nest_of_loops
+from opwire_kernels.cpu.patterns import plan_join, plan_pattern_copy
 from opwire_kernels.table import WHEN_RECORDED, Plan, plan_call, tuned
 
 _C = Constants("copying")
@@ -40,11 +41,21 @@ def _conversion(x: Layout, out: Layout) -> Plan | None:
     return one_by_one("convert", x, out=out)
 
 
+def _rearrangement(loops: Nest, x: Layout) -> Plan | None:
+    """For an input that is not read in long runs, nor has each element repeated."""
+    (rows, (x_step, _)), *others = loops.loops
+    columns = max((extent for extent, steps in others if steps[0] == 1), default=0)
+    has_tiles = x.dtype.itemsize in _CARRIERS and min(rows, columns) >= LANES
+    return None if has_tiles or not x_step else plan_pattern_copy(loops, x)
+
+
 @tuned(prims.copy)
 def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
     itemsize = x.dtype.itemsize
     loops = nest(out.shape, (x, out), axes_by_stride(out))
     run = loops.loops[0][0] if loops and loops.loops[0][1] == (1, 1) else 0
+    if loops and run < SHORT and (plan := _rearrangement(loops, x)):
+        return plan
     if loops and itemsize == 4 and 1 < run <= LANES and len(loops.loops) > 1:
         runs = nest_of_loops(loops.loops[1:], (x.dtype, out.dtype))
         chunk, tasks = share(runs.size, LANES)
@@ -83,6 +94,8 @@ def _saturate(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
 
 @tuned(prims.concat)
 def _concat(*inputs: Layout, out: Layout, axis: int) -> Plan | None:
+    if plan := plan_join(*inputs, out=out, axis=axis):
+        return plan
     # NumPy's loop over small pieces is faster than Python's.
     return _copies(*inputs, out=out, axis=axis) if out.size >= GRAIN * len(inputs) else None
 

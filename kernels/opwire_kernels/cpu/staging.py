@@ -21,6 +21,13 @@ def plain(layout: Layout, *, keeps_strides: bool = False) -> Layout:
     return dense(wide, layout.shape)
 
 
+def in_order(layout: Layout, order: Sequence[int]) -> Layout:
+    """`layout` if it has no gaps and has its axes in `order`; else one that is so."""
+    if layout.permuted(order).contiguous:
+        return layout
+    return dense(layout.dtype, layout.shape, tuple(order))
+
+
 def wide_in_order(layout: Layout, order: Sequence[int]) -> Layout:
     """`layout` if it is wide, has no gaps and has its axes in `order`; else one that is so."""
     wide = accumulator(layout.dtype)

@@ -6,14 +6,17 @@
  *
  * The elements are those of the first array of `terms`, or if it has any terms, its values, which
  * are then worked out `ahead` or more at a time. Array number `out` is the output, which is
- * int64_t for a sum that `counts` booleans. */
+ * int64_t for a sum that `counts` booleans.
+ *
+ * Where short rows of columns follow each other, `fold` of them are taken as one. */
 #include "formula.h"
+#include "kernels/cells.h"
 #include "kernels/polling.h"
 
 enum { X, OUT };
 
-PLAN(reduce_plan, formula terms; int64_t out, ahead, chunk, part, part_stride, counts; double divisor;
-     nest kept, reduced;);
+PLAN(reduce_plan, formula terms; int64_t out, ahead, chunk, part, part_stride, counts, fold;
+     double divisor; nest kept, reduced;);
 
 typedef floats (*combiner)(floats, floats);
 
@@ -68,9 +71,21 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
     FOR_SPANS(kept, &p->kept, task % chunks * p->chunk, p->chunk, columns ? BLOCK : 1) {
         for (int64_t i = 0; i < (columns ? kept.length : 1); i++) totals[i] = (total){identity};
         int64_t rows = 0;
-        FOR_SPANS(s, &p->reduced, part * p->part, p->part, columns ? 1 : BLOCK) {
+        FOR_SPANS(s, &p->reduced, part * p->part, p->part, columns ? p->fold : BLOCK) {
             if (cancelled_among(s.left, s.length)) return;
-            if (columns) {
+            if (columns && p->fold > 1) {
+                const int64_t width = p->fold * kept.length;
+                span run = kept;
+                run.length *= s.length;
+                const real *from = elements(p, &p->kept, &run, &p->reduced, &s, &input);
+                if (!rows) for (int64_t i = 0; i < width; i += LANES) store(partial + i, splat(identity));
+                FOR_VECTORS(i, n, run.length, store(partial + i,
+                    combine(load(partial + i), padded(load_first(from + i, n), n, identity))));
+                if (++rows < ROWS && s.left > s.length) continue;
+                for (int64_t at = rows = 0; at < width; at += kept.length)
+                    for (int64_t i = 0; i < kept.length; i++)
+                        totals[i] = combined(totals[i], partial[at + i], combine);
+            } else if (columns) {
                 const real *from = elements(p, &p->kept, &kept, &p->reduced, &s, &input);
                 FOR_VECTORS(i, n, kept.length, {
                     floats v = load_first(from + i, n);
@@ -102,7 +117,39 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
     }
 }
 
+/* The input is `size` elements in cells of (length, width), each of which gives `width` results. */
+PLAN(reduce_cells_plan, formula terms; int64_t out, x_type, out_type, size, run, chunk, length, width;
+     double divisor;);
+
+EXPORT(cells, MOST_RUN)
+
+INLINE void reduce_cells(const reduce_cells_plan *p, int64_t task, combiner combine, real identity) {
+    cell_block b;
+    const int64_t length = p->length, width = p->width, run = p->run;
+    const real divisor = p->divisor;
+    FOR_CELL_BLOCKS(at, count, p) {
+        if (has_terms(&p->terms)) {
+            apply_formula(&p->terms, b.flat, count, at, 1, count, count);
+            spread_cells(&b, b.flat, run, count);
+        } else load_cells(&b, p->terms.arrays[0], p->x_type, at, run, count);
+        floats *to = b.vectors;
+        for (const floats *cell = b.vectors; cell < b.vectors + run; cell += length * width)
+            for (int64_t column = 0; column < width; column++) {
+                floats result = splat(identity), other = result;
+                for (int64_t i = 0; i < length; i++) {
+                    floats next = combine(other, cell[i * width + column]);
+                    other = result;
+                    result = next;
+                }
+                result = combine(result, other);
+                *to++ = divisor == 1 ? result : result / divisor;
+            }
+        store_cells(&b, p->terms.arrays[p->out], p->out_type, at / length, run / length, count / length);
+    }
+}
+
 #define REDUCTION(name, combine, identity)                                          \
+    KERNEL(name##_cells, reduce_cells_plan) { reduce_cells(p, task, combine, identity); } \
     KERNEL(name##_rows, reduce_plan) { reduce(p, task, combine, identity, 0); }     \
     KERNEL(name##_columns, reduce_plan) { reduce(p, task, combine, identity, 1); }
 

@@ -1,4 +1,5 @@
 /* Normalisation. */
+#include "kernels/cells.h"
 #include "normalization.h"
 
 /* Rescales one span, and prefetches `ahead` of it. `scale` is 1 / sqrt(variance + eps). */
@@ -75,4 +76,32 @@ KERNEL(normalize, normalize_plan) {
     const nest *loops = &p->reduced;
     WITH_DATA_TYPE(type, loops, is_adjacent(loops, X) && is_adjacent(loops, OUT),
                    normalize_sets(type, p, task))
+}
+
+/* For short rows of `length`, which all have the same weights and biases. */
+PLAN(normalize_cells_plan, const void *x; const real *weight, *bias; void *out; real *mean, *variance;
+     int64_t type, size, run, chunk, length, weight_step, bias_step, center; double eps;);
+
+KERNEL(normalize_cells, normalize_cells_plan) {
+    cell_block b, statistics;
+    floats variances[MOST_RUN];
+    const int64_t length = p->length, rows = p->run / length;
+    FOR_CELL_BLOCKS(at, count, p) {
+        load_cells(&b, p->x, p->type, at, p->run, count);
+        for (int64_t row = 0; row < rows; row++) {
+            floats *x = b.vectors + row * length, mean = {0}, squares = {0};
+            if (p->center) for (int64_t i = 0; i < length; i++) mean += x[i];
+            mean /= (real)length;
+            for (int64_t i = 0; i < length; i++) squares = multiply_add(x[i] - mean, x[i] - mean, squares);
+            statistics.vectors[row] = mean, variances[row] = squares / (real)length;
+            const floats scale = 1 / square_root(variances[row] + (real)p->eps);
+            for (int64_t i = 0; i < length; i++)
+                x[i] = multiply_add(x[i] - mean, scale * p->weight[i * p->weight_step],
+                                    splat(p->bias[i * p->bias_step]));
+        }
+        store_cells(&b, p->out, p->type, at, p->run, count);
+        store_cells(&statistics, p->mean, REAL, at / length, rows, count / length);
+        memcpy(statistics.vectors, variances, rows * sizeof(floats));
+        store_cells(&statistics, p->variance, REAL, at / length, rows, count / length);
+    }
 }

@@ -7,10 +7,11 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Layout, dense
+from opwire.prims.layout import Layout, axes_by_stride, dense
 from opwire_kernels.arrays import constant_zero
 from opwire_kernels.cpu.native import GRAIN, Constants, ceil_div, launch, share, ufunc_loop
-from opwire_kernels.cpu.nests import Nest, long_runs
+from opwire_kernels.cpu.nests import Nest, long_runs, nest, nest_of_loops
+from opwire_kernels.cpu.patterns import NO_PATTERN, folded
 from opwire_kernels.reference.elementwise import ADJACENT_ONLY, PLAIN_UFUNCS
 from opwire_kernels.table import WHEN_RECORDED, Plan, Planner
 
@@ -27,7 +28,7 @@ _CAST_TYPES = {dtype: getattr(Constants("casts"), f"AT_{name}") for dtype, name 
 
 
 def _launch(
-    kernel: str, loops: Nest, x: Layout, out: Layout, weight: int, **fields: int
+    kernel: str, loops: Nest, x: Layout, out: Layout, weight: int, **fields: object
 ) -> Callable[..., None]:
     cost = ceil_div(out.size * weight * max(x.dtype.itemsize, out.dtype.itemsize), 4)
     chunk = ceil_div(out.size, 64 * share(cost)[1]) * 64
@@ -61,8 +62,24 @@ def _by_loop(primitive: Primitive, *inputs: Layout, out: Layout) -> Plan | None:
         return None
     loop, data = ufunc_loop(ufunc, ufunc.types.index(types))
     weight = 1 if primitive.name in _CHEAP or primitive.name.startswith("bitwise") else 8
+    is_binary = len(inputs) == 2 and x.dtype not in dtypes.HALF
+    if is_binary and (rows := _in_patterns(*inputs, out)):
+        return Plan(
+            _launch("ufunc_patterns", rows[0], x, out, weight, loop=loop, data=data, **rows[1])
+        )
     run = _launch("ufunc", loops, x, out, weight, loop=loop, data=data, inputs=len(inputs))
     return Plan(run if len(inputs) == 2 else lambda x, *, out: run(x, x, out))
+
+
+def _in_patterns(*operands: Layout) -> tuple[Nest, dict[str, object]] | None:
+    """Long loops in place of short ones, and the fields for their patterns."""
+    out = operands[-1]
+    short = nest(out.shape, operands, axes_by_stride(out))
+    loops, patterns = folded(short.loops if short else [], operands)
+    if not patterns:
+        return None
+    first, second = (patterns.get(number, NO_PATTERN) for number in (0, 1))
+    return nest_of_loops(loops, [x.dtype for x in operands]), {"first": first, "second": second}
 
 
 def _relu(x: Layout, *, out: Layout) -> Plan | None:

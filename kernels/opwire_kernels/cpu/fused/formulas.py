@@ -9,9 +9,11 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape, axes_by_stride, merge_axes
+from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.fused.terms import CONVERSIONS, cost_of
 from opwire_kernels.cpu.native import NEST_RANK, TERMS, Constants, Formula, ufunc_loop
-from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision, zero_padded
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, SHORT, in_precision, zero_padded
+from opwire_kernels.cpu.patterns import folded
 from opwire_kernels.fusion import Fusion
 
 _C = Constants("formula")
@@ -55,6 +57,10 @@ def compile_formula(fusion: Fusion) -> Formula | None:
     lists = (result.shape, *(x.broadcast(result.shape).strides for x in operands))
     loops = merge_axes(*([values[axis] for axis in order] for values in lists))[::-1]
     loops = loops or [(1, (0,) * len(operands))]
+    patterns: dict[int, Array] = {}
+    if not headed and not _shares_deviations(fusion, loops):
+        loops, patterns = folded(loops, operands)
+    along = tuple(1 if number in patterns else step for number, step in enumerate(loops[0][1]))
     steps = _steps(fusion)
     registers = _registers(steps)
     count = max(registers) + 1
@@ -63,22 +69,22 @@ def compile_formula(fusion: Fusion) -> Formula | None:
 
     # A tail's formula stores nothing, and its result may have any type.
     types = [ALL_ELEMENT_TYPES.get(x.dtype, 0) for x in operands]
-    if name := _converting_term(fusion, steps, loops[0][1]):
+    if name := _converting_term(fusion, steps, along):
         steps[-1] = steps[-1]._replace(function=name)
-        types = [
-            _C.AS_STORED if step else own for own, step in zip(types, loops[0][1], strict=True)
-        ]
+        types = [_C.AS_STORED if step else own for own, step in zip(types, along, strict=True)]
     streams = result.nbytes >= _STREAMING_BYTES and not headed
-    narrow = not headed and _gains_by_height(fusion, loops)
+    narrow = not headed and (_is_transposed(loops) or _shares_deviations(fusion, loops))
     longest = _STREAMING_BLOCK_BYTES if streams and not narrow else _BLOCK_BYTES
     room = _C.REGISTER_BYTES // real.itemsize // count - _GAP
     block = min(longest // real.itemsize, room // _NARROW * _NARROW)
     words = [len(loops), result.size, *zero_padded([extent for extent, _ in loops], NEST_RANK)]
     prefetch = _PREFETCH_BYTES // real.itemsize * streams
     words += [block, _NARROW if narrow else block, prefetch, streams, len(operands), len(steps)]
+    starts = []
     for number, element_type in enumerate(types):
+        starts.append(len(words))
         strides = [loop[number] for _, loop in loops]
-        words += [element_type, *zero_padded(strides, NEST_RANK)]
+        words += [element_type, 0, *zero_padded(strides, NEST_RANK)]
     for (function, sources, parameter), register in zip(steps, registers, strict=True):
         places = sources if function == _LOAD else [registers[source] for source in sources]
         name = in_precision(function, real)
@@ -87,7 +93,12 @@ def compile_formula(fusion: Fusion) -> Formula | None:
         words += struct.unpack("q", struct.pack("d", parameter))
         words += _BORROWED_LOOPS.get(name, (0, 0))
     cost = sum(cost_of(step.function) for step in steps if step.function != _LOAD)
-    return Formula(np.array(words, np.int64), len(operands), cost * real.itemsize // 4, real)
+    end = len(words)
+    for number, pattern in patterns.items():
+        words[starts[number] + 1] = end
+        end += len(pattern)
+    table = np.concatenate([np.array(words, np.int64), *patterns.values()])
+    return Formula(table, len(operands), cost * real.itemsize // 4, real)
 
 
 def _converting_term(fusion: Fusion, steps: list[_Step], along: Shape) -> str | None:
@@ -100,17 +111,21 @@ def _converting_term(fusion: Fusion, steps: list[_Step], along: Shape) -> str | 
     return name if suit and along[-1] == 1 and name in TERMS else None
 
 
-def _gains_by_height(fusion: Fusion, loops: list[tuple[int, Shape]]) -> bool:
-    """Whether an operand is transposed, or the deviations would be worked out for each row."""
+def _is_transposed(loops: list[tuple[int, Shape]]) -> bool:
+    """Whether an input's adjacent elements lie down the rows."""
     if len(loops) < 2:
         return False
     (_, along), (_, down) = loops[:2]
+    return any(abs(a) > 1 and d == 1 for a, d in zip(along[:-1], down[:-1], strict=True))
+
+
+def _shares_deviations(fusion: Fusion, loops: list[tuple[int, Shape]]) -> bool:
+    """Whether rows of some length have the same deviations, which a tall block works out once."""
+    if len(loops) < 2 or loops[0][0] < SHORT:
+        return False
+    (_, along), (_, down) = loops[:2]
     variances = [term.operands[2] for term in fusion.terms if term.primitive is prims.standardize]
-    return any(
-        (abs(along[number]) > 1 and down[number] == 1)
-        or (number in variances and along[number] and not down[number])
-        for number in range(len(fusion.inputs))
-    )
+    return any(along[k] and not down[k] for k in variances if k < len(fusion.inputs))
 
 
 def _steps(fusion: Fusion) -> list[_Step]:

@@ -1,42 +1,117 @@
 import math
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
+from opwire.prims.dtypes import DType
 from opwire.prims.layout import MAX_RANK, Layout, Shape, axes_by_stride, dense, strided
+from opwire.prims.reduction import reduced_shape
 from opwire_kernels.arrays import Array, array_over
+from opwire_kernels.cpu.cells import LARGEST_CELL, plan_cells
 from opwire_kernels.cpu.fused.formulas import NO_FORMULA
 from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, Formula, ceil_div, launch, share
-from opwire_kernels.cpu.nests import in_precision, nest
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision, lanes_of, nest
+from opwire_kernels.cpu.staging import aligned, in_order
 from opwire_kernels.table import Plan, Planner, plan_call, tuned
 
 # The least that a task takes of a row of columns, so that its reads stay long.
 _LEAST_COLUMNS = 1024
 # A formula's values are worked out this many at a time, where short runs follow each other.
 _AHEAD, _SHORT_RUN = 1024, 128
+_LONGEST_FOLD = 512
+# Fewer elements would leave most of a block of cells empty.
+_LEAST_IN_CELLS = 1024
 _PLAIN = NO_FORMULA._replace(arrays=2)
 
 
 def plan_reduction(
-    kernel: str,
-    x: Layout,
-    *,
-    out: Layout,
-    axes: Shape,
-    divisor: float = 1,
-    split: bool = True,
-    terms: Formula = _PLAIN,
+    kernel: str, x: Layout, *, out: Layout, axes: Shape, divisor: float = 1, terms: Formula = _PLAIN
 ) -> Plan | None:
     """`kernel` is "sum", "max" or "min". With `terms`, it takes their values, which lie as `x`.
 
     Those of an integer `x` are booleans, which a sum counts.
     """
+    if x.dtype not in dtypes.FLOATING or not (cell := _cell_of(x, axes)):
+        return _by_loops(kernel, x, out, axes, divisor, terms)
+    cell_axes, length, width = cell
+    order, wide = tuple(axes_by_stride(x)), dtypes.accumulator(x.dtype)
+    result = in_order(out, order)
+    if others := tuple(axis for axis in axes if x.shape[axis] > 1 and axis not in cell_axes):
+        # The long reads come first, and leave whole cells.
+        middle = dense(wide, reduced_shape(x.shape, others), order)
+        early = _early_divisor(divisor, wide)
+        first = _by_loops(kernel, x, middle, others, early, terms)
+        second = _by_cells(kernel, middle, result, length, width, divisor / early, _PLAIN)
+        plan = first and _in_turn(first, middle, second)
+    else:
+        plan = _by_cells(kernel, x, result, length, width, divisor, terms)
+    if plan is None or result is out:
+        return plan
+    return _in_turn(plan, result, plan_call(prims.copy, [result], (out,), {}))
+
+
+def _cell_of(x: Layout, axes: Shape) -> tuple[list[int], int, int] | None:
+    """The innermost reduced axes, their size and that of what lies inside them, if all is small."""
+    order = [axis for axis in axes_by_stride(x) if x.shape[axis] > 1]
+    if x.size < _LEAST_IN_CELLS or not x.permuted(axes_by_stride(x)).contiguous:
+        return None
+    inside = list(takewhile(lambda axis: axis not in axes, reversed(order)))
+    cell_axes = list(takewhile(lambda axis: axis in axes, order[::-1][len(inside) :]))
+    length, width = (math.prod(x.shape[axis] for axis in each) for each in (cell_axes, inside))
+    largest = 4 * lanes_of(x.dtype) if width == 1 else LARGEST_CELL
+    is_small = length > 1 and width < 2 * LANES and length * width <= largest
+    return (cell_axes, length, width) if is_small else None
+
+
+def _by_cells(
+    kernel: str, x: Layout, out: Layout, length: int, width: int, divisor: float, terms: Formula
+) -> Plan:
+    fields: dict[str, Any] = {"terms": terms, "out": terms.arrays - 1, "divisor": divisor}
+    fields |= {"x_type": ALL_ELEMENT_TYPES[x.dtype], "out_type": ALL_ELEMENT_TYPES[out.dtype]}
+    fields |= {"length": length, "width": width}
+    real = x.dtype if terms is _PLAIN else terms.precision
+    return plan_cells(f"{kernel}_cells", real, x.size, length * width, 2 + terms.cost, **fields)
+
+
+def _in_turn(first: Plan, middle: Layout, second: Plan) -> Plan:
+    """`second` on the result of `first`, which lies as `middle` in the scratch."""
+    size = aligned(middle.nbytes)
+
+    def run(*arrays: Array, out: Array, scratch: Array) -> None:
+        between = array_over(scratch, middle)
+        first.run(*arrays, out=between, **({"scratch": scratch[size:]} if first.scratch else {}))
+        second.run(between, out=out)
+
+    return Plan(run, size + first.scratch, max(first.temporaries, second.temporaries))
+
+
+def _early_divisor(divisor: float, wide: DType) -> float:
+    """Dividing float32 parts keeps them finite, and a power of two does not round them."""
+    return 2.0 ** math.ceil(math.log2(divisor)) if wide is dtypes.float32 else 1
+
+
+def _fold(length: int, width: int) -> int:
+    """How many short rows make one. A long one is quick to add to, and slow to sum at the end."""
+    return max(min(math.isqrt(8 * length * width), _LONGEST_FOLD) // width, 1)
+
+
+def _by_loops(
+    kernel: str,
+    x: Layout,
+    out: Layout,
+    axes: Shape,
+    divisor: float,
+    terms: Formula = _PLAIN,
+    *,
+    split: bool = True,
+) -> Plan | None:
     counts = x.dtype is dtypes.int64 and kernel == "sum" and terms is not _PLAIN
     order = axes_by_stride(x)
     wide = dtypes.accumulator(x.dtype)
-    partial_out = dense(wide, out.shape)
+    partial_out = dense(wide, out.shape, tuple(axes_by_stride(out)))
     kept_axes = [axis for axis in order if axis not in axes]
     kept = nest(x.shape, (x, out), kept_axes)
     reduced = nest(x.shape, (x,), (axis for axis in order if axis in axes))
@@ -45,19 +120,23 @@ def plan_reduction(
     (width, (kept_step, _)), (length, (reduced_step,)) = kept.loops[0], reduced.loops[0]
     is_short = length < min(width, LANES // 2)
     columns = width > 1 and (abs(kept_step) < abs(reduced_step) or is_short)
-    # Vectors of two results would be nearly empty, and every other element is quick to load.
-    columns &= not (reduced_step == 2 and length >= _SHORT_RUN)
+    follow = columns and (kept_step, reduced_step) == (1, width)
+    fold = _fold(length, width) if follow and width < _SHORT_RUN else 1
     real = x.dtype if terms is _PLAIN else terms.precision
     name = in_precision(f"{kernel}_{'columns' if columns else 'rows'}", real)
-    chunk, tasks = share(kept.size, reduced.size, _LEAST_COLUMNS if columns else 1)
+    multiple = width if fold > 1 else _LEAST_COLUMNS if columns else 1
+    chunk, tasks = share(kept.size, reduced.size, multiple)
     parts = min(4 * THREADS // tasks, x.size // (4 * GRAIN * tasks), reduced.size // 16)
     inner = kept if columns else reduced
     run_length, (run_step, *_) = inner.loops[0]
     ahead = _AHEAD if run_length < _SHORT_RUN else 0
-    if terms is not _PLAIN and (run_step != 1 or (ahead and len(inner.loops) > 1)):
+    if fold > 1 and len(reduced.loops) > 1 and length * width < _AHEAD:
+        ahead = 0
+    if terms is not _PLAIN and (run_step != 1 or (ahead and len(inner.loops) > 1 and fold == 1)):
         return None
     fields: dict[str, Any] = {"chunk": chunk, "reduced": reduced.packed, "part_stride": out.size}
     fields |= {"terms": terms, "out": terms.arrays - 1, "ahead": ahead, "counts": counts}
+    fields |= {"fold": fold}
     cost = x.size * (1 + terms.cost)
     if parts < 2 or not split:
         whole = {"part": reduced.size, "divisor": divisor, "kept": kept.packed}
@@ -66,19 +145,17 @@ def plan_reduction(
     # Too few results to keep the threads busy: reduce parts of each, then reduce those.
     part = ceil_div(reduced.size, parts)
     parts = ceil_div(reduced.size, part)
-    partials = dense(wide, (parts, *out.shape)) if out.ndim < MAX_RANK else None
+    stacked = (parts, *out.shape), (out.size, *partial_out.strides)
+    partials = strided(wide, *stacked) if out.ndim < MAX_RANK else None
     into_partials = nest(x.shape, (x, partial_out), kept_axes)
     if partials is None or into_partials is None:
         return None
-    # Dividing float32 parts keeps them finite, and a power of two does not round them.
-    early = 2 ** math.ceil(math.log2(divisor)) if wide is dtypes.float32 else 1
+    early = _early_divisor(divisor, wide)
     first = launch(
         name, tasks * parts, cost, part=part, divisor=early, kept=into_partials.packed, **fields
     )
     lifted = strided(out.dtype, (1, *out.shape), (0, *out.strides))
-    second = plan_reduction(
-        kernel, partials, out=lifted, axes=(0,), divisor=divisor / early, split=False
-    )
+    second = _by_loops(kernel, partials, lifted, (0,), divisor / early, split=False)
     if counts:
         second = plan_call(prims.reduce_sum, [partials], (lifted,), {"axes": (0,)})
     if second is None:

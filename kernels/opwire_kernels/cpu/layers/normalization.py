@@ -5,15 +5,14 @@ from typing import Any
 from opwire import prims
 from opwire.prims.core import broadcast_shapes
 from opwire.prims.layout import Layout, Shape, axes_by_stride, dense
-from opwire.prims.normalization import SoftmaxForm
 from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.cells import plan_cells
 from opwire_kernels.cpu.layers.columns import Columns
-from opwire_kernels.cpu.native import LANES, NEST, THREADS, Constants, ceil_div, launch, share
-from opwire_kernels.cpu.nests import Nest, in_precision, lanes_of, nest
-from opwire_kernels.cpu.staging import plain, staged, wide_in_order
+from opwire_kernels.cpu.native import LANES, NEST, THREADS, ceil_div, launch, share
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, Nest, in_precision, lanes_of, nest
+from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, plan_call, tuned
 
-_C = Constants("softmax")
 # Reading in runs shorter than this costs more than a transposition does.
 _LEAST_RUN = 64
 # How many sets add to one part of a parameter's gradient.
@@ -43,6 +42,18 @@ def _by_sets(kernel: str, kept: Nest, reduced: Nest, multiple: int = 1, **fields
     return Plan(launch(kernel, tasks, 3 * kept.size * reduced.size, chunk=chunk, **loops, **fields))
 
 
+def _short_rows(x: Layout, weight: Layout, bias: Layout, axes: Shape, **fields: Any) -> Plan | None:
+    """For row-major data in short rows, which all have the same parameters."""
+    loops = _kept_and_reduced((x, weight, bias), axes)
+    if not loops or any(len(each.loops) > 1 for each in loops):
+        return None
+    (rows, down), (length, (step, *along)) = (each.loops[0] for each in loops)
+    if step != 1 or length > 4 * lanes_of(x.dtype) or (rows > 1 and down != (length, 0, 0)):
+        return None
+    fields |= {"type": ALL_ELEMENT_TYPES[x.dtype], "weight_step": along[0], "bias_step": along[1]}
+    return plan_cells("normalize_cells", x.dtype, x.size, length, 3, length=length, **fields)
+
+
 @tuned(prims.normalize)
 def _normalize(
     x: Layout,
@@ -56,6 +67,9 @@ def _normalize(
 ) -> Plan | None:
     if columns := Columns.of(x, axes, (weight, bias)):
         return columns.normalize(x, weight, bias, out[0], eps=eps, center=center)
+    is_row_major = x.contiguous and out[0].contiguous
+    if is_row_major and (plan := _short_rows(x, weight, bias, axes, eps=eps, center=center)):
+        return plan
     source, result = _in_long_runs((x, out[0]), axes)
     # They are read again for each set, so one copy saves many scattered reads.
     parameters = [each if each.contiguous else plain(each) for each in (weight, bias)]
@@ -182,34 +196,3 @@ def _standardize_transpose(
     multiple = ceil_div(loops[0].size, THREADS * LANES) * LANES if columns else 1
     kernel = in_precision("standardize_transpose", x.dtype)
     return _by_sets(kernel, *loops, multiple, columns=columns, eps=eps)
-
-
-def _lines(out: Layout, axis: int) -> tuple[int, dict[str, int]]:
-    """How many tasks a softmax kernel has, and its sizes, for operands that lie as `out` does."""
-    order = axes_by_stride(out)
-    x, axis = out.permuted(order), order.index(axis)
-    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    strip = _C.STRIP * lanes_of(out.dtype)
-    chunk, tasks = share(outer * ceil_div(inner, strip), 4 * length * min(inner, strip))
-    return tasks, {"outer": outer, "length": length, "inner": inner, "chunk": chunk}
-
-
-def _staged_as_output(plan: Plan, *operands: Layout) -> Plan:
-    order = axes_by_stride(operands[-1])
-    return staged(plan, operands, [wide_in_order(x, order) for x in operands])
-
-
-@tuned(prims.softmax)
-def _softmax(x: Layout, *, out: Layout, axis: int, log: bool) -> Plan:
-    tasks, sizes = _lines(out, axis)
-    kernel = "softmax_rows" if sizes["inner"] == 1 else "softmax_columns"
-    run = launch(in_precision(kernel, x.dtype), tasks, 4 * x.size, log=log, **sizes)
-    return _staged_as_output(Plan(run), x, out)
-
-
-@tuned(prims.softmax_jacobian)
-def _softmax_jacobian(t: Layout, y: Layout, *, out: Layout, axis: int, form: SoftmaxForm) -> Plan:
-    tasks, sizes = _lines(out, axis)
-    number = _C.of(form)
-    run = launch(in_precision("softmax_jacobian", y.dtype), tasks, 4 * y.size, form=number, **sizes)
-    return _staged_as_output(Plan(run), t, y, out)
