@@ -1,5 +1,6 @@
 /* 3 × 3 convolution of stride 1 by Winograd's method, and directly for the tiles which that spoils. */
 #include "kernels/channels.h"
+#include "kernels/products/results.h"
 #include "pool.h"
 #include "winograd_tiles.h"
 
@@ -11,9 +12,7 @@ static void store_pixels(const winograd_plan *p, const floats *pixels, int64_t a
     if (y->channel_step == 1) {
         for (int64_t i = 0; i < count; i++) {
             if (y->type == FLOAT32) store_first(to + i * y->column_step, pixels[i], lanes);
-            else
-                scatter_floats((const float *)(pixels + i), p->out, y->type, at + i * y->column_step, 1,
-                               lanes);
+            else store_data(y->type, p->out, at + i * y->column_step, pixels[i], lanes);
         }
     } else if (y->type == FLOAT32 && lanes == LANES) {
         pixels_to_planes(to, (const float *)pixels, y->channel_step, LANES, count);
@@ -28,11 +27,9 @@ static void apply_epilogue(const winograd_plan *p, int64_t at, int64_t filters, 
                            int64_t columns) {
     const image *y = p->outputs;
     if (y->row_step == columns * y->column_step) columns *= rows, rows = 1;
-    for (float *out = p->out; rows--; at += y->row_step) {
-        if (y->channel_step == 1)
-            apply_formula(&p->epilogue, out + at, y->column_step, at, columns, y->column_step, filters);
-        else apply_formula(&p->epilogue, out + at, y->channel_step, at, filters, y->channel_step, columns);
-    }
+    result_runs to = {p->out, y->type, at, y->column_step, columns, filters};
+    if (y->channel_step != 1) to.pitch = y->channel_step, to.count = filters, to.length = columns;
+    for (; rows--; to.at += y->row_step) apply_to_results(&p->epilogue, to);
 }
 
 INLINE int64_t result_at(const image *y, segment s, int64_t filter) {

@@ -8,9 +8,9 @@
  * A task takes `batch_block` products, `row_block` rows, `panel_block` panels and `part` steps of
  * the terms. Each part has a result of its own, `part_stride` after the last, for the caller to add.
  * `rows` steps through `a`, and `out_rows` through `out` and the bias, which is of words.
- * An epilogue needs a float32 result whose columns or rows are adjacent. */
-#include "formula.h"
+ * An epilogue needs a result whose columns or rows are adjacent. */
 #include "kernels/polling.h"
+#include "results.h"
 #include "tile.h"
 
 enum { A, B, OUT, BIAS };
@@ -82,27 +82,32 @@ static void store_transposed(const contraction_plan *p, const float *sums, int64
     }
 }
 
-static void store_strip(const contraction_plan *p, const float *sums, block to) {
+/* Whether a strip is stored a row at a time. The epilogue is then applied on the way. */
+INLINE int leaves_by_rows(const contraction_plan *p) {
+    return p->columns->strides[0][OUT] == 1 && p->out_rows->strides[0][OUT] != 1;
+}
+
+static void store_strip(const contraction_plan *p, float *sums, block to) {
     const int64_t type = p->columns->types[OUT];
     const int64_t row_step = p->out_rows->strides[0][OUT], column_step = p->columns->strides[0][OUT];
     FOR_SPANS(s, p->out_rows, to.row, to.rows, to.rows) {
         const int64_t at = to.at + s.at[OUT];
-        if (row_step < column_step && s.length > 2) store_transposed(p, sums, at, s.length, to.columns);
-        else for (int64_t r = 0; r < s.length; r++) {
-            if (type == FLOAT32 && column_step == 1)
-                copy_every((float *)p->out + at + r * row_step, sums + r * PANEL, 1, to.columns);
-            else scatter_floats(sums + r * PANEL, p->out, type, at + r * row_step, column_step, to.columns);
-        }
+        if (leaves_by_rows(p))
+            store_results(&p->epilogue, (result_runs){p->out, type, at, row_step, s.length, to.columns}, sums, PANEL);
+        else if (row_step < column_step && s.length > 2) store_transposed(p, sums, at, s.length, to.columns);
+        else for (int64_t r = 0; r < s.length; r++)
+            scatter_floats(sums + r * PANEL, p->out, type, at + r * row_step, column_step, to.columns);
         sums += s.length * PANEL;
     }
 }
 
-/* The last run of terms, for a strip that is stored as it is made. Its lines are fetched meanwhile. */
-static void multiply_into_rows(product *t, block to) {
+/* The last run of terms, for a strip whose rows are evenly spaced. Its lines are fetched meanwhile. */
+static void multiply_for_rows(const contraction_plan *p, product *t, block to) {
+    const int64_t bytes = p->columns->types[OUT] == FLOAT32 ? 4 : 2, pitch = p->out_rows->strides[0][OUT] * bytes;
+    const char *line = (const char *)p->out + to.at * bytes + to.row * pitch;
     FOR_TILES(height, to.rows) {
-        for (int64_t r = 0; r < height; r++)
-            for (int64_t c = 0; c < to.columns; c += 16)
-                __builtin_prefetch(t->out + r * t->out_pitch + c, 1);
+        for (int64_t r = 0; r < height; r++, line += pitch)
+            for (int64_t at = 0; at < to.columns * bytes; at += 64) __builtin_prefetch(line + at, 1);
         multiply_tile(t, height);
     }
 }
@@ -125,30 +130,30 @@ static void apply_epilogue(const contraction_plan *p, block to) {
     if (!has_terms(&p->epilogue)) return;
     FOR_SPANS(s, p->out_rows, to.row, to.rows, to.rows) {
         const int64_t at = to.at + s.at[OUT];
-        float *out = (float *)p->out + at;
+        const int64_t type = p->columns->types[OUT];
         if (row_step == 1)
-            apply_formula(&p->epilogue, out, column_step, at, to.columns, column_step, s.length);
-        else apply_formula(&p->epilogue, out, row_step, at, s.length, row_step, to.columns);
+            apply_to_results(&p->epilogue, (result_runs){p->out, type, at, column_step, to.columns, s.length});
+        else apply_to_results(&p->epilogue, (result_runs){p->out, type, at, row_step, s.length, to.columns});
     }
 }
 
 /* Adds the last run of terms, and stores the results. */
 static void finish(const contraction_plan *p, product *t, const block whole) {
     const int64_t row_step = p->out_rows->strides[0][OUT], column_step = p->columns->strides[0][OUT];
-    const int direct = p->columns->types[OUT] == FLOAT32 && column_step == 1 && p->out_rows->rank == 1;
+    const int even = column_step == 1 && p->out_rows->rank == 1, direct = even && p->columns->types[OUT] == FLOAT32;
     _Alignas(64) float sums[2 * STRIP * PANEL];
     block to = whole;
     for (int64_t left = whole.rows; left; left -= to.rows, to.row += to.rows) {
         to.rows = left < 2 * STRIP ? left : STRIP;
         t->out = direct ? (float *)p->out + to.at + to.row * row_step : sums;
         t->out_pitch = direct ? row_step : PANEL;
-        if (direct) multiply_into_rows(t, to);
+        if (even) multiply_for_rows(p, t, to);
         else if (row_step == 1) multiply_for_columns(p, t, to);
         else FOR_TILES(height, to.rows) multiply_tile(t, height);
         if (direct) apply_epilogue(p, to);
         else store_strip(p, sums, to);
     }
-    if (!direct) apply_epilogue(p, whole);
+    if (!direct && !leaves_by_rows(p)) apply_epilogue(p, whole);
 }
 
 static void start_from_bias(const contraction_plan *p, product *t, float *totals, float *shared,
