@@ -11,6 +11,7 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape
 from opwire.prims.window import Padding
 from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.convolutions.depthwise import plan_depthwise
 from opwire_kernels.cpu.convolutions.sliding import (
     Phase,
     Sweep,
@@ -39,7 +40,13 @@ def _plan(
 ) -> Plan | None:
     x, weight, *biases = inputs
     planned = (x, weight, *map(plain, biases))
-    if (plan := plan_phases(planned, out, grouping, phases, epilogue)) is None:
+    is_depthwise = len(phases) == 1 and grouping(weight).shape[1:3] == (1, 1)
+    plan = (
+        plan_depthwise(*planned, out=out, phase=phases[0], epilogue=epilogue)
+        if is_depthwise
+        else None
+    )
+    if (plan := plan or plan_phases(planned, out, grouping, phases, epilogue)) is None:
         return None
     settings: dict[str, Any] = {"has_bias": bool(biases), "epilogue": epilogue}
     plan = plan_winograd(x, grouping(weight), out, phases[0], **settings) or plan
