@@ -13,6 +13,7 @@ from opwire.runtime.backlog import cost_of
 from opwire.runtime.batcher import INLINE_BYTE_WEIGHT, INSTRUCTION_WEIGHT
 from opwire.runtime.buffers import Buffer, Swaps
 from opwire.runtime.sites import calling_site
+from opwire.transforms.compiling.borders import with_padding_folded
 from opwire.transforms.compiling.channels import with_channels_last
 from opwire.transforms.compiling.definition import Window, define
 from opwire.transforms.compiling.graph import Use
@@ -58,9 +59,11 @@ class Program:
         self._feeds = recorder.feeds
         windows = self._find_windows([Use.of(x) for x in arguments])
         uses = [recorder.use(x) for x in results]
-        nodes, uses = simplified(recorder.nodes, uses, [*recorder.outside, *windows], self.context)
-        # cuDNN's float32 kernels want the channels first.
-        if not self.context.transport.info.device.startswith("cuda"):
+        # cuDNN wants even padding, and for float32 the channels first.
+        is_on_cpu = not self.context.transport.info.device.startswith("cuda")
+        nodes = with_padding_folded(recorder.nodes) if is_on_cpu else recorder.nodes
+        nodes, uses = simplified(nodes, uses, [*recorder.outside, *windows], self.context)
+        if is_on_cpu:
             nodes = with_channels_last(nodes, {x.handle for x in uses})
         used = {x.handle for node in nodes for x in node.inputs}
         written = {x.handle for node in nodes for x in node.targets}
