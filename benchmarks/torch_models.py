@@ -51,21 +51,32 @@ def load(kind: str, name: str, device: str = "cpu", **options: Any) -> Any:
     return getattr(transformers, kind).from_pretrained(name, **options).to(device)
 
 
-_resnet = partial(load, "AutoModelForImageClassification", "microsoft/resnet-50")
-_minilm = partial(load, "AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
-_classifier = partial(load, "AutoModelForSequenceClassification", _minilm.args[1])
+def built(kind: str, device: str, **sizes: Any) -> Any:
+    """With random weights."""
+    import transformers  # noqa: PLC0415
+
+    import opwire.torch  # noqa: F401, PLC0415
+
+    torch.manual_seed(0)
+    model = getattr(transformers, kind)
+    return model(model.config_class(**sizes)).eval().to(device)
+
+
+resnet = partial(load, "AutoModelForImageClassification", "microsoft/resnet-50")
+minilm = partial(load, "AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+_classifier = partial(load, "AutoModelForSequenceClassification", minilm.args[1])
 _gpt2 = partial(load, "AutoModelForCausalLM", "openai-community/gpt2")
 
 
-def _image() -> torch.Tensor:
+def image() -> torch.Tensor:
     return torch.from_numpy(normal(1, 3, 224, 224))
 
 
-def _sentences() -> torch.Tensor:
+def sentences() -> torch.Tensor:
     return (torch.from_numpy(normal(8, 128)).abs() * 1000).long()
 
 
-class _FirstOutput(torch.nn.Module):
+class FirstOutput(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -82,7 +93,7 @@ def _inference(make: Any, make_input: Run, device: str, wrap: Wrap | None) -> Ru
 
 def _onnx_inference(make: Any, make_input: Run) -> Run:
     x = make_input()
-    session = exported(_FirstOutput(make()), {"x": x})
+    session = exported(FirstOutput(make()), {"x": x})
     return lambda: session.run(None, {"x": x.numpy()})
 
 
@@ -148,7 +159,7 @@ def _onnx_decoding() -> Run:
 
 def _training(device: str, wrap: Wrap | None) -> Run:
     """Dropout is off, so that the results can be compared."""
-    model, ids = _classifier(device), _sentences()
+    model, ids = _classifier(device), sentences()
     optimizer, labels = torch.optim.AdamW(model.parameters(), lr=1e-5), ids[:, 0] % 2
     model = wrap(model) if wrap else model
 
@@ -171,13 +182,13 @@ def _inference_workload(problem: str, *parts: Any, **options: Any) -> Workload:
 WORKLOADS = [
     _inference_workload(
         "ResNet-50, 1×3×224×224",
-        _resnet,
-        _image,
-        plain=lambda: partial(compiled_resnet50(_resnet()), _image().numpy()),
+        resnet,
+        image,
+        plain=lambda: partial(compiled_resnet50(resnet()), image().numpy()),
         weight_bytes=4 * 25_500_000,
         flops=2 * 4_090_000_000,
     ),
-    _inference_workload("MiniLM-L6, 8×128", _minilm, _sentences),
+    _inference_workload("MiniLM-L6, 8×128", minilm, sentences),
     Workload(
         f"GPT-2, each of {TOKENS} tokens",
         _decoding,

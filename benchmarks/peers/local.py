@@ -2,7 +2,8 @@
 
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -37,22 +38,30 @@ def onnx_node(
         list(map(numpy_helper.from_array, constants, names)),
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    session = _session(model.SerializeToString())
+    session = onnx_session(model.SerializeToString())
     return lambda: session.run(None, {"x": x})
+
+
+@contextmanager
+def onnx_file(
+    model: torch.nn.Module, example: dict[str, torch.Tensor], varying_axes: Any = None
+) -> Iterator[str]:
+    """The path of a whole model, with the inputs that `example` names."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        path = f"{folder}/model.onnx"
+        options = {"input_names": list(example), "dynamic_axes": varying_axes, "dynamo": False}
+        torch.onnx.export(model.eval(), tuple(example.values()), path, **options)
+        yield path
 
 
 def exported(
     model: torch.nn.Module, example: dict[str, torch.Tensor], varying_axes: Any = None
 ) -> onnxruntime.InferenceSession:
-    """A whole model, with the inputs that `example` names."""
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        path = f"{folder}/model.onnx"
-        options = {"input_names": list(example), "dynamic_axes": varying_axes, "dynamo": False}
-        torch.onnx.export(model.eval(), tuple(example.values()), path, **options)
-        return _session(path)
+    with onnx_file(model, example, varying_axes) as path:
+        return onnx_session(path)
 
 
-def _session(model: bytes | str) -> onnxruntime.InferenceSession:
+def onnx_session(model: bytes | str) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads spin within a run, but not on into the next contender's turn.

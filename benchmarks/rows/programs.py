@@ -9,7 +9,7 @@ from benchmarks.harness import FLOOR, OPWIRE, Contenders, Row, Rows, SelfTimed
 from benchmarks.peers import llama_cpp
 from benchmarks.peers.local import PYTORCH
 from benchmarks.rows import language
-from benchmarks.torch_models import Run, load
+from benchmarks.torch_models import Run, built, load
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, TOKENS = 16, 64
@@ -36,17 +36,6 @@ def _in_bfloat16(name: str, device: str):
     return load("AutoModelForCausalLM", name, device, dtype=torch.bfloat16)
 
 
-def _built(kind: str, device: str, **sizes):
-    """With random weights."""
-    import transformers  # noqa: PLC0415
-
-    import opwire.torch  # noqa: F401, PLC0415
-
-    torch.manual_seed(0)
-    model = getattr(transformers, kind)
-    return model(model.config_class(**sizes)).eval().to(device)
-
-
 def _generate(make) -> Contenders:
     return {
         OPWIRE: _per_token(_generating(make("npu"))),
@@ -57,7 +46,7 @@ def _generate(make) -> Contenders:
 def _client_time() -> Contenders:
     """The peer has the same layers, too narrow for their arithmetic to count."""
     narrow = language.CONFIG | {"hidden_size": 18, "intermediate_size": 8, "vocab_size": 200}
-    tiny = _built("LlamaForCausalLM", "cpu", **narrow)
+    tiny = built("LlamaForCausalLM", "cpu", **narrow)
     return {
         OPWIRE: _per_token(_generating(_in_bfloat16(SMOL, "npu")), time.process_time),
         "PyTorch, tiny widths": _per_token(_generating(tiny), time.thread_time),
@@ -109,7 +98,7 @@ def _beside_llama_cpp(prepare) -> Contenders:
 
 
 def _mobilenet(device: str) -> Run:
-    model = _built("MobileNetV2Model", device, initializer_range=0.2)
+    model = built("MobileNetV2Model", device, initializer_range=0.2)
     image = torch.randn(1, 3, 224, 224)
     return torch.inference_mode()(lambda: model(image.to(device)).pooler_output.cpu())
 
@@ -159,7 +148,7 @@ GENERATORS = {
     "GPT-2, bfloat16": partial(_in_bfloat16, "openai-community/gpt2"),
     "T5-small": partial(load, "AutoModelForSeq2SeqLM", "google-t5/t5-small"),
     "Mixtral of 6 layers, 512 wide": partial(
-        _built, "MixtralForCausalLM", num_attention_heads=8, **_EXPERTS
+        built, "MixtralForCausalLM", num_attention_heads=8, **_EXPERTS
     ),
 }
 DECODERS = {
