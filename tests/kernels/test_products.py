@@ -168,6 +168,36 @@ def test_random_geometry_for_any_number_of_cores(seed, monkeypatch):
     check_all_directions(x, weight, y, attrs, order, looseness=0)
 
 
+@pytest.mark.parametrize("seed", range(72))
+def test_depthwise_windows(seed):
+    rng, order = np.random.default_rng(seed), (FIRST, LAST)[seed % 2]
+    dtype, channels = (float32, bfloat16, float16)[seed // 2 % 3], int(rng.choice([8, 19, 70]))
+    window = (3, 5, 7)[seed // 6 % 3], int(rng.integers(1, 8))
+    extents = (
+        int(rng.integers(14, 24)),
+        int(rng.choice([13, 32, 75, 2100 if channels == 8 else 40])),
+    )
+    attrs = {
+        "stride": (1 + seed // 18 % 2, int(rng.choice([1, 1, 2, 3]))),
+        "padding": tuple(map(tuple, rng.choice([0, 1, 3, 20], (2, 2)).tolist())),
+        "dilation": (1, int(rng.choice([1, 1, 2]))),
+        "groups": channels,
+    }
+    x, weight, y = operands(
+        lambda shape: laid_out(whole_numbers(rng, shape, dtype), order),
+        (1 + (extents[1] < 50), channels, *extents),
+        channels,
+        window,
+        attrs,
+    )
+    bias, options = whole_numbers(rng, (channels,), dtype), {"order": order, "looseness": 0}
+    assert_agrees_with_reference(prims.conv, x, weight, bias, **options, **attrs)
+    assert_agrees_with_reference(
+        prims.conv_transpose, y, weight, extents=extents, **options, **attrs
+    )
+    check_epilogue(prims.conv, [x, weight], attrs, order)
+
+
 @pytest.fixture(params=[(2, 0), (4, 0), (4, 61)], ids=["side 2", "side 4", "many cores"])
 def by_winograd(request, monkeypatch):
     """Sizes that are quick to test would not choose it."""
@@ -309,8 +339,8 @@ def check_epilogue(primitive, arrays, attrs, order):
     """(result + a residual) · a scale for each index of axis 1."""
     rng = np.random.default_rng(1)
     (sums,) = run_tuned(primitive, *arrays, order=order, **attrs)
-    residual = random_array(rng, sums.shape, float32)
-    scale = random_array(rng, (sums.shape[1], *[1] * (sums.ndim - 2)), float32)
+    residual = random_array(rng, sums.shape, sums.dtype)
+    scale = random_array(rng, (sums.shape[1], *[1] * (sums.ndim - 2)), sums.dtype)
     call = Call(primitive, list(map(layout_of, arrays)), attrs, order)
     (out,) = call.outputs
     head = Stage(primitive, tuple(call.inputs), out, tuple(call.attrs.items()))
@@ -321,23 +351,26 @@ def check_epilogue(primitive, arrays, attrs, order):
     np.testing.assert_array_equal(got, (sums + residual) * scale)
 
 
+@pytest.mark.parametrize("dtype", [float32, bfloat16])
 @pytest.mark.parametrize("order", [FIRST, LAST])
 @pytest.mark.parametrize("name", LAYERS)
-def test_epilogues_of_layers(name, order):
+def test_epilogues_of_layers(name, order, dtype):
     rng, (shape, filters, taps, attrs) = np.random.default_rng(0), LAYERS[name]
-    x, weight, _ = operands(
-        lambda shape: rng.standard_normal(shape, float32), shape, filters, (taps, taps), attrs
+    x, weight, y = operands(
+        lambda shape: rng.standard_normal(shape).astype(dtype), shape, filters, (taps, taps), attrs
     )
-    check_epilogue(prims.conv, [laid_out(x, order), weight], attrs, order)
+    if dtype is float32 or y.size // filters > contraction.TILE_ROWS:
+        check_epilogue(prims.conv, [laid_out(x, order), weight], attrs, order)
 
 
 @pytest.mark.usefixtures("by_winograd")
 @pytest.mark.parametrize("order", [FIRST, LAST])
 @pytest.mark.parametrize("width", [7, 70])
-def test_epilogues_of_winograd(order, width):
+@pytest.mark.parametrize("dtype", [float32, float16])
+def test_epilogues_of_winograd(order, width, dtype):
     rng, attrs = np.random.default_rng(0), geometry(1, 1)
     x, weight, y = operands(
-        lambda shape: rng.standard_normal(shape, float32), (2, 33, 7, width), 70, (3, 3), attrs
+        lambda shape: rng.standard_normal(shape).astype(dtype), (2, 33, 7, width), 70, (3, 3), attrs
     )
     check_epilogue(prims.conv, [x, weight], attrs, order)
     check_epilogue(prims.conv_transpose, [y, weight], {**attrs, "extents": x.shape[2:]}, order)
@@ -348,6 +381,16 @@ def test_epilogues_of_matrices(rows, depth, columns):
     rng = np.random.default_rng(0)
     arrays = [random_array(rng, shape, float32) for shape in ((rows, depth), (depth, columns))]
     check_epilogue(prims.matmul, arrays, {}, None)
+
+
+@pytest.mark.parametrize("dtype", [float16, bfloat16])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(130, 41, 70), (5000, 20, 7)])
+def test_epilogues_of_16_bit_matrices(rows, depth, columns, dtype):
+    rng = np.random.default_rng(0)
+    shapes = (rows, depth), (depth, columns), (columns,)
+    arrays = [random_array(rng, shape, dtype) for shape in shapes]
+    check_epilogue(prims.matmul, arrays[:2], {}, None)
+    check_epilogue(prims.biased_matmul, arrays, {}, None)
 
 
 def test_bfloat16_matrices_on_more_axes_than_a_nest_has():

@@ -39,7 +39,7 @@ def matmul(x1: Spec, x2: Spec) -> Spec:
     return Spec(x1.dtype, _product_shape(x1, x2))
 
 
-@primitive(kind=Kind.PRODUCT, work=_matmul_work)
+@primitive(kind=Kind.PRODUCT, work=_matmul_work, fuses=True)
 def biased_matmul(x1: Spec, x2: Spec, bias: Spec) -> Spec:
     """`matmul` of 16-bit floats, plus a bias for each column or one for all, summed in float32.
 

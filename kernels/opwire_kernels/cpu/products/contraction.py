@@ -212,7 +212,10 @@ class _Planner:
 
     def takes_epilogue(self) -> bool:
         steps = [loop.out for loop in (self.line, *merged(self.problem.rows)[-1:])]
-        return self.parts == 1 and self.problem.out.dtype is dtypes.float32 and 1 in steps
+        dtype = self.problem.out.dtype
+        # A few rows of 16 bits wait on their weights, which nothing fetches during an epilogue.
+        gains = dtype is dtypes.float32 or (dtype in dtypes.HALF and self.rows > TILE_ROWS)
+        return self.parts == 1 and gains and 1 in steps
 
     def shared_fields(self) -> dict[str, Any]:
         problem = self.problem

@@ -71,8 +71,11 @@ def _matmul(x1: Layout, x2: Layout, *, out: Layout, epilogue: Formula = NO_FORMU
 
 
 @tuned(prims.biased_matmul)
-def _biased_matmul(x1: Layout, x2: Layout, bias: Layout, *, out: Layout) -> Plan | None:
-    return _plan_tiles(x1, x2, out, bias, has_bias=True)
+@with_epilogue(prims.biased_matmul)
+def _biased_matmul(
+    x1: Layout, x2: Layout, bias: Layout, *, out: Layout, epilogue: Formula = NO_FORMULA
+) -> Plan | None:
+    return _plan_tiles(x1, x2, out, bias, has_bias=True, epilogue=epilogue)
 
 
 def _plan_tiles(x1: Layout, x2: Layout, out: Layout, *bias: Layout, **settings: Any) -> Plan | None:
