@@ -1,6 +1,9 @@
 /* What test_toolkit.py runs: each argument names a function here. */
+#include <errno.h>
+#include <fcntl.h>
 #include <math.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/wait.h>
@@ -9,6 +12,7 @@
 #include "acl/acl.h"
 #include "aclnnop/aclnn_add.h"
 #include "aclnnop/aclnn_cat.h"
+#include "aclnnop/aclnn_index_select.h"
 #include "aclnnop/aclnn_mm.h"
 #include "aclnnop/aclnn_mul.h"
 #include "aclnnop/aclnn_trans_matmul_weight.h"
@@ -69,6 +73,7 @@ static void handles(void) {
     FAILS(aclnnMulGetWorkspaceSize(made_up, x, x, &size, &executor), 161002, "no handle");
     FAILS(aclnnMulGetWorkspaceSize(gone, x, NULL, &size, &executor), 161001, "out is null");
     FAILS(aclnnMulGetWorkspaceSize(x, x, x, NULL, &executor), 161001, "null");
+    FAILS(aclSetAclOpExecutorRepeatable(NULL), 561103, "null");
     FAILS(aclCreateScalar(NULL, ACL_FLOAT), NULL, "value is null");
     FAILS(aclCreateIntArray((int64_t *)&size, UINT64_MAX), NULL, "too large");
     const char *earlier = aclGetRecentErrMsg();
@@ -122,6 +127,8 @@ static void memory(void) {
     FAILS(aclrtMemset(device, 20, 0, 20), 100000, "outside its allocation");
     REQUIRE(at(device) == 0 && host[0] == 1);
     OK(aclrtMemcpy(device, 0, host, 0, TO_DEVICE));
+    OK(aclrtMemcpy(host + 3, SIZE_MAX, host + 3, 4, ACL_MEMCPY_HOST_TO_HOST));
+    FAILS(aclrtMalloc((void **)&pinned, SIZE_MAX, ACL_MEM_MALLOC_HUGE_FIRST), 207001, "larger");
 
     OK(aclrtMallocHost((void **)&pinned, 16));
     OK(aclrtMemcpy(pinned, 16, host, 16, ACL_MEMCPY_HOST_TO_HOST));
@@ -137,9 +144,9 @@ static void memory(void) {
     OK(add(unaligned, 2, 10, NULL));
     REQUIRE(at(unaligned) == 11 && at(unaligned + 1) == 12 && at(device + 3) == 4);
 
-    size_t free_bytes, total;
-    OK(aclrtGetMemInfo(ACL_HBM_MEM, &free_bytes, &total));
-    REQUIRE(0 < free_bytes && free_bytes < total);
+    size_t free_bytes, all;
+    OK(aclrtGetMemInfo(ACL_HBM_MEM, &free_bytes, &all));
+    REQUIRE(0 < free_bytes && free_bytes < all);
 }
 
 static void mappings(void) {
@@ -251,13 +258,64 @@ static void devices(void) {
     REQUIRE(at(first) == 5);
 }
 
+static bool ends_well(pid_t child) {
+    int status;
+    return waitpid(child, &status, 0) == child && status == 0;
+}
+
 static void forks(void) {
     float *memory = on_device(1);
     for (int i = 0; i < 2; i++) OK(add(memory, 1, 1, NULL));
-    int status;
     pid_t child = fork();
     if (!child) _exit(add(memory, 1, 1, NULL) != 361001 || !strstr(aclGetRecentErrMsg(), "parent"));
-    REQUIRE(waitpid(child, &status, 0) == child && status == 0 && at(memory) == 2);
+    REQUIRE(ends_well(child) && at(memory) == 2);
+}
+
+static void *churn(void *is_over) {
+    while (!*(atomic_bool *)is_over) aclDestroyTensor(vector(NULL, 1));
+    return NULL;
+}
+
+/* The library leaves a program's children, their locks and their files alone. */
+static void children(void) {
+    REQUIRE(waitpid(-1, NULL, WNOHANG) == -1 && errno == ECHILD);
+    pid_t child = fork();
+    if (!child) {
+        int files[16];
+        for (int i = 0; i < 16; i++) files[i] = dup(STDERR_FILENO);
+        pid_t grandchild = fork();
+        for (int i = 0; i < 16; i++) REQUIRE(fcntl(files[i], F_GETFD) >= 0);
+        _exit(grandchild && !ends_well(grandchild));
+    }
+    REQUIRE(ends_well(child));
+
+    pthread_t other;
+    atomic_bool is_over = false;
+    OK(pthread_create(&other, NULL, churn, &is_over));
+    for (int i = 0; i < 20; i++) {
+        /* It allocates nothing, since a sanitizer's own locks do not survive a fork. */
+        if (!(child = fork())) alarm(10), _exit(aclDestroyTensor(NULL) != 161001);
+        REQUIRE(ends_well(child));
+    }
+    is_over = true;
+    OK(pthread_join(other, NULL));
+}
+
+/* An index is found to be out of range only when the work runs. */
+static void failures(void) {
+    float *memory = on_device(4);
+    int64_t one = 1, place = 0, *places = (int64_t *)on_device(2);
+    aclTensor *index = aclCreateTensor(&one, 1, ACL_INT64, NULL, 0, ACL_FORMAT_ND, NULL, 0, places);
+    aclTensor *x = vector(memory, 2), *out = vector(memory + 2, 1);
+    aclrtStream stream;
+    OK(aclrtCreateStream(&stream) || add(memory, 2, 3, stream));
+    for (int i = 0; i < 4; i++, place = i == 2 ? 9 : 0) {
+        OK(aclrtMemcpy(places, 8, &place, 8, TO_DEVICE));
+        OK(aclnnIndexSelectGetWorkspaceSize(x, 0, index, out, &size, &executor));
+        OK(aclnnIndexSelect(NULL, size, executor, stream));
+        REQUIRE(aclrtSynchronizeStream(stream) == (place ? 107000 : 0));
+    }
+    REQUIRE(at(memory) == 3 && at(memory + 2) == 3);
 }
 
 static void halves(void) {
@@ -287,9 +345,29 @@ static void outage(void) {
     printf("%d %s\n", status, status ? aclGetRecentErrMsg() : at(memory) == 11 ? "right" : "wrong");
 }
 
+static float *total;
+
+static void *set_up(void *planned) {
+    OK(aclInit(NULL) || aclrtSetDevice(0) || plan_addition(total = on_device(1), 1, 1));
+    OK(aclSetAclOpExecutorRepeatable(executor) || aclnnInplaceAdds(NULL, 0, executor, NULL));
+    *(aclOpExecutor **)planned = executor;
+    return NULL;
+}
+
+/* The only thread that has waited for anything ends. The main one queues more than sockets hold. */
+static int inherit_an_executor(void) {
+    pthread_t first;
+    alarm(60);
+    OK(pthread_create(&first, NULL, set_up, &executor) || pthread_join(first, NULL));
+    REQUIRE(fcntl(STDIN_FILENO, F_GETFD) < 0 && fcntl(STDOUT_FILENO, F_GETFD) < 0);
+    for (int i = 0; i < 2000; i++) OK(aclnnInplaceAdds(NULL, 0, executor, NULL));
+    return at(total) != 2001;
+}
+
 #define SCENARIO(name) if (!strcmp(*argument, #name)) name(), puts(#name)
 
 int main(int count, char **argument) {
+    if (count == 1) return inherit_an_executor();
     OK(aclInit(NULL) || aclrtSetDevice(0));
     while (argument++, --count) {
         SCENARIO(handles);
@@ -301,6 +379,8 @@ int main(int count, char **argument) {
         SCENARIO(threads);
         SCENARIO(devices);
         SCENARIO(forks);
+        SCENARIO(children);
+        SCENARIO(failures);
         SCENARIO(halves);
         SCENARIO(outage);
     }

@@ -24,7 +24,9 @@ from tests.helpers import environment, http_client
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the toolkit is for Linux")
 
 OPWIRE = Path(sys.executable).with_name("opwire")
-SCENARIOS = "handles repeats memory mappings weights captures threads devices forks halves"
+SCENARIOS = """
+    handles repeats memory mappings weights captures threads devices forks children failures halves
+"""
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +47,11 @@ def test_scenarios(scenarios, server):
     env = environment(server) | {"OPWIRE_DEVICES": "2"}
     printed = output_of(OPWIRE, "run", scenarios, *SCENARIOS.split(), env=env)
     assert printed.split() == SCENARIOS.split()
+
+
+def test_a_thread_that_only_repeats_an_executor_is_served(scenarios):
+    """The program has no standard input or output, and ends without aclFinalize."""
+    assert output_of(OPWIRE, "run", "sh", "-c", 'exec "$0" <&- >&-', scenarios) == ""
 
 
 @pytest.mark.parametrize("language", [("cc", "-xc", "-std=c99"), ("c++", "-xc++", "-std=c++11")])

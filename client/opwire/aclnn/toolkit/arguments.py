@@ -1,4 +1,4 @@
-"""An operator's arguments, from the words in which `shim/handles.c` sends them."""
+"""An operator's arguments, from the words in which `shim/descriptors.c` sends them."""
 
 import struct
 from collections.abc import Callable, Iterator, Sequence

@@ -9,7 +9,6 @@ import os
 import select
 import socket
 import struct
-import sys
 import threading
 import traceback
 from contextlib import closing, suppress
@@ -37,28 +36,21 @@ _MOST_POSTED_BYTES = 2**16
 _EPOLLEXCLUSIVE = 1 << 28
 _LAUNCH = struct.Struct("4q")
 _OPERATORS = list(OPERATORS.values())
+# The calls that report a posted call's failure: that of their stream, or that of any stream.
+_STREAM_WAITS = {
+    "aclrtSynchronizeStream",
+    "aclrtSynchronizeStreamWithTimeout",
+    "aclrtDestroyStream",
+}
+_OTHER_WAITS = {"aclrtSynchronizeDevice", "aclrtSynchronizeEvent", "aclrtMemcpy", "aclFinalize"}
 
 
 @lru_cache(maxsize=2**15)
-def _prepared(arguments: bytes) -> tuple[Call, list[Tensor]]:
+def _prepared(arguments: bytes, epoch: int) -> tuple[Call, list[Tensor]]:
+    """With `epoch` in the key, what one thread prepares while another frees is not used again."""
     number, *words = memoryview(arguments).cast("q")
     call = Call(_OPERATORS[number], arguments_of(_OPERATORS[number], words))
     return call, call.tensors()
-
-
-def _second_phase(request: bytes) -> None:
-    _, workspace, size, stream = _LAUNCH.unpack_from(request)
-    arguments = request[_LAUNCH.size :]
-    if size:
-        check_workspace(workspace, size)
-    call, _ = _prepared(arguments)
-    try:
-        call.queue(stream, lambda: _prepared(arguments)[1])
-    except ServerUnreachableError as error:
-        # Or each of the calls that were posted behind this one would retry for as long again.
-        if call.context is not None:
-            call.context.batcher.close(str(error))
-        raise
 
 
 def _as_word(value: float) -> int:
@@ -79,8 +71,8 @@ class Bridge:
         # It grows whenever a call that was accepted might now be refused.
         self._epochs = count(1)
         self._epoch = 0
-        # Of a posted call. The next call that waits for work reports it.
-        self._failure: Exception | None = None
+        # The first of each stream's posted calls to fail, until a call that waits reports it.
+        self._failures: dict[int, Exception] = {}
         DEVICE_MEMORY.watchers.append(self._forget)
         STREAMS.watchers.append(self._forget)
 
@@ -100,8 +92,22 @@ class Bridge:
                     channel.answer(code, self._epoch, first, second, message)
 
     def _forget(self) -> None:
-        _prepared.cache_clear()
         self._epoch = next(self._epochs)
+        _prepared.cache_clear()
+
+    def _second_phase(self, request: bytes) -> None:
+        _, workspace, size, stream = _LAUNCH.unpack_from(request)
+        arguments = request[_LAUNCH.size :]
+        if size:
+            check_workspace(workspace, size)
+        call, _ = _prepared(arguments, self._epoch)
+        try:
+            call.queue(stream, lambda: _prepared(arguments, self._epoch)[1])
+        except ServerUnreachableError as error:
+            # Or each of the calls that were posted behind this one would retry for as long again.
+            if call.context is not None:
+                call.context.batcher.close(str(error))
+            raise
 
     def _drain(self) -> bool:
         """Do what has been posted. False once the program has ended."""
@@ -113,9 +119,9 @@ class Bridge:
                         break
                     at = end
                     try:
-                        _second_phase(data[start:end])
+                        self._second_phase(data[start:end])
                     except Exception as error:
-                        self._failure = self._failure or error
+                        self._failures.setdefault(_LAUNCH.unpack_from(data, start)[-1], error)
                         self._forget()
                 self._unread = data[at:]
                 # So all that was posted before is done. Other threads may go on posting for ever.
@@ -142,15 +148,22 @@ class Bridge:
             return code, 0, 0, f"a fault in opwire: {error!r}"
 
     def _runtime_call(self, call: RuntimeCall, request: bytes) -> tuple[int, int, int, str]:
-        returned: Any = call.function(*memoryview(request).cast("q")[1:])
+        arguments = call.words.unpack_from(request, WORD.size)
+        returned: Any = call.function(*arguments)
         *values, code = returned if isinstance(returned, tuple) else (returned,)
         if code:
             return code, 0, 0, _message(call.name, status.aclGetRecentErrMsg().partition(": ")[2])
-        if self._failure and ("Synchronize" in call.name or call.name == "aclrtMemcpy"):
-            error, self._failure = self._failure, None
+        if self._failures and (error := self._take_failure(call.name, arguments)):
             return status.runtime_status(error), 0, 0, _message(call.name, str(error))
         first, second, *_ = *map(_as_word, values), 0, 0
         return code, first, second, ""
+
+    def _take_failure(self, function: str, arguments: tuple[int, ...]) -> Exception | None:
+        if function in _STREAM_WAITS:
+            return self._failures.pop(arguments[0], None)
+        if function in _OTHER_WAITS:
+            return self._failures.pop(next(iter(list(self._failures)), 0), None)
+        return None
 
     def _phase(self, phase: int, request: bytes) -> tuple[int, int, int, str]:
         """The values are a number for the call's device, and the epoch in which it was accepted."""
@@ -158,9 +171,9 @@ class Bridge:
         start = _LAUNCH.size if phase == SECOND_PHASE else WORD.size
         try:
             if phase == SECOND_PHASE:
-                _second_phase(request)
+                self._second_phase(request)
             else:
-                device = id(_prepared(request[start:])[0].context)
+                device = id(_prepared(request[start:], epoch)[0].context)
         except status.REPORTED as error:
             name = _OPERATORS[WORD.unpack_from(request, start)[0]].name
             name += "GetWorkspaceSize" if phase == FIRST_PHASE else ""
@@ -177,7 +190,3 @@ def main(toolkit_fingerprint: str) -> None:
         while descriptors := socket.recv_fds(connections, 1, 1)[1]:
             connection = socket.socket(fileno=descriptors[0])
             threading.Thread(target=bridge.serve, args=(connection,), daemon=True).start()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -5,6 +5,7 @@ then the status.
 """
 
 import re
+import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,12 +25,18 @@ class RuntimeCall(NamedTuple):
     name: str
     parameters: list[Parameter]
     function: Callable[..., Any]
+    # Of a request's words. A size may have its top bit set.
+    words: struct.Struct
 
 
 def _call(prototype: str, function: Callable[..., Any]) -> RuntimeCall:
     name, _, declared = prototype.removesuffix(")").partition("(")
     found = re.findall(r"(out )?(\w[^,]*?)(\w+)(?:, |$)", declared)
-    return RuntimeCall(name, [Parameter(kind, x, bool(out)) for out, kind, x in found], function)
+    parameters = [Parameter(kind, x, bool(out)) for out, kind, x in found]
+    codes = [
+        "Q" if x.type in ("size_t ", "uint64_t ") else "q" for x in parameters if not x.is_output
+    ]
+    return RuntimeCall(name, parameters, function, struct.Struct("".join(codes)))
 
 
 def _copying(function: Callable[..., int]) -> Callable[..., int]:

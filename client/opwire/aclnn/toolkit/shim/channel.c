@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "shim.h"
@@ -53,20 +54,35 @@ static void leave_to_parent(void) {
     trouble = "the device belongs to the parent process; fork before the first call, or exec";
     close(connections);
     close(posts);
+    /* Or the child's own child would close whichever files have those numbers by then. */
+    connections = posts = -1;
 }
 
-/* Returns our end. The other is kept clear of the descriptors that it will be moved to. */
+/* Clear of those that Python's ends go to, and of a standard stream that the program lacks. */
+static int renumbered(int descriptor) {
+    int higher = fcntl(descriptor, F_DUPFD_CLOEXEC, POSTS + 1);
+    close(descriptor);
+    return higher;
+}
+
+/* Returns our end. On failure, both are -1. */
 static int open_pair(int *theirs) {
     int pair[2];
     *theirs = -1;
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair)) return -1;
-    *theirs = fcntl(pair[1], F_DUPFD_CLOEXEC, POSTS + 1);
-    close(pair[1]);
-    return pair[0];
+    int ours = renumbered(pair[0]);
+    if (ours < 0) close(pair[1]);
+    else if ((*theirs = renumbered(pair[1])) < 0) close(ours);
+    return *theirs < 0 ? -1 : ours;
 }
 
 static int spawn(char *python, int their_connections, int their_posts) {
-    char *command[] = {python, "-P", "-m", "opwire.aclnn.toolkit.bridge", OPW_FINGERPRINT, NULL};
+    /* A grandchild does the work, so that a program can wait for all its children. */
+    char *script = "import os\n"
+                   "if os.fork(): os._exit(0)\n"
+                   "from opwire.aclnn.toolkit.bridge import main\n"
+                   "main('" OPW_FINGERPRINT "')";
+    char *command[] = {python, "-P", "-c", script, NULL};
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
     posix_spawn_file_actions_adddup2(&files, their_connections, CONNECTIONS);
@@ -84,6 +100,7 @@ static int spawn(char *python, int their_connections, int their_posts) {
     int error = posix_spawn(&child, python, &files, &options, command, environ);
     posix_spawnattr_destroy(&options);
     posix_spawn_file_actions_destroy(&files);
+    if (!error) TEMP_FAILURE_RETRY(waitpid(child, NULL, 0));
     return error;
 }
 
@@ -209,17 +226,23 @@ static int lose(const char *function, const int64_t *words) {
     return give_up(function, words, LOST);
 }
 
+static int fail_to_connect(const char *function, const int64_t *words) {
+    return give_up(function, words, errno == EPIPE ? LOST : strerror(errno));
+}
+
 int opw_ask(const char *function, int64_t *words, size_t count, opw_reply *reply) {
     pthread_once(&once, start);
     if (trouble) return give_up(function, words, trouble);
     int socket = connect_thread();
-    if (socket < 0) return give_up(function, words, errno == EPIPE ? LOST : strerror(errno));
+    if (socket < 0) return fail_to_connect(function, words);
     if (send_request(socket, words, count) && await_answer(socket, reply))
         return (int)reply->status;
     return lose(function, words);
 }
 
 int opw_post(const char *function, int64_t *words, size_t count) {
+    /* Python takes posts on the connections' threads, and all the others may have ended. */
+    if (connect_thread() < 0) return fail_to_connect(function, words);
     pthread_mutex_lock(&posts_lock);
     bool is_sent = send_request(posts, words, count);
     pthread_mutex_unlock(&posts_lock);

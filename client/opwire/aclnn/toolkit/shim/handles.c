@@ -12,7 +12,7 @@ typedef struct {
     int64_t *words;
 } slot;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+OPW_DEFINE_LOCK
 static slot *slots;
 /* The free slots are a list, which ends at `capacity`. */
 static uint32_t capacity, first_free;

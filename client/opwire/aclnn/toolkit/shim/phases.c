@@ -19,7 +19,7 @@ typedef struct accepted {
     int64_t words[];
 } accepted;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+OPW_DEFINE_LOCK
 static accepted *buckets[BUCKETS];
 static size_t kept;
 static int64_t kept_epoch;
@@ -145,6 +145,7 @@ aclnnStatus opw_second_phase(const char *function, int64_t number, void *workspa
 }
 
 aclnnStatus aclSetAclOpExecutorRepeatable(aclOpExecutor *executor) {
+    if (!executor) return opw_refuse(ACLNN_ERR_INNER_NULLPTR, __func__, "executor is null");
     if (opw_write(OPW_EXECUTOR, executor, REPEATABLE, true)) return ACLNN_SUCCESS;
     return opw_refuse_handle(__func__, executor);
 }

@@ -26,6 +26,15 @@ typedef struct {
     int64_t length;
 } opw_reply;
 
+/* Defines a file's `lock`. A fork waits for it, or the child might find it taken for ever. */
+#define OPW_DEFINE_LOCK                                             \
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;        \
+    static void take_lock(void) { pthread_mutex_lock(&lock); }      \
+    static void release_lock(void) { pthread_mutex_unlock(&lock); } \
+    __attribute__((constructor)) static void guard_forks(void) {    \
+        pthread_atfork(take_lock, release_lock, release_lock);      \
+    }
+
 /* channel.c. `function` names the caller in messages. Both fill in words[0]. */
 int opw_refuse(int status, const char *function, const char *reason);
 int opw_ask(const char *function, int64_t *words, size_t count, opw_reply *reply);
