@@ -81,7 +81,7 @@ def test_convolutions_with_even_sizes_and_long_rows(seed, dtype):
     extents, _, window, attrs = sliding(rng)
     extents = (*extents[:-1], extents[-1] + 3000 // int(np.prod(extents[:-1])))
     positions = window_positions(extents, window, **attrs)
-    groups, channels, filters = 1 + seed % 2, rng.choice([2, 6, 14]), rng.choice([6, 10])
+    groups, channels, filters = 1 + seed % 2, rng.choice([2, 3, 6, 15]), rng.choice([6, 10])
     x = whole_numbers(rng, (2, groups * channels, *extents), dtype)
     y = whole_numbers(rng, (2, groups * filters, *positions), dtype)
     weight = whole_numbers(rng, (groups * filters, channels, *window), dtype)
@@ -94,11 +94,21 @@ def test_convolutions_with_even_sizes_and_long_rows(seed, dtype):
 @pytest.mark.parametrize("seed", range(20))
 def test_bfloat16_products(seed):
     rng = np.random.default_rng(seed)
-    rows, depth, columns = rng.choice([16, 37]), rng.choice([2, 50, 700]), rng.choice([16, 133])
+    rows, depth, columns = (
+        rng.choice([16, 37]),
+        rng.choice([2, 50, 700, 77, 769, 9001]),
+        rng.choice([16, 133]),
+    )
     a = whole_numbers(rng, (2, rows, depth)[seed % 2 :], bfloat16)
     b = whole_numbers(rng, (depth, columns), bfloat16)
     assert_agrees_with_reference(prims.matmul, a, b, looseness=0)
     assert_agrees_with_reference(prims.matmul, a, np.asfortranarray(b), looseness=0)
+
+
+def test_the_last_of_an_odd_number_of_terms_may_be_infinite():
+    a, b = np.ones((64, 33), bfloat16), np.ones((33, 64), bfloat16)
+    a[3, -1] = a[4, 0] = b[-1, 5] = np.inf
+    np.testing.assert_array_equal(run_tuned(prims.matmul, a, b)[0], a @ b)
 
 
 @pytest.mark.parametrize("run", [2, 3, 9, 16])

@@ -98,16 +98,3 @@ PLAN(repeat_plan, const void *x; void *out; int64_t chunk, times; nest loops;);
     }
 
 REPEAT(1, uint8_t) REPEAT(2, uint16_t) REPEAT(4, uint32_t) REPEAT(8, uint64_t)
-
-/* Each word of the contiguous output is an element and, above it, the one `gap` further on. */
-PLAN(pair_plan, const uint16_t *x; uint32_t *out; int64_t chunk, gap; nest loops;);
-
-KERNEL(pair_up, pair_plan) {
-    const int64_t step = p->loops.strides[0][X];
-    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, p->chunk) {
-        const uint16_t *restrict low = p->x + s.at[X], *restrict high = low + p->gap;
-        uint32_t *restrict out = p->out + s.at[OUT];
-        if (step == 1) for (int64_t i = 0; i < s.length; i++) out[i] = low[i] | (uint32_t)high[i] << 16;
-        else for (int64_t i = 0; i < s.length; i++) out[i] = low[i * step] | (uint32_t)high[i * step] << 16;
-    }
-}

@@ -8,6 +8,7 @@
  * A task takes `batch_block` products, `row_block` rows, `panel_block` panels and `part` steps of
  * the terms. Each part has a result of its own, `part_stride` after the last, for the caller to add.
  * `rows` steps through `a`, and `out_rows` through `out` and the bias, which is of words.
+ * After an odd number of elements, the terms from `paired_terms` on have only the lower half of a word.
  * An epilogue needs a result whose columns or rows are adjacent. */
 #include "kernels/polling.h"
 #include "results.h"
@@ -21,7 +22,7 @@ enum { NO_BIAS, BY_COLUMN, BY_ROW, BY_PANEL };
 
 PLAN(contraction_plan, const float *a; const void *b; const float *bias; void *out; float *scratch;
      const nest *batch, *rows, *out_rows, *columns, *terms; const term_place *places;
-     const int64_t *term_at; int64_t reading, arithmetic, gap, bias_by, inner, piece, width;
+     const int64_t *term_at; int64_t reading, arithmetic, gap, paired_terms, bias_by, inner, piece, width;
      int64_t batch_block, row_block, panel_block, part, part_stride, out_start, thread_scratch;
      formula epilogue;);
 
@@ -43,9 +44,17 @@ INLINE int64_t packed_at(const contraction_plan *p, int64_t panel, int64_t step)
     return (panel * p->terms->size + step) * p->inner * p->width;
 }
 
-static void pack_run(const contraction_plan *p, float *to, int64_t at, int64_t steps, int64_t columns) {
-    const unpacked b = {p->b, p->columns->types[B], p->arithmetic, p->gap, p->columns->strides[0][B]};
-    pack_terms(to, p->width, &b, at, p->term_at, steps * p->inner, columns);
+/* The run of `steps` that starts at `step`. */
+static void pack_run(const contraction_plan *p, float *to, int64_t at, int64_t step, int64_t steps,
+                     int64_t columns) {
+    unpacked b = {p->b, p->columns->types[B], p->arithmetic, p->gap, p->columns->strides[0][B]};
+    const int64_t terms = steps * p->inner, whole = least(most(p->paired_terms - step * p->inner, 0), terms);
+    pack_terms(to, p->width, &b, at, p->term_at, whole, columns);
+    if (whole == terms) return;
+    /* A lone element is read as both halves, since what follows it may not be there. */
+    b.gap = 0, to += whole * p->width;
+    pack_terms(to, p->width, &b, at, p->term_at + whole, terms - whole, columns);
+    for (int64_t i = 0; i < (terms - whole) * p->width; i += LANES) store(to + i, (floats)((words)load(to + i) >> 16));
 }
 
 /* A task is one panel of one product. */
@@ -54,7 +63,7 @@ KERNEL(pack_contraction, contraction_plan) {
     span panel = first_span(p->columns, first_column(p, task % all_panels(p)), PANEL, PANEL);
     FOR_SPANS(run, p->terms, 0, p->terms->size, p->piece)
         pack_run(p, (float *)p->out + packed_at(p, task, p->terms->size - run.left),
-                 item.at[B] + panel.at[B] + run.at[B], run.length, panel.length);
+                 item.at[B] + panel.at[B] + run.at[B], p->terms->size - run.left, run.length, panel.length);
 }
 
 /* Where a task's rows of one panel go. */
@@ -209,7 +218,8 @@ KERNEL(contract, contraction_plan) {
                 t.row_at = row_at, t.terms = run.length * p->inner;
                 t.vectors = p->reading == PACKED ? packed : loose;
                 if (p->reading == IN_PLACE) t.vectors = (const float *)p->b + b_at;
-                if (p->reading == LOOSE) pack_run(p, loose, b_at, run.length, panel.length);
+                if (p->reading == LOOSE)
+                    pack_run(p, loose, b_at, part * p->part + first_run.left - run.left, run.length, panel.length);
                 t.ahead = (const char *)t.vectors;
                 if (p->reading == PACKED || is_stretch) fetch_next_panel(&t, p->width, rows);
                 if (is_stretch) t.ahead = (const char *)next_stretch;

@@ -1,18 +1,16 @@
-"""Plans padding.c: the image that a convolution reads, inside its border of zeros."""
+"""The image that a convolution reads, inside its border of zeros."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape, dense, strided
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import LANES, launch, share
-from opwire_kernels.cpu.nests import ELEMENT_TYPES
+from opwire_kernels.cpu.native import LANES, ceil_div
 from opwire_kernels.cpu.products.contraction import ALIASING_FLOATS
+from opwire_kernels.cpu.products.padding import plan_padding
+from opwire_kernels.cpu.products.pairs import words_in_place
 from opwire_kernels.cpu.staging import aligned, wrapped
-from opwire_kernels.cpu.windows import WindowAxis
 from opwire_kernels.table import Plan
 
 # Fewer channels than this do not fill enough lanes to be kept last.
@@ -20,7 +18,7 @@ _LEAST_CHANNELS = LANES // 2
 
 
 class Bordered(NamedTuple):
-    """A float32 image, and the function that makes it unless it is the operand itself."""
+    """An image of words, and the function that makes it unless it is the operand itself."""
 
     layout: Layout
     fill: Callable[..., object] | None = None
@@ -49,23 +47,25 @@ def has_channels_last(x: Layout) -> bool:
 
 
 def bordered(
-    x: Layout, before: Sequence[int], extents: Shape, *, channels_last: bool, always: bool = False
+    x: Layout,
+    before: Sequence[int],
+    extents: Shape,
+    *,
+    channels_last: bool,
+    always: bool = False,
+    paired_axis: int | None = None,
 ) -> Bordered:
-    """`x` from `before` ahead of its start, over `extents`. Only `always` ensures the order."""
+    """`x` from `before` ahead of its start, over `extents`. Only `always` ensures the order.
+
+    The words are float32, or else pairs of its samples or of its channels.
+    """
     fits = not any(before) and all(n <= most for n, most in zip(extents, x.shape[2:], strict=True))
-    if fits and x.dtype is dtypes.float32 and not always:
-        return Bordered(x)
-    samples, channels = x.shape[:2]
+    words = x if paired_axis is None else words_in_place(x, paired_axis)
+    if fits and words and words.dtype is dtypes.float32 and not always:
+        return Bordered(words)
+    samples, channels = (ceil_div(x.shape[axis], 1 + (axis == paired_axis)) for axis in (0, 1))
     order = (0, *range(2, x.ndim), 1) if channels_last else tuple(range(x.ndim))
     skew = LANES if channels_last and channels % ALIASING_FLOATS == 0 else 0
     whole = dense(dtypes.float32, (samples, channels + skew, *extents), order)
-    pads = (0, 0, *before)
-    axes = [
-        WindowAxis(x.shape[n], whole.shape[n], pad=pads[n], input_stride=x.strides[n])
-        for n in order
-    ]
-    lines = whole.size // axes[-1].outputs
-    chunk, tasks = share(lines, axes[-1].outputs)
-    fields = {"rank": x.ndim, "type": ELEMENT_TYPES[x.dtype], "chunk": chunk, "lines": lines}
-    fill = launch("pad_with_zeros", tasks, whole.size, axes=np.array(axes, np.int64), **fields)
+    fill = plan_padding(x, whole, (0, 0, *before), paired_axis)
     return Bordered(strided(dtypes.float32, (samples, channels, *extents), whole.strides), fill)

@@ -11,7 +11,7 @@ from opwire.prims.layout import Layout, Shape
 from opwire.prims.window import Padding
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.convolutions.borders import bordered, has_channels_last
-from opwire_kernels.cpu.native import LANES, Formula
+from opwire_kernels.cpu.native import LANES, Formula, ceil_div
 from opwire_kernels.cpu.products.contraction import (
     TILE_ROWS,
     Arithmetic,
@@ -19,14 +19,12 @@ from opwire_kernels.cpu.products.contraction import (
     Loop,
     plan_contraction,
 )
-from opwire_kernels.cpu.products.pairs import can_pair, paired
+from opwire_kernels.cpu.products.pairs import can_pair
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Packing, Plan
 
 # A 1×1 convolution of planes at least this large is a product that leaves the planes as they lie.
 _LEAST_PLANE = 512
-# Fewer channels than this are not worth pairing.
-_LEAST_PAIRED = 6
 # A border may make an image larger than the operands by this factor and this many elements.
 _MOST_GROWTH, _FREE_ELEMENTS = 8, 2**20
 
@@ -113,7 +111,7 @@ def _contraction(
         count, words * image.strides[1], weight.strides[0], per_group * out.strides[1], per_group
     )
     filters = Loop(per_group, b=weight.strides[1], out=out.strides[1], bias=1)
-    terms = [Loop(words, image.strides[1], depth // words * weight.strides[2])]
+    terms = [Loop(words, image.strides[1], ceil_div(depth, words) * weight.strides[2])]
     pixels, start = [], Loop(1)
     for sweep, pad, a, b, to in zip(
         phase, before, image.strides[2:], weight.strides[3:], out.strides[2:], strict=True
@@ -143,8 +141,8 @@ def _contraction(
             pixels[:-1],
             pixels[-1:],
         )
-    gap = weight.strides[2]
-    return Contraction(batch, rows, columns, terms, weight.dtype, out, arithmetic, gap, start=start)
+    problem = Contraction(batch, rows, columns, terms, weight.dtype, out, arithmetic, start=start)
+    return problem._replace(gap=weight.strides[2], is_odd=depth % words != 0)
 
 
 def _in_turn(plans: Sequence[Plan]) -> Plan:
@@ -189,18 +187,17 @@ def plan_phases(
     x, given, *biases = inputs
     if (border := border_for(x, out, phases)) is None:
         return None
-    lanes, source = _choose_lanes(x, grouping(given), out, phases[0]), x
+    lanes = _choose_lanes(x, grouping(given), out, phases[0])
     planned = plain(given, keeps_strides=True) if lanes is Lanes.PIXELS else given
     weight = grouping(planned)
-    loaders: list[Callable[..., object]] = []
-    if lanes is Lanes.FILTERS and weight.shape[2] >= _LEAST_PAIRED and can_pair(weight, 2):
-        source, loader = paired(x, 1)
-        loaders.append(loader)
-    last = lanes in (Lanes.FILTERS, Lanes.OWN_CHANNELS) and has_channels_last(source)
+    pairs = lanes is Lanes.FILTERS and can_pair(weight, 2, or_odd=weight.shape[0] == 1)
+    last = lanes in (Lanes.FILTERS, Lanes.OWN_CHANNELS) and has_channels_last(x)
     # A copy can be read in whole vectors. These must be, and pixels gain if several taps read them.
     always = lanes in (Lanes.OWN_CHANNELS, Lanes.OWN_PIXELS)
     always |= lanes is Lanes.PIXELS and math.prod(weight.shape[3:]) > 1
-    image = bordered(source, *border, channels_last=last, always=always)
+    image = bordered(
+        x, *border, channels_last=last, always=always, paired_axis=1 if pairs else None
+    )
     plans = []
     for phase in phases:
         problem = _contraction(image.layout, weight, out, phase, border[0], lanes)
@@ -211,5 +208,4 @@ def plan_phases(
             return None
         plans.append(plan)
     plan = _weight_first(_in_turn(plans)) if lanes is Lanes.PIXELS else _in_turn(plans)
-    wanted = (source, planned, *biases, out)
-    return staged(image.feeding(plan), (*inputs, out), wanted, loaders)
+    return staged(image.feeding(plan), (*inputs, out), (x, planned, *biases, out))

@@ -1,7 +1,5 @@
 """The gradient of convolution in its weight, as a contraction over samples and positions."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from opwire import prims
@@ -14,8 +12,8 @@ from opwire_kernels.cpu.convolutions.sliding import Lanes, Phase, border_for, fo
 from opwire_kernels.cpu.convolutions.winograd import plan_winograd_gradient
 from opwire_kernels.cpu.native import LANES
 from opwire_kernels.cpu.products.contraction import Arithmetic, Contraction, Loop, plan_contraction
-from opwire_kernels.cpu.products.pairs import can_pair, paired
-from opwire_kernels.cpu.staging import aligned, staged
+from opwire_kernels.cpu.products.pairs import can_pair
+from opwire_kernels.cpu.staging import aligned
 from opwire_kernels.table import Plan, tuned
 
 
@@ -81,17 +79,16 @@ def _weight_gradient(
     border = border_for(x, y, [phase])
     if dtypes.accumulator(x.dtype) is not dtypes.float32 or border is None:
         return None
-    lanes, source = _choose_lanes(x, out, phase, groups), x
-    loaders: list[Callable[..., object]] = []
-    if lanes is Lanes.FILTERS and out.shape[0] // groups >= LANES // 2 and can_pair(x, 0):
-        source, loader = paired(x, 0)
-        loaders.append(loader)
-    last = lanes is Lanes.OWN_CHANNELS or has_channels_last(source)
-    image = bordered(source, *border, channels_last=last, always=lanes is not Lanes.FILTERS)
+    lanes = _choose_lanes(x, out, phase, groups)
+    pairs = lanes is Lanes.FILTERS and out.shape[0] // groups >= LANES // 2 and can_pair(x, 0)
+    last, always = lanes is Lanes.OWN_CHANNELS or has_channels_last(x), lanes is not Lanes.FILTERS
+    image = bordered(
+        x, *border, channels_last=last, always=always, paired_axis=0 if pairs else None
+    )
     sums = dense(dtypes.float32, (*out.shape, y.shape[-1])) if lanes is Lanes.OWN_PIXELS else out
     plan = plan_contraction(_contraction(image.layout, y, sums, phase, groups, lanes), packs=False)
     assert plan is not None
     if sums is not out:
         plan = _then_summed(plan, sums)
-    direct = staged(image.feeding(plan), (x, y, out), (source, y, out), loaders)
+    direct = image.feeding(plan)
     return plan_winograd_gradient(x, y, out, phase, direct) or direct

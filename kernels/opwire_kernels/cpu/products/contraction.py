@@ -95,6 +95,8 @@ class Contraction(NamedTuple):
     # Whether `b` may be read up to a vector past its end.
     has_slack: bool = False
     epilogue: Formula = NO_FORMULA
+    # Whether the outermost loop of the terms ends with half a pair of `b`.
+    is_odd: bool = False
 
 
 class _Split(NamedTuple):
@@ -230,6 +232,7 @@ class _Planner:
             "term_at": _offsets(run, "b", problem.start.b),
             "arithmetic": problem.arithmetic,
             "gap": problem.gap,
+            "paired_terms": self.depth - (size_of(problem.terms[1:]) if problem.is_odd else 0),
             "bias_by": self._bias_by(),
             "inner": size_of(self.inner),
             "piece": self.piece,
@@ -295,7 +298,7 @@ def plan_contraction(problem: Contraction, *, packs: bool, whole: bool = True) -
         fill = launch("pack_contraction", panels, floats, **fields | {"epilogue": NO_FORMULA})
         loops = (problem.batch, [*planner.lines, planner.line], problem.terms)
         read = tuple(tuple((loop.extent, loop.b) for loop in each) for each in loops)
-        form = ("panels", read, problem.start.b, problem.arithmetic, problem.gap)
+        form = ("panels", read, problem.start.b, problem.arithmetic, problem.gap, problem.is_odd)
         packing = Packing(
             1, form, 4 * floats, lambda b, out: fill(b, b, b, out, b), runner(*packed)
         )

@@ -32,7 +32,9 @@ def _plan_floats(
     x1: Layout, x2: Layout, out: Layout, *vector: Layout, **settings: Any
 ) -> Plan | None:
     loaders: list[Callable[..., object]] = []
-    pairs = can_pair(x1, x1.ndim - 1) and out.size * x1.shape[-1] >= _LEAST_PAIRED
+    depth = x1.shape[-1]
+    pairs = can_pair(x1, x1.ndim - 1, or_odd=depth > LANES) and out.size * depth >= _LEAST_PAIRED
+    settings["is_odd"] = pairs and depth % 2 == 1
     if pairs and (words := words_in_place(x1, x1.ndim - 1)):
         x1 = a = words
     elif pairs:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from opwire.prims.layout import Layout, dense, strided
-from opwire_kernels.cpu.native import NEST_RANK
+from opwire_kernels.cpu.native import NEST_RANK, ceil_div
 from opwire_kernels.cpu.products.contraction import Contraction, Loop, merged, plan_contraction
 from opwire_kernels.table import Plan
 
@@ -37,6 +37,6 @@ def plan_matrices(
     if max(len(batch), len(rows)) > NEST_RANK:
         return None
     columns = [Loop(out.shape[-1], 0, b.strides[-1], out.strides[-1], biases.strides[-1])]
-    terms = [Loop(a.shape[-1], a.strides[-1], b.shape[-2] // a.shape[-1] * b.strides[-2])]
+    terms = [Loop(a.shape[-1], a.strides[-1], ceil_div(b.shape[-2], a.shape[-1]) * b.strides[-2])]
     problem = Contraction(batch, rows, columns, terms, b.dtype, out, gap=b.strides[-2], **settings)
     return plan_contraction(problem, packs=packs and not batch)
