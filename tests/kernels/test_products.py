@@ -129,6 +129,8 @@ LAYERS = {
     "groups": ((2, 36, 8, 8), 54, 3, geometry(1, 1, 3)),
     "depthwise": ((2, 70, 9, 70), 70, 3, geometry(1, 1, 70)),
     "strided depthwise": ((2, 19, 11, 12), 19, 5, geometry(2, 2, 19)),
+    "wide stem": ((1, 3, 9, 150), 19, 5, geometry(1, 2)),
+    "large odd 1×1": ((2, 21, 24, 25), 35, 1, geometry()),
     "many positions": ((2, 2, 70, 70), 10, 3, geometry()),
 }
 

@@ -11,6 +11,7 @@ from opwire.prims.layout import Layout, Shape
 from opwire.prims.window import Padding
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.convolutions.borders import bordered, has_channels_last
+from opwire_kernels.cpu.convolutions.estimates import Layer
 from opwire_kernels.cpu.native import LANES, Formula, ceil_div
 from opwire_kernels.cpu.products.contraction import (
     TILE_ROWS,
@@ -19,12 +20,14 @@ from opwire_kernels.cpu.products.contraction import (
     Loop,
     plan_contraction,
 )
-from opwire_kernels.cpu.products.pairs import can_pair
+from opwire_kernels.cpu.products.pairs import can_pair, paired
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Packing, Plan
 
 # A 1×1 convolution of planes at least this large is a product that leaves the planes as they lie.
 _LEAST_PLANE = 512
+# Pixels go in the lanes if they should then take under this share of the time.
+_WORTHWHILE = 0.85
 # A border may make an image larger than the operands by this factor and this many elements.
 _MOST_GROWTH, _FREE_ELEMENTS = 8, 2**20
 
@@ -82,6 +85,24 @@ def border_for(x: Layout, out: Layout, phases: Sequence[Phase]) -> tuple[Shape, 
     return (before, extents) if math.prod(x.shape[:2]) * math.prod(extents) <= room else None
 
 
+def _takes_pairs(weight: Layout) -> bool:
+    return can_pair(weight, 2, or_odd=weight.shape[0] == 1)
+
+
+def _gains_by_pixels(x: Layout, weight: Layout, out: Layout, phase: Phase) -> bool:
+    """Filters may leave lanes empty, and their results have to be transposed into planes."""
+    (_, filters, channels, *_), pairs = weight.shape, _takes_pairs(weight)
+    if has_channels_last(x) or out.strides[-1] * phase[-1].outputs.step != 1:
+        return False
+    words = ceil_div(channels, 1 + pairs) * math.prod(len(sweep.taps) for sweep in phase)
+    pixels = math.prod(len(sweep.outputs) for sweep in phase)
+    # With one tap to a row, the rows of a plane follow each other as one line.
+    is_one_line = len(phase) == 2 and len(phase[1].taps) == phase[0].step == phase[1].step == 1
+    width = pixels if is_one_line and x.shape[3] == out.shape[3] else len(phase[-1].outputs)
+    layer = Layer(filters, words, out.shape[0] * pixels // width, width, phase[-1].step, pairs)
+    return layer.across_pixels() < _WORTHWHILE * layer.across_filters()
+
+
 def _choose_lanes(x: Layout, weight: Layout, out: Layout, phase: Phase) -> Lanes:
     _, filters, channels, *window = weight.shape
     if filters == channels == 1:
@@ -94,7 +115,8 @@ def _choose_lanes(x: Layout, weight: Layout, out: Layout, phase: Phase) -> Lanes
     planar = x.contiguous and out.contiguous and x.dtype is dtypes.float32
     pointwise = math.prod(window) == 1 and x.shape[2:] == out.shape[2:]
     large = math.prod(out.shape[2:]) >= _LEAST_PLANE
-    return Lanes.PIXELS if planar and pointwise and large else Lanes.FILTERS
+    by_pixels = (planar and pointwise and large) or _gains_by_pixels(x, weight, out, phase)
+    return Lanes.PIXELS if by_pixels else Lanes.FILTERS
 
 
 def _exchanged(loops: Sequence[Loop]) -> list[Loop]:
@@ -130,8 +152,12 @@ def _contraction(
         )
         return Contraction(batch, rows, columns, terms, image.dtype, out, start=start)
     if lanes is Lanes.FILTERS:
-        arithmetic = Arithmetic.FLOATS if words == depth else Arithmetic.PAIRS
-        batch, rows, columns = [groups], [samples, *pixels], [filters]
+        arithmetic, batch, rows, columns = (
+            Arithmetic.FLOATS,
+            [groups],
+            [samples, *pixels],
+            [filters],
+        )
     elif lanes is Lanes.OWN_CHANNELS:
         arithmetic, batch, rows, columns = Arithmetic.LANEWISE, [], [samples, *pixels], [groups]
     else:
@@ -188,9 +214,14 @@ def plan_phases(
     if (border := border_for(x, out, phases)) is None:
         return None
     lanes = _choose_lanes(x, grouping(given), out, phases[0])
-    planned = plain(given, keeps_strides=True) if lanes is Lanes.PIXELS else given
-    weight = grouping(planned)
-    pairs = lanes is Lanes.FILTERS and can_pair(weight, 2, or_odd=weight.shape[0] == 1)
+    planned, weight, loaders = given, grouping(given), []
+    pairs = _takes_pairs(weight) and (lanes is Lanes.FILTERS or not has_channels_last(x))
+    if lanes is Lanes.PIXELS and pairs:
+        planned, loader = paired(weight, 2)
+        weight, loaders = planned, [loader]
+    elif lanes is Lanes.PIXELS:
+        planned = plain(given, keeps_strides=True)
+        weight = grouping(planned)
     last = lanes in (Lanes.FILTERS, Lanes.OWN_CHANNELS) and has_channels_last(x)
     # A copy can be read in whole vectors. These must be, and pixels gain if several taps read them.
     always = lanes in (Lanes.OWN_CHANNELS, Lanes.OWN_PIXELS)
@@ -201,11 +232,15 @@ def plan_phases(
     plans = []
     for phase in phases:
         problem = _contraction(image.layout, weight, out, phase, border[0], lanes)
+        if pairs:
+            problem = problem._replace(arithmetic=Arithmetic.PAIRS)
         slack = lanes is Lanes.PIXELS and image.fill is not None
         problem = problem._replace(has_bias=bool(biases), has_slack=slack, epilogue=epilogue)
         whole = len(phases) == 1 and tuple(len(x.outputs) for x in phase) == out.shape[2:]
         if not (plan := plan_contraction(problem, packs=lanes is Lanes.FILTERS, whole=whole)):
             return None
         plans.append(plan)
-    plan = _weight_first(_in_turn(plans)) if lanes is Lanes.PIXELS else _in_turn(plans)
-    return staged(image.feeding(plan), (*inputs, out), (x, planned, *biases, out))
+    plan, others = _in_turn(plans), (x, *biases, out)
+    if lanes is Lanes.PIXELS:
+        plan = _weight_first(staged(plan, (given, *others), (planned, *others), loaders))
+    return image.feeding(plan)

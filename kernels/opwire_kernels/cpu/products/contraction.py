@@ -40,7 +40,7 @@ _HELD_FLOATS = 128 * 1024
 # The fewest rows that are worth streaming a packed panel from memory for, and packing one for.
 _STREAMING_ROWS, _PACKING_ROWS = 192, 512
 # Up to this many rows, panels are read where they lie rather than copied.
-_IN_PLACE_ROWS = 96
+IN_PLACE_ROWS = 96
 # Terms that are a multiple of this many floats apart share few sets of the cache.
 ALIASING_FLOATS = 256
 # The fewest terms that are worth a partial result of their own.
@@ -158,13 +158,13 @@ class _Planner:
 
     def unpacked_reading(self) -> int:
         problem = self.problem
-        whole = self.line.extent % LANES == 0
+        whole = self.line.extent % LANES == 0 or problem.has_slack
         if problem.b_dtype is not dtypes.float32 or self.line.b != 1:
             return _C.LOOSE
         if self.rows <= 2 * TILE_ROWS:
-            return _C.IN_PLACE if whole or problem.has_slack else _C.LOOSE
+            return _C.IN_PLACE if whole else _C.LOOSE
         aliases = (self.inner or self.outer)[-1].b % ALIASING_FLOATS == 0
-        return _C.IN_PLACE if whole and self.rows <= _IN_PLACE_ROWS and not aliases else _C.LOOSE
+        return _C.IN_PLACE if whole and self.rows <= IN_PLACE_ROWS and not aliases else _C.LOOSE
 
     def _split(self, reading: int) -> _Split:
         longest, shortest = (
