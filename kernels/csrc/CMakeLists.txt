@@ -13,6 +13,9 @@ set(IN_BOTH_PRECISIONS formula.c nest.c kernels/layers/columns.c kernels/fused/e
     kernels/fused/special.c kernels/layers/ctc.c kernels/layers/pooling.c
     kernels/layers/pooling_backward.c kernels/layers/pooling_pixels.c
     kernels/layers/pooling_winners.c kernels/layers/resampling.c)
+foreach(name abreast butterflies fourier long_fourier radix scans selection)
+  list(APPEND IN_BOTH_PRECISIONS kernels/lanes/${name}.c)
+endforeach()
 
 Python_add_library(_detect MODULE WITH_SOABI detect.c)
 install(TARGETS _detect DESTINATION opwire_kernels/cpu)

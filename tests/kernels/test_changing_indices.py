@@ -31,6 +31,13 @@ IMAGES = ones(2, 16, 32, 32)
 # The primitive, its operands, the position of the one that changes, and its attributes.
 CASES = [
     (prims.gather, [ones(50, 64), np.zeros(4000, np.int64)], 1, {"axis": 0}),
+    (prims.gather_along, [ones(50, 64), np.zeros((400, 64), np.int64)], 1, {"axis": 0}),
+    (
+        prims.scatter_along,
+        [ones(50, 9), ones(900, 9), np.zeros((900, 1), np.int64)],
+        2,
+        {"axis": 0, "mode": "add"},
+    ),
     (
         prims.scatter,
         [ones(50), ones(9000), np.zeros(9000, np.int64)],

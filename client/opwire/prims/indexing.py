@@ -12,6 +12,7 @@ from opwire.prims.core import (
     primitive,
     require_axes,
     require_dtype,
+    require_rank,
     require_same_dtype,
     require_shape,
 )
@@ -43,13 +44,39 @@ def scatter(x: Spec, updates: Spec, *indices: Spec, axis: int, mode: ScatterMode
 
     Repeated indices all count, and with "set" the last in row-major order wins.
     """
+    return _scattered(x, updates, _selected_shape(x, indices, axis), mode)
+
+
+def _scattered(x: Spec, updates: Spec, selected: Shape, mode: ScatterMode) -> Spec:
     require_same_dtype(x=x, updates=updates)
-    require_shape("updates", updates, _selected_shape(x, indices, axis))
+    require_shape("updates", updates, selected)
     if mode != "set":
         dtypes.refuse_float8(x.dtype)
     if mode in ("min", "max"):
         require_dtype("x", x, dtypes.ORDERED)
     return x
+
+
+def _shape_along(x: Spec, ids: Spec, axis: int) -> Shape:
+    require_axes(x, axis)
+    require_dtype("ids", ids, frozenset({dtypes.int64}))
+    require_rank("ids", ids, len(x.shape), len(x.shape))
+    shape = (*x.shape[:axis], ids.shape[axis], *x.shape[axis + 1 :])
+    if any(n not in (1, m) for n, m in zip(ids.shape, shape, strict=True)) or 0 in ids.shape:
+        raise ValueError(f"ids has shape {ids.shape}; expected elements, to broadcast to {shape}")
+    return shape
+
+
+@primitive(work=one_pass, takes_float8=True)
+def gather_along(x: Spec, ids: Spec, *, axis: int) -> Spec:
+    """From each lane along `axis`, the elements that its `ids` name. None counts from the end."""
+    return Spec(x.dtype, _shape_along(x, ids, axis))
+
+
+@primitive(work=one_pass, takes_float8=True, in_place=[{0}])
+def scatter_along(x: Spec, updates: Spec, ids: Spec, *, axis: int, mode: ScatterMode) -> Spec:
+    """As `scatter`, into the elements that `gather_along` would read."""
+    return _scattered(x, updates, _shape_along(x, ids, axis), mode)
 
 
 @primitive(work=one_pass)

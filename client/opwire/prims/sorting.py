@@ -25,14 +25,25 @@ def sort(x: Spec, *, axis: int, descending: bool) -> Spec:
     return x
 
 
-@primitive(kind=Kind.ALONG_AXIS, work=n_log_n)
-def argsort(x: Spec, *, axis: int, descending: bool, count: int) -> Spec:
-    """The positions of the first `count` elements in order. Of equals, the earlier goes first."""
+def _positions(x: Spec, axis: int, count: int) -> Spec:
     require_dtype("x", x, dtypes.ORDERED)
     require_axes(x, axis)
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(f"count is {count}; expected 0 to {x.shape[axis]}")
     return Spec(dtypes.int64, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+
+
+@primitive(kind=Kind.ALONG_AXIS, work=n_log_n)
+def argsort(x: Spec, *, axis: int, descending: bool, count: int) -> Spec:
+    """The positions of the first `count` elements in order. Of equals, the earlier goes first."""
+    return _positions(x, axis, count)
+
+
+@primitive(kind=Kind.ALONG_AXIS, work=lambda x, **_: n_log_n(x, out=x))
+def top_k(x: Spec, *, axis: int, descending: bool, count: int) -> tuple[Spec, Spec]:
+    """The elements that `argsort` finds, and their positions."""
+    positions = _positions(x, axis, count)
+    return Spec(x.dtype, positions.shape), positions
 
 
 @primitive(work=n_log_n)

@@ -1,5 +1,6 @@
-/* Gather and scatter, in two steps. Each index tensor is first read once, checked and added into
- * a table of offsets; only then are elements moved, so a bad index stops a call before any write. */
+/* Gather and scatter. In general each index tensor is first read once, checked and added into a
+ * table of offsets; only then are elements moved, so a bad index stops a call before any write.
+ * Ids along one axis serve as the offsets themselves. */
 #include "nest.h"
 #include "polling.h"
 
@@ -9,8 +10,9 @@ PLAN(offsets_plan, const void *index; int64_t *offsets;
      int64_t extent, stride, wraps, adds, chunk; nest loops;);
 
 /* The nest's operands are the offsets, the indexed `table`, and `picked`, which has an element for
- * each selected one. A task is `chunk` of those. */
-PLAN(move_plan, const int64_t *offsets; void *table, *picked; int64_t chunk; nest loops;);
+ * each selected one. It has two loops or more, and a task is `chunk` turns of the one numbered `cut`.
+ * An offset counts `stride`s. One above `last`, taken as unsigned, fails the kernel. */
+PLAN(move_plan, const int64_t *offsets; void *table, *picked; int64_t stride, last, cut, chunk; nest loops;);
 
 #define OFFSETS(name, type)                                                      \
     KERNEL(offsets_##name, offsets_plan) {                                       \
@@ -30,62 +32,97 @@ PLAN(move_plan, const int64_t *offsets; void *table, *picked; int64_t chunk; nes
         if (highest >= (uint64_t)p->extent) pool_fail();                         \
     }
 
+/* Fails if an id is negative or above `last`. The nest is over the ids. */
+PLAN(ids_plan, const int64_t *ids; int64_t last, chunk; nest loops;);
+
+KERNEL(check_ids, ids_plan) {
+    const int64_t step = p->loops.strides[0][0], last = p->last;
+    int64_t signs = 0;
+    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, INT64_MAX)
+        for (int64_t i = 0; i < s.length; i++) {
+            const uint64_t id = p->ids[s.at[0] + i * step];
+            signs |= id | (last - id);
+        }
+    if (signs < 0) pool_fail();
+}
+
+/* Where `rows` runs of `length` elements start in each operand. */
+typedef struct {
+    int64_t rows, length, at[3];
+} runs;
+
+static void move_runs(const move_plan *p, int64_t task, int (*move)(const move_plan *, runs)) {
+    nest loops = p->loops, outer = {.rank = loops.rank - 1, .size = 1};
+    const int64_t skipped = task * p->chunk;
+    loops.extents[p->cut] = least(p->chunk, loops.extents[p->cut] - skipped);
+    for (int loop = 0; loop < outer.rank; loop++) outer.size *= outer.extents[loop] = loops.extents[loop + 1];
+    memcpy(outer.strides, loops.strides + 1, outer.rank * sizeof *outer.strides);
+    const int64_t length = loops.extents[0], longest = ceil_div(POLL_PERIOD, length);
+    int64_t unpolled = 0;
+    FOR_SPANS(s, &outer, 0, outer.size, longest)
+        for (int64_t first = 0; first < length; first += POLL_PERIOD) {
+            runs next = {s.length, least(POLL_PERIOD, length - first)};
+            for (int k = 0; k < 3; k++)
+                next.at[k] = s.at[k] + skipped * loops.strides[p->cut][k] + first * loops.strides[0][k];
+            if (!move(p, next)) return pool_fail();
+            if ((unpolled += next.rows * next.length) >= POLL_PERIOD && (unpolled = 0, pool_cancelled())) return;
+        }
+}
+
+/* How many runs ahead their first lines are prefetched, and how many bytes of each. */
+#define RUNS_AHEAD 12
+#define BYTES_AHEAD 512
+/* Runs from this length on are moved in vectors. */
+#define LONG_RUN 8
+
+/* What is checked is then what is used, whatever another thread writes. */
+#define READ_ONCE(x) (*(const volatile int64_t *)&(x))
+
 /* Runs `statement` on each `cell` of the table and its `value` in `picked`, in row-major order. */
-#define MOVE(name, type, statement)                                              \
-    KERNEL(name, move_plan) {                                                    \
-        const int64_t *steps = p->loops.strides[0];                              \
-        const int64_t by_offset = steps[0], by_cell = steps[1], by_value = steps[2]; \
-        FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, POLL_PERIOD) {        \
-            if (cancelled_among(s.left, s.length)) return;                       \
-            const int64_t *offsets = p->offsets + s.at[0];                       \
-            type *cells = (type *)p->table + s.at[1];                            \
-            type *values = (type *)p->picked + s.at[2];                          \
-            if (!by_offset && by_cell == 1 && by_value == 1) {                   \
-                type *restrict cell = cells + *offsets, *restrict value = values; \
-                for (int64_t i = 0; i < s.length; i++, cell++, value++) statement; \
-                continue;                                                        \
-            }                                                                    \
-            if (!by_offset && by_cell == 1 && !by_value) {                       \
-                type *restrict cell = cells + *offsets, each = *values, *value = &each; \
-                for (int64_t i = 0; i < s.length; i++, cell++) statement;        \
-                continue;                                                        \
-            }                                                                    \
-            for (int64_t i = 0; i < s.length; i++) {                             \
-                type *cell = cells + offsets[i * by_offset] + i * by_cell;       \
-                type *value = values + i * by_value;                             \
-                statement;                                                       \
-            }                                                                    \
-        }                                                                        \
-    }
+#define MOVE(name, type, statement)                                                             \
+    static int name##_runs(const move_plan *p, runs r) {                                        \
+        const int64_t *inner = p->loops.strides[0], *outer = p->loops.strides[1], stride = p->stride; \
+        const int64_t by_offset = inner[0], by_cell = inner[1], by_value = inner[2];            \
+        const int64_t next_offset = outer[0], next_cell = outer[1], next_value = outer[2];      \
+        const uint64_t last = p->last;                                                          \
+        const int64_t *offsets = p->offsets + r.at[0];                                          \
+        type *cells = (type *)p->table + r.at[1], *values = (type *)p->picked + r.at[2];        \
+        for (; r.rows--; offsets += next_offset, cells += next_cell, values += next_value) {    \
+            if (by_offset) {                                                                    \
+                for (int64_t i = 0; i < r.length; i++) {                                        \
+                    const int64_t offset = READ_ONCE(offsets[i * by_offset]);                   \
+                    if ((uint64_t)offset > last) return 0;                                      \
+                    type *cell = cells + offset * stride + i * by_cell, *value = values + i * by_value; \
+                    statement;                                                                  \
+                }                                                                               \
+                continue;                                                                       \
+            }                                                                                   \
+            const int64_t offset = READ_ONCE(*offsets), ahead = least(RUNS_AHEAD, r.rows);      \
+            const uint64_t later = (uint64_t)offsets[ahead * next_offset] * stride + ahead * next_cell; \
+            if ((uint64_t)offset > last) return 0;                                              \
+            for (int64_t at = 0; at < least(r.length * sizeof(type), BYTES_AHEAD); at += 64)    \
+                prefetch(cells, later * sizeof(type) + at);                                     \
+            type *restrict cell = cells + offset * stride;                                      \
+            if (r.length >= LONG_RUN && by_cell == 1 && by_value == 1) {                        \
+                type *restrict value = values;                                                  \
+                for (int64_t i = 0; i < r.length; i++, cell++, value++) statement;              \
+            } else if (r.length >= LONG_RUN && by_cell == 1 && !by_value) {                     \
+                type each = *values, *value = &each;                                            \
+                for (int64_t i = 0; i < r.length; i++, cell++) statement;                       \
+            } else {                                                                            \
+                type *value = values;                                                           \
+                for (int64_t i = 0; i < r.length; i++, cell += by_cell, value += by_value) statement; \
+            }                                                                                   \
+        }                                                                                       \
+        return 1;                                                                               \
+    }                                                                                           \
+    KERNEL(name, move_plan) { move_runs(p, task, name##_runs); }
 
 /* Elements need not be aligned. */
 #define COPIES(bytes, type)                                         \
     typedef type item_##bytes __attribute__((aligned(1), may_alias)); \
     MOVE(gather_##bytes, item_##bytes, *value = *cell)              \
     MOVE(scatter_set_##bytes, item_##bytes, *cell = *value)
-
-/* A gather whose every offset picks a run of `bytes`. The nest is over the runs. */
-PLAN(runs_plan, const int64_t *offsets; const char *table; char *picked;
-     int64_t chunk, itemsize, bytes; nest loops;);
-
-/* How many runs ahead their first lines are prefetched, and how many bytes of each. */
-#define RUNS_AHEAD 8
-#define BYTES_AHEAD 512
-
-KERNEL(gather_runs, runs_plan) {
-    const int64_t *steps = p->loops.strides[0], itemsize = p->itemsize, bytes = p->bytes;
-    const int64_t by_offset = steps[0], by_cell = steps[1], by_value = steps[2];
-    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, INT64_MAX) {
-        const int64_t *offsets = p->offsets + s.at[0];
-        for (int64_t i = 0; i < s.length; i++) {
-            const int64_t later = least(i + RUNS_AHEAD, s.length - 1);
-            const int64_t next = (s.at[1] + offsets[later * by_offset] + later * by_cell) * itemsize;
-            for (int64_t at = 0; at < least(bytes, BYTES_AHEAD); at += 64) prefetch(p->table, next + at);
-            memcpy(p->picked + (s.at[2] + i * by_value) * itemsize,
-                   p->table + (s.at[1] + offsets[i * by_offset] + i * by_cell) * itemsize, bytes);
-        }
-    }
-}
 
 /* Sums and products are taken in `work`, so that integers wrap. The extremes pass NaN on. */
 #define ARITHMETIC(name, type, work)                                                        \

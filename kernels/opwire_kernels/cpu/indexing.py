@@ -3,22 +3,25 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import broadcast_shapes
 from opwire.prims.indexing import ScatterMode
-from opwire.prims.layout import Layout, Shape, dense, strided
+from opwire.prims.layout import Layout, Shape, axes_by_stride, dense, strided
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import GRAIN, KERNELS, checked, launch, share
+from opwire_kernels.cpu.native import KERNELS, THREADS, ceil_div, checked, launch, share
 from opwire_kernels.cpu.nests import Nest, nest, nest_of_loops
-from opwire_kernels.cpu.staging import plain, staged
+from opwire_kernels.cpu.staging import conversion, plain, staged
 from opwire_kernels.reference import indexing, memory
 from opwire_kernels.table import Plan, plan_call, tuned
 
 Launch = Callable[..., object]
 # Called as `move(table, picked, indices, scratch, before_writing)`.
 Move = Callable[[Array, Array, Sequence[Array], Array, Callable[[], object]], None]
+# Tasks write runs of at least this many bytes, so that they seldom share a cache line.
+_LEAST_PIECE = 256
 
 
 def _offsets(index: Layout, picked: Shape, extent: int, **fields: int) -> Launch | None:
@@ -29,17 +32,28 @@ def _offsets(index: Layout, picked: Shape, extent: int, **fields: int) -> Launch
     return launch(f"offsets_{index.dtype.name}", tasks, loops.size, loops=loops.packed, **fields)
 
 
-def _mover(kernel: str, loops: Nest, itemsize: int) -> Launch:
-    if not kernel.startswith("gather"):  # repeated indices make a scatter's order matter
-        return launch(kernel, 1, loops.size, chunk=loops.size, loops=loops.packed)
-    (run, steps), *outer = loops.loops
-    if steps == (0, 1, 1) and outer and run <= GRAIN:
-        runs = nest_of_loops(outer, [dtypes.int8] * 3)
-        chunk, tasks = share(runs.size, 2 * run)
-        fields = {"chunk": chunk, "itemsize": itemsize, "bytes": run * itemsize}
-        return launch("gather_runs", tasks, loops.size, loops=runs.packed, **fields)
-    chunk, tasks = share(loops.size, 2, 64)
-    return launch(kernel, tasks, loops.size, chunk=chunk, loops=loops.packed)
+def _cut(loops: Nest, itemsize: int, *, writes_table: bool) -> tuple[int, int]:
+    """Which loop is shared among tasks, and how many of its turns each takes.
+
+    Repeated indices make a scatter's order matter, so its tasks take different cells.
+    """
+    _, tasks = share(loops.size, 2)
+    choices = []
+    for number, (extent, (_, by_cell, by_value)) in enumerate(loops.loops):
+        if written := abs(by_cell if writes_table else by_value) * itemsize:
+            # Inside another loop, more pieces would only shorten the runs.
+            wanted = tasks if number == len(loops.loops) - 1 else min(tasks, THREADS)
+            chunk = min(max(ceil_div(extent, wanted), ceil_div(_LEAST_PIECE, written)), extent)
+            choices.append((min(round(extent / chunk, 1), THREADS), number, chunk))
+    return max(choices)[1:] if choices else (0, loops.loops[0][0])
+
+
+def _mover(kernel: str, loops: Nest, itemsize: int, stride: int = 1, last: int = -1) -> Launch:
+    cut, chunk = _cut(loops, itemsize, writes_table=kernel.startswith("scatter"))
+    padded = [*loops.loops, (1, (0, 0, 0))] if len(loops.loops) == 1 else loops.loops
+    packed = nest_of_loops(padded, [dtypes.int8] * 3).packed
+    fields = {"stride": stride, "last": last, "cut": cut, "chunk": chunk, "loops": packed}
+    return launch(kernel, ceil_div(padded[cut][0], chunk), loops.size, **fields)
 
 
 def _plan_move(
@@ -87,24 +101,79 @@ def plan_gather(x: Layout, *indices: Layout, out: Layout, axis: int) -> Plan | N
     )
 
 
-@tuned(prims.scatter)
-def plan_scatter(
-    x: Layout, updates: Layout, *indices: Layout, out: Layout, axis: int, mode: ScatterMode
+def _mover_along(
+    kernel: str, table: Layout, picked: Layout, ids: Layout, axis: int
+) -> Launch | None:
+    across = (*table.strides[:axis], 0, *table.strides[axis + 1 :])
+    loops = nest(picked.shape, [ids, strided(dtypes.int8, picked.shape, across), picked])
+    if kernel not in KERNELS or loops is None:
+        return None
+    return _mover(kernel, loops, table.dtype.itemsize, table.strides[axis], table.shape[axis] - 1)
+
+
+@tuned(prims.gather_along)
+def _gather_along(x: Layout, ids: Layout, *, out: Layout, axis: int) -> Plan | None:
+    if (mover := _mover_along(f"gather_{x.dtype.itemsize}", x, out, ids, axis)) is None:
+        return None
+    move = checked(mover, lambda ids, *_: memory.check_ids(ids, x.shape[axis]))
+    return Plan(lambda x, ids, *, out: move(ids, x, out))
+
+
+def _plan_move_along(
+    kernel: str, table: Layout, picked: Layout, indices: Sequence[Layout], axis: int
+) -> tuple[Move, int] | None:
+    (ids,), count = indices, table.shape[axis]
+    mover = _mover_along(kernel, table, picked, ids, axis)
+    loops = nest(ids.shape, [ids], (a for a in axes_by_stride(ids) if ids.strides[a]))
+    if mover is None or loops is None:
+        return None
+    chunk, tasks = share(loops.size, multiple=64)
+    finder = launch("check_ids", tasks, loops.size, last=count - 1, chunk=chunk, loops=loops.packed)
+    check, place = (
+        checked(x, lambda ids, *_: memory.check_ids(ids, count)) for x in (finder, mover)
+    )
+
+    def move(
+        table: Array,
+        picked: Array,
+        indices: Sequence[Array],
+        _scratch: Array | None,
+        before_writing: Callable[[], object],
+    ) -> None:
+        check(*indices)
+        before_writing()
+        place(*indices, table, picked)
+
+    return move, 0
+
+
+def _plan_scatter(
+    plan_move: Callable[..., tuple[Move, int] | None],
+    x: Layout,
+    updates: Layout,
+    *indices: Layout,
+    out: Layout,
+    axis: int,
+    mode: ScatterMode,
 ) -> Plan | None:
-    actual = source, values, target = x, updates, out
+    values, target = updates, out
     if mode != "set":
-        source, values, target = (plain(layout, keeps_strides=True) for layout in actual)
+        values, target = (plain(layout, keeps_strides=True) for layout in (updates, out))
     kernel = f"scatter_{mode}_{x.dtype.itemsize if mode == 'set' else target.dtype.name}"
-    if (planned := _plan_move(kernel, target, values, indices, axis)) is None:
+    if (planned := plan_move(kernel, target, values, indices, axis)) is None:
         return None
     move, size = planned
-    copy = plan_call(prims.copy, [source], (target,), {}).run
+    copy = plan_call(prims.copy, [x], (out,), {}).run if target is out else conversion(x, target)
 
-    def run(x: Array, updates: Array, *indices: Array, out: Array, scratch: Array) -> None:
+    def run(x: Array, updates: Array, *indices: Array, out: Array, scratch: Any = None) -> None:
         # In place, `out` is `x` and nothing is copied.
         move(out, updates, indices, scratch, lambda: copy(x, out=out))
 
-    return staged(Plan(run, size), [x, updates, *indices, out], [source, values, *indices, target])
+    return staged(Plan(run, size), [x, updates, *indices, out], [x, values, *indices, target])
+
+
+plan_scatter = tuned(prims.scatter)(partial(_plan_scatter, _plan_move))
+tuned(prims.scatter_along)(partial(_plan_scatter, _plan_move_along))
 
 
 @tuned(prims.checked_ids)

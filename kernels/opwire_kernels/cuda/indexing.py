@@ -123,3 +123,28 @@ def _checked_ids(recipe: Recipe, ids: View, *, out: View, count: int) -> None:
     check = "if ((uint64)(int64)id >= (uint64)count) fault->raise(BAD_ID, id, count, op);"
     operands: Operands = {"id": ids, "count": min(max(count, 0), 2**63 - 1)}
     evaluate(recipe, operands, [(out, "id")], prelude=check)
+
+
+def _grid(recipe: Recipe, x: View, ids: View, axis: int) -> list[View]:
+    """Indices in which `ids` picks along `axis`, and every other axis counts itself off."""
+    grid = []
+    for a, extent in enumerate(x.shape):
+        shape = ids.shape if a == axis else (extent, *[1] * (len(x.shape) - 1 - a))
+        grid.append(index := recipe.temporary(dtypes.int64, shape))
+        if a == axis:
+            _checked_ids(recipe, ids, out=index, count=extent)
+        else:
+            evaluate(recipe, {"place": counter(shape, {0: 1})}, [(index, "place")])
+    return grid
+
+
+@planner(prims.gather_along)
+def _gather_along(recipe: Recipe, x: View, ids: View, *, out: View, axis: int) -> None:
+    _gather(recipe, x, *_grid(recipe, x, ids, axis), out=out, axis=0)
+
+
+@planner(prims.scatter_along)
+def _scatter_along(
+    recipe: Recipe, x: View, updates: View, ids: View, *, out: View, axis: int, mode: ScatterMode
+) -> None:
+    _scatter(recipe, x, updates, *_grid(recipe, x, ids, axis), out=out, axis=0, mode=mode)

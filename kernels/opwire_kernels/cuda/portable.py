@@ -23,7 +23,7 @@ _BUILT_IN = dtypes.ALL - {dtypes.bfloat16}
 PORTABLE: dict[str, frozenset[dtypes.DType]] = {
     name: allowed
     for names, allowed in (
-        ("cumulative_sum cumulative_prod sort argsort searchsorted flat_nonzero", _BUILT_IN),
+        ("cumulative_sum cumulative_prod sort argsort top_k searchsorted flat_nonzero", _BUILT_IN),
         ("fft rfft irfft cholesky inv det slogdet", dtypes.INEXACT - dtypes.HALF),
         ("bessel_i0 bessel_i0e bessel_i1 bessel_i1e", dtypes.FLOATING - dtypes.HALF),
         # Our own kernels leave complex numbers to these.

@@ -6,6 +6,7 @@ from opwire.prims.indexing import ScatterMode
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array, store, widened
 from opwire_kernels.errors import index_error
+from opwire_kernels.reference.memory import check_ids
 from opwire_kernels.table import kernel
 
 _COMBINE = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -54,6 +55,36 @@ def scatter(
     _COMBINE[mode].at(totals, key, widened(updates))  # type: ignore[arg-type]
     if totals is not out:
         store(out, totals)
+
+
+def _grid(x: Array, ids: Array, axis: int) -> list[Array]:
+    """Indices in which `ids` picks along `axis`, and every other axis counts itself off."""
+    check_ids(ids, x.shape[axis])
+    counts = np.ix_(*(np.arange(1 if a == axis else n) for a, n in enumerate(x.shape)))
+    return [*counts[:axis], ids, *counts[axis + 1 :]]
+
+
+def _grid_bytes(x: Layout, ids: Layout, axis: int) -> int:
+    return 8 * (sum(x.shape) - x.shape[axis] + ids.size)
+
+
+@kernel(
+    prims.gather_along,
+    temporaries=lambda x, ids, *, out, axis: out.nbytes + _grid_bytes(x, ids, axis),
+)
+def gather_along(x: Array, ids: Array, *, out: Array, axis: int) -> None:
+    gather(x, *_grid(x, ids, axis), out=out, axis=0)
+
+
+def _scatter_along_bytes(x: Layout, updates: Layout, ids: Layout, *, axis: int, **_: object) -> int:
+    return _scatter_bytes(x, updates) + _grid_bytes(x, ids, axis)
+
+
+@kernel(prims.scatter_along, temporaries=_scatter_along_bytes)
+def scatter_along(
+    x: Array, updates: Array, ids: Array, *, out: Array, axis: int, mode: ScatterMode
+) -> None:
+    scatter(x, updates, *_grid(x, ids, axis), out=out, axis=0, mode=mode)
 
 
 @kernel(prims.flat_nonzero, temporaries=lambda mask, *, out, count: mask.nbytes + out.nbytes)

@@ -65,11 +65,15 @@ def update_view(x: Array, values: Array, *, out: Array, strides: Shape, offset: 
         out[...] = result
 
 
-@kernel(prims.checked_ids)
-def checked_ids(ids: Array, *, out: Array, count: int) -> None:
+def check_ids(ids: Array, count: int) -> None:
     for value in (int(ids.min()), int(ids.max())):
         if not 0 <= value < count:
             raise id_error(value, count)
+
+
+@kernel(prims.checked_ids)
+def checked_ids(ids: Array, *, out: Array, count: int) -> None:
+    check_ids(ids, count)
     store(out, ids)
 
 

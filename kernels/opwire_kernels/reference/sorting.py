@@ -99,6 +99,13 @@ def argsort(x: Array, *, out: Array, axis: int, descending: bool, count: int) ->
     rows[...] = _smallest_first(keys, count).reshape(rows.shape)
 
 
+@kernel(prims.top_k, temporaries=lambda x, **_: 60 * x.size)
+def top_k(x: Array, *, out: tuple[Array, Array], axis: int, descending: bool, count: int) -> None:
+    values, positions = out
+    argsort(x, out=positions, axis=axis, descending=descending, count=count)
+    values[...] = np.take_along_axis(x, positions, axis)
+
+
 def _search_bytes(x1: Layout, x2: Layout, **_: object) -> int:
     return 20 * x1.size + 48 * x2.size
 

@@ -5,8 +5,8 @@ from typing import NamedTuple, get_args
 from opwire import prims
 from opwire.array_api.arguments import integer, require_choice, wrap_axis
 from opwire.array_api.catalog import api
-from opwire.array_api.dispatch import bind, writing
-from opwire.array_api.functions.gathering import take, take_along_axis
+from opwire.array_api.dispatch import bind, bind_all, writing
+from opwire.array_api.functions.gathering import take
 from opwire.array_api.promotion import promoted, tensor
 from opwire.array_api.tensor import Tensor, TensorLike, tensor_method
 from opwire.array_api.views import along, reshape
@@ -49,8 +49,9 @@ def top_k(x: Tensor, k: int, /, axis: int = -1, *, largest: bool = True) -> TopK
     axis = wrap_axis(axis, x.shape)
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"k is {k}; expected 0 to {x.shape[axis]}, the extent of axis {axis}")
-    indices = bind(prims.argsort, x, axis=axis, descending=bool(largest), count=k)
-    return TopK(take_along_axis(x, indices, axis), indices)
+    return TopK(
+        *bind_all(prims.top_k, [x], {"axis": axis, "descending": bool(largest), "count": k})
+    )
 
 
 @api()

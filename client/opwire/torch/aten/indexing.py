@@ -36,6 +36,16 @@ def checked(index: Tensor, count: int) -> Tensor:
     return bind(prims.checked_ids, index, count=count)
 
 
+def _ids(index: Tensor, count: int) -> Tensor:
+    """For a primitive that checks them itself."""
+    return index if index.dtype is dtypes.int64 else checked(index, count)
+
+
+def _slice_ids(index: Tensor, x: Tensor, axis: int) -> Tensor:
+    """The same ids for every lane."""
+    return _ids(index, x.shape[axis]).reshape(*[1] * axis, -1, *[1] * (x.ndim - 1 - axis))
+
+
 class _Picks:
     """`x[indices]`, arranged so that the indexed axes stand together from `axis` on."""
 
@@ -113,7 +123,10 @@ def _index_put(
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     require_rank("index", index.layout.spec, 0, 1)
     values, axis = lanes(x, dim)
-    result = bind(prims.gather, values, checked(index.reshape(-1), values.shape[axis]), axis=axis)
+    if values.size and index.size:
+        result = bind(prims.gather_along, values, _slice_ids(index, values, axis), axis=axis)
+    else:
+        result = xp.take(values, checked(index.reshape(-1), values.shape[axis]), axis)
     return result if x.ndim else result.reshape(())
 
 
@@ -169,7 +182,8 @@ def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) ->
         return xp.zeros(index.shape, dtype=x.dtype, device=x.device)
     (values, axis), picks = lanes(x, dim), lanes(index, 0)[0]
     part = _corner("input", values, picks.shape, axis)
-    return xp.take_along_axis(part, checked(picks, values.shape[axis]), axis).reshape(index.shape)
+    ids = _ids(picks, values.shape[axis])
+    return bind(prims.gather_along, part, ids, axis=axis).reshape(index.shape)
 
 
 @lowering("scatter.src scatter.value scatter.reduce scatter.value_reduce", direct=True)
@@ -188,7 +202,9 @@ def _scatter(
         updates = filler(source, x.dtype)
     part = _corner("input", values, picks.shape, axis)
     mode = "set" if reduce is None else _MODES[reduce]
-    result = xp.scatter_along_axis(part, checked(picks, part.shape[axis]), updates, axis, mode=mode)
+    ids = _ids(picks, part.shape[axis]) if part.size else checked(picks, 0)
+    updates = xp.writes.fitted(updates, part, picks.shape)
+    result = bind(prims.scatter_along, part, updates, ids, axis=axis, mode=mode)
     if part.shape != values.shape:
         values = values.copy()
         values[tuple(map(slice, part.shape))] = result
@@ -232,8 +248,12 @@ def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any
 
 def _into_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, mode: ScatterMode) -> Tensor:
     values, axis = lanes(x, dim)
-    picks = checked(index.reshape(-1), values.shape[axis])
-    return xp.scatter(values, picks, source, axis, mode=mode).reshape(x.shape)
+    if not (values.size and index.size):
+        picks = checked(index.reshape(-1), values.shape[axis])
+        return xp.scatter(values, picks, source, axis, mode=mode).reshape(x.shape)
+    shape = (*values.shape[:axis], index.size, *values.shape[axis + 1 :])
+    updates, ids = xp.writes.fitted(source, values, shape), _slice_ids(index, values, axis)
+    return bind(prims.scatter_along, values, updates, ids, axis=axis, mode=mode).reshape(x.shape)
 
 
 @lowering("index_add")

@@ -6,7 +6,7 @@ from typing import Any
 
 import opwire.array_api as xp
 from opwire import linalg, prims
-from opwire.array_api.dispatch import bind
+from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
@@ -182,9 +182,9 @@ def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
 def _first(x: Tensor, dim: int, descending: bool, count: int | None) -> tuple[Tensor, Tensor]:
     values, axis = lanes(x, dim)
     count = values.shape[axis] if count is None else count
-    positions = bind(prims.argsort, values, axis=axis, descending=descending, count=count)
-    shape = positions.shape if x.ndim else ()
-    return xp.take_along_axis(values, positions, axis).reshape(shape), positions.reshape(shape)
+    attrs = {"axis": axis, "descending": descending, "count": count}
+    first, positions = bind_all(prims.top_k, [values], attrs)
+    return (first, positions) if x.ndim else (first.reshape(()), positions.reshape(()))
 
 
 @lowering("sort.stable", direct=True)

@@ -13,6 +13,7 @@ from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
+from opwire.transforms.rules.composite import composite
 from opwire.transforms.rules.families import (
     Tangents,
     aligned,
@@ -162,3 +163,16 @@ def _scatter_batch(batch: Batch, *inputs: Tensor, axis: int, mode: ScatterMode) 
     operands = [xp.moveaxis(x, 0, axis) for x in operands]
     lined_up = _batch_indices(indices, batch.has_axis[2:])
     return xp.moveaxis(bind(prims.scatter, *operands, *lined_up, axis=axis, mode=mode), axis, 0)
+
+
+@composite(prims.gather_along)
+def _gather_along(x: Tensor, ids: Tensor, *, axis: int) -> Tensor:
+    return xp.take_along_axis(x, bind(prims.checked_ids, ids, count=x.shape[axis]), axis)
+
+
+@composite(prims.scatter_along)
+def _scatter_along(
+    x: Tensor, updates: Tensor, ids: Tensor, *, axis: int, mode: ScatterMode
+) -> Tensor:
+    ids = bind(prims.checked_ids, ids, count=x.shape[axis])
+    return xp.scatter_along_axis(x, ids, updates, axis, mode=mode)

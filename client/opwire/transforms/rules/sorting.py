@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind
@@ -17,6 +19,13 @@ def _searchsorted_batch(batch: Batch, x1: Tensor, x2: Tensor, *, side: Side) -> 
     merged = xp.reshape(inner, (*inner.shape[:-2], batch.size * inner.shape[-1]))
     places = bind(prims.searchsorted, x1, merged, side=side)
     return xp.moveaxis(xp.reshape(places, inner.shape), -2, 0)
+
+
+@jvp_rule(prims.top_k)
+def _top_k_jvp(
+    tangents: Tangents, x: Tensor, *, out: Sequence[Tensor], axis: int, **_: object
+) -> Tangents:
+    return [xp.take_along_axis(or_zero(tangents[0], x), out[1], axis), None]
 
 
 @jvp_rule(prims.sort)

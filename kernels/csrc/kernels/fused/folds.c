@@ -1,4 +1,4 @@
-/* Products, and the places of extremes. */
+/* Products, and the places of running extremes. */
 #include <complex.h>
 
 #include "kernels/along.h"
@@ -33,16 +33,6 @@
 /* A NaN beats all. `order` compares a term with the best so far. */
 #define BEATS(order) ((term order best[k]) | (term != term))
 
-/* The first place wins, and is held in `place`, which is as wide as an element. */
-#define POSITION(name, type, place, order)                                         \
-    FOLD(name, type, int64_t,                                                      \
-        type best[WIDE];                                                           \
-        place found[WIDE];                                                         \
-        for (int64_t k = 0; k < count; k++) best[k] = x[k * x_lane], found[k] = 0; \
-        BY_LANES(type, const int wins = BEATS(order) & (best[k] == best[k]);       \
-                 best[k] = wins ? term : best[k]; found[k] = wins ? (place)i : found[k]) \
-        for (int64_t k = 0; k < count; k++) out[k * out_lane] = found[k];)
-
 /* The last place so far wins. */
 #define RUNNING(name, type, order)                                                 \
     FOLD(name, type, int64_t,                                                      \
@@ -53,16 +43,14 @@
         BY_LANES(type, const int wins = BEATS(order); best[k] = wins ? term : best[k]; \
                  out[i * out_step + k * out_lane] = found[k] = wins ? i : found[k]))
 
-#define EXTREMES(dtype, type, place)            \
-    POSITION(argmax_##dtype, type, place, >)    \
-    POSITION(argmin_##dtype, type, place, <)    \
+#define EXTREMES(dtype, type)                   \
     RUNNING(running_max_##dtype, type, >=)      \
     RUNNING(running_min_##dtype, type, <=)
 
-EXTREMES(float32, float, int32_t)
-EXTREMES(float64, double, int64_t)
-EXTREMES(int32, int32_t, int32_t)
-EXTREMES(int64, int64_t, int64_t)
+EXTREMES(float32, float)
+EXTREMES(float64, double)
+EXTREMES(int32, int32_t)
+EXTREMES(int64, int64_t)
 
 /* C's own complex product would check each result for infinities to recover, as NumPy does not. */
 INLINE double complex complex_times(double complex a, double complex b) {

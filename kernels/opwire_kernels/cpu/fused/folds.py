@@ -1,4 +1,4 @@
-"""Plans csrc/kernels/fused/folds.c and scans.c."""
+"""Plans csrc/kernels/fused/folds.c."""
 
 from functools import partial
 
@@ -10,16 +10,13 @@ from opwire_kernels.cpu.nests import nest
 from opwire_kernels.cpu.staging import staged, wide_in_order
 from opwire_kernels.table import Plan, tuned
 
-# NumPy searches a row in vectors, which pays from this length on.
-_LONG_ROW = 64
 
-
-def plan_along(name: str, x: Layout, *, out: Layout, axes: Shape, **fields: int) -> Plan | None:
+def plan_along(name: str, x: Layout, *, out: Layout, axes: Shape) -> Plan | None:
     """For a kernel that runs along `axes`, which must merge into one."""
     order = axes_by_stride(x)
     if x.dtype in dtypes.HALF:
         wide = wide_in_order(x, order), wide_in_order(out, axes_by_stride(out))
-        plan = plan_along(name, wide[0], out=wide[1], axes=axes, **fields)
+        plan = plan_along(name, wide[0], out=wide[1], axes=axes)
         return plan and staged(plan, (x, out), wide)
     # The output may be shorter along `axes`.
     steps = (step if extent > 1 else 0 for extent, step in zip(out.shape, out.strides, strict=True))
@@ -31,27 +28,13 @@ def plan_along(name: str, x: Layout, *, out: Layout, axes: Shape, **fields: int)
         return None
     ((length, (x_step, out_step)),) = along.loops
     chunk, tasks = share(lanes.size, length, 256 if lanes.loops[0][1][0] == 1 else 8)
-    fields |= {"length": length, "x_step": x_step, "out_step": out_step}
+    fields = {"length": length, "x_step": x_step, "out_step": out_step}
     return Plan(launch(kernel, tasks, x.size, chunk=chunk, lanes=lanes.packed, **fields))
-
-
-def _scan(name: str, x: Layout, *, out: Layout, axis: int) -> Plan | None:
-    return plan_along(name, x, out=out, axes=(axis,))
-
-
-def _position(name: str, x: Layout, *, out: Layout, axis: int) -> Plan | None:
-    if x.shape[axis] >= (_LONG_ROW if x.strides[axis] == 1 else 2**31):
-        return None
-    return _scan(name, x, out=out, axis=axis)
 
 
 @tuned(prims.running_extreme)
 def _running_extreme(x: Layout, *, out: Layout, axis: int, largest: bool) -> Plan | None:
-    return _scan("running_max" if largest else "running_min", x, out=out, axis=axis)
+    return plan_along("running_max" if largest else "running_min", x, out=out, axes=(axis,))
 
 
 tuned(prims.reduce_prod)(partial(plan_along, "prod"))
-for _primitive in (prims.argmax, prims.argmin):
-    tuned(_primitive)(partial(_position, _primitive.name))
-for _primitive in (prims.cumulative_sum, prims.cumulative_prod):
-    tuned(_primitive)(partial(_scan, _primitive.name))

@@ -5,6 +5,7 @@ import pytest
 
 import opwire
 from opwire import prims
+from opwire.prims import dtypes
 from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
 
 SHAPES = [(5,), (19, 1), (21, 700), (700, 21), (3, 40, 1100)]
@@ -12,7 +13,7 @@ SHAPES = [(5,), (19, 1), (21, 700), (700, 21), (3, 40, 1100)]
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int64, np.int32])
-def test_places_of_extremes_with_ties_and_nans(shape, dtype):
+def test_running_extremes_with_ties_and_nans(shape, dtype):
     rng = np.random.default_rng(0)
     for axis in range(len(shape)):
         x = random_array(rng, shape, dtype)
@@ -21,9 +22,6 @@ def test_places_of_extremes_with_ties_and_nans(shape, dtype):
             x[rng.random(shape) < 0.02] = np.nan
         for largest in (True, False):
             assert_agrees_with_reference(prims.running_extreme, x, axis=axis, largest=largest)
-        if shape[axis] < 64 or x.strides[axis] != x.itemsize:
-            assert_agrees_with_reference(prims.argmax, x, axis=axis)
-            assert_agrees_with_reference(prims.argmin, x, axis=axis)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -35,6 +33,27 @@ def test_products(shape, dtype):
         x[...] = 1 + x * (1 + 2j if x.dtype.kind == "c" else 1) / 100
         assert_agrees_with_reference(prims.reduce_prod, x, axes=(axis,))
     assert_agrees_with_reference(prims.reduce_prod, x.copy(), axes=tuple(range(len(shape))))
+
+
+@pytest.mark.parametrize("shape", [(5,), (19, 2), (3, 37), (21, 300), (13, 7, 3), (2, 40, 35)])
+def test_running_totals_take_their_terms_in_order(shape):
+    rng = np.random.default_rng(2)
+    for dtype in (np.float16, dtypes.bfloat16, np.float32, np.float64, np.int32, np.int64):
+        x = random_array(rng, shape, dtype)
+        x[...] = 1 + x / 8 if x.dtype in dtypes.FLOATING else 2 * x + 1
+        wide = x.astype(np.float64) if x.dtype in dtypes.FLOATING else x
+        for axis in range(len(shape)):
+            for primitive, ufunc in (
+                (prims.cumulative_sum, np.add),
+                (prims.cumulative_prod, np.multiply),
+            ):
+                expected = ufunc.accumulate(wide, axis, wide.dtype).astype(
+                    dtypes.accumulator(x.dtype)
+                )
+                assert (
+                    run_tuned(primitive, x, axis=axis)[0].tobytes()
+                    == expected.astype(dtype).tobytes()
+                )
 
 
 def test_an_unsigned_running_sum_wraps():

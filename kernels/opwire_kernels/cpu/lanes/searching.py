@@ -1,23 +1,11 @@
-"""Plans csrc/kernels/sorting.c. Whole sorts are NumPy's."""
+"""Plans csrc/kernels/lanes/searching.c."""
 
 from opwire import prims
 from opwire.prims.layout import Layout
 from opwire.prims.sorting import Side
-from opwire_kernels.cpu.fused.folds import plan_along
-from opwire_kernels.cpu.native import KERNELS, Constants, launch, share
+from opwire_kernels.cpu.native import KERNELS, launch, share
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan, tuned
-
-_C = Constants("sorting")
-
-
-@tuned(prims.argsort)
-def _argsort(x: Layout, *, out: Layout, axis: int, descending: bool, count: int) -> Plan | None:
-    # Each element that is kept for a while moves about half of the others.
-    if count > _C.MOST_KEPT or 2 * count**2 > x.shape[axis]:
-        return None
-    name = "largest" if descending else "smallest"
-    return plan_along(name, x, out=out, axes=(axis,), count=count)
 
 
 @tuned(prims.searchsorted)

@@ -63,3 +63,33 @@ def test_a_bad_index_stops_a_scatter_in_place_before_any_write(embedded, bad):
     with pytest.raises(IndexError, match=f"index {bad} is out of range"):
         x.numpy()
     assert x.tolist() == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_ids_along_an_axis(seed):
+    rng = np.random.default_rng(seed)
+    shape = [(70_001,), (300, 250), (23_000, 3), (2, 150, 230), (5, 3, 4, 9), (3, 1)][seed % 6]
+    axis, dtype = int(rng.integers(len(shape))), [np.float16, np.float32, np.float64][seed // 8]
+    x, updates = (random_array(rng, shape, dtype) for _ in range(2))
+    own = [n if a == axis or seed // 6 % 2 else 1 for a, n in enumerate(shape)]
+    ids = rng.integers(shape[axis], size=own[::-1]).T
+    (got,) = run_tuned(prims.gather_along, x, ids, axis=axis)
+    np.testing.assert_array_equal(got, np.take_along_axis(x, ids, axis))
+    key, expected = list(np.indices(shape)), x.astype(dtypes.accumulator(x.dtype))
+    key[axis] = np.broadcast_to(ids, shape).copy()
+    np.add.at(expected, tuple(key), updates)
+    (got,) = run_tuned(prims.scatter_along, x, updates, ids, axis=axis, mode="add")
+    np.testing.assert_array_equal(got, expected.astype(dtype))
+    assert_agrees_with_reference(prims.gather_along, x, ids, axis=axis)
+    assert_agrees_with_reference(prims.scatter_along, x, updates, ids, axis=axis, mode="set")
+
+
+@pytest.mark.parametrize("bad", [-1, 4, -(2**63), 2**63 - 1])
+@pytest.mark.parametrize("width", [1, 9])
+def test_a_bad_id_along_an_axis(bad, width):
+    x, ids = np.zeros((4, 9), np.float32), np.zeros((4, width), np.int64)
+    ids[-1, -1] = bad
+    with pytest.raises(IndexError, match=str(bad)):
+        run_tuned(prims.gather_along, x, ids, axis=0)
+    with pytest.raises(IndexError, match=str(bad)):
+        run_tuned(prims.scatter_along, x, x, ids, axis=0, mode="set")

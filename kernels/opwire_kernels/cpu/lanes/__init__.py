@@ -1,0 +1,1 @@
+"""Plans the kernels that work along one axis: orders, searches, scans and Fourier transforms."""
