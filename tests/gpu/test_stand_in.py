@@ -185,6 +185,18 @@ def test_integers_wrap_inside_a_chain(card, dtype):
         np.testing.assert_array_equal(chain(on_card(x), on_card(y)).numpy(), chain(x, y))
 
 
+def test_picks_along_an_axis(card):
+    values, ids = np.float32([[3, 1, 2], [4, 6, 5]]), on_card(np.int64([[2, 0], [1, 1]]))
+    x = on_card(values)
+    assert [part.tolist() for part in opwire.top_k(x, 2)] == [[[3, 2], [6, 5]], [[0, 2], [1, 2]]]
+    picked = bind(prims.gather_along, x, ids, axis=1)
+    assert picked.tolist() == [[2, 3], [6, 6]]
+    added = bind(prims.scatter_along, x, picked, ids, axis=1, mode="add")
+    assert added.tolist() == [[6, 1, 4], [4, 18, 5]]
+    with pytest.raises(IndexError, match="-2"):
+        bind(prims.gather_along, x, -ids * (ids == 2), axis=1).numpy()
+
+
 def test_rfft_of_a_slice_that_starts_at_an_odd_element(card):
     values = np.random.default_rng(0).standard_normal(17).astype(float32)
     result = opwire.fft.rfft(on_card(values)[1:]).numpy()
