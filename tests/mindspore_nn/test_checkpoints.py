@@ -75,3 +75,18 @@ def test_a_prefix_is_looked_past_and_the_rest_is_reported():
     assert ms.load_param_into_net(net, saved | {"step": Tensor(1)}) == (["2.bias"], ["step"])
     assert net[2].weight.tolist() == source[2].weight.tolist()
     assert len(ms.load_param_into_net(net, saved, strict_load=True)[0]) == 8
+
+
+def test_crc_check_refuses_mindspores_file_cut_between_parameters(tmp_path):
+    (path := tmp_path / "real.ckpt").write_bytes(REAL[:30])
+    with pytest.raises(ValueError, match="cut short after w"):
+        ms.load_checkpoint(path, crc_check=True)
+
+
+@pytest.mark.parametrize("prefix", ["", "network."])
+def test_a_deleted_weight_is_not_replaced_by_its_optimiser_state(prefix):
+    net = nn.SequentialCell(nn.Dense(1, 1, has_bias=False), nn.Dense(1, 1, "ones", has_bias=False))
+    names = [f"{prefix}0.weight", f"moments.{prefix}0.weight", f"moments.{prefix}1.weight"]
+    stored = {name: ms.Parameter([[float(n + 5)]]) for n, name in enumerate(names)}
+    assert ms.load_param_into_net(net, stored)[0] == ["1.weight"]
+    assert values(net) == {"0.weight": [[5]], "1.weight": [[1]]}

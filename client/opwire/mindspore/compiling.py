@@ -82,7 +82,8 @@ def _run(
     kwargs: dict[str, Any],
 ) -> Any:
     # `compile` would hand the function an opwire tensor for a NumPy array.
-    if history.gave_up or not can_replay() or np.ndarray in map(type, (*args, *kwargs.values())):
+    has_arrays = any(isinstance(x, np.ndarray) for x in (*args, *kwargs.values()))
+    if history.gave_up or has_arrays or not can_replay():
         return function(*args, **kwargs)
     before = _thread.traces
     try:

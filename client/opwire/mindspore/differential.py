@@ -1,5 +1,6 @@
 """The differential functions: opwire's transforms in MindSpore's calling conventions."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -197,21 +198,70 @@ def get_grad(gradients: Any, identifier: int | Parameter) -> Any:
     raise ValueError(f"there is no gradient for {key!r}")
 
 
-@_public
-@lifted
-def jvp(fn: Function, inputs: Any, v: Any) -> Any:
-    """(fn(*inputs), its derivative in the direction `v`)."""
-    return transforms.jvp(_lowered(fn), _several(inputs), _several(v))
+def _with_aux(fn: Function, has_aux: bool) -> Function:
+    """`fn`, giving what is differentiated and then a tuple of what is only passed on, if any."""
+
+    def split(*args: Any) -> tuple[Any, tuple[Any, ...]]:
+        result = fn(*args)
+        if has_aux and not (isinstance(result, tuple) and len(result) > 1):
+            raise ValueError("has_aux is True; expected several outputs")
+        return (result[0], (_bare_if_one(result[1:]),)) if has_aux else (result, ())
+
+    return split
 
 
 @_public
 @lifted
-def vjp(fn: Function, inputs: Any, v: Any = None) -> Any:
-    """(fn(*inputs), `v` times its Jacobian). Without `v`, the second is a function of it."""
-    value, pullback = transforms.vjp(_lowered(fn), *_several(inputs))
-    if v is not None:
-        return value, _bare_if_one(pullback(v))
-    return value, lifted(lambda *cotangents: pullback(_bare_if_one(cotangents)))
+def jvp(fn: Function, inputs: Any, v: Any, has_aux: bool = False) -> Any:
+    """(fn(*inputs), its derivative in the direction `v`), and with `has_aux` its other outputs."""
+    split = _with_aux(_lowered(fn), has_aux)
+    (value, aux), (tangent, _) = transforms.jvp(split, _several(inputs), _several(v))
+    return value, tangent, *aux
+
+
+def _shapes(tree: Any) -> list[Any]:
+    return [getattr(x, "shape", ()) for x in flatten(tree)[0]]
+
+
+def _takes(fn: Function, count: int) -> bool:
+    try:
+        inspect.signature(getattr(fn, "construct", fn)).bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _is_cotangent(fn: Function, inputs: Any) -> bool:
+    """Whether the `v` in `vjp(fn, inputs, v)` is 1.8's cotangent, and not a second input."""
+    if isinstance(inputs, list | tuple) or not _takes(fn, 2):
+        return True
+    difference = "vjp(fn, x, y) takes y as the cotangent in 1.8, and as a second input in 2"
+    return _takes(fn, 1) and release.choose(difference, True, False)
+
+
+@_public
+def vjp(
+    fn: Function, inputs: Any, v: Any = None, *more: Any, weights: Any = None, has_aux: bool = False
+) -> Any:
+    """(fn(*inputs), `v` times its Jacobian). Without `v`, the second is a function of it.
+
+    Release 2 has no `v`, and takes further inputs in its place.
+    """
+    if more or (v is not None and not _is_cotangent(fn, inputs)):
+        inputs, v = (inputs, v, *more), None
+    args, parameters = _several(inputs), parameters_in(weights)
+    pullback = Pullback(_with_aux(fn, has_aux), args, {}, range(len(args)), parameters, True)
+    value, aux = pullback.value
+
+    def gradients(*cotangents: Any) -> Any:
+        if (given := _shapes(cotangents)) != _shapes(value):
+            raise ValueError(f"v has the shapes {given}; expected {_shapes(value)}")
+        of_args, of_weights = pullback(parameters, cotangents)
+        if weights is None:
+            return of_args
+        return of_args, of_weights[0] if isinstance(weights, Parameter) else of_weights
+
+    return value, gradients if v is None else _bare_if_one(gradients(v)), *aux
 
 
 @_public

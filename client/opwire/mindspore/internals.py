@@ -7,9 +7,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import opwire.array_api as xp
-from opwire.mindspore.context import get_auto_parallel_context, set_auto_parallel_context
+from opwire.mindspore.context import (
+    get_auto_parallel_context,
+    set_auto_parallel_context,
+    set_context,
+)
 from opwire.mindspore.functions.random import set_seed
-from opwire.mindspore.tensors import Tensor
+from opwire.mindspore.tensors import Tensor, without_gradient
 
 # mindspore.log
 _logger = logging.getLogger("mindspore")
@@ -46,6 +50,18 @@ def auto_parallel_context() -> SimpleNamespace:
 def _get_cache_prim(kind: Callable[..., Any]) -> Callable[..., Any]:
     """Primitives are cheap to make here."""
     return kind
+
+
+no_grad = _no_grad = without_gradient
+
+
+def mutable(input_data: Any, dynamic_len: bool = False) -> Any:
+    """Compiled code follows any change of an argument, marked or not."""
+    return input_data
+
+
+def set_deterministic(deterministic: bool) -> None:
+    set_context(deterministic="ON" if deterministic else "OFF")
 
 
 def from_numpy(array: Any) -> Tensor:

@@ -87,8 +87,9 @@ _LAZY = {
         set_auto_parallel_context set_device set_ps_context
     """,
     "dataset": "",
+    "experimental": "",
     "dtype": "Type bool float int",
-    "internals": "from_numpy is_tensor manual_seed",
+    "internals": "_no_grad from_numpy is_tensor manual_seed mutable no_grad set_deterministic",
     "mint": "",
     "numpy": "",
     "ops": "constexpr",

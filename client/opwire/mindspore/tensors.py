@@ -1,7 +1,9 @@
 """MindSpore's `Tensor`, a face on an opwire tensor."""
 
 import operator
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
@@ -11,9 +13,11 @@ import opwire.array_api as xp
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import writing
 from opwire.array_api.promotion import cast
+from opwire.array_api.recording import thread
 from opwire.mindspore import release, views
 from opwire.mindspore.dtype import BY_ELEMENT, Type, element_of
 from opwire.mindspore.functions.promotion import stored
+from opwire.mindspore.host_arrays import convertible
 from opwire.mindspore.later import FUNCTIONS
 from opwire.mindspore.later.methods import METHODS, STORED
 from opwire.mindspore.paths import module_at
@@ -27,6 +31,24 @@ from opwire.wire.pieces import Array
 # Python numbers are narrower in MindSpore than in NumPy.
 _NARROWED = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
 _ATOMS = frozenset({bool, int, float, str, slice, type(None)})
+
+
+class _Stopping(threading.local):
+    # How many transforms were under way at `without_gradient`. Those begun later are not stopped.
+    depth = 0
+
+
+_stopping = _Stopping()
+
+
+@contextmanager
+def without_gradient() -> Iterator[None]:
+    """What is computed inside is a constant to the gradients that are being taken."""
+    outer, _stopping.depth = _stopping.depth, thread.transforms
+    try:
+        yield
+    finally:
+        _stopping.depth = outer
 
 
 def unwrapped(value: Any, seen: set[Buffer] | None = None) -> Any:
@@ -164,6 +186,8 @@ class Tensor:
     @staticmethod
     def from_opwire(value: xp.Tensor) -> "Tensor":
         """A tensor that shares the memory of `value`."""
+        if value.buffer.traced is not None and 0 < _stopping.depth == thread.transforms:
+            value = stop_gradient(value)
         made = object.__new__(Tensor)
         made._value = value
         return made
@@ -185,7 +209,7 @@ class Tensor:
 
     def asnumpy(self) -> Array:
         """Wait for the values and return a copy of them."""
-        return self._readable().numpy()
+        return convertible(self._readable().numpy())
 
     numpy = asnumpy
 

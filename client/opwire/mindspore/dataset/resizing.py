@@ -20,7 +20,14 @@ class Inter(IntEnum):
 
 def pillow(module: str = "Image") -> Any:
     """Only some transforms need Pillow, which the client does not depend on."""
-    return importlib.import_module(f"PIL.{module}")
+    try:
+        return importlib.import_module(f"PIL.{module}")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "mindspore.dataset needs Pillow to decode, recolour or warp an image: "
+            "run `pip install pillow`, or install opwire with its `mindspore` extra",
+            name=error.name,
+        ) from None
 
 
 def is_pillow(image: Any) -> bool:

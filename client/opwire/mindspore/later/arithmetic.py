@@ -156,6 +156,21 @@ def _spread(measure: Callable[..., Tensor], with_mean: bool) -> Callable[..., An
 
 
 @later()
+def clip_by_norm(
+    x: Any, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Any:
+    """Scale all the tensors alike, so that their joint norm is at most `max_norm`."""
+    parts = [x] if isinstance(x, Tensor) else list(x)
+    norms = [linalg.vector_norm(wide(part), ord=norm_type) for part in parts]
+    total = linalg.vector_norm(xp.stack(norms), ord=norm_type)
+    if error_if_nonfinite and not xp.isfinite(total):
+        raise RuntimeError("the norm is not finite, and error_if_nonfinite is True")
+    factor = xp.where(total + 1e-6 > max_norm, max_norm / (total + 1e-6), 1)
+    clipped = tuple(cast(part * factor, part.dtype) for part in parts)
+    return clipped[0] if isinstance(x, Tensor) else clipped
+
+
+@later()
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """The k-th smallest along `dim`, counted from 1, and its int64 index."""
     if not 0 < k <= input.shape[dim]:

@@ -84,6 +84,16 @@ def _spread_of(name: str) -> Function:
     return method
 
 
+def _variance(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """With PyTorch's keywords it has PyTorch's default. On MindSpore's CPU, `std` does not."""
+    if kwargs.keys() & {"dim", "keepdim"} and not args[1:] and "ddof" not in kwargs:
+        kwargs.setdefault("correction", 1)
+    return _biased_variance(x, *args, **kwargs)
+
+
+_biased_variance = unserved("var", _spread_of("var"), "mindspore.Tensor")
+
+
 def _take(x: Tensor, indices: Tensor, axis: int | None = None, mode: str = "raise") -> Tensor:
     extent = x.size if axis is None else x.shape[axis]
     fits = {"raise": lambda: indices, "wrap": lambda: indices % extent}
@@ -145,7 +155,6 @@ _OWN: dict[str, Function] = {
     "take": _take,
     "tile": lambda x, *dims, reps=None: xp.tile(x, reps or spread(dims)),
     "type_as": lambda x, other: cast(x, other.dtype),
-    "var": _spread_of("var"),
     "view": _view,
     "view_as": lambda x, other: x.reshape(other.shape),
     "where": _where,
@@ -170,6 +179,7 @@ METHODS: dict[str, Function] = {
     },
     **METHOD_DIFFERENCES,
     "gather": _gather,
+    "var": _variance,
     "index_add": _index_add,
     "scatter_add": _scatter_add,
     "select": _select,

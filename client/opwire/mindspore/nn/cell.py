@@ -37,7 +37,7 @@ def _same(old: Any, new: Any) -> bool:
 class Cell(Declared):
     """The base of layers and networks. A subclass computes in `construct`."""
 
-    _guarded_values = ("_edits", "training")
+    _guarded_values: ClassVar[tuple[str, ...]] = ("_edits", "training")
     _guarded_children = "_cells"
     _guarded_methods = ("construct", "bprop")
 

@@ -27,7 +27,7 @@ __all__ = [
 class Weighted(Cell):
     def _value_of(self, name: str) -> Any:
         """A parameter as opwire's tensor, in the dtype that `to_float` asked for."""
-        if (parameter := getattr(self, name)) is None:
+        if (parameter := getattr(self, name)) is None or (name == "bias" and not self.has_bias):
             return None
         value = parameter.to_opwire()
         return cast(value, element_of(self._float_type)) if self._float_type else value

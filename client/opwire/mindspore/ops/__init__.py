@@ -12,6 +12,7 @@ from opwire.mindspore.later.differences import OPS_DIFFERENCES
 from opwire.mindspore.ops import box_classes as box_classes
 from opwire.mindspore.ops import classes as classes
 from opwire.mindspore.ops import layer_classes as layer_classes
+from opwire.mindspore.ops import update_classes as update_classes
 from opwire.mindspore.ops.primitive import CLASSES
 from opwire.mindspore.ops.primitive import Primitive as Primitive
 from opwire.mindspore.ops.primitive import PrimitiveWithCheck as PrimitiveWithCheck

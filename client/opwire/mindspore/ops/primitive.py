@@ -8,13 +8,23 @@ from typing import Any, Self
 from opwire.mindspore.functions.registry import unserved
 from opwire.mindspore.later import FUNCTIONS
 from opwire.mindspore.tensors import lifted_as
+from opwire.transforms.compiling.walk import Declared
 
 CLASSES: dict[str, type] = {}
 REQUIRED: Any = inspect.Parameter.empty
 
 
-class Primitive:
+class Primitive(Declared):
     """An operator whose settings are given first, and its tensors later."""
+
+    _guarded_values, _guarded_children, _guarded_methods = ("_edits",), "_children", ()
+    _edits, _children = 0, ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A compiled program has the settings built in, so it has to hear of a change."""
+        if name in vars(self) and vars(self)[name] is not value:
+            vars(self)["_edits"] = self._edits + 1
+        super().__setattr__(name, value)
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or type(self).__name__

@@ -105,7 +105,9 @@ def _read(path: Path, crc_check: bool) -> Mapping[str, Array | str]:
     with path.open("rb") as file:
         reader = safetensors_file.Reader(file)
         arrays = {name: reader.read(name) for name in reader.sizes}
-    if crc_check and reader.metadata.get("crc_num") not in (None, _checksum(arrays)):
+    if crc_check and "crc_num" not in reader.metadata:
+        raise ValueError("it was saved without a checksum")
+    if crc_check and reader.metadata["crc_num"] != _checksum(arrays):
         raise ValueError("its checksum does not match")
     return arrays
 
@@ -153,11 +155,20 @@ def _keys_for(names: list[str], keys: Mapping[str, Any], strict: bool) -> dict[s
     for name in () if strict else names:
         if name not in found:
             taken = set(found.values())
-            key = next((x for x in keys if x.endswith(f".{name}") and x not in taken), None)
-            if key is not None:
-                prefix = key.removesuffix(name)
-                found = {x: prefix + x for x in names if prefix + x in keys} | found
+            endings = (x for x in keys if x.endswith(f".{name}") and x not in taken)
+            for prefix in (key.removesuffix(name) for key in endings):
+                # A second value for a parameter that has one is other state, such as "moments.".
+                if not any(prefix + x in keys and prefix + x != key for x, key in found.items()):
+                    found = {x: prefix + x for x in names if prefix + x in keys} | found
+                    break
     return found
+
+
+class _LeftOver(tuple[list[str], ...]):
+    def __bool__(self) -> bool:
+        """A program for 1.8 asks this to learn whether any parameter was not loaded."""
+        difference = "load_param_into_net returns a list in 1.8, and a pair of lists in 2"
+        return release.choose(difference, True, True)
 
 
 def load_param_into_net(
@@ -176,4 +187,4 @@ def load_param_into_net(
     if not_loaded:
         _log.warning("The checkpoint has no values for these parameters: %s", not_loaded)
     unused = [key for key in parameter_dict if key not in used]
-    return not_loaded if release.is_old() else (not_loaded, unused)
+    return not_loaded if release.is_old() else _LeftOver((not_loaded, unused))

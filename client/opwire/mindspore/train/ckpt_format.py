@@ -134,7 +134,7 @@ def _joined(name: str, slices: list[_Slice]) -> Array | str:
 def read(content: bytes, crc: bool) -> dict[str, Array | str]:
     """Raises ValueError, with the name of the tensor at fault, for a file that is not whole."""
     data, end = memoryview(content), -len(_CHECKSUM_MARK) - _CHECKSUM_BYTES
-    if content[end:-_CHECKSUM_BYTES] == _CHECKSUM_MARK:
+    if has_checksum := content[end:-_CHECKSUM_BYTES] == _CHECKSUM_MARK:
         data = data[:end]
         if crc and zlib.crc32(data) != int.from_bytes(content[-_CHECKSUM_BYTES:], "big"):
             raise ValueError("its checksum does not match")
@@ -156,4 +156,7 @@ def read(content: bytes, crc: bool) -> dict[str, Array | str]:
         raise ValueError(f"it is cut short or damaged at {lacking[0]}")
     if fault:
         raise ValueError(fault)
+    if crc and not has_checksum:
+        last = f" after {slices[-1].name}" if slices else ""
+        raise ValueError(f"it has no checksum: it is cut short{last}, or was saved without one")
     return {name: _joined(name, list(group)) for name, group in groupby(slices, lambda x: x.name)}

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from opwire.array_api.arguments import at_least
-from opwire.mindspore import amp, nn
+from opwire.mindspore import amp, nn, release
 from opwire.mindspore.train.callbacks import (
     Callback,
     RunContext,
@@ -84,10 +84,13 @@ class Model:
         epoch: int,
         train_dataset: Any,
         callbacks: Any = None,
-        dataset_sink_mode: bool = False,
+        dataset_sink_mode: bool | None = None,
         sink_size: int = -1,
         initial_epoch: int = 0,
     ) -> None:
+        if dataset_sink_mode is None:
+            difference = "Model.train follows sink_size by default in 1.8, and not in 2"
+            dataset_sink_mode = sink_size > 0 and release.choose(difference, True, False)
         sinking = dataset_sink_mode, False, sink_size
         self.fit(epoch, train_dataset, None, 1, callbacks, *sinking, initial_epoch)
 

@@ -1,0 +1,3 @@
+"""`mindspore.experimental`."""
+
+from opwire.mindspore.experimental import optim as optim
