@@ -26,6 +26,22 @@ def test_a_compiled_call_follows_an_operators_changed_setting():
     assert function(x).shape == (1, 1)
 
 
+def test_set_seed_reaches_a_function_that_is_already_compiled():
+    draw = ms.jit(lambda: ops.randn(3))
+    first = [draw().tolist() for _ in range(2)]
+    ms.set_seed(0)
+    assert [draw().tolist() for _ in range(2)] == first
+
+
+def test_a_compiled_call_follows_a_loss_scalers_changed_factor():
+    scaler = ms.amp.DynamicLossScaler(1, 2, 1)
+    adjust = ms.jit(lambda: scaler.adjust(Tensor(True)))
+    adjust()
+    scaler.scale_factor = 5
+    adjust()
+    assert scaler.scale_value.item() == 10
+
+
 def test_has_bias_can_be_turned_off():
     layer = nn.Dense(1, 1, "ones", "ones")
     layer.has_bias = False

@@ -12,6 +12,7 @@ from opwire.mindspore.nn.wrappers import all_finite as all_finite
 from opwire.mindspore.parameters import Parameter
 from opwire.mindspore.tensors import Tensor, lifted, unwrapped
 from opwire.optim.steps import store
+from opwire.transforms.compiling.walk import Declared
 from opwire.transforms.trees import map_leaves
 
 _LEVELS = ("O0", "O1", "O2", "O3", "auto")
@@ -168,7 +169,10 @@ class StaticLossScaler(LossScaler):
         return False
 
 
-class DynamicLossScaler(StaticLossScaler):
+class DynamicLossScaler(StaticLossScaler, Declared):
+    _guarded_values = ("scale_factor", "scale_window")
+    _guarded_children, _guarded_methods, _children = "_children", (), ()
+
     def __init__(self, scale_value: float, scale_factor: int, scale_window: int) -> None:
         super().__init__(scale_value)
         self.scale_factor, self.scale_window = scale_factor, scale_window

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from opwire.mindspore import release
+from opwire.mindspore.functions import random
 from opwire.mindspore.parameters import Parameter
 from opwire.transforms.compiling.function import Compiled
 from opwire.transforms.compiling.program import can_replay
@@ -86,8 +87,9 @@ def _run(
     if history.gave_up or has_arrays or not can_replay():
         return function(*args, **kwargs)
     before = _thread.traces
+    settings = f"{release.version()} {Parameter.changes} {random.seedings}"
     try:
-        result = compiled(*args, **kwargs, _settings=f"{release.version()} {Parameter.changes}")
+        result = compiled(*args, **kwargs, _settings=settings)
     except SideEffectError:
         # Often only the first call has any, such as filling a cache.
         history.side_effects += 1

@@ -28,12 +28,15 @@ from opwire.prims.core import broadcast_shapes
 from opwire.prims.dtypes import DType, float32, int32
 
 _global_seed: int | None = None
+# Each seeding makes new generators, and a compiled program holds on to the old ones.
+seedings = 0
 
 
 def set_seed(seed: int) -> None:
     """Make every later draw of this process repeatable."""
-    global _global_seed  # noqa: PLW0603
+    global _global_seed, seedings  # noqa: PLW0603
     _global_seed = at_least(0, "mindspore.set_seed: seed", seed)
+    seedings += 1
     _advancing.cache_clear()
     np.random.seed(seed % 2**32)  # as MindSpore does; initialisers and datasets draw from it
 
