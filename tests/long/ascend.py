@@ -26,6 +26,8 @@ from pathlib import Path
 FOLDERS = ("test/test_base_ops/*", "test/test_custom_ops/*", "test/custom_ops/*")
 # The version of the vendor's toolkit that the tests are told is installed.
 TOOLKIT = "9.0.0"
+# The reasons for skipping a test that name a card or a toolkit.
+FOR_NOW = r"(?i)cann|ascend9|950|version"
 PASSED, SKIPPED = "passed", "skipped by the vendor"
 
 
@@ -64,6 +66,9 @@ def _lend_test_modules(pytorch, lift_skips):
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
         if lift_skips and name == "common_utils":
             module.SupportedDevices = module.SkipIfNotGteCANNVersion = lambda *_, **__: lambda f: f
+    if lift_skips:
+        skip = unittest.skip
+        unittest.skip = lambda why: (lambda f: f) if re.search(FOR_NOW, str(why)) else skip(why)
     torch.set_num_threads(1)
     torch.ones(1).npu().item()
 

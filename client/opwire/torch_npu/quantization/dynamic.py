@@ -32,13 +32,17 @@ __all__ = [
 _SHARED = {"pertoken": -1, "perchannel": -2, "pertensor": None}
 
 
-def _smoothed(x: Tensor, smooth_scales: Tensor | None, group_index: Tensor | None) -> Tensor:
+def _smoothed(
+    x: Tensor, smooth_scales: Tensor | None, group_index: Tensor | None, quant_mode: str
+) -> Tensor:
     x = of_kind("input", x)
     require_rank("input", x.layout.spec, 2)
     if smooth_scales is None:
         if group_index is not None:
             raise ValueError("got group_index without smooth_scales; expected their rows' groups")
         return x
+    if quant_mode == "perchannel" and group_index is None:  # there is one for each row
+        return wide(x) * wide_as(x, "smooth_scales", smooth_scales, x.shape[-2])[:, None]
     rows = as_rows(cast(x, dtypes.float32))
     groups = None if group_index is None else Groups.of("group_index", group_index, ENDS, rows)
     return (rows * for_rows(rows, "smooth_scales", smooth_scales, groups)).reshape(x.shape)
@@ -69,7 +73,10 @@ def npu_dynamic_quant(
     `dst_type` is int8, int4 or an 8-bit float. With `group_index`, the ends of groups of rows,
     each group has its own `smooth_scales`.
     """
-    x, dtype = _smoothed(input, smooth_scales, group_index), quantized_dtype("dst_type", dst_type)
+    x, dtype = (
+        _smoothed(input, smooth_scales, group_index, quant_mode),
+        quantized_dtype("dst_type", dst_type),
+    )
     axes = _shared_axes(quant_mode, x)
     scale = magnitudes(cast(x, dtypes.float32), axes) / LARGEST[dtype]
     return quantized(divided(cast(x, dtypes.float32), scale), dtype), _squeezed(scale, axes)
@@ -86,7 +93,10 @@ def npu_dynamic_quant_asymmetric(
     dst_type_max: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`npu_dynamic_quant` onto the whole range: input / scale + offset, and those two."""
-    x, dtype = _smoothed(input, smooth_scales, group_index), quantized_dtype("dst_type", dst_type)
+    x, dtype = (
+        _smoothed(input, smooth_scales, group_index, quant_mode),
+        quantized_dtype("dst_type", dst_type),
+    )
     axes, largest = _shared_axes(quant_mode, x), LARGEST[dtype]
     high, low = (cast(f(x, axes, keepdims=True), dtypes.float32) for f in (xp.max, xp.min))
     scale = (high - low) / (2 * largest + (dtype not in dtypes.FLOAT8))
