@@ -63,9 +63,10 @@ def operator(
         is_plain = traits == Traits(traits.writes)
         # A call by name could show nothing of an operator that only writes.
         is_served = served and namespace != ATB and signature.return_annotation is not None
-        public = api(namespace, served=is_served)(
+        whole: Callable[Parameters, Result] = (
             function if is_plain else _with_traits(function, traits)
         )
+        public = api(namespace, served=is_served)(whole)
         has_out = traits.out or "out" in traits.writes
         vars(public).update(default=public, **{"out": public} if has_out else {})
         OPERATORS[function.__name__] = public

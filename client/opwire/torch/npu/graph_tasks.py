@@ -137,7 +137,8 @@ class Tasks:
 @contextmanager
 def capturing(tasks: Tasks | None) -> Iterator[list["ExternalEvent"]]:
     """The span of a capture, which fills `tasks` if there are any. Gives the events waited for."""
-    state.events, state.interceptor = (events := []), tasks and tasks.capture
+    events: list[ExternalEvent] = []
+    state.events, state.interceptor = events, None if tasks is None else tasks.capture
     try:
         yield events
     finally:

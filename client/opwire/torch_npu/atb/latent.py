@@ -71,8 +71,8 @@ def npu_multi_head_latent_attention(
     )
     if kind == "mask_type_spec":
         scoring = scoring._replace(
-            bias=("mask", paged.by_rows(shaped("mask", mask, query.shape[2], "keys")))
-        )  # type: ignore[arg-type]
+            bias=("mask", paged.by_rows(shaped("mask", mask, query.shape[2], "keys")))  # type: ignore[arg-type]
+        )
     elif mask is not None and kind == "undefined":
         raise ValueError("got a mask without mask_type; expected its type")
     values, ropes = map(paged.gathered, paged.caches)

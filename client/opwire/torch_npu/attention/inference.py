@@ -282,8 +282,10 @@ def _jointly(
         if x is not None and x.shape[:1] != (2,):
             raise ValueError(f"{name} has shape {x.shape}; expected (2, ...), for keys and values")
         halves.append((None, None) if x is None else xp.unstack(x))
+    scales, offsets = halves
     return [
-        _Stored(*each, mode) for each in zip(("key", "value"), (key, value), *halves, strict=True)
+        _Stored("key", key, scales[0], offsets[0], mode),
+        _Stored("value", value, scales[1], offsets[1], mode),
     ]
 
 

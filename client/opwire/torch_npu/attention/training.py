@@ -192,13 +192,13 @@ class _Call(NamedTuple):
             return self._attended(lambda count: kept_by(key(), count, self.dropout_p), *inputs)
 
         result, grad = (
-            by_heads(name, x, self.input_layout, self.head_num)
+            by_heads(name, x, self.input_layout, self.head_num)  # type: ignore[arg-type]
             for name, x in ((names[2], saved[2]), ("dy", dy))
-        )  # type: ignore[arg-type]
+        )
         largest, total = (
-            by_heads(name, x, self._statistics, self.head_num)[..., 0]
+            by_heads(name, x, self._statistics, self.head_num)[..., 0]  # type: ignore[arg-type]
             for name, x in zip(names[:2], saved, strict=False)
-        )  # type: ignore[arg-type]
+        )
         whole = Attended(result, largest, total)
         found = dict(
             zip(given, share_of_gradients(attended, whole, grad, *given.values()), strict=True)

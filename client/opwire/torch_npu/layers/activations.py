@@ -95,7 +95,7 @@ def npu_silu_(self: Tensor) -> Tensor:
 @operator()
 def npu_gelu(self: Tensor, *, approximate: str = "none") -> Tensor:
     """GELU, exact or in its "tanh" form."""
-    return nn.gelu(of_kind("self", self), approximate)
+    return nn.gelu(of_kind("self", self), approximate)  # type: ignore[arg-type]
 
 
 @operator()
@@ -117,7 +117,7 @@ def npu_gelu_mul(input: Tensor, *, approximate: str = "none") -> Tensor:
     """gelu(a) · b, where a and b are the halves of the last axis."""
     x = of_kind("input", input)
     gate, value = halves("input", x)
-    return cast(nn.gelu(gate, approximate) * value, x.dtype)
+    return cast(nn.gelu(gate, approximate) * value, x.dtype)  # type: ignore[arg-type]
 
 
 def swiglu(name: str, x: Tensor, activate_left: bool) -> Tensor:

@@ -43,11 +43,11 @@ def npu_cross_entropy_loss(
             target,
             weight,
             ignore_index=ignore_index,
-            reduction=reduction,
+            reduction=reduction,  # type: ignore[arg-type]
             label_smoothing=label_smoothing,
         )
     else:
-        loss = nn.nll_loss(logs, target, weight, ignore_index=ignore_index, reduction=reduction)
+        loss = nn.nll_loss(logs, target, weight, ignore_index=ignore_index, reduction=reduction)  # type: ignore[arg-type]
     return (
         cast(loss, x.dtype).reshape(loss.size),
         cast(logs, x.dtype),

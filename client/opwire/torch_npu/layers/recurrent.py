@@ -91,7 +91,7 @@ def npu_lstm(
     )
     y = h if mask is None else xp.where(mask, h, 0)
     i, f, j, o = xp.unstack(gates, axis=2)
-    return _fresh(input.dtype, y, h, c, i, j, f, o, xp.tanh(stop_gradient(c)))
+    return _fresh(input.dtype, y, h, c, i, j, f, o, xp.tanh(stop_gradient(c)))  # type: ignore[no-any-return]
 
 
 @operator()
@@ -133,4 +133,4 @@ def npu_gru(
         reset_first=True,
     )
     reset, update, new, hidden_new = xp.unstack(gates, axis=2)
-    return _fresh(bias_input.dtype, h, h, update, reset, new, hidden_new)
+    return _fresh(bias_input.dtype, h, h, update, reset, new, hidden_new)  # type: ignore[no-any-return]

@@ -102,16 +102,14 @@ def _listed(name: str, values: Tensors) -> list[Tensor]:
 def _stacked_layer(lists: dict[str, list[Tensor]]) -> Layer:
     """One layer for all the groups. A list with a tensor for each is copied into a stack."""
     apart = lists["weight"][0].ndim == 2
-    return Layer(
-        *[
-            xp.stack(x)
-            if len(x) > 1 or (x and apart and x[0].ndim <= 1 + (name == "weight"))
-            else x[0]
-            if x
-            else None
-            for name, x in lists.items()
-        ]
-    )  # type: ignore[arg-type]
+
+    def stacked(name: str, x: list[Tensor]) -> Any:
+        if not x:
+            return None
+        is_one_groups = apart and x[0].ndim <= 1 + (name == "weight")
+        return xp.stack(x) if len(x) > 1 or is_one_groups else x[0]
+
+    return Layer(*[stacked(name, x) for name, x in lists.items()])
 
 
 def _separate_layers(lists: dict[str, list[Tensor]], count: int) -> list[Layer]:

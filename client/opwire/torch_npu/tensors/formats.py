@@ -17,6 +17,7 @@ from opwire.torch_npu.signatures import operator
 from opwire.torch_npu.type_codes import INT4, dtype_argument
 
 __all__ = [
+    "Format",
     "empty_with_format",
     "from_storage",
     "get_npu_format",

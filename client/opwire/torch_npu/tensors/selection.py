@@ -159,7 +159,7 @@ def scatter_update_(self: Tensor, indices: Tensor, updates: Tensor, axis: int) -
     axis = wrap_axis(axis, target("self", self).shape)
     if not axis:
         raise ValueError("axis is 0, which counts the samples; expected a later one")
-    pattern = ["B", *self.shape[1:axis], "n", *self.shape[axis + 1 :]]
+    pattern: list[int | str] = ["B", *self.shape[1:axis], "n", *self.shape[axis + 1 :]]
     updates = shaped("updates", updates, *pattern, kinds=frozenset({self.dtype}), beside=self)
     starts = tensor(indices, self)
     starts = indices_of("indices", starts, len(updates), *[2][: starts.ndim - 1], beside=self)
