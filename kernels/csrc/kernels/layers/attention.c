@@ -104,15 +104,59 @@ static void dot_products(float *scores, const float *queries, int64_t rows, matr
     });
 }
 
-static void write_rows(const attention_plan *p, const row_block *rows, matrix sums) {
+/* From `rows` rows of `length` floats to `length` rows, both in whole vectors. */
+static void transpose(float *to, const float *from, int64_t rows, int64_t length) {
+    const int64_t from_pitch = whole_vectors(length), to_pitch = whole_vectors(rows);
+    for (int64_t r = 0; r < rows; r += LANES)
+        for (int64_t i = 0; i < length; i += LANES)
+            transpose_block(to + i * to_pitch + r, to_pitch, LANES, from + r * from_pitch + i, from_pitch,
+                            least(LANES, rows - r), LANES);
+}
+
+typedef uint8_t bytes __attribute__((vector_size(LANES)));
+
+/* A boolean mask's elements as integers, or an additive one's as the bits of floats. */
+INLINE floats read_mask(const attention_plan *p, int64_t at, int64_t count) {
+    if (p->mask_format != BOOLEAN) return load_first((const float *)p->mask + at, count);
+    const uint8_t *from = (const uint8_t *)p->mask + at;
+#if defined(__AVX512F__)
+    return (floats)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1u << count) - 1, from));
+#else
+    bytes seen = {0};
+    if (count == LANES) memcpy(&seen, from, LANES);
+    else memcpy(&seen, from, count);
+    return (floats)__builtin_convertvector(seen, ints);
+#endif
+}
+
+/* As `apply_mask`, for (keys, rows) scores and a mask whose keys are adjacent. */
+static void mask_across_rows(const attention_plan *p, const row_block *rows, int64_t start, int64_t count,
+                             float *scores) {
+    const int64_t pitch = whole_vectors(rows->count);
+    for (int64_t r = 0; r < rows->count; r += LANES)
+        for (int64_t j = 0; j < count; j += LANES) {
+            const int64_t n = least(LANES, count - j);
+            floats square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++)
+                square[i] = read_mask(p, rows->mask_at[least(r + i, rows->count - 1)] + start + j, n);
+            transpose_square(square);
+            for (int64_t i = 0; i < n; i++) {
+                float *at = scores + (j + i) * pitch + r;
+                if (p->mask_format != BOOLEAN) store(at, load(at) + square[i]);
+                else store(at, choose((ints)square[i] != 0, load(at), splat(-INFINITY)));
+            }
+        }
+}
+
+static void write_rows(const attention_plan *p, const row_block *rows, const float *sums) {
     for (int64_t r = 0; r < rows->count; r++) {
-        const float total = rows->total[r], *from = sums.at + r * sums.pitch;
+        const float total = rows->total[r], *from = sums + r * whole_vectors(p->width);
         if (p->total) {
             p->total[rows->out_at[r]] = total;
             p->largest[rows->out_at[r]] = total != total ? total : total == 0 ? 0 : rows->largest[r];
         }
         FOR_VECTORS(i, n, p->width, {
-            floats v = total == 0 ? splat(0) : load_every(from + i * sums.step, sums.step, n) / total;
+            floats v = total == 0 ? splat(0) : load(from + i) / total;
             write_vector(p->out, p->format, rows->out_at[r] * p->width + i, v, n);
         });
     }
@@ -174,8 +218,9 @@ static void attend(const attention_plan *p, const paged_plan *pages, int64_t tas
     const int64_t pitch = many ? whole_vectors(rows.count) : rows.count;
     float *queries = p->scratch + thread * p->thread_scratch, *sums = queries + pitch * depth;
     float *scores = sums + pitch * width, *staged = scores + pitch * KEYS;
-    memset(queries, 0, sizeof(float) * pitch * (depth + width));
-    read_queries(p, sample, group, first_row, &rows, queries, many ? 1 : depth, many ? pitch : 1);
+    memset(sums, 0, sizeof(float) * pitch * width);
+    read_queries(p, sample, group, first_row, &rows, many ? staged : queries, p->scale);
+    if (many) transpose(queries, staged, rows.count, p->depth);
     if (pages) read_lengths(pages, sample, group, first_row, &rows);
     else read_limits(p, sample, first_row, &rows);
 
@@ -185,7 +230,9 @@ static void attend(const attention_plan *p, const paged_plan *pages, int64_t tas
         matrix keys = read_cache(p, pages, KEY, sample, group, start, count, many, staged);
         if (many) product(scores, pitch, keys, (matrix){queries, pitch, 1}, count, p->depth, 0);
         else dot_products(scores, queries, rows.count, keys, count, depth);
-        if (p->mask_format != NO_MASK)
+        if (p->mask_format != NO_MASK && many && p->strides[MASK + 3] == 1)
+            mask_across_rows(p, &rows, start, count, scores);
+        else if (p->mask_format != NO_MASK)
             apply_mask(p, &rows, start, count, scores, many ? 1 : KEYS, many ? pitch : 1);
         matrix values = read_cache(p, pages, VALUE, sample, group, start, count, many, staged);
         if (many) {
@@ -197,7 +244,8 @@ static void attend(const attention_plan *p, const paged_plan *pages, int64_t tas
             product(sums, width, (matrix){scores, KEYS, 1}, values, rows.count, count, 1);
         }
     }
-    write_rows(p, &rows, many ? (matrix){sums, 1, pitch} : (matrix){sums, width, 1});
+    if (many) transpose(staged, sums, p->width, rows.count);
+    write_rows(p, &rows, many ? staged : sums);
 }
 
 KERNEL(attention, attention_plan) { attend(p, NULL, task, thread); }

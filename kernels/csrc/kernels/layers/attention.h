@@ -163,9 +163,9 @@ INLINE void read_limits(const attention_plan *p, int64_t sample, int64_t start, 
     }
 }
 
-/* Finds the rows from `start` on, and stages their scaled queries `pitch` and `step` apart. */
+/* Finds the rows from `start` on, and stages their scaled queries as rows of whole vectors. */
 static void read_queries(const attention_plan *p, int64_t sample, int64_t group, int64_t start,
-                         row_block *rows, float *staged, int64_t pitch, int64_t step) {
+                         row_block *rows, float *staged, float scale) {
     const int64_t *s = p->strides;
     for (int64_t r = 0; r < ROWS; r++) rows->largest[r] = -INFINITY;
     for (int64_t r = 0; r < rows->count; r++) {
@@ -176,8 +176,7 @@ static void read_queries(const attention_plan *p, int64_t sample, int64_t group,
         const int64_t at = sample * s[QUERY] + head * s[QUERY + 1] + query * s[QUERY + 2];
         FOR_VECTORS(i, n, p->depth, {
             floats v = read_vector(p->query, p->format, at + i * s[QUERY + 3], s[QUERY + 3], n);
-            v *= (float)p->scale;
-            for (int lane = 0; lane < n; lane++) staged[r * pitch + (i + lane) * step] = v[lane];
+            store(staged + r * whole_vectors(p->depth) + i, padded(v * scale, n, 0));
         });
     }
 }

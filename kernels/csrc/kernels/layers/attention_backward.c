@@ -82,7 +82,7 @@ KERNEL(attention_backward, gradient_plan) {
         const int64_t pitch = whole_vectors(rows.count);
         float means[ROWS] = {0};
         memset(queries, 0, sizeof(float) * 2 * ROWS * depth);
-        read_queries(&forward, sample, group, first_row, &rows, queries, depth, 1);
+        read_queries(&forward, sample, group, first_row, &rows, queries, p->scale);
         read_limits(&forward, sample, first_row, &rows);
         read_cotangents(p, &rows, ts, means);
         turn(turned_queries, queries, rows.count, p->depth);
