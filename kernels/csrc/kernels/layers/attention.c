@@ -5,6 +5,9 @@
  * vectors run across rows, so that nothing is summed across lanes; with few they run along the
  * depth, so that no lane is idle.
  *
+ * With `pairs`, many rows use the CPU's bfloat16 dot product. The weights are then rounded to that
+ * type before they meet the values, as PyTorch's are.
+ *
  * Inputs may have any strides and are float32, float16 or bfloat16. Outputs are contiguous.
  * `first` and `end` may hold any numbers. A NaN or +inf among a row's scores makes the row NaN. */
 #include "attention.h"
@@ -113,6 +116,37 @@ static void transpose(float *to, const float *from, int64_t rows, int64_t length
                             least(LANES, rows - r), LANES);
 }
 
+/* Two floats as the halves of a word, rounded. A NaN among the weights is in its row's total too. */
+INLINE floats joined(floats low, floats high) {
+    return (floats)(((words)low + 0x8000) >> 16 | (((words)high + 0x8000) & 0xffff0000));
+}
+
+/* In place: each row's neighbours, which are bfloat16s as floats. The rows stay where they are. */
+static void pair_along(float *x, int64_t rows, int64_t length) {
+    for (; rows--; x += whole_vectors(length))
+        FOR_VECTORS(i, n, whole_vectors(length) / 2, {
+            const words low = (words)load_every(x + 2 * i, 2, n), high = (words)load_every(x + 2 * i + 1, 2, n);
+            store(x + i, (floats)(low >> 16 | high));
+        });
+}
+
+/* In place: each two rows become one. */
+static void pair_down(float *x, int64_t rows, int64_t pitch) {
+    for (int64_t j = 0; j < rows; j += 2)
+        for (int64_t i = 0; i < pitch; i += LANES) {
+            const floats high = j + 1 < rows ? load(x + (j + 1) * pitch + i) : splat(0);
+            store(x + j / 2 * pitch + i, joined(load(x + j * pitch + i), high));
+        }
+}
+
+/* As `product`. Only AVX-512 has the instruction. */
+static void pair_product(float *c, int64_t pitch, matrix a, matrix b, int64_t rows, int64_t terms, int adds,
+                         float scale) {
+#if defined(__AVX512F__)
+    strips(c, pitch, a, b, rows, ceil_div(terms, 2), (summing){adds, 1, scale});
+#endif
+}
+
 typedef uint8_t bytes __attribute__((vector_size(LANES)));
 
 /* A boolean mask's elements as integers, or an additive one's as the bits of floats. */
@@ -167,7 +201,7 @@ static void write_rows(const attention_plan *p, const row_block *rows, const flo
 PLAN(paged_plan, const void *query, *key, *value, *tables, *lengths, *mask; void *out; float *scratch;
      const int64_t *strides; int64_t format, mask_format, groups, sharing, queries, keys, depth, width;
      int64_t blocks, thread_scratch; double scale;
-     int64_t cache_blocks, block_size, wide_tables, wide_lengths, causal, window;);
+     int64_t cache_blocks, block_size, wide_tables, wide_lengths, causal, window, pairs;);
 
 /* Another stream may change the number, so it is read once. Outside 0 to `limit` it fails, as 0. */
 INLINE int64_t checked_number(const void *from, int64_t at, int64_t is_wide, int64_t limit) {
@@ -214,12 +248,13 @@ static void attend(const attention_plan *p, const paged_plan *pages, int64_t tas
     const int64_t first_row = (p->blocks - 1 - task % p->blocks) * ROWS;
     row_block rows = {.count = least(ROWS, p->queries * p->sharing - first_row),
                       .any_first = p->keys, .all_end = p->keys};
-    const int many = rows.count > FEW_ROWS;
+    const int many = rows.count > FEW_ROWS, pairs = many && p->pairs;
     const int64_t pitch = many ? whole_vectors(rows.count) : rows.count;
     float *queries = p->scratch + thread * p->thread_scratch, *sums = queries + pitch * depth;
     float *scores = sums + pitch * width, *staged = scores + pitch * KEYS;
     memset(sums, 0, sizeof(float) * pitch * width);
-    read_queries(p, sample, group, first_row, &rows, many ? staged : queries, p->scale);
+    read_queries(p, sample, group, first_row, &rows, many ? staged : queries, pairs ? 1 : p->scale);
+    if (pairs) pair_along(staged, rows.count, p->depth);
     if (many) transpose(queries, staged, rows.count, p->depth);
     if (pages) read_lengths(pages, sample, group, first_row, &rows);
     else read_limits(p, sample, first_row, &rows);
@@ -228,7 +263,10 @@ static void attend(const attention_plan *p, const paged_plan *pages, int64_t tas
         if (pool_cancelled()) return;
         const int64_t count = least(KEYS, rows.any_end - start);
         matrix keys = read_cache(p, pages, KEY, sample, group, start, count, many, staged);
-        if (many) product(scores, pitch, keys, (matrix){queries, pitch, 1}, count, p->depth, 0);
+        if (pairs) {
+            pair_along(staged, count, p->depth);
+            pair_product(scores, pitch, keys, (matrix){queries, pitch, 1}, count, p->depth, 0, p->scale);
+        } else if (many) product(scores, pitch, keys, (matrix){queries, pitch, 1}, count, p->depth, 0);
         else dot_products(scores, queries, rows.count, keys, count, depth);
         if (p->mask_format != NO_MASK && many && p->strides[MASK + 3] == 1)
             mask_across_rows(p, &rows, start, count, scores);
@@ -238,7 +276,10 @@ static void attend(const attention_plan *p, const paged_plan *pages, int64_t tas
         if (many) {
             weigh_across_rows(&rows, start, count, scores, sums, p->width);
             matrix columns = {values.at, 1, values.pitch};
-            product(sums, pitch, columns, (matrix){scores, pitch, 1}, p->width, count, 1);
+            if (pairs) {
+                pair_down(staged, count, width), pair_down(scores, count, pitch);
+                pair_product(sums, pitch, columns, (matrix){scores, pitch, 1}, p->width, count, 1, 1);
+            } else product(sums, pitch, columns, (matrix){scores, pitch, 1}, p->width, count, 1);
         } else {
             weigh_along_keys(&rows, start, count, scores, sums, width);
             product(sums, width, (matrix){scores, KEYS, 1}, values, rows.count, count, 1);
@@ -254,6 +295,6 @@ KERNEL(paged_attention, paged_plan) {
     const attention_plan plan = {
         p->query, p->key, p->value, .mask = p->mask, .out = p->out, .scratch = p->scratch, p->strides,
         p->format, p->mask_format, p->groups, p->sharing, p->queries, p->keys, p->depth, p->width,
-        p->blocks, p->thread_scratch, p->scale};
+        p->blocks, p->thread_scratch, p->scale, p->pairs};
     attend(&plan, p, task, thread);
 }

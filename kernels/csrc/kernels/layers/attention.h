@@ -6,7 +6,7 @@
 PLAN(attention_plan, const void *query, *key, *value; const int64_t *first, *end;
      const void *mask; void *out; float *largest, *total, *scratch; const int64_t *strides;
      int64_t format, mask_format, groups, sharing, queries, keys, depth, width, blocks;
-     int64_t thread_scratch; double scale;);
+     int64_t thread_scratch; double scale; int64_t pairs;);
 
 enum { NO_MASK = -1, FLOAT32, FLOAT16, BFLOAT16, BOOLEAN };
 /* Where each operand's strides start. */
@@ -71,7 +71,22 @@ static matrix read_rows(const void *x, int64_t format, int64_t at, const int64_t
     return (matrix){staged, pitch, 1};
 }
 
-INLINE void tile(float *c, int64_t pitch, matrix a, matrix b, int64_t terms, int adds,
+/* With `pairs`, each float of the operands is two bfloat16s, and what is not added is times `scale`. */
+typedef struct {
+    int adds, pairs;
+    float scale;
+} summing;
+
+INLINE floats add_product(const float *scalar, floats vector, floats sum, const int pairs) {
+#if defined(__AVX512F__)
+    uint32_t word;
+    memcpy(&word, scalar, sizeof word);
+    if (pairs) return add_pair_products((floats)(word + (words){0}), vector, sum);
+#endif
+    return multiply_add(splat(*scalar), vector, sum);
+}
+
+INLINE void tile(float *c, int64_t pitch, matrix a, matrix b, int64_t terms, const summing how,
                  const int rows, const int vectors) {
     floats sums[TILE_ROWS][TILE_VECTORS];
     UNROLL for (int r = 0; r < rows; r++)
@@ -79,40 +94,44 @@ INLINE void tile(float *c, int64_t pitch, matrix a, matrix b, int64_t terms, int
     for (int64_t j = 0; j < terms; j++, a.at += a.step, b.at += b.pitch) {
         floats right[TILE_VECTORS];
         UNROLL for (int v = 0; v < vectors; v++) right[v] = load(b.at + v * LANES);
-        UNROLL for (int r = 0; r < rows; r++) {
-            floats left = splat(a.at[r * a.pitch]);
+        UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < vectors; v++)
-                sums[r][v] = multiply_add(left, right[v], sums[r][v]);
-        }
+                sums[r][v] = add_product(a.at + r * a.pitch, right[v], sums[r][v], how.pairs);
     }
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) {
             float *to = c + r * pitch + v * LANES;
-            store(to, adds ? load(to) + sums[r][v] : sums[r][v]);
+            if (how.adds) store(to, load(to) + sums[r][v]);
+            else store(to, how.pairs ? sums[r][v] * how.scale : sums[r][v]);
         }
 }
 
 INLINE void strip(float *c, int64_t pitch, matrix a, matrix b, int64_t rows, int64_t terms,
-                  int adds, const int vectors) {
+                  const summing how, const int vectors) {
 #define TILES_OF(n)                                                \
     for (; rows >= n; rows -= n, c += n * pitch, a.at += n * a.pitch) \
-        tile(c, pitch, a, b, terms, adds, n, vectors)
+        tile(c, pitch, a, b, terms, how, n, vectors)
     TILES_OF(TILE_ROWS);
     TILES_OF(4);
     TILES_OF(2);
     TILES_OF(1);
 }
 
-/* c = a·b, or c += a·b. The rows of b and c are `pitch` floats long, in whole vectors. */
-static void product(float *c, int64_t pitch, matrix a, matrix b, int64_t rows, int64_t terms,
-                    int adds) {
+INLINE void strips(float *c, int64_t pitch, matrix a, matrix b, int64_t rows, int64_t terms,
+                   const summing how) {
     int64_t left = pitch;
 #define STRIPS_OF(n)                                                             \
     for (; left >= n * LANES; left -= n * LANES, c += n * LANES, b.at += n * LANES) \
-        strip(c, pitch, a, b, rows, terms, adds, n)
+        strip(c, pitch, a, b, rows, terms, how, n)
     STRIPS_OF(TILE_VECTORS);
     STRIPS_OF(2);
     STRIPS_OF(1);
+}
+
+/* c = a·b, or c += a·b. The rows of b and c are `pitch` floats long, in whole vectors. */
+static void product(float *c, int64_t pitch, matrix a, matrix b, int64_t rows, int64_t terms,
+                    int adds) {
+    strips(c, pitch, a, b, rows, terms, (summing){adds});
 }
 
 /* Masks the scores of `count` keys from `start`. They are (rows, keys), `pitch` and `step` apart. */

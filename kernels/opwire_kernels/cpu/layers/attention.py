@@ -11,7 +11,15 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout, Shape
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, checked, launch
+from opwire_kernels.cpu.native import (
+    LANES,
+    MULTIPLIES_PAIRS,
+    THREADS,
+    Constants,
+    ceil_div,
+    checked,
+    launch,
+)
 from opwire_kernels.cpu.pieces import LEAST_CUT, PIECE, in_pieces
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.reference.attention import paged_limits
@@ -37,6 +45,10 @@ def _pitches(query: Layout, value: Layout) -> list[int]:
 def _thread_floats(query: Layout, value: Layout) -> int:
     depth, width = _pitches(query, value)
     return _C.ROWS * (depth + width + _C.KEYS) + _C.KEYS * max(depth, width)
+
+
+def _pairs(query: Layout) -> bool:
+    return MULTIPLIES_PAIRS and query.dtype is dtypes.bfloat16
 
 
 def _fields(inputs: Sequence[Layout], scale: float) -> dict[str, Any]:
@@ -89,7 +101,7 @@ def _attention(*inputs: Layout, out: tuple[Layout, ...], scale: float) -> Plan |
         return None
     fields, floats = _fields(inputs, scale), _thread_floats(query, value)
     work = (batch * groups * fields["blocks"], _cost(query, key, value))
-    attend = launch("attention", *work, thread_scratch=floats, **fields)
+    attend = launch("attention", *work, thread_scratch=floats, pairs=_pairs(query), **fields)
 
     def run(*arrays: Array, out: tuple[Array, ...], scratch: Array) -> None:
         # Without a mask, the last limit fills its place and is not read as one.
@@ -120,6 +132,7 @@ def _paged_attention(
         wide_lengths=lengths.dtype is dtypes.int64,
         causal=causal,
         window=window,
+        pairs=_pairs(query),
         **fields,
     )
 
