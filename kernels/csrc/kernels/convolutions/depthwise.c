@@ -114,7 +114,11 @@ INLINE void slide(tiles t, const int taps, const int step, const int lanewise) {
             _Pragma("GCC unroll 32") for (int i = 0; i < (HEIGHT - 1) * step + taps; i++, x += t.pitch) {
                 /* Else the compiler keeps every row's offset, and runs out of registers. */
                 __asm__("" : "+r"(x));
-                const floats input = load(x);
+                floats input = load(x);
+#if defined(__AVX2__)
+                /* Else the compiler loads it again for each product. */
+                __asm__("" : "+v"(input));
+#endif
                 UNROLL for (int r = 0; r < HEIGHT; r++)
                     if (i >= r * step && i < r * step + taps)
                         sums[r] = multiply_add(factors[i - r * step], input, sums[r]);
