@@ -107,15 +107,6 @@ static void dot_products(float *scores, const float *queries, int64_t rows, matr
     });
 }
 
-/* From `rows` rows of `length` floats to `length` rows, both in whole vectors. */
-static void transpose(float *to, const float *from, int64_t rows, int64_t length) {
-    const int64_t from_pitch = whole_vectors(length), to_pitch = whole_vectors(rows);
-    for (int64_t r = 0; r < rows; r += LANES)
-        for (int64_t i = 0; i < length; i += LANES)
-            transpose_block(to + i * to_pitch + r, to_pitch, LANES, from + r * from_pitch + i, from_pitch,
-                            least(LANES, rows - r), LANES);
-}
-
 /* Two floats as the halves of a word, rounded. A NaN among the weights is in its row's total too. */
 INLINE floats joined(floats low, floats high) {
     return (floats)(((words)low + 0x8000) >> 16 | (((words)high + 0x8000) & 0xffff0000));

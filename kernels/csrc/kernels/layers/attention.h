@@ -71,6 +71,15 @@ static matrix read_rows(const void *x, int64_t format, int64_t at, const int64_t
     return (matrix){staged, pitch, 1};
 }
 
+/* From `rows` rows of `length` floats to `length` rows, both in whole vectors. */
+static void transpose(float *to, const float *from, int64_t rows, int64_t length) {
+    const int64_t from_pitch = whole_vectors(length), to_pitch = whole_vectors(rows);
+    for (int64_t r = 0; r < rows; r += LANES)
+        for (int64_t i = 0; i < length; i += LANES)
+            transpose_block(to + i * to_pitch + r, to_pitch, LANES, from + r * from_pitch + i, from_pitch,
+                            least(LANES, rows - r), LANES);
+}
+
 /* With `pairs`, each float of the operands is two bfloat16s, and what is not added is times `scale`. */
 typedef struct {
     int adds, pairs;

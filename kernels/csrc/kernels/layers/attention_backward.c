@@ -10,15 +10,6 @@ PLAN(gradient_plan, const float *t, *result, *largest, *total; const void *query
      const int64_t *strides; int64_t format, mask_format, groups, sharing, queries, keys, depth, width,
      blocks, thread_scratch; double scale;);
 
-/* A block's (rows, length) matrix, whose rows are whole vectors, as (length, rows). */
-static void turn(float *to, const float *from, int64_t rows, int64_t length) {
-    const int64_t pitch = whole_vectors(rows), between = whole_vectors(length);
-    for (int64_t r = 0; r < rows; r += LANES)
-        for (int64_t i = 0; i < length; i += LANES)
-            transpose_block(to + i * pitch + r, pitch, LANES, from + r * between + i, between,
-                            least(LANES, rows - r), LANES);
-}
-
 /* Stages the rows' cotangents and statistics. `means` is each row's Σ t · result. */
 static void read_cotangents(const gradient_plan *p, row_block *rows, float *staged, float *means) {
     for (int64_t r = 0; r < rows->count; r++, staged += whole_vectors(p->width)) {
@@ -85,8 +76,8 @@ KERNEL(attention_backward, gradient_plan) {
         read_queries(&forward, sample, group, first_row, &rows, queries, p->scale);
         read_limits(&forward, sample, first_row, &rows);
         read_cotangents(p, &rows, ts, means);
-        turn(turned_queries, queries, rows.count, p->depth);
-        turn(turned_ts, ts, rows.count, p->width);
+        transpose(turned_queries, queries, rows.count, p->depth);
+        transpose(turned_ts, ts, rows.count, p->width);
         for (int64_t start = rows.any_first; start < rows.any_end; start += KEYS) {
             if (pool_cancelled()) return;
             const int64_t count = least(KEYS, rows.any_end - start);
