@@ -124,6 +124,10 @@ static void memory(void) {
     FAILS(aclrtMemcpy(NULL, 16, device, 16, TO_HOST), 100000, "dst is null");
     FAILS(aclrtMemcpy(device, 16, device, 16, TO_DEVICE), 100000, "not host memory");
     FAILS(aclrtMemcpy((void *)"in read-only memory", 16, device, 16, TO_HOST), 100000, "not host");
+    FAILS(plan_addition(NULL, 4, 1), 161001, "address in selfRef is null");
+    FAILS(aclrtMemset(host, SIZE_MAX, 0, SIZE_MAX), 100000, "no memory is larger");
+    size_t huge = (size_t)1 << 46;
+    FAILS(aclrtMemcpy(host, huge, (void *)8, huge, ACL_MEMCPY_HOST_TO_HOST), 100000, "not host");
     FAILS(aclrtMemset(device, 20, 0, 20), 100000, "outside its allocation");
     REQUIRE(at(device) == 0 && host[0] == 1);
     OK(aclrtMemcpy(device, 0, host, 0, TO_DEVICE));
@@ -147,6 +151,24 @@ static void memory(void) {
     size_t free_bytes, all;
     OK(aclrtGetMemInfo(ACL_HBM_MEM, &free_bytes, &all));
     REQUIRE(0 < free_bytes && free_bytes < all);
+}
+
+static void options(void) {
+    float *device, host[2] = {1, 2};
+    aclrtStream stream;
+    aclrtEvent event;
+    int policy = ACL_MEM_MALLOC_HUGE_FIRST_P2P | ACL_MEM_TYPE_HIGH_BAND_WIDTH;
+    OK(aclrtMalloc((void **)&device, 16, policy));
+    OK(aclrtCreateStreamWithConfig(&stream, 0, ACL_STREAM_FAST_LAUNCH | ACL_STREAM_FAST_SYNC));
+    OK(aclrtCreateEventExWithFlag(&event, ACL_EVENT_SYNC | ACL_EVENT_TIME_LINE));
+    OK(aclrtMemcpyAsync(device, 8, host, 8, ACL_MEMCPY_DEFAULT, stream));
+    OK(aclrtMemcpyAsync(device + 2, 4, device + 1, 4, ACL_MEMCPY_DEFAULT, stream));
+    OK(aclrtMemcpyAsync(device + 3, 4, device, 4, ACL_MEMCPY_INNER_DEVICE_TO_DEVICE, stream));
+    OK(aclrtRecordEvent(event, stream) || aclrtSynchronizeEvent(event));
+    OK(aclrtMemcpy(host, 8, device + 2, 8, ACL_MEMCPY_DEFAULT));
+    REQUIRE(host[0] == 2 && host[1] == 1);
+    FAILS(aclrtCreateStreamWithConfig(&stream, 8, 0), 100000, "priority is 8");
+    FAILS(aclrtCreateEventWithFlag(&event, 0x40), 100000, "flag is 0x40");
 }
 
 static void mappings(void) {
@@ -373,6 +395,7 @@ int main(int count, char **argument) {
         SCENARIO(handles);
         SCENARIO(repeats);
         SCENARIO(memory);
+        SCENARIO(options);
         SCENARIO(mappings);
         SCENARIO(weights);
         SCENARIO(captures);

@@ -58,7 +58,7 @@ def test_bad_copies_touch_nothing(every_device):
         ((None, 8, host, 8, TO_DEVICE), 100000, "dst is null"),
         ((pointer, 8, host, 0, TO_DEVICE), 100000, "count is 0"),
         ((pointer, 4, host, 8, TO_DEVICE), 100000, "count is 8"),
-        ((pointer, 8, host, 8, 4), 100000, "kind is 4"),
+        ((pointer, 8, host, 8, 8), 100000, "kind is 8"),
         ((pointer + 1, 8, host, 8, TO_DEVICE), 100000, "outside its allocation"),
         ((pointer, 8, host + 9, 8, TO_DEVICE), 100000, "outside its allocation"),
         ((host, 16, pointer, 9, TO_HOST), 100000, "outside its allocation"),
@@ -99,7 +99,7 @@ def test_a_view_has_to_fit_its_allocation(device):
 
 def test_allocation_and_release(every_device):
     assert_fails(rt.malloc(0, 0), 100000, "size is 0")
-    assert_fails(rt.malloc(8, 3), 100000, "policy is 3")
+    assert_fails(rt.malloc(8, 8), 100000, "policy is 8")
     assert_fails(rt.malloc(2**45, 0), 207001, "memory limit")
     assert_fails(rt.malloc(2**63, 0), 207001, "no allocation is larger")
     pointer = ok(rt.malloc(4096, 0))

@@ -25,7 +25,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the toolkit is 
 
 OPWIRE = Path(sys.executable).with_name("opwire")
 SCENARIOS = """
-    handles repeats memory mappings weights captures threads devices forks children failures halves
+    handles repeats memory options mappings weights captures threads devices forks
+    children failures halves
 """
 
 

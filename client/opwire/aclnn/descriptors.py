@@ -7,7 +7,7 @@ import numpy as np
 
 from opwire.aclnn import constants as acl
 from opwire.aclnn.memory import DEVICE_MEMORY, HOST_MEMORY, HostPointer, host_bytes
-from opwire.aclnn.status import aclnn_status, is_null, null_on_error, require_present
+from opwire.aclnn.status import NullError, aclnn_status, is_null, null_on_error, require_present
 from opwire.array_api.arguments import integer, integers
 from opwire.array_api.promotion import DEFAULT_DTYPES
 from opwire.array_api.tensor import Tensor
@@ -133,6 +133,8 @@ def live_tensor(name: str, held: Tensor | Placement) -> Tensor:
     address, offset, layout, format, *_ = held
     if not layout.size:
         return Tensor(Buffer(None, b"", layout), layout, 0)
+    if is_null(address):
+        raise NullError(f"the device address in {name} is null; only an empty tensor needs none")
     itemsize = layout.dtype.itemsize
     begin, end = itemsize * (offset + layout.lowest), itemsize * (offset + layout.highest + 1)
     memory, place = DEVICE_MEMORY.around(name, address, begin, end)

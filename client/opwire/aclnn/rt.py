@@ -32,7 +32,8 @@ from opwire.runtime.devices import device_count
 from opwire.runtime.streams import Event, Stream
 
 __all__ = [
-    "create_context", "create_event", "create_stream", "destroy_context", "destroy_event",
+    "create_context", "create_event", "create_event_with_flag", "create_stream",
+    "create_stream_with_config", "destroy_context", "destroy_event",
     "destroy_stream", "device_can_access_peer", "device_enable_peer_access", "event_elapsed_time",
     "free", "free_host", "get_context", "get_device", "get_device_count", "get_mem_info",
     "get_run_mode", "malloc", "malloc_host", "memcpy", "memcpy_async", "memset", "memset_async",
@@ -42,6 +43,11 @@ __all__ = [
 ]  # fmt: skip
 
 _POLL_SECONDS = 0.0005
+_LOWEST_PRIORITY = 7
+# Flags that only tune the vendor's hardware, or ask for what every event here can do.
+_STREAM_FLAGS = acl.ACL_STREAM_FAST_LAUNCH | acl.ACL_STREAM_FAST_SYNC
+_EVENT_FLAGS = acl.ACL_EVENT_SYNC | acl.ACL_EVENT_CAPTURE_STREAM_PROGRESS | acl.ACL_EVENT_TIME_LINE
+_POLICY_FLAGS = acl.ACL_MEM_TYPE_LOW_BAND_WIDTH | acl.ACL_MEM_TYPE_HIGH_BAND_WIDTH
 
 
 def _event(handle: int) -> Event:
@@ -52,6 +58,11 @@ def _event(handle: int) -> Event:
 def _stream(handle: Any) -> Stream:
     DEVICES.current()
     return require_uncaptured(DEVICES.stream(handle))
+
+
+def _require_flags(flag: int, known: int) -> None:
+    if integer("flag", flag) & ~known:
+        raise ValueError(f"flag is {flag:#x}; expected only bits of {known:#x}")
 
 
 def allocation_size(size: int) -> int:
@@ -163,6 +174,15 @@ def create_stream() -> tuple[int, int]:
     return STREAMS.add(Stream(context), context), acl.ACL_SUCCESS
 
 
+@value_and_acl_error
+def create_stream_with_config(priority: int, flag: int) -> tuple[int, int]:
+    """`create_stream`. All priorities, and the two ACL_STREAM_FAST flags, act alike."""
+    if not 0 <= integer("priority", priority) <= _LOWEST_PRIORITY:
+        raise ValueError(f"priority is {priority}; expected 0 to {_LOWEST_PRIORITY}")
+    _require_flags(flag, _STREAM_FLAGS)
+    return create_stream()
+
+
 @acl_error
 def synchronize_stream(stream: int | Stream | None) -> int:
     """Wait for the stream's work, and report the first error among it."""
@@ -197,6 +217,13 @@ def destroy_stream(stream: int) -> int:
 def create_event() -> tuple[int, int]:
     """The handle of a new event. Until it is recorded, it counts as complete."""
     return EVENTS.add(Event(), DEVICES.current().context), acl.ACL_SUCCESS
+
+
+@value_and_acl_error
+def create_event_with_flag(flag: int) -> tuple[int, int]:
+    """`create_event`. With any of the flags, an event can be waited for, queried and timed."""
+    _require_flags(flag, _EVENT_FLAGS)
+    return create_event()
 
 
 @acl_error
@@ -251,10 +278,10 @@ def event_elapsed_time(start: int, end: int) -> tuple[float, int]:
 
 @value_and_acl_error
 def malloc(size: int, policy: int = acl.ACL_MEM_MALLOC_HUGE_FIRST) -> tuple[int, int]:
-    """The address of `size` bytes of device memory, all zero. The three policies act alike."""
+    """The address of `size` bytes of device memory, all zero. The policies act alike."""
     DEVICES.current()
-    if not 0 <= integer("policy", policy) <= acl.ACL_MEM_MALLOC_NORMAL_ONLY:
-        raise ValueError(f"policy is {policy}; expected 0, 1 or 2")
+    if not 0 <= integer("policy", policy) & ~_POLICY_FLAGS <= acl.ACL_MEM_MALLOC_HUGE1G_ONLY_P2P:
+        raise ValueError(f"policy is {policy}; expected 0 to 7, with or without an ACL_MEM_TYPE")
     contents = allocated(DEVICES.current().context, size)
     return DEVICE_MEMORY.add(contents, DEVICE_MEMORY.reserve(contents.size)), acl.ACL_SUCCESS
 

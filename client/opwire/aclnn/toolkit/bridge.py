@@ -151,9 +151,11 @@ class Bridge:
         arguments = call.words.unpack_from(request, WORD.size)
         returned: Any = call.function(*arguments)
         *values, code = returned if isinstance(returned, tuple) else (returned,)
+        # It is taken even if the call has failed itself, or a later call would report it again.
+        error = self._take_failure(call.name, arguments) if self._failures else None
         if code:
             return code, 0, 0, _message(call.name, status.aclGetRecentErrMsg().partition(": ")[2])
-        if self._failures and (error := self._take_failure(call.name, arguments)):
+        if error:
             return status.runtime_status(error), 0, 0, _message(call.name, str(error))
         first, second, *_ = *map(_as_word, values), 0, 0
         return code, first, second, ""

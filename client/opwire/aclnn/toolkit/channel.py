@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opwire.aclnn import constants as acl
+from opwire.aclnn.copies import pieces
 from opwire.aclnn.device import DEVICES
 from opwire.aclnn.memory import AddressSpace, ForeignPointer
 from opwire.aclnn.rt import allocation_size
@@ -55,10 +56,14 @@ class Channel:
         self._connection.sendall(header + text)
 
     def read_memory(self, name: str, address: int, count: int) -> Array:
-        self._connection.sendall(_REPLY.pack(_Reply.READ, 0, 0, address, 0, count))
-        data = np.frombuffer(self._read(count), np.uint8)
-        self._confirm(name, address, count)
-        return data
+        """In pieces, so that a count which is far too large fails before room is found for it."""
+        parts = []
+        for piece in pieces(count):
+            size = piece.stop - piece.start
+            self._connection.sendall(_REPLY.pack(_Reply.READ, 0, 0, address + piece.start, 0, size))
+            parts.append(self._read(size))
+            self._confirm(name, address, count)
+        return np.frombuffer(b"".join(parts), np.uint8)
 
     def write_memory(self, name: str, address: int, data: Array) -> None:
         self._connection.sendall(_REPLY.pack(_Reply.WRITE, 0, 0, address, 0, data.size))

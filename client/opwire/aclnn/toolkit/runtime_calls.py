@@ -81,6 +81,9 @@ _PROTOTYPES: dict[str, Callable[..., Any]] = {
     "aclrtSetCurrentContext(aclrtContext context)": rt.set_context,
     "aclrtGetCurrentContext(out aclrtContext *context)": rt.get_context,
     "aclrtCreateStream(out aclrtStream *stream)": rt.create_stream,
+    "aclrtCreateStreamWithConfig(out aclrtStream *stream, uint32_t priority, uint32_t flag)": (
+        rt.create_stream_with_config
+    ),
     "aclrtDestroyStream(aclrtStream stream)": rt.destroy_stream,
     "aclrtSynchronizeStream(aclrtStream stream)": rt.synchronize_stream,
     "aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout)": (
@@ -88,6 +91,8 @@ _PROTOTYPES: dict[str, Callable[..., Any]] = {
     ),
     "aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event)": rt.stream_wait_event,
     "aclrtCreateEvent(out aclrtEvent *event)": rt.create_event,
+    "aclrtCreateEventWithFlag(out aclrtEvent *event, uint32_t flag)": rt.create_event_with_flag,
+    "aclrtCreateEventExWithFlag(out aclrtEvent *event, uint32_t flag)": rt.create_event_with_flag,
     "aclrtDestroyEvent(aclrtEvent event)": rt.destroy_event,
     "aclrtRecordEvent(aclrtEvent event, aclrtStream stream)": rt.record_event,
     "aclrtSynchronizeEvent(aclrtEvent event)": rt.synchronize_event,

@@ -17,7 +17,7 @@ FIRST_PHASE, SECOND_PHASE = -1, -2
 # Each enumeration's constants, by how their names begin. The first that matches counts.
 _ENUMERATIONS = {
     "aclFormat": ("ACL_FORMAT_",),
-    "aclrtMemMallocPolicy": ("ACL_MEM_MALLOC_",),
+    "aclrtMemMallocPolicy": ("ACL_MEM_MALLOC_", "ACL_MEM_TYPE_"),
     "aclrtMemcpyKind": ("ACL_MEMCPY_",),
     "aclrtMemAttr": ("ACL_DDR_", "ACL_HBM_"),
     "aclrtMemLocationType": ("ACL_MEM_LOCATION_",),
@@ -29,7 +29,11 @@ _ENUMERATIONS = {
     "aclmdlRICaptureMode": ("ACL_MODEL_RI_",),
     "aclDataType": ("ACL_",),
 }
-_STATUSES = ("ACLNN_", "ACL_SUCCESS", "ACL_ERROR_")
+# Statuses and flags, which belong to no enumeration.
+_MACROS = (
+    "ACLNN_", "ACL_SUCCESS", "ACL_ERROR_", "ACL_STREAM_", "ACL_EVENT_SYNC", "ACL_EVENT_CAPTURE_",
+    "ACL_EVENT_TIME_",
+)  # fmt: skip
 # ggml includes these, and calls nothing in them.
 _EMPTY_HEADERS = ("grouped_matmul_v3", "recurrent_gated_delta_rule", "scatter")
 _PUTTERS = {
@@ -63,7 +67,7 @@ def _constants() -> list[str]:
     def taken(prefixes: tuple[str, ...]) -> list[tuple[str, int]]:
         return [(name, left.pop(name)) for name in list(left) if name.startswith(prefixes)]
 
-    lines = [f"#define {name} {value}" for name, value in taken(_STATUSES)]
+    lines = [f"#define {name} {value}" for name, value in taken(_MACROS)]
     for enumeration, prefixes in _ENUMERATIONS.items():
         members = ",\n".join(f"    {name} = {value}" for name, value in taken(prefixes))
         lines.append(f"\ntypedef enum {enumeration} {{\n{members}\n}} {enumeration};")
