@@ -25,7 +25,14 @@ KERNEL(convert, convert_plan) {
 }
 
 TERM(as_float16, from_float16(to_float16(a)))
-TERM(as_bfloat16, from_bfloat16(to_bfloat16(a)))
+
+/* As `from_bfloat16(to_bfloat16(x))`, but the lanes stay wide. */
+INLINE floats nearest_bfloat16(floats x) {
+    const words bits = (words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (floats)((words)choose(x != x, (floats)(bits | 0x400000), (floats)rounded) & 0xffff0000);
+}
+
+TERM(as_bfloat16, nearest_bfloat16(a))
 #endif
 
 INLINE floats truth(ints mask) { return (floats)(mask & (ints)splat(1)); }

@@ -26,6 +26,8 @@ _STREAMING_BLOCK_BYTES, _PREFETCH_BYTES = 2048, 4096
 _NARROW = 64
 
 _ROUNDINGS = {dtypes.float16: "as_float16", dtypes.bfloat16: "as_bfloat16"}
+# These give an operand's value, or zero, so there is nothing to round.
+_EXACT = frozenset({prims.relu, prims.maximum, prims.minimum, *CONVERSIONS})
 _LOAD = "load"
 _BORROWED_LOOPS = {"pow_float64": ufunc_loop(np.pow, np.pow.types.index("dd->d"))}
 
@@ -143,7 +145,8 @@ def _steps(fusion: Fusion) -> list[_Step]:
 
     if headed:
         made[0] = rounded(emit(_LOAD, _C.TILE), fusion.inputs[0].dtype)
-    last = len(fusion.inputs) + len(fusion.terms) - 1
+    types = [x.dtype for x in (*fusion.inputs, *fusion.terms)]
+    last = len(types) - 1
     for number, term in enumerate(fusion.terms, len(fusion.inputs)):
         for operand in term.operands:
             if operand not in made:
@@ -159,8 +162,9 @@ def _steps(fusion: Fusion) -> list[_Step]:
                 scale = emit("inverse_deviation", variance, parameter=attrs["eps"])
                 sources = [x, mean, emit("multiply", scale, weight), bias]
             step = emit(term.primitive.name, *sources)
-        is_stored = number == last and not headed and fusion.tail is None  # which rounds it
-        made[number] = step if is_stored else rounded(step, term.dtype)
+        is_stored = number == last and fusion.tail is None  # which rounds it
+        is_exact = term.primitive in _EXACT and all(types[x] is term.dtype for x in term.operands)
+        made[number] = step if is_stored or is_exact else rounded(step, term.dtype)
     if made[last] != len(steps) - 1 or steps[-1].function == _LOAD:
         emit("copy", made[last])
     return steps
