@@ -78,6 +78,14 @@ static void move_runs(const move_plan *p, int64_t task, int (*move)(const move_p
 /* What is checked is then what is used, whatever another thread writes. */
 #define READ_ONCE(x) (*(const volatile int64_t *)&(x))
 
+#define MOVE_EACH(type, statement, by_offset, by_cell, by_value)                                \
+    for (int64_t i = 0; i < r.length; i++) {                                                    \
+        const int64_t offset = READ_ONCE(offsets[i * by_offset]);                               \
+        if ((uint64_t)offset > last) return 0;                                                  \
+        type *cell = cells + offset * stride + i * by_cell, *value = values + i * by_value;     \
+        statement;                                                                              \
+    }
+
 /* Runs `statement` on each `cell` of the table and its `value` in `picked`, in row-major order. */
 #define MOVE(name, type, statement)                                                             \
     static int name##_runs(const move_plan *p, runs r) {                                        \
@@ -89,12 +97,9 @@ static void move_runs(const move_plan *p, int64_t task, int (*move)(const move_p
         type *cells = (type *)p->table + r.at[1], *values = (type *)p->picked + r.at[2];        \
         for (; r.rows--; offsets += next_offset, cells += next_cell, values += next_value) {    \
             if (by_offset) {                                                                    \
-                for (int64_t i = 0; i < r.length; i++) {                                        \
-                    const int64_t offset = READ_ONCE(offsets[i * by_offset]);                   \
-                    if ((uint64_t)offset > last) return 0;                                      \
-                    type *cell = cells + offset * stride + i * by_cell, *value = values + i * by_value; \
-                    statement;                                                                  \
-                }                                                                               \
+                if (by_offset == 1 && by_value == 1 && !by_cell) MOVE_EACH(type, statement, 1, 0, 1) \
+                else if (by_offset == 1 && by_value == 1 && by_cell == 1) MOVE_EACH(type, statement, 1, 1, 1) \
+                else MOVE_EACH(type, statement, by_offset, by_cell, by_value)                   \
                 continue;                                                                       \
             }                                                                                   \
             const int64_t offset = READ_ONCE(*offsets), ahead = least(RUNS_AHEAD, r.rows);      \

@@ -56,6 +56,13 @@ def test_running_totals_take_their_terms_in_order(shape):
                 )
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_signed_range(dtype):
+    ends = np.array(7, np.int64), np.array(-3, np.int64)
+    (got,) = run_tuned(prims.arange, *ends, length=70, dtype=np.dtype(dtype))
+    assert got.tolist() == list(range(7, -203, -3))
+
+
 def test_an_unsigned_running_sum_wraps():
     x = np.full(9, 2**63 + 1, np.uint64)
     assert_agrees_with_reference(prims.cumulative_sum, x, axis=0)

@@ -3,6 +3,15 @@
 /* Fewer elements than this are moved one by one, in place of a transpose. */
 #define LEAST_TRANSPOSED (LANES / 4)
 
+/* Keeps the compiler from setting up a pointer for each lane, which few rows would not repay. */
+#define ANEW(x) (*(const volatile int64_t *)&(x))
+
+/* Fills in LANES starts, and returns the next. */
+INLINE int64_t count_off(int64_t *at, int64_t start, int64_t stride) {
+    UNROLL for (int i = 0; i < LANES; i++, start += stride) at[i] = start;
+    return start;
+}
+
 int next_groups(const nest *lanes, span *s, lane_group *groups, int limit) {
     /* Part of a vector is then quicker to load than a whole one from several places. */
     const int in_runs = lanes->strides[0][0] == 1 && lanes->extents[0] >= LANES / 2;
@@ -10,12 +19,18 @@ int next_groups(const nest *lanes, span *s, lane_group *groups, int limit) {
     for (; s->left && made < (in_runs ? limit : 1); made++) {
         lane_starts *of = groups[made].of;
         int64_t count = 0, runs = 0;
+        if (s->left > LANES && s->index[0] + LANES < lanes->extents[0]) {
+            UNROLL for (int k = 0; k < GROUP_OPERANDS; k++) {
+                const int64_t stride = lanes->strides[0][k];
+                of[k].count = LANES, of[k].adjacent = stride == 1;
+                s->at[k] = count_off(of[k].at, s->at[k], stride);
+            }
+            s->left -= LANES, s->index[0] += LANES;
+            continue;
+        }
         do {
             measure_span(lanes, s, LANES - count);
-            for (int k = 0; k < GROUP_OPERANDS; k++) {
-                const int64_t start = s->at[k], stride = lanes->strides[0][k];
-                for (int i = 0; i < LANES; i++) of[k].at[count + i] = start + i * stride;
-            }
+            for (int k = 0; k < GROUP_OPERANDS; k++) count_off(of[k].at + count, s->at[k], lanes->strides[0][k]);
             count += s->length, runs++;
             next_span(lanes, s, LANES);
         } while (count < LANES && s->left && !in_runs);
@@ -47,8 +62,8 @@ INLINE void load_as(floats *rows, int type, const char *base, const lane_starts 
             UNROLL for (int k = 0; k < LANES; k++) if (k < n) rows[i + k] = square[k]);
     } else {
         /* A vector that is read straight after its elements are written would wait for them. */
-        for (int64_t i = 0; i < count; i++)
-            UNROLL for (int k = 0; k < LANES; k++) move_element(type, rows + i, k, base + i * step * width, at[k]);
+        for (int64_t i = 0; i < count; i++, base += step * width)
+            UNROLL for (int k = 0; k < LANES; k++) move_element(type, rows + i, k, base, ANEW(at[k]));
         for (int64_t i = 0; type != REAL && i < count; i++) rows[i] = load_data(type, rows + i, 0, LANES);
     }
 }
@@ -71,10 +86,11 @@ INLINE void store_as(const floats *rows, int type, char *base, const lane_starts
                 store_data(type, base, at[k] + i, square[k], n);
             });
     } else {
-        for (int64_t i = 0; i < count; i++) {
+        for (int64_t i = 0; i < count; i++, base += step * width) {
             floats row;
             store_data(type, &row, 0, rows[i], LANES);
-            for (int k = 0; k < present; k++) move_element(type, base + i * step * width, at[k], &row, k);
+            /* Backwards, so that the first lane has the last word over those that repeat it. */
+            UNROLL for (int k = LANES - 1; k >= 0; k--) move_element(type, base, ANEW(at[k]), &row, k);
         }
     }
 }

@@ -1,8 +1,9 @@
-/* As scans.c, for lanes that are too few to fill a vector. */
+/* As scans.c, for lanes that are too few to fill a vector, or too short to repay gathering one. */
 #include "kernels/along.h"
 
 #define FEW_LANES 4
-EXPORT(scans, FEW_LANES)
+#define SHORT_LANE 8
+EXPORT(scans, FEW_LANES, SHORT_LANE)
 
 #define AS_IS(x) (x)
 
@@ -26,14 +27,26 @@ INLINE uint16_t rounded_bfloat16(float x) {
                 out[i * out_step + k * out_lane] = write(held[k] operator read(x[i * x_step + k * x_lane])); \
     }
 
+#define SCAN_SHORT(total, read, write, operator, x_lane, out_lane)                          \
+    {                                                                                       \
+        total held[WIDE];                                                                   \
+        for (int k = 0; k < s.length; k++) held[k] = read(out[k * out_lane] = x[k * x_lane]); \
+        for (int64_t i = 1; i < length; i++)                                                \
+            for (int k = 0; k < s.length; k++)                                              \
+                out[i * out_step + k * out_lane] = write(held[k] operator read(x[i * x_step + k * x_lane])); \
+    }
+
 #define SCAN(name, type, ...)                                                               \
     KERNEL(name, along_plan) {                                                              \
         const int64_t x_lane = p->lanes.strides[0][0], out_lane = p->lanes.strides[0][1];   \
         const int64_t length = p->length, x_step = p->x_step, out_step = p->out_step;       \
-        FOR_SPANS(s, &p->lanes, task * p->chunk, p->chunk, FEW_LANES) {                     \
+        const int is_short = length <= SHORT_LANE;                                          \
+        FOR_SPANS(s, &p->lanes, task * p->chunk, p->chunk, is_short ? WIDE / 2 : FEW_LANES) { \
             const type *restrict x = (const type *)p->x + s.at[0];                          \
             type *restrict out = (type *)p->out + s.at[1];                                  \
-            if (s.length == 1) SCAN_LANES(__VA_ARGS__, 1)                                   \
+            if (is_short && x_lane == 1 && out_lane == 1) SCAN_SHORT(__VA_ARGS__, 1, 1)     \
+            else if (is_short) SCAN_SHORT(__VA_ARGS__, x_lane, out_lane)                    \
+            else if (s.length == 1) SCAN_LANES(__VA_ARGS__, 1)                              \
             else if (s.length == 2) SCAN_LANES(__VA_ARGS__, 2)                              \
             else if (s.length == 3) SCAN_LANES(__VA_ARGS__, 3)                              \
             else SCAN_LANES(__VA_ARGS__, 4)                                                 \

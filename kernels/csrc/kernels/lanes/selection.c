@@ -46,15 +46,34 @@ INLINE int64_t next_rows(const order_plan *p, const lane_group *group, int64_t f
     return count;
 }
 
-static void give(const order_plan *plan, const lane_group *group, const entry *entries) {
-    const order_plan *restrict p = plan;
+/* Few results to a lane are written a row at a time, as are those that lie apart. */
+static void give(const order_plan *p, const lane_group *group, const entry *entries) {
     const lane_starts *of = group->of;
-    /* In blocks, so that each lane writes to cache lines that the one before has fetched. */
-    const int64_t block = p->out_step == 1 ? p->count : 8;
-    for (int64_t first = 0; first < p->count; first += block)
-        for (int k = 0; k < of->count; k++)
-            give_lane(p, of[0].at[k], of[1].at[k], of[2].at[k], (const key *)&entries->places + k, 2 * LANES,
-                      first, least(first + block, p->count));
+    const int64_t lanes = of->count, count = p->count, x_step = p->x_step, out_step = p->out_step;
+    if (p->renumbers || lanes < LANES || (out_step == 1 && count >= 8)) {
+        for (int k = 0; k < lanes; k++)
+            give_lane(p, of[0].at[k], of[1].at[k], of[2].at[k], (const key *)&entries->places + k, 2 * LANES, 0, count);
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        const key *order = (const key *)&entries[i].places;
+        const int64_t at = p->out_start + i * out_step, number = p->number_start;
+        if (p->gives_values) {
+            BY_TYPE(p->type,
+                const char *x = (const char *)p->x + p->x_start * width_of(known);
+                char *values = (char *)p->values + at * width_of(known);
+                _Pragma("GCC unroll 1") for (int k = 0; k < LANES; k++)
+                    move_element(known, values, of[1].at[k], x, of[0].at[k] + order[k] * x_step))
+        }
+        if (!p->gives_places) continue;
+        int64_t *restrict places = p->places + at;
+        if (of[1].adjacent) {
+            places += of[1].at[0];
+            _Pragma("GCC unroll 1") for (int k = 0; k < LANES; k++) places[k] = number + of[2].at[k] + order[k];
+        } else {
+            _Pragma("GCC unroll 1") for (int k = 0; k < LANES; k++) places[of[1].at[k]] = number + of[2].at[k] + order[k];
+        }
+    }
 }
 
 /* Sorts the first `kept` rows. A later row waits its turn only if it beats the last that is wanted
@@ -70,7 +89,14 @@ KERNEL(order_abreast, order_plan) {
         for (int64_t first = 0; first < length; first += ROWS) {
             floats rows[ROWS];
             if (first % POLL_PERIOD == POLL_PERIOD - ROWS && pool_cancelled()) return;
-            for (int64_t i = 0, count = next_rows(p, &group, first, rows); i < count; i++) {
+            const int64_t count = next_rows(p, &group, first, rows);
+            /* Far into a lane, whole blocks lose. */
+            if (first > 256 * kept) {
+                ints wins = {0};
+                for (int64_t i = 0; i < count; i++) wins |= keys_of(p, rows[i]) < bar;
+                if (!holds_anywhere(wins)) continue;
+            }
+            for (int64_t i = 0; i < count; i++) {
                 const ints keys = keys_of(p, rows[i]);
                 entries[filled] = (entry){keys, (ints){0} + (key)(first + i)};
                 if (filled < kept) {

@@ -11,7 +11,7 @@ from opwire_kernels.cpu.native import KERNELS, Constants, launch, share
 from opwire_kernels.cpu.nests import in_precision
 from opwire_kernels.table import Plan, tuned
 
-_FEW_LANES = Constants("scans").FEW_LANES
+_C = Constants("scans")
 
 
 def _scan(name: str, x: Layout, *, out: Layout, axis: int) -> Plan | None:
@@ -22,15 +22,18 @@ def _scan(name: str, x: Layout, *, out: Layout, axis: int) -> Plan | None:
         return None
     length = x.shape[axis]
     fields = {"length": length, "x_step": x.strides[axis], "out_step": out.strides[axis]}
-    if lanes.size > _FEW_LANES:
+    kernel = f"{name}_{x.dtype.name}"
+    if lanes.size <= _C.FEW_LANES:
+        if kernel not in KERNELS:
+            return plan_along(name, x, out=out, axes=(axis,))
+        # Threads that wrote to the same cache lines would hold each other up.
+        chunk, tasks = share(lanes.size, length, 1 if fields["out_step"] == 1 else _C.FEW_LANES)
+    elif length <= _C.SHORT_LANE and kernel in KERNELS:
+        chunk, tasks = share(lanes.size, length, 64)
+    else:
         kernel = in_precision(f"{name}_of_{kind}", abreast.precision_of(x.dtype))
         chunk, tasks = abreast.share_groups(lanes, length, x.dtype)
         fields["type"] = abreast.element_type(x.dtype)
-    elif (kernel := f"{name}_{x.dtype.name}") in KERNELS:
-        # Threads that wrote to the same cache lines would hold each other up.
-        chunk, tasks = share(lanes.size, length, 1 if fields["out_step"] == 1 else _FEW_LANES)
-    else:
-        return plan_along(name, x, out=out, axes=(axis,))
     return Plan(launch(kernel, tasks, x.size, chunk=chunk, lanes=lanes.packed, **fields))
 
 
