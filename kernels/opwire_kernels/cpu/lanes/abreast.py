@@ -28,7 +28,7 @@ def lanes_along(x: Layout, axis: int, *others: Sequence[int]) -> Nest | None:
     return walking(loops[::-1], 1 + len(others)) if len(loops) < NEST_RANK else None
 
 
-def walking(loops: list[tuple[int, Shape]], operands: int) -> Nest:
+def walking(loops: Sequence[tuple[int, Shape]], operands: int) -> Nest:
     return nest_of_loops([loop for loop in loops if loop[0] > 1], [dtypes.int8] * operands)
 
 

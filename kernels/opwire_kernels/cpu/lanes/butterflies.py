@@ -31,7 +31,7 @@ def radices(size: int) -> list[int] | None:
 
 def quick_size(least: int) -> int:
     """The first size from `least` on that has only the quickest radices."""
-    odd = (3**threes * 5**fives for threes in range(4) for fives in range(3))
+    odd = (threes * fives for threes in (1, 3, 9, 27) for fives in (1, 5, 25))
     return min(factor << (-(-least // factor) - 1).bit_length() for factor in odd)
 
 

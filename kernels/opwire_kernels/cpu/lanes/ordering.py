@@ -26,7 +26,7 @@ _LONGEST_LANE = 2**30
 class _Order(NamedTuple):
     """Which elements come first, and what is wanted of them."""
 
-    count: int
+    wanted: int
     descending: bool
     nan_is_least: bool = False
     gives_values: bool = True
@@ -53,7 +53,7 @@ def _suits_network(dtype: DType, lanes: int, length: int, count: int) -> bool:
 
 
 def _stage(dtype: DType, order: _Order, lanes: Nest, length: int, **fields: int) -> _Stage:
-    precision, count = abreast.precision_of(dtype), min(order.count, length)
+    precision, count = abreast.precision_of(dtype), min(order.wanted, length)
     kept = _kept(length, count)
     if _suits_network(dtype, lanes.size, length, count):
         kernel = "order_abreast" if count > 1 else "first_abreast"
@@ -100,7 +100,7 @@ def _segments(x: Layout, axis: int, lanes: Nest, count: int) -> int:
 
 def _plan_in_segments(x: Layout, out: Layout, axis: int, order: _Order, parts: int) -> Plan | None:
     """Finds the first of each segment, and then the first of those. Ties stay in their order."""
-    (each, rest), step, count = divmod(x.shape[axis], parts), x.strides[axis], order.count
+    (each, rest), step, count = divmod(x.shape[axis], parts), x.strides[axis], order.wanted
     found = parts * count + min(rest, count)
     shape = (*x.shape[:axis], found, *x.shape[axis + 1 :])
     between = dense(x.dtype, shape, tuple(axes_by_stride(x)))
@@ -143,7 +143,7 @@ def _plan_order(x: Layout, out: Layout, axis: int, order: _Order) -> Plan | None
         return plan and staged(plan, (x, out), (wide, result))
     if (lanes := abreast.lanes_along(x, axis, out.strides, (0,) * x.ndim)) is None:
         return None
-    if (parts := _segments(x, axis, lanes, order.count)) > 1:
+    if (parts := _segments(x, axis, lanes, order.wanted)) > 1:
         return _plan_in_segments(x, out, axis, order, parts)
     if x.shape[axis] > _LONGEST_LANE:
         return None
