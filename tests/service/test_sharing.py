@@ -1,11 +1,14 @@
 """Tensors that pass between one tenant's contexts inside the server."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import opwire
 from opwire.array_api import reading, sharing
 from opwire.array_api.dispatch import copy_into
+from opwire_service.engine.sharing import SharedBuffer
 from tests.helpers import eventually, http_client, slowly
 
 MIB = 2**20
@@ -70,6 +73,17 @@ def test_it_counts_once_and_lasts_until_its_last_holder_goes(shared):
                     opwire.synchronize()
             assert y[0].item() == 1 and 5 * MIB <= held() < 6 * MIB
         eventually(lambda: held() == 0)
+
+
+def test_sharing_a_shared_tensor_keeps_no_chain_of_holders():
+    def holders():
+        return sum(type(x) is SharedBuffer for x in gc.get_objects())
+
+    with opwire.connect("embedded") as context:
+        x, before = opwire.ones(4), holders()
+        for _ in range(20):
+            x = given(x, context)
+        assert x.sum().item() == 4 and holders() - before < 5
 
 
 def test_another_tenant_s_context_looks_like_none_at_all(shared):

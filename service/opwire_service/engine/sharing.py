@@ -24,7 +24,11 @@ class SharedBuffer(Buffer):
 
     def __init__(self, account: Account, snapshot: Snapshot) -> None:
         super().__init__(account, dense(dtypes.uint8, snapshot.array.shape))
-        self._snapshot = snapshot
+        # One that is shared on holds the first snapshot, or a chain would grow uncounted.
+        keeper = snapshot.keeper
+        self._snapshot: Snapshot = (
+            keeper._snapshot if isinstance(keeper, SharedBuffer) else snapshot
+        )
         self.array = self.block = snapshot.array
 
     def __del__(self) -> None:
