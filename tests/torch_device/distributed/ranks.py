@@ -1,4 +1,4 @@
-"""Run by test_collectives.py: three ranks, first on one server and then on two."""
+"""Run by test_collectives.py: three ranks as one tenant, as two, and then on two servers."""
 
 import os
 import sys
@@ -83,6 +83,39 @@ def movements(rank):
     same(x, torch.cat([data(r, 3, 2).split([0, 1, 2])[rank] for r in RANKS]))
     dist.all_gather_object(objects := [None] * 3, {"rank": rank})
     assert objects == [{"rank": r} for r in RANKS]
+    dist.barrier(device_ids=[rank])
+
+
+def views_and_narrow_types(rank):
+    for dtype in (torch.bfloat16, torch.bool, torch.float16):
+        values = [(data(r, 4, 6) % 3).to(dtype) for r in RANKS]
+        for view in (torch.t, lambda x: x[:, 1], lambda x: x[1, 2], lambda x: x[:0]):
+            dist.broadcast(x := view(values[rank].npu()), 1)
+            same(x, view(values[1]))
+            dist.all_reduce(x := view(values[rank].npu()))
+            same(x, view(values[0] + values[1] + values[2]))
+            if rank < 2:
+                x = view(values[rank].npu())
+                dist.recv(x, 0) if rank else dist.send(x, 1)
+                same(x, view(values[0]))
+    dist.all_gather_into_tensor(x := blank(2, 3).T, data(rank, 1, 1).npu().expand(1, 2))
+    same(x, torch.cat([data(r, 1, 1) for r in RANKS]).expand(3, 2))
+
+
+def calls_in_flight_keep_their_order(rank):
+    x = torch.ones(2, device="npu")
+    for work in [dist.all_reduce(x, async_op=True) for _ in range(4)]:
+        assert work.wait() and work.is_completed()
+    assert x.tolist() == [81, 81]
+
+
+def a_late_rank_is_an_error(rank):
+    group = dist.new_group(backend="hccl")
+    dist.barrier(group, device_ids=[rank])
+    group._get_backend(torch.device("npu")).set_timeout(timedelta(seconds=0.3))
+    if rank != 2:
+        with pytest.raises(RuntimeError, match=r"(?i)timed out|connection"):
+            dist.all_reduce(blank(1), group=group)
     dist.barrier(device_ids=[rank])
 
 
@@ -181,17 +214,21 @@ def main(rank, store):
     dist.init_process_group(None, f"file://{store}", timedelta(seconds=60), 3, rank)
     torch.npu.set_device(rank)
     nodes = os.environ["OPWIRE_URL"]
-    for url in (nodes.split(",")[0], nodes):
-        opwire.connect(url)
-        if url != nodes:
+    first, (tenants_url, *tokens) = nodes.split(",")[0], sys.argv[2:]
+    for url, token in ((first, None), (tenants_url, tokens[rank % 2]), (nodes, None)):
+        opwire.connect(url, token)
+        if url == first:
             nothing_passes_through_the_client(rank)
         reductions(rank)
         movements(rank)
+        views_and_narrow_types(rank)
+        calls_in_flight_keep_their_order(rank)
         messages(rank)
         a_call_returns_before_the_others_arrive(rank)
         mistakes_raise_on_every_rank(rank)
         other_groups(rank)
         training(rank)
+    a_late_rank_is_an_error(rank)
     a_dead_rank_is_an_error(rank)
 
 

@@ -24,20 +24,20 @@ class Work(dist.Work):
         super().__init__()
         self._outputs = outputs
         self._error: BaseException | None = None
-        self._done = threading.Event()
+        self._done = done = threading.Event()
         self._outcome: Any = torch.futures.Future()
         # C++ takes `set_exception` for a result. It only sees an error that a callback raises.
         self._future = self._outcome.then(torch.futures.Future.wait)
+        # `is_completed` asks the future, so that ends first. Later callbacks may call `wait`.
+        self._future.add_done_callback(lambda _: done.set())
 
     def run(self, call: Callable[[], None]) -> None:
         try:
             call()
         except Exception as error:
             self._error = error
-            self._done.set()
             self._outcome.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))
         else:
-            self._done.set()
             self._outcome.set_result(self._outputs)
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
@@ -52,7 +52,7 @@ class Work(dist.Work):
 
     def for_pytorch(self) -> Any:
         """C++ keeps a Python `Work` alive only if a Python process group returned it."""
-        group = _Returning(0, 1)  # type: ignore[arg-type, call-arg]
+        group = _Returning(0, 1)  # type: ignore[call-arg]
         group.work = self
         return dist.ProcessGroup.barrier(group, dist.BarrierOptions()).boxed()
 
