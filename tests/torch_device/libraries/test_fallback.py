@@ -36,6 +36,20 @@ def test_writes_reach_a_view_and_nothing_else():
     assert x.tolist() == [[4, 2], [9, 3]]
 
 
+def test_operands_that_overlap_see_each_others_writes():
+    @torch.library.custom_op("fallback_test::bump", mutates_args=("a", "b"), device_types="cpu")
+    def bump(a: torch.Tensor, b: torch.Tensor) -> None:
+        a += 1
+        b += 10
+
+    x = torch.nn.Parameter(torch.zeros(4).npu())
+    with torch.no_grad():
+        bump(x[:2], x[1:3])
+        assert x.tolist() == [1, 11, 10, 0]
+        bump(x, x)
+    assert x.tolist() == [12, 22, 21, 11]
+
+
 def test_several_results_and_a_missing_derivative():
     x = torch.tensor([1.0, 2.0, 2.5, 4.0], requires_grad=True)
     counts, edges = torch.histogram(x.detach().npu(), 3)

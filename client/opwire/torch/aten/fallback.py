@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import Counter
 from typing import Any
 
 import torch
@@ -25,17 +26,20 @@ def run_on_cpu(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
     _require_allowed(op)
     _announce(op)
     leaves = tree_leaves((args, kwargs))
-    copies = {id(x): x.detach().cpu() for x in leaves if _is_on_device(x) and torch.is_tensor(x)}
+    targets = _written(op, args, kwargs)
+    copies = _copies({id(x): x for x in leaves if _is_on_device(x) and torch.is_tensor(x)}, targets)
     places = [getattr(x, "device", x) for x in leaves if _is_on_device(x)]
 
     def moved(x: Any) -> Any:
         return copies.get(id(x), torch.device("cpu")) if _is_on_device(x) else x
 
     results = op(*tree_map(moved, args), **tree_map(moved, kwargs))
-    written = {id(moved(x)): x for x in _written(op, args, kwargs)}
+    written = {id(moved(x)): x for x in targets}
     for x in written.values():
         if _is_on_device(x):
-            x.resize_(moved(x).shape).copy_(moved(x))
+            if x.shape != moved(x).shape:
+                x.resize_(moved(x).shape)
+            x.detach().copy_(moved(x))
 
     def returned(x: Any) -> Any:
         if id(x) in written:
@@ -43,6 +47,21 @@ def run_on_cpu(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
         return x.to(places[0] if places else NAME) if torch.is_tensor(x) else x
 
     return tree_map(returned, results)
+
+
+def _copies(tensors: dict[int, Any], targets: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Operands that share memory with a target do so on the CPU too, and so see its writes."""
+    users = Counter(x.untyped_storage() for x in tensors.values())
+    shared = {x.untyped_storage() for x in targets if x.numel() and users[x.untyped_storage()] > 1}
+    storages = {storage: storage.cpu() for storage in shared}
+
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        if (storage := storages.get(x.untyped_storage())) is None or x.is_conj() or x.is_neg():
+            return x.detach().cpu()
+        blank = torch.empty(0, dtype=x.dtype, device="cpu")
+        return blank.set_(storage, x.storage_offset(), x.shape, x.stride())
+
+    return {key: copy(x) for key, x in tensors.items()}
 
 
 def _is_on_device(x: Any) -> bool:
