@@ -63,16 +63,6 @@ KERNEL(transpose, transpose_plan) {
     }
 }
 
-/* Where both operands lie in short runs of `run` floats. The nest is over the runs. */
-PLAN(short_runs_plan, const float *x; float *out; int64_t chunk, run; nest loops;);
-
-KERNEL(copy_short_runs, short_runs_plan) {
-    const int64_t x_step = p->loops.strides[0][X], out_step = p->loops.strides[0][OUT], run = p->run;
-    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, p->chunk)
-        for (int64_t i = 0; i < s.length; i++)
-            store_first(p->out + s.at[OUT] + i * out_step, load_first(p->x + s.at[X] + i * x_step, run), run);
-}
-
 /* Each element of the input fills `times` adjacent ones of the output. The nest is over the input,
  * and a task is `chunk` of its elements, which need not be aligned. */
 PLAN(repeat_plan, const void *x; void *out; int64_t chunk, times; nest loops;);

@@ -69,6 +69,17 @@ static void copy_rows(char *to, int64_t to_pitch, const char *from, int64_t from
     COPY_ROWS(32) COPY_ROWS(16) COPY_ROWS(8) COPY_ROWS(4) COPY_ROWS(2) COPY_ROWS(1)
 }
 
+/* Where both operands lie in short runs of `bytes`. The nest is over the runs, `chunk` to a task. */
+PLAN(short_runs_plan, const char *x; char *out; int64_t chunk, bytes, itemsize; nest loops;);
+
+KERNEL(copy_short_runs, short_runs_plan) {
+    const int64_t size = p->itemsize, *steps = p->loops.strides[0];
+    if (p->x == p->out) return;
+    FOR_SPANS(s, &p->loops, task * p->chunk, p->chunk, p->chunk)
+        copy_rows(p->out + s.at[1] * size, steps[1] * size, p->x + s.at[0] * size, steps[0] * size, s.length,
+                  p->bytes);
+}
+
 /* One input's share of each row. If it `repeats`, it is one element. All are counted in bytes. */
 typedef struct {
     int64_t bytes, pitch, repeats;

@@ -16,6 +16,8 @@ from opwire_kernels.table import WHEN_RECORDED, Plan, plan_call, tuned
 _C = Constants("copying")
 # For each element size, a type whose every bit pattern comes through a nest unchanged.
 _CARRIERS = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.float32}
+# A call of memcpy pays on longer runs.
+_SHORT_RUN_BYTES = 256
 # A recording of a concatenation has a launch for each piece.
 _MOST_RECORDED_PIECES = 64
 
@@ -56,11 +58,12 @@ def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
     run = loops.loops[0][0] if loops and loops.loops[0][1] == (1, 1) else 0
     if loops and run < SHORT and (plan := _rearrangement(loops, x)):
         return plan
-    if loops and itemsize == 4 and 1 < run <= LANES and len(loops.loops) > 1:
+    if loops and 1 < run <= _SHORT_RUN_BYTES // itemsize and len(loops.loops) > 1:
         runs = nest_of_loops(loops.loops[1:], (x.dtype, out.dtype))
-        chunk, tasks = share(runs.size, LANES)
-        fields = {"chunk": chunk, "run": run, "loops": runs.packed}
-        return Plan(launch("copy_short_runs", tasks, LANES * runs.size, **fields))
+        cost = SHORT + run * itemsize // 4
+        chunk, tasks = share(runs.size, cost)
+        fields = {"chunk": chunk, "bytes": run * itemsize, "itemsize": itemsize}
+        return Plan(launch("copy_short_runs", tasks, cost * runs.size, loops=runs.packed, **fields))
     if loops and run >= SHORT:
         chunk, tasks = share(out.size, ceil_div(itemsize, 4), multiple=64)
         fields = {"chunk": chunk, "itemsize": itemsize, "loops": loops.packed}

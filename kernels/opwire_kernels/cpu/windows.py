@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from opwire.prims.layout import Layout, Shape
 from opwire.prims.window import Padding
+from opwire_kernels.cpu.native import LANES
 
 
 class WindowAxis(NamedTuple):
@@ -25,3 +26,8 @@ def window_axes(
         x.shape[2:], out.shape[2:], window, stride, dilation, before, x.strides[2:], strict=True
     )
     return [WindowAxis()] * (3 - len(window)) + [WindowAxis(*values) for values in real]
+
+
+def has_channels_last(x: Layout) -> bool:
+    """And enough of them for a kernel that has one in each lane."""
+    return x.strides[1] == 1 and x.shape[1] >= LANES // 2 and not x.contiguous

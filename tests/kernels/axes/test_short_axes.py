@@ -120,3 +120,17 @@ def test_normalization_of_short_rows(dtype, shape, center):
     expected = (x - mean) / np.sqrt(variance + 0.01) * weight + 0.5, mean, variance
     for got, exact in zip(results, expected, strict=True):
         assert_matches(got, exact.astype(got.dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_reductions_of_integers(dtype):
+    rng, limits = np.random.default_rng(7), np.iinfo(dtype)
+    for shape in [*short_shapes(rng, 30, 20_000), *short_shapes(rng, 4, 300_000)]:
+        x = random_array(rng, shape, dtype)
+        x[...] = rng.integers(limits.min, limits.max, shape)
+        axes = tuple(sorted(set(rng.integers(x.ndim, size=2).tolist())))
+        for primitive, ufunc in {prims.reduce_sum: np.add, prims.reduce_max: np.maximum}.items():
+            expected = ufunc.reduce(x, axes, dtype, keepdims=True)
+            np.testing.assert_array_equal(run_tuned(primitive, x, axes=axes)[0], expected)
+        expected = x.min(axes, keepdims=True)
+        np.testing.assert_array_equal(run_tuned(prims.reduce_min, x, axes=axes)[0], expected)

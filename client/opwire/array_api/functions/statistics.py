@@ -28,8 +28,9 @@ def root(total: Tensor, order: float = 2) -> Tensor:
 def _wide_variance(x: Tensor, axis: Axes, correction: float, ddof: float, keepdims: bool) -> Tensor:
     if correction and ddof:
         raise ValueError("got both correction and ddof; expected one, as they mean the same")
-    values = wide(x)
-    centered = values - mean(values, axis, keepdims=True)
+    # Each pass widens for itself, so that it fuses and no wide copy is stored.
+    center = mean(wide(x), axis, keepdims=True)
+    centered = wide(x) - center
     if x.dtype in dtypes.COMPLEX:
         squares = square(centered.real) + square(centered.imag)
     else:
@@ -84,10 +85,9 @@ def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Ten
     x = floating(x)
     if not x.size:
         return log(reductions.sum(x, axis, keepdims=keepdims))
-    values = wide(x)
-    peak = reductions.max(values, axis, keepdims=True)
+    peak = wide(reductions.max(x, axis, keepdims=True))
     shift = where(isfinite(peak), peak, 0)
-    logarithm = log(reductions.sum(exp(values - shift), axis, keepdims=keepdims))
+    logarithm = log(reductions.sum(exp(wide(x) - shift), axis, keepdims=keepdims))
     return cast(logarithm + reshape(shift, logarithm.shape), x.dtype)
 
 

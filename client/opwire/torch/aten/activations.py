@@ -11,8 +11,9 @@ from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive, require_dtype
+from opwire.prims.layout import memory_order
 from opwire.torch.aten.memory import filler
-from opwire.torch.aten.operands import held, is_exact_in, pointwise, widened
+from opwire.torch.aten.operands import held, is_exact_in, number, pointwise, widened
 from opwire.torch.aten.table import lowering
 from opwire.transforms.forward import JVP_RULES
 
@@ -26,6 +27,19 @@ def _gelu_primitive(approximate: str) -> Primitive:
 @lowering("gelu", direct=True)
 def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return pointwise(_gelu_primitive(approximate), x)
+
+
+@lowering("softplus", direct=True)
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    require_dtype("input", x.layout.spec, dtypes.FLOATING)
+    # Past 20, float32 cannot tell it from x.
+    if beta == 1 and threshold >= 20 and x.dtype is not dtypes.float64:
+        return pointwise(prims.softplus, x)
+    wide = widened(x)
+    scaled = pointwise(prims.multiply, wide, beta)
+    smooth = pointwise(prims.divide, pointwise(prims.softplus, scaled), beta)
+    is_linear = pointwise(prims.greater, scaled, threshold)
+    return number(bind(prims.where, is_linear, wide, smooth, order=memory_order(x.layout)), x.dtype)
 
 
 def _comparable(x: Tensor, bound: float) -> Tensor:

@@ -118,6 +118,16 @@ def _layer_norm_alone(
     return normalized(x, *affine, axes=axes, eps=eps)[0]
 
 
+@shortcut("rms_norm")
+def _rms_norm_alone(x: Tensor, shape: Shape, weight: Any = None, eps: Any = None) -> Tensor | None:
+    is_plain = x.dtype in dtypes.FLOATING and x.layout.contiguous and x.size
+    if not is_plain or (weight is not None and weight.dtype is not x.dtype):
+        return None
+    axes = _trailing(x, shape, weight)
+    eps = xp.finfo(dtypes.accumulator(x.dtype)).eps if eps is None else eps
+    return normalized(x, _parameter(weight, x, shape), None, axes=axes, eps=eps, center=False)[0]
+
+
 @lowering("native_layer_norm_backward")
 def _layer_norm_backward(
     grad: Tensor, x: Tensor, shape: Shape, mean: Any, rstd: Any, weight: Any, _: Any, wanted: Any

@@ -101,8 +101,10 @@ def _pooling(
 
 
 def _maxima(x: Tensor, *geometry: Any) -> Tensor:
-    pooled = over_batch(x, 2, lambda x: bind(prims.max_pool, x, **_pooling(x, *geometry)))
-    return _laid_out_as(x, pooled)
+    order = _order_of(x)
+    return over_batch(
+        x, 2, lambda x: bind(prims.max_pool, x, order=order, **_pooling(x, *geometry))
+    )
 
 
 def _to_the_maxima(geometry: Any, grad: Tensor, x: Tensor) -> Tensor:
@@ -161,7 +163,7 @@ def _average(
     counted = padding_pairs(padding if count_include_pad else 0, rank)
     attrs["counted"] = attrs["padding"] if divisor else counted
     if grad is None:
-        result = bind(prims.avg_pool, batch, **attrs)
+        result = bind(prims.avg_pool, batch, order=_order_of(x) if batch is x else None, **attrs)
     else:
         grad = grad if grad.ndim == rank + 2 else grad[None]
         result = bind(prims.avg_pool_transpose, grad, extents=batch.shape[2:], **attrs)
@@ -200,7 +202,8 @@ def _resampling(mode: str, old: Shape, new: Shape, options: Any) -> dict[str, An
 
 
 def _upsample(mode: str, x: Tensor, size: Shape, *options: Any) -> Tensor:
-    return bind(prims.resample, x, extents=size, **_resampling(mode, x.shape[2:], size, options))
+    attrs = _resampling(mode, x.shape[2:], size, options)
+    return bind(prims.resample, x, extents=size, order=_order_of(x), **attrs)
 
 
 def _upsample_backward(mode: str, grad: Tensor, size: Shape, shape: Shape, *options: Any) -> Tensor:

@@ -1,7 +1,7 @@
 /* What the pooling kernels share: a window's real taps, and loops over several vectors at once. */
 #pragma once
+#include "kernels/element_types.h"
 #include "kernels/polling.h"
-#include "vector.h"
 #include "kernels/window.h"
 
 typedef struct {
@@ -37,7 +37,8 @@ INLINE int64_t count_of(taps d, taps h, taps w) { return d.count * h.count * w.c
         int64_t i = 0, length_ = (length);                                                      \
         for (const int64_t vectors = GANG, n = GANG * LANES; i + n <= length_; i += n) { __VA_ARGS__; } \
         const int64_t n = length_ - i;                                                          \
-        if (n > LANES) { const int64_t vectors = GANG; __VA_ARGS__; }                           \
+        if (n > 2 * LANES) { const int64_t vectors = GANG; __VA_ARGS__; }                       \
+        else if (n > LANES) { const int64_t vectors = 2; __VA_ARGS__; }                         \
         else if (n > 0) { const int64_t vectors = 1; __VA_ARGS__; }                             \
     } while (0)
 
@@ -53,14 +54,16 @@ INLINE void store_member(real *to, floats value, int64_t n, int v) {
 }
 
 /* Combines the runs of `length` floats that start at each tap. Sums are multiplied by `scale`. */
-INLINE void combine_taps(real *out, const real *x, int64_t length, taps d, taps h, taps w,
-                         floats (*combine)(floats, floats), real identity, real scale) {
+INLINE void combine_taps(int out_type, void *out, int x_type, const void *x, int64_t length, taps d, taps h,
+                         taps w, floats (*combine)(floats, floats), real identity, real scale) {
     FOR_GANGS(i, n, vectors, length, {
         floats result[GANG];
         FOR_GANG(v, vectors) result[v] = splat(identity);
         FOR_TAPS(at, d, h, w)
-            FOR_GANG(v, vectors) result[v] = combine(result[v], load_member(x + at + i, n, v));
-        FOR_GANG(v, vectors) store_member(out + i, combine == plus ? result[v] * scale : result[v], n, v);
+            FOR_GANG(v, vectors)
+                result[v] = combine(result[v], load_data(x_type, x, at + i + v * LANES, lanes_of(n, v)));
+        FOR_GANG(v, vectors)
+            store_data(out_type, out, i + v * LANES, combine == plus ? result[v] * scale : result[v], lanes_of(n, v));
     });
 }
 

@@ -3,28 +3,29 @@
  * For the forward kernels a task is `chunk` rows of output pixels, and `scales` is as in pooling.c. */
 #include "pooling.h"
 
-PLAN(pixel_pool_plan, const real *x; real *out; const real *scales;
-     int64_t rows, chunk, channels, sample_stride; window_axis depth, height, width;);
+PLAN(pixel_pool_plan, const void *x; void *out; const real *scales;
+     int64_t type, rows, chunk, channels, sample_stride; window_axis depth, height, width;);
 
-INLINE void pool(const pixel_pool_plan *p, int64_t task, floats (*combine)(floats, floats), real identity) {
+INLINE void pool(int type, const pixel_pool_plan *p, int64_t task, floats (*combine)(floats, floats),
+                 real identity) {
     const int64_t depths = p->depth.outputs, heights = p->height.outputs, widths = p->width.outputs;
     FOR_SHARE(row, p->chunk, p->rows) {
         const int64_t od = row / heights % depths, oh = row % heights;
-        const real *x = p->x + row / heights / depths * p->sample_stride;
+        const void *x = element_at(type, p->x, row / heights / depths * p->sample_stride);
         const taps d = real_taps(p->depth, od), h = real_taps(p->height, oh);
         for (int64_t ow = 0; ow < widths; ow++) {
             const taps w = real_taps(p->width, ow);
             if (cancelled_before(count_of(d, h, w))) return;
             const real scale =
                 combine == plus ? p->scales[od] * p->scales[depths + oh] * p->scales[depths + heights + ow] : 1;
-            combine_taps(p->out + (row * widths + ow) * p->channels, x, p->channels, d, h, w, combine,
-                         identity, scale);
+            combine_taps(type, element_at(type, p->out, (row * widths + ow) * p->channels), type, x,
+                         p->channels, d, h, w, combine, identity, scale);
         }
     }
 }
 
-KERNEL(max_pool_pixels, pixel_pool_plan) { pool(p, task, maximum, -INFINITY); }
-KERNEL(avg_pool_pixels, pixel_pool_plan) { pool(p, task, plus, 0); }
+KERNEL(max_pool_pixels, pixel_pool_plan) { WITH_TYPE(type, p->type, pool(type, p, task, maximum, -INFINITY)) }
+KERNEL(avg_pool_pixels, pixel_pool_plan) { WITH_TYPE(type, p->type, pool(type, p, task, plus, 0)) }
 
 /* Adds each element of `y` at the first largest tap of its window, or the first NaN.
  * A task is `strip` channels of one sample. */

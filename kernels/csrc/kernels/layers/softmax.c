@@ -3,14 +3,9 @@
 #include <float.h>
 
 #include "kernels/cells.h"
+#include "kernels/element_types.h"
 #include "kernels/polling.h"
 #include "vector_math.h"
-
-/* Runs the statement with a constant `type`, which is `of`. */
-#define WITH_TYPE(type, of, ...)                                                    \
-    BY_PRECISION(if ((of) == BFLOAT16) { const int type = BFLOAT16; __VA_ARGS__; }  \
-                 else if ((of) == FLOAT16) { const int type = FLOAT16; __VA_ARGS__; } else, ) \
-    { const int type = REAL; __VA_ARGS__; }
 
 /* How many terms a partial sum takes before it moves to the total. */
 #define TERMS 256
@@ -58,7 +53,7 @@ INLINE void softmax_row(int type, const void *x, void *out, int64_t at, int64_t 
     for (int64_t start = 0; start < length; start += TERMS * LANES) {
         floats sum = {0};
         FOR_VECTORS(i, n, least(length - start, TERMS * LANES), {
-            prefetch(x, (type == REAL ? sizeof(real) : 2) * (at + length + start + i)); /* the next row */
+            prefetch(x, size_of(type) * (at + length + start + i)); /* the next row */
             floats weight = exponential(padded(load_data(type, x, at + start + i, n) - top, n, 0));
             store(weights + start + i, weight);
             sum += padded(weight, n, 0);
@@ -124,7 +119,7 @@ INLINE void measure(int type, const void *x, strip s, tally *t, floats weights[B
         for (int v = 0; v < vectors; v++) sum[v] = splat(0);
         const int64_t ahead = band.end < s.end ? BAND * s.pitch : s.width;
         FOR_STRIP(band, {
-            prefetch(x, (type == REAL ? sizeof(real) : 2) * (at + ahead));
+            prefetch(x, size_of(type) * (at + ahead));
             const floats weight = exponential(padded(load_data(type, x, at, n) - top[v], n, 0));
             if (weights) weights[number][v] = weight;
             sum[v] += padded(weight, n, 0);

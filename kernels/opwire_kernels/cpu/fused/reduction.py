@@ -22,8 +22,9 @@ _LEAST_COLUMNS = 1024
 # A formula's values are worked out this many at a time, where short runs follow each other.
 _AHEAD, _SHORT_RUN = 1024, 128
 _LONGEST_FOLD = 512
-# Fewer elements would leave most of a block of cells empty.
-_LEAST_IN_CELLS = 1024
+# On fewer elements, cells and a second launch cost more than they save.
+_LEAST_REARRANGED = 1024
+_INTEGERS = (dtypes.int32, dtypes.int64)
 _PLAIN = NO_FORMULA._replace(arrays=2)
 
 
@@ -34,29 +35,38 @@ def plan_reduction(
 
     Those of an integer `x` are booleans, which a sum counts.
     """
-    if x.dtype not in dtypes.FLOATING or not (cell := _cell_of(x, axes)):
+    if x.size < _LEAST_REARRANGED:
         return _by_loops(kernel, x, out, axes, divisor, terms)
-    cell_axes, length, width = cell
-    order, wide = tuple(axes_by_stride(x)), dtypes.accumulator(x.dtype)
-    result = in_order(out, order)
-    if others := tuple(axis for axis in axes if x.shape[axis] > 1 and axis not in cell_axes):
-        # The long reads come first, and leave whole cells.
-        middle = dense(wide, reduced_shape(x.shape, others), order)
-        early = _early_divisor(divisor, wide)
-        first = _by_loops(kernel, x, middle, others, early, terms)
-        second = _by_cells(kernel, middle, result, length, width, divisor / early, _PLAIN)
-        plan = first and _in_turn(first, middle, second)
-    else:
-        plan = _by_cells(kernel, x, result, length, width, divisor, terms)
+    # Results in the input's order let its loops merge.
+    result = in_order(out, axes_by_stride(x))
+    plan = _in_order(kernel, x, result, axes, divisor, terms)
     if plan is None or result is out:
         return plan
     return _in_turn(plan, result, plan_call(prims.copy, [result], (out,), {}))
 
 
+def _in_order(
+    kernel: str, x: Layout, out: Layout, axes: Shape, divisor: float, terms: Formula
+) -> Plan | None:
+    if x.dtype not in dtypes.FLOATING or not (cell := _cell_of(x, axes)):
+        return _by_loops(kernel, x, out, axes, divisor, terms)
+    cell_axes, length, width = cell
+    others = tuple(axis for axis in axes if x.shape[axis] > 1 and axis not in cell_axes)
+    if not others:
+        return _by_cells(kernel, x, out, length, width, divisor, terms)
+    # The long reads come first, and leave whole cells.
+    wide = dtypes.accumulator(x.dtype)
+    middle = dense(wide, reduced_shape(x.shape, others), tuple(axes_by_stride(x)))
+    early = _early_divisor(divisor, wide)
+    first = _by_loops(kernel, x, middle, others, early, terms)
+    second = _by_cells(kernel, middle, out, length, width, divisor / early, _PLAIN)
+    return first and _in_turn(first, middle, second)
+
+
 def _cell_of(x: Layout, axes: Shape) -> tuple[list[int], int, int] | None:
     """The innermost reduced axes, their size and that of what lies inside them, if all is small."""
     order = [axis for axis in axes_by_stride(x) if x.shape[axis] > 1]
-    if x.size < _LEAST_IN_CELLS or not x.permuted(axes_by_stride(x)).contiguous:
+    if not x.permuted(axes_by_stride(x)).contiguous:
         return None
     inside = list(takewhile(lambda axis: axis not in axes, reversed(order)))
     cell_axes = list(takewhile(lambda axis: axis in axes, order[::-1][len(inside) :]))
@@ -115,7 +125,9 @@ def _by_loops(
     kept_axes = [axis for axis in order if axis not in axes]
     kept = nest(x.shape, (x, out), kept_axes)
     reduced = nest(x.shape, (x,), (axis for axis in order if axis in axes))
-    if not (counts or x.dtype in dtypes.FLOATING) or kept is None or reduced is None:
+    # NumPy's own call costs less than this plan saves on a few integers.
+    is_integer = x.dtype in _INTEGERS and terms is _PLAIN and (x.size >= GRAIN or not split)
+    if not (counts or is_integer or x.dtype in dtypes.FLOATING) or kept is None or reduced is None:
         return None
     (width, (kept_step, _)), (length, (reduced_step,)) = kept.loops[0], reduced.loops[0]
     is_short = length < min(width, LANES // 2)
@@ -124,23 +136,25 @@ def _by_loops(
     fold = _fold(length, width) if follow and width < _SHORT_RUN else 1
     real = x.dtype if terms is _PLAIN else terms.precision
     name = in_precision(f"{kernel}_{'columns' if columns else 'rows'}", real)
+    name += f"_{x.dtype.name}" if is_integer else ""
     multiple = width if fold > 1 else _LEAST_COLUMNS if columns else 1
     chunk, tasks = share(kept.size, reduced.size, multiple)
     parts = min(4 * THREADS // tasks, x.size // (4 * GRAIN * tasks), reduced.size // 16)
     inner = kept if columns else reduced
     run_length, (run_step, *_) = inner.loops[0]
     ahead = _AHEAD if run_length < _SHORT_RUN else 0
-    if fold > 1 and len(reduced.loops) > 1 and length * width < _AHEAD:
+    if follow and len(reduced.loops) > 1 and length * width < _AHEAD:
         ahead = 0
-    if terms is not _PLAIN and (run_step != 1 or (ahead and len(inner.loops) > 1 and fold == 1)):
+    if terms is not _PLAIN and (run_step != 1 or (ahead and len(inner.loops) > 1 and not follow)):
         return None
     fields: dict[str, Any] = {"chunk": chunk, "reduced": reduced.packed, "part_stride": out.size}
-    fields |= {"terms": terms, "out": terms.arrays - 1, "ahead": ahead, "counts": counts}
     fields |= {"fold": fold}
+    if not is_integer:
+        fields |= {"terms": terms, "out": terms.arrays - 1, "ahead": ahead, "counts": counts}
     cost = x.size * (1 + terms.cost)
     if parts < 2 or not split:
-        whole = {"part": reduced.size, "divisor": divisor, "kept": kept.packed}
-        return Plan(launch(name, tasks, cost, **whole, **fields))
+        fields |= {} if is_integer else {"divisor": divisor}
+        return Plan(launch(name, tasks, cost, part=reduced.size, kept=kept.packed, **fields))
 
     # Too few results to keep the threads busy: reduce parts of each, then reduce those.
     part = ceil_div(reduced.size, parts)
@@ -151,13 +165,10 @@ def _by_loops(
     if partials is None or into_partials is None:
         return None
     early = _early_divisor(divisor, wide)
-    first = launch(
-        name, tasks * parts, cost, part=part, divisor=early, kept=into_partials.packed, **fields
-    )
+    fields |= {} if is_integer else {"divisor": early}
+    first = launch(name, tasks * parts, cost, part=part, kept=into_partials.packed, **fields)
     lifted = strided(out.dtype, (1, *out.shape), (0, *out.strides))
     second = _by_loops(kernel, partials, lifted, (0,), divisor / early, split=False)
-    if counts:
-        second = plan_call(prims.reduce_sum, [partials], (lifted,), {"axes": (0,)})
     if second is None:
         return None
 

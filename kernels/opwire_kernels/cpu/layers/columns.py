@@ -13,8 +13,8 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape, axes_by_stride
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import GRAIN, THREADS, ceil_div, launch
-from opwire_kernels.cpu.nests import in_precision, lanes_of
-from opwire_kernels.cpu.staging import staged, wide_in_order
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision, lanes_of
+from opwire_kernels.cpu.staging import in_order, staged
 from opwire_kernels.table import Plan
 
 _LEAST_ROWS = 32
@@ -42,6 +42,7 @@ class Columns:
         part = ceil_div(self._rows, wanted)
         self._parts = ceil_div(self._rows, part)
         sizes = {"rows": self._rows, "width": self._width, "part": part, "parts": self._parts}
+        sizes["type"] = ALL_ELEMENT_TYPES[x.dtype]
         work = (self._samples * self._parts, x.size)
         sums, affine = (in_precision(name, x.dtype) for name in ("column_sums", "column_affine"))
         self._sums = [launch(sums, *work, squares=n, **sizes) for n in (0, 1)]
@@ -133,9 +134,7 @@ class Columns:
         return self._tables(mean, slope * scale, offset if center else 0, before * after)
 
     def _staged(self, plan: Plan, operands: Sequence[Layout], full: Shape) -> Plan:
-        planned = [
-            wide_in_order(x, self._order) if at in full else x for at, x in enumerate(operands)
-        ]
+        planned = [in_order(x, self._order) if at in full else x for at, x in enumerate(operands)]
         return staged(plan._replace(temporaries=self._temporaries), operands, planned)
 
     def _tables(self, *values: Array | float) -> Array:

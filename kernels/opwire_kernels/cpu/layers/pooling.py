@@ -9,19 +9,15 @@ from opwire.prims.layout import Layout, Shape, strided
 from opwire.prims.window import Padding
 from opwire_kernels.cpu.fused.reduction import plan_reduction
 from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, launch, share
-from opwire_kernels.cpu.nests import in_precision
-from opwire_kernels.cpu.staging import aligned, plain, staged, wide_in_order
-from opwire_kernels.cpu.windows import WindowAxis, window_axes
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision
+from opwire_kernels.cpu.staging import aligned, in_order, plain, staged, wide_in_order
+from opwire_kernels.cpu.windows import WindowAxis, has_channels_last, window_axes
 from opwire_kernels.reference.window import counted_taps
 from opwire_kernels.table import Plan, tuned
 
 # Plans are cached, so their tables have to stay small.
 _MOST_SCALES = 2**20
 _C = Constants("pooling")
-
-
-def _has_channels_last(x: Layout) -> bool:
-    return x.strides[1] == 1 and x.shape[1] >= LANES // 2 and not x.contiguous
 
 
 def _channels_last(x: Layout) -> Layout:
@@ -62,23 +58,25 @@ def _pool(
         scales += [np.where(count, 1 / np.maximum(count, 1), np.nan) for count in counts]
     name = "max_pool" if counted is None else "avg_pool"
     table = np.concatenate(scales, dtype=wide)
-    if _has_channels_last(x):
-        source, result = map(_channels_last, (x, out))
+    element_type = ALL_ELEMENT_TYPES[x.dtype]
+    if has_channels_last(x):
+        source, result = (in_order(each, (0, *range(2, x.ndim), 1)) for each in (x, out))
         rows = out.size // out.shape[1] // out.shape[-1]
         chunk, tasks = share(rows, out.size // rows * taps // 4)
         fields = _pixel_fields(source, out, window, stride, padding, dilation)
-        fields |= {"scales": table, "rows": rows, "chunk": chunk}
+        fields |= {"scales": table, "rows": rows, "chunk": chunk, "type": element_type}
         run = launch(in_precision(f"{name}_pixels", wide), tasks, out.size * taps, **fields)
         return staged(Plan(run), (x, out), (source, result))
     depth, height, width = window_axes(plain(x), out, window, stride, padding, dilation)
     rows = out.size // width.outputs
     row_cost = width.inputs * depth.taps * height.taps + width.outputs * width.taps
     chunk, tasks = share(rows, row_cost)
-    line_bytes = aligned(wide.itemsize * (width.inputs + sum(padding[-1]) + LANES))
+    line_bytes = aligned(wide.itemsize * (width.inputs + sum(padding[-1]) + 2 * LANES))
     run = launch(
         in_precision(name, wide),
         tasks,
         rows * row_cost,
+        type=element_type,
         scales=table,
         rows=rows,
         chunk=chunk,
@@ -88,7 +86,8 @@ def _pool(
         width=width,
     )
     scratch = _C.LINES * line_bytes * (THREADS if tasks > 1 else 1)
-    return staged(Plan(run, scratch), (x, out), (plain(x), plain(out)))
+    planned = [in_order(each, range(x.ndim)) for each in (x, out)]
+    return staged(Plan(run, scratch), (x, out), planned)
 
 
 @tuned(prims.max_pool_scatter)
@@ -106,7 +105,7 @@ def _max_pool_scatter(
     padded_plane = math.prod(x.shape[2:-1]) * line
     if (wide := dtypes.accumulator(y.dtype)) is not dtypes.accumulator(x.dtype):
         return None
-    if _has_channels_last(x):
+    if has_channels_last(x):
         planned, (samples, channels) = list(map(_channels_last, (x, y, out))), x.shape[:2]
         strip = ceil_div(channels, LANES * (THREADS // math.gcd(THREADS, samples))) * LANES
         fields = _pixel_fields(planned[0], y, window, stride, padding, dilation)
