@@ -136,11 +136,13 @@ def _var_mean(
     root: bool = False,
 ) -> tuple[Tensor, Tensor]:
     require_dtype("input", x.layout.spec, dtypes.INEXACT)
-    axes, wide = axes_of(dim, x.ndim), widened(x)
+    axes = axes_of(dim, x.ndim)
     freedom = math.prod(x.shape[a] for a in axes) - (1 if correction is None else correction)
-    mean = bind(prims.reduce_mean, wide, axes=axes)
-    gaps = abs(wide - mean) if x.dtype in dtypes.COMPLEX else wide - mean
-    spread = xp.sum(xp.square(gaps), axes, keepdims=True) / max(freedom, 0)
+    # Each pass widens for itself and keeps the memory order, so that it fuses into one kernel.
+    mean = bind(prims.reduce_mean, widened(x), axes=axes)
+    gaps = pointwise(prims.subtract, widened(x), mean)
+    squares = pointwise(prims.square, abs(gaps) if x.dtype in dtypes.COMPLEX else gaps)
+    spread = xp.sum(squares, axes, keepdims=True) / max(freedom, 0)
     spread = cast(xp.sqrt(spread) if root else spread, dtypes.real_part(x.dtype))
     return _dropped(spread, x, axes, keepdim), _dropped(cast(mean, x.dtype), x, axes, keepdim)
 
@@ -156,7 +158,23 @@ def _vector_norm(
 ) -> Tensor:
     x = x if dtype is None else cast(x, dtype_of(dtype))
     order = 2 if order is None else order
-    return linalg.vector_norm(x, axis=axes_of(dim, x.ndim), keepdims=keepdim, ord=order)
+    axes = axes_of(dim, x.ndim)
+    if order == 2 and x.dtype in dtypes.FLOATING:  # in the memory order of x
+        total = _reduce(prims.reduce_sum, pointwise(prims.square, widened(x)), axes, keepdim)
+        return cast(xp.sqrt(total), x.dtype)
+    return linalg.vector_norm(x, axis=axes, keepdims=keepdim, ord=order)
+
+
+@lowering("logsumexp")
+def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    (x,), axes = promoted(x, inexact=True), axes_of(dim, x.ndim)
+    if not x.size:
+        return xp.log(_reduce(prims.reduce_sum, x, axes, keepdim))
+    peak = widened(bind(prims.reduce_max, x.real if x.dtype in dtypes.COMPLEX else x, axes=axes))
+    shift = xp.where(xp.isfinite(peak), peak, 0)
+    weights = pointwise(prims.exp, pointwise(prims.subtract, widened(x), shift))
+    result = xp.log(bind(prims.reduce_sum, weights, axes=axes)) + shift
+    return _dropped(cast(result, x.dtype), x, axes, keepdim)
 
 
 def _running(primitive: Primitive, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
