@@ -8,7 +8,7 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, axes_by_stride, dense, strided
 from opwire_kernels.arrays import Array, constant_zero
 from opwire_kernels.cpu.fused.borrowed import one_by_one
-from opwire_kernels.cpu.native import GRAIN, LANES, Constants, ceil_div, launch, share
+from opwire_kernels.cpu.native import GRAIN, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.nests import ELEMENT_TYPES, NEST_DTYPES, SHORT, Nest, nest, nest_of_loops
 from opwire_kernels.cpu.patterns import plan_join, plan_pattern_copy
 from opwire_kernels.table import WHEN_RECORDED, Plan, plan_call, tuned
@@ -47,7 +47,7 @@ def _rearrangement(loops: Nest, x: Layout) -> Plan | None:
     """For an input that is not read in long runs, nor has each element repeated."""
     (rows, (x_step, _)), *others = loops.loops
     columns = max((extent for extent, steps in others if steps[0] == 1), default=0)
-    has_tiles = x.dtype.itemsize in _CARRIERS and min(rows, columns) >= LANES
+    has_tiles = x.dtype.itemsize in _CARRIERS and min(rows, columns) >= _C.TILE // 2
     return None if has_tiles or not x_step else plan_pattern_copy(loops, x)
 
 

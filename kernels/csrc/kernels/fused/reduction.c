@@ -31,7 +31,10 @@ typedef struct {
 } total;
 
 INLINE total combined(total t, real part, combiner combine) {
-    if (combine != plus) return (total){combine(splat((real)t.value), splat(part))[0]};
+    if (combine != plus) {
+        const int stays = (combine == maximum ? t.value > part : t.value < part) | (t.value != t.value);
+        return (total){stays ? t.value : part};
+    }
 #if defined(DOUBLE_PRECISION)
     const int leads = fabs(part) > fabs(t.value);
     const double sum = t.value + part, larger = leads ? part : t.value, smaller = leads ? t.value : part;
@@ -68,8 +71,10 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
     BUFFER(partial);
     total totals[BLOCK];
     int64_t chunks = ceil_div(p->kept.size, p->chunk), part = task / chunks;
+    /* Then the partial results are the whole, and need no totals. */
+    const int is_brief = columns && p->fold == 1 && p->reduced.size <= ROWS && !p->counts;
     FOR_SPANS(kept, &p->kept, task % chunks * p->chunk, p->chunk, columns ? BLOCK : 1) {
-        for (int64_t i = 0; i < (columns ? kept.length : 1); i++) totals[i] = (total){identity};
+        for (int64_t i = 0; !is_brief && i < (columns ? kept.length : 1); i++) totals[i] = (total){identity};
         int64_t rows = 0;
         FOR_SPANS(s, &p->reduced, part * p->part, p->part, columns ? p->fold : BLOCK) {
             if (cancelled_among(s.left, s.length)) return;
@@ -91,7 +96,7 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
                     floats v = load_first(from + i, n);
                     store(partial + i, rows ? combine(load(partial + i), v) : v);
                 });
-                if (++rows < ROWS && s.left > 1) continue;
+                if ((++rows < ROWS && s.left > 1) || is_brief) continue;
                 for (int64_t i = rows = 0; i < kept.length; i++)
                     totals[i] = combined(totals[i], partial[i], combine);
             } else {
@@ -111,7 +116,10 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
             for (int64_t i = 0; i < kept.length; i++) ((int64_t *)out)[at + i * stride] = totals[i].value;
             continue;
         }
-        for (int64_t i = 0; i < kept.length; i++)
+        const real divisor = p->divisor;
+        if (is_brief && combine == plus)
+            for (int64_t i = 0; i < kept.length; i += LANES) store(partial + i, (load(partial + i) + 0) / divisor);
+        for (int64_t i = 0; !is_brief && i < kept.length; i++)
             partial[i] = (real)((totals[i].value - BY_PRECISION(0, totals[i].excess)) / p->divisor);
         scatter_floats(partial, out, p->kept.types[OUT], at, stride, kept.length);
     }

@@ -12,7 +12,7 @@ from opwire.prims.reduction import reduced_shape
 from opwire_kernels.arrays import Array, array_over
 from opwire_kernels.cpu.cells import LARGEST_CELL, plan_cells
 from opwire_kernels.cpu.fused.formulas import NO_FORMULA
-from opwire_kernels.cpu.native import GRAIN, LANES, THREADS, Formula, ceil_div, launch, share
+from opwire_kernels.cpu.native import GRAIN, LANES, Formula, ceil_div, launch, share
 from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision, lanes_of, nest
 from opwire_kernels.cpu.staging import aligned, in_order
 from opwire_kernels.table import Plan, Planner, plan_call, tuned
@@ -22,6 +22,8 @@ _LEAST_COLUMNS = 1024
 # A formula's values are worked out this many at a time, where short runs follow each other.
 _AHEAD, _SHORT_RUN = 1024, 128
 _LONGEST_FOLD = 512
+# Long sums are cut until there are this many pieces of work. No result depends on the threads.
+_PIECES = 64
 # On fewer elements, cells and a second launch cost more than they save.
 _LEAST_REARRANGED = 1024
 _INTEGERS = (dtypes.int32, dtypes.int64)
@@ -48,10 +50,11 @@ def plan_reduction(
 def _in_order(
     kernel: str, x: Layout, out: Layout, axes: Shape, divisor: float, terms: Formula
 ) -> Plan | None:
-    if x.dtype not in dtypes.FLOATING or not (cell := _cell_of(x, axes)):
+    cell, is_float = _cell_of(x, axes), x.dtype in dtypes.FLOATING
+    others = tuple(axis for axis in axes if cell and x.shape[axis] > 1 and axis not in cell[0])
+    if not cell or not (is_float or (others and x.dtype in _INTEGERS)):
         return _by_loops(kernel, x, out, axes, divisor, terms)
     cell_axes, length, width = cell
-    others = tuple(axis for axis in axes if x.shape[axis] > 1 and axis not in cell_axes)
     if not others:
         return _by_cells(kernel, x, out, length, width, divisor, terms)
     # The long reads come first, and leave whole cells.
@@ -59,8 +62,12 @@ def _in_order(
     middle = dense(wide, reduced_shape(x.shape, others), tuple(axes_by_stride(x)))
     early = _early_divisor(divisor, wide)
     first = _by_loops(kernel, x, middle, others, early, terms)
-    second = _by_cells(kernel, middle, out, length, width, divisor / early, _PLAIN)
-    return first and _in_turn(first, middle, second)
+    second = (
+        _by_cells(kernel, middle, out, length, width, divisor / early, _PLAIN)
+        if is_float
+        else _by_loops(kernel, middle, out, tuple(cell_axes), 1, split=False)
+    )
+    return first and second and _in_turn(first, middle, second)
 
 
 def _cell_of(x: Layout, axes: Shape) -> tuple[list[int], int, int] | None:
@@ -139,7 +146,8 @@ def _by_loops(
     name += f"_{x.dtype.name}" if is_integer else ""
     multiple = width if fold > 1 else _LEAST_COLUMNS if columns else 1
     chunk, tasks = share(kept.size, reduced.size, multiple)
-    parts = min(4 * THREADS // tasks, x.size // (4 * GRAIN * tasks), reduced.size // 16)
+    strips = ceil_div(kept.size, multiple)
+    parts = min(_PIECES // strips, x.size // (4 * GRAIN * strips), reduced.size // 16)
     inner = kept if columns else reduced
     run_length, (run_step, *_) = inner.loops[0]
     ahead = _AHEAD if run_length < _SHORT_RUN else 0
