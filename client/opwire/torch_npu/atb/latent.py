@@ -10,7 +10,13 @@ from opwire.array_api.tensor import Tensor
 from opwire.torch_npu.atb.attention import Paged, by_tokens, cache_of
 from opwire.torch_npu.attention.layouts import Lengths, Packing, laid_out
 from opwire.torch_npu.attention.merging import merged
-from opwire.torch_npu.attention.scoring import CAUSAL_FROM_LAST, MASK_ALONE, Scoring, with_rope
+from opwire.torch_npu.attention.scoring import (
+    CAUSAL_FROM_FIRST,
+    CAUSAL_FROM_LAST,
+    MASK_ALONE,
+    Scoring,
+    with_rope,
+)
 from opwire.torch_npu.attention.workspaces import workspace_for
 from opwire.torch_npu.operands import shaped, wide_as
 from opwire.torch_npu.signatures import ATB, operator
@@ -109,8 +115,8 @@ def npu_ring_mla(
 ) -> tuple[Tensor, Tensor]:
     """Attention within packed sequences, joined to an earlier result; and the (N, T) log-sum-exps.
 
-    `seqlen` has the lengths, or a row for the queries' and one for the keys'. It is causal unless
-    `mask_type` is "no_mask", and does not read `mask`. "calc_type_first_ring" joins nothing.
+    `seqlen` has the lengths, or a row for the queries' and one for the keys'. Query i sees keys 0
+    to i unless `mask_type` is "no_mask"; `mask` is not read. "calc_type_first_ring" joins nothing.
     """
     require_choice(
         "kernel_type",
@@ -131,7 +137,7 @@ def npu_ring_mla(
     counts, lengths = seqlen if np.ndim(seqlen) == 2 else (seqlen, seqlen)
     queries = Packing.by_sizes("seqlen", counts, query)
     scoring = Scoring(
-        real("qk_scale", qk_scale), mode=MASK_ALONE if mask_type == "no_mask" else CAUSAL_FROM_LAST
+        real("qk_scale", qk_scale), mode=MASK_ALONE if mask_type == "no_mask" else CAUSAL_FROM_FIRST
     )
     found = scoring.packed(
         query,
