@@ -62,8 +62,8 @@ def plan_copy(x: Layout, *, out: Layout) -> Plan | None:
         runs = nest_of_loops(loops.loops[1:], (x.dtype, out.dtype))
         cost = SHORT + run * itemsize // 4
         chunk, tasks = share(runs.size, cost)
-        fields = {"chunk": chunk, "bytes": run * itemsize, "itemsize": itemsize}
-        return Plan(launch("copy_short_runs", tasks, cost * runs.size, loops=runs.packed, **fields))
+        sizes = {"chunk": chunk, "bytes": run * itemsize, "itemsize": itemsize}
+        return Plan(launch("copy_short_runs", tasks, cost * runs.size, loops=runs.packed, **sizes))
     if loops and run >= SHORT:
         chunk, tasks = share(out.size, ceil_div(itemsize, 4), multiple=64)
         fields = {"chunk": chunk, "itemsize": itemsize, "loops": loops.packed}

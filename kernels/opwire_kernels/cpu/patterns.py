@@ -87,7 +87,7 @@ def plan_pattern_copy(loops: Nest, x: Layout) -> Plan | None:
     # Pieces follow each other in the input's order, so that its cache lines are used up at once.
     moves = [(abs(step), extent, (step, down, 0)) for extent, (step, down) in loops.loops]
     along = (abs(leap) * width / period, ceil_div(length, width), (0, width, width))
-    ordered = [(extent, steps) for _, extent, steps in sorted([*moves[len(row) :], along])]
+    ordered: Loops = [(n, steps) for _, n, steps in sorted([*moves[len(row) :], along])]
     pieces = nest_of_loops(ordered, [x.dtype] * 3)
     chunk, tasks = share(pieces.size, 2 * width)
     fields = {"length": length, "width": width, "chunk": chunk, "pieces": pieces.packed}
@@ -117,6 +117,6 @@ def plan_join(*inputs: Layout, out: Layout, axis: int) -> Plan | None:
         return None
     chunk, tasks = share(rows, row_bytes // 4 + 2 * arrays)
     fields = {"count": len(inputs), "rows": rows, "row_bytes": row_bytes, "chunk": chunk}
-    fields |= {"parts": np.array(parts, np.int64), "itemsize": out.dtype.itemsize}
-    operands = Formula(NO_PATTERN, arrays, 0)
-    return Plan(launch("join_rows", tasks, out.size, operands=operands, **fields))
+    fields["itemsize"] = out.dtype.itemsize
+    operands, table = Formula(NO_PATTERN, arrays, 0), np.array(parts, np.int64)
+    return Plan(launch("join_rows", tasks, out.size, operands=operands, parts=table, **fields))

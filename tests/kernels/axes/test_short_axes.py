@@ -59,6 +59,7 @@ def test_reductions(dtype):
     for shape in [*short_shapes(rng, 50), *short_shapes(rng, 4, 200_000)]:
         x = random_array(rng, shape, dtype)
         axes = tuple(sorted(set(rng.integers(x.ndim, size=2).tolist())))
+        x[...] = abs(x)  # so that no sum cancels
         exact = x.astype(np.float64)
         expected = exact.mean(axes, keepdims=True).astype(dtype)
         assert_matches(run_tuned(prims.reduce_mean, x, axes=axes)[0], expected)

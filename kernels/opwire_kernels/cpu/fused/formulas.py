@@ -145,7 +145,7 @@ def _steps(fusion: Fusion) -> list[_Step]:
 
     if headed:
         made[0] = rounded(emit(_LOAD, _C.TILE), fusion.inputs[0].dtype)
-    types = [x.dtype for x in (*fusion.inputs, *fusion.terms)]
+    types = [x.dtype for x in fusion.inputs] + [term.dtype for term in fusion.terms]
     last = len(types) - 1
     for number, term in enumerate(fusion.terms, len(fusion.inputs)):
         for operand in term.operands:
