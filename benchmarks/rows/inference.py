@@ -14,11 +14,12 @@ from benchmarks.torch_models import FirstOutput, built, compiled, image, minilm,
 
 
 def _mobilenet(device: str = "cpu"):
-    """Its batch norms get the statistics of an image, or random weights' results would vanish."""
+    """With random weights, and batch norms that keep its values and their errors in bounds."""
     model = built("MobileNetV2Model", "cpu").train()
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1
+            torch.nn.init.constant_(layer.bias, 2)
     with torch.no_grad():
         model(image())
     return model.eval().to(device)
