@@ -108,7 +108,7 @@ def _results(annotation: Any) -> list[str]:
     if annotation is None:
         return []
     members = get_args(annotation) if get_origin(annotation) is tuple else [annotation]
-    return ["Tensor[]" if x == list[Tensor] else _TYPES[x] for x in members]
+    return [(_TYPES | {list[Tensor]: "Tensor[]", Tensor | None: "Tensor"})[x] for x in members]
 
 
 def _schemas(function: Callable[..., Any], traits: Traits) -> Iterator[tuple[str, str]]:

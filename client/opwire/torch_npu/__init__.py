@@ -25,6 +25,8 @@ from opwire.torch_npu.layers.recurrent import *
 from opwire.torch_npu.layers.rotary import *
 from opwire.torch_npu.layers.sampling import *
 from opwire.torch_npu.layers.softmax import *
+from opwire.torch_npu.layers.statistics import *
+from opwire.torch_npu.layers.vocabulary import *
 from opwire.torch_npu.optimizers import *
 from opwire.torch_npu.products.feed_forward import *
 from opwire.torch_npu.products.grouped import *

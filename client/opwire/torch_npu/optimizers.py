@@ -13,7 +13,7 @@ from opwire.prims.dtypes import float64
 from opwire.torch_npu.operands import real_operand, zero_or_one
 from opwire.torch_npu.signatures import operator
 
-__all__ = ["npu_apply_adam", "npu_bert_apply_adam"]
+__all__ = ["npu_apply_adam", "npu_apply_adam_w", "npu_bert_apply_adam"]
 
 Updated: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
@@ -86,6 +86,41 @@ def npu_apply_adam(
     return _step(
         out or (var, m, v), grad, beta1, beta2, epsilon, step_size, nesterov=bool(use_nesterov)
     )
+
+
+@operator(writes="out var m v")
+def npu_apply_adam_w(
+    beta1_power: Number,
+    beta2_power: Number,
+    lr: Number,
+    weight_decay: Number,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    grad: TensorLike,
+    max_grad_norm: Tensor | None,
+    amsgrad: bool | None,
+    maximize: bool | None,
+    *,
+    out: Sequence[Tensor] | None = None,
+    var: Tensor | None = None,
+    m: Tensor | None = None,
+    v: Tensor | None = None,
+) -> Updated:
+    """One AdamW step on `out` = (var, m, v). The powers are the betas to the earlier steps' number.
+
+    As on Ascend, `amsgrad` and its `max_grad_norm` are not supported.
+    """
+    if amsgrad or max_grad_norm is not None:
+        raise ValueError("amsgrad is not supported; expected False, and no max_grad_norm")
+    first = 1 - _number("beta1_power", beta1_power) * _number("beta1", beta1)
+    second = 1 - _number("beta2_power", beta2_power) * _number("beta2", beta2)
+    if any(isinstance(x, float) and x <= 0 for x in (first, second)):
+        raise ValueError("a beta times its power is 1 or more; expected less than 1")
+    lr, root = _number("lr", lr), second**0.5
+    numbers = beta1, beta2, _number("epsilon", epsilon) * root, lr * root / first
+    decay, sign = lr * _number("weight_decay", weight_decay), -1.0 if maximize else 1.0
+    return _step(out or (var, m, v), grad, *numbers, grad_scale=sign, decay=decay)
 
 
 @operator(writes="out var m v")

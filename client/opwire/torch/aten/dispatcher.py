@@ -46,6 +46,11 @@ _SEQUENCES = frozenset(("arange", "range", "linspace", "logspace"))
 _BETWEEN_DEVICES = frozenset(
     (aten.copy_.default, aten._copy_from.default, aten._has_compatible_shallow_copy_type.default)
 )
+# As PyTorch's messages spell them.
+_TYPE_NAMES = {
+    dtype: name.removesuffix("Storage")
+    for dtype, name in torch.storage._dtype_to_storage_type_map().items()
+}
 
 # Registrations last as long as these do.
 _libraries: list[torch.library.Library] = []
@@ -227,9 +232,8 @@ def _taken_from_out(op: Operator) -> set[str]:
 def _store(target: torch.Tensor, result: Tensor) -> None:
     dtype = TORCH_DTYPES[result.dtype]
     if dtype is not target.dtype and not torch.can_cast(dtype, target.dtype):
-        raise RuntimeError(
-            f"result type {dtype} can't be cast to the desired output type {target.dtype}"
-        )
+        ours, theirs = (_TYPE_NAMES.get(x, x) for x in (dtype, target.dtype))
+        raise RuntimeError(f"result type {ours} can't be cast to the desired output type {theirs}")
     write(target, number(result, dtype_of(target.dtype)))
 
 

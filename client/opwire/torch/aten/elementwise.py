@@ -118,6 +118,11 @@ lowering("add.Tensor add.Scalar", direct=True)(partial(_combined, prims.add))
 lowering("sub.Tensor sub.Scalar", direct=True)(partial(_combined, prims.subtract))
 
 
+@lowering("_add_relu.Tensor _add_relu.Scalar", direct=True)
+def _add_relu(x: Tensor, y: Operand, alpha: Any = 1) -> Tensor:
+    return pointwise(prims.relu, _combined(prims.add, x, y, alpha))
+
+
 @lowering("rsub.Tensor rsub.Scalar")
 def _rsub(x: Operand, y: Operand, alpha: Any = 1) -> Tensor:
     return _combined(prims.subtract, y, x, alpha)

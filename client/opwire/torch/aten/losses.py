@@ -65,6 +65,17 @@ def _binary_cross_entropy(x: torch.Tensor, target: torch.Tensor, *rest: Any) -> 
     return decomposition_table[aten.binary_cross_entropy.default](*checked, *rest)
 
 
+@kernel("binary_cross_entropy_with_logits")
+def _with_logits(x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
+    """In float32 or wider: its two terms nearly cancel for a confident, right answer."""
+    wide = torch.promote_types(target.dtype, torch.float32)
+    if not (x.is_floating_point() and target.is_floating_point()):
+        raise TypeError(f"input is {x.dtype} and target is {target.dtype}; expected floats")
+    operands = [t.to(wide) if torch.is_tensor(t) else t for t in (x, target, *rest)]
+    usual = decomposition_table[aten.binary_cross_entropy_with_logits.default]
+    return usual(*operands).to(target.dtype)
+
+
 @composite("multilabel_margin_loss_forward")
 def _multilabel_margin_loss(x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
     """With the other classes in order, each label's hinges are one running sum."""
@@ -105,6 +116,10 @@ def _all_pairs(x1: torch.Tensor, x2: torch.Tensor, p: float) -> Any:
 
 @composite("_cdist_forward")
 def _cdist(x1: torch.Tensor, x2: torch.Tensor, p: float, _: Any) -> Any:
+    if not (x1.is_floating_point() and x2.is_floating_point()):
+        raise TypeError(f"x1 is {x1.dtype} and x2 is {x2.dtype}; expected floating-point dtypes")
+    if x1.dtype is x2.dtype and x1.itemsize == 2:  # or each difference would round
+        return _cdist(x1.float(), x2.float(), p, None).to(x1.dtype)
     stacks = math.prod(np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]))
     parts = torch.split(x1, _at_once(stacks * x2.shape[-2:].numel()), -2)
     return torch.cat([_all_pairs(part, x2, p) for part in parts], -2)

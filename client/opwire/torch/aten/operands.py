@@ -21,6 +21,10 @@ Operand: TypeAlias = Tensor | Scalar
 Dims: TypeAlias = int | Sequence[int] | None
 
 
+class DimensionError(IndexError, RuntimeError):
+    """Programs for the CPU catch the first kind, and those for Ascend the second."""
+
+
 def converted(x: Tensor, dtype: DType, order: Shape | None) -> Tensor:
     """A copy in another dtype. PyTorch's float8_e4m3fn stops at its largest value."""
     if dtype is dtypes.float8_e4m3fn:
@@ -135,9 +139,21 @@ def _promotion(default: torch.dtype, inexact: bool, *kinds: Any) -> DType:
 def _plan(default: torch.dtype, inexact: bool, *kinds: Any) -> tuple[DType, Shape | None]:
     """The dtype, and the memory order of the first operand that spans the result."""
     layouts = [x for x in kinds if isinstance(x, Layout)]
-    shape = broadcast_shapes(*(x.shape for x in layouts))
+    shape = reduce(_broadcast, (x.shape for x in layouts), ())
     spanning = (x for x in layouts if x.shape == shape and not x.overlaps_itself())
     return _promotion(default, inexact, *kinds), next(map(memory_order, spanning), None)
+
+
+def _broadcast(first: Shape, second: Shape) -> Shape:
+    """With PyTorch's words for a mismatch, which programs and their users look for."""
+    rank = max(len(first), len(second))
+    for back, (a, b) in enumerate(zip(reversed(first), reversed(second), strict=False), 1):
+        if a != b and 1 not in (a, b):
+            raise ValueError(
+                f"The size of tensor a ({a}) must match the size of tensor b ({b}) at "
+                f"non-singleton dimension {rank - back}: {first} and {second} do not broadcast"
+            )
+    return broadcast_shapes(first, second)
 
 
 def _complex(dtype: torch.dtype) -> torch.dtype:
@@ -155,7 +171,7 @@ def axis_of(dim: int, rank: int) -> int:
     """A non-negative axis. As in PyTorch, shape () counts as having one."""
     rank = max(rank, 1)
     if not -rank <= dim < rank:
-        raise IndexError(
+        raise DimensionError(
             f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], "
             f"but got {dim})"
         )

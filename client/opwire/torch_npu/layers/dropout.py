@@ -24,6 +24,7 @@ __all__ = [
     "_npu_dropout",
     "_npu_dropout_gen_mask",
     "_npu_dropout_inplace",
+    "dropout_with_byte_mask",
     "npu_dropoutV2",
     "npu_dropout_with_add_softmax",
     "npu_random_choice_with_mask",
@@ -44,6 +45,15 @@ def _npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
     self, p = of_kind("self", self), probability("p", p)
     kept = random.bernoulli(1 - p, self.shape, device=self.device)
     return _dropped(self, kept, p), packed(kept, _MASK_BYTES_MULTIPLE)
+
+
+@operator()
+def dropout_with_byte_mask(self: Tensor, p: float, train: bool) -> Tensor:
+    """Dropout if `train`, and otherwise a copy."""
+    self, p = of_kind("self", self), probability("p", p)
+    if not train:
+        return self.copy()
+    return _dropped(self, random.bernoulli(1 - p, self.shape, device=self.device), p)
 
 
 @operator(writes="result")

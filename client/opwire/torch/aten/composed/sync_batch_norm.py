@@ -44,7 +44,7 @@ def _joined(x: Tensor, means: Tensor, inverses: Tensor, *rest: Any) -> Any:
     for running, seen in ((running_mean, mean), (running_var, squares / (total - 1))):
         if running is not None:
             running.copy_(_wide(running) * (1 - momentum) + seen * momentum)
-    return mean, _inverse_deviation(squares / total, eps)
+    return mean.to(means.dtype), _inverse_deviation(squares / total, eps).to(means.dtype)
 
 
 @kernel("batch_norm_gather_stats")
