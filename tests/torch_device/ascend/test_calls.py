@@ -44,6 +44,18 @@ def test_one_hot_keeps_the_dtype_of_its_integers():
         F.one_hot(ids.float())
 
 
+def test_index_put_takes_values_from_the_cpu():
+    x = torch.zeros(3, device="npu")
+    x[torch.tensor([2, 0])] = torch.tensor([1.0, 2.0])
+    assert x.tolist() == [2, 0, 1]
+
+
+def test_a_triangular_solve_widens_a_16_bit_right_side():
+    a, b = normal(3, 3) + 3 * torch.eye(3), normal(3, 2).half()
+    found = torch.linalg.solve_triangular(a.npu(), b.npu(), upper=True)
+    assert_close(found.cpu(), torch.linalg.solve(a.triu(), b.float()))
+
+
 def test_add_relu():
     x, y = normal(3, 4), normal(4)
     expected = (x + 3 * y).relu()

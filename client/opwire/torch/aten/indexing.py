@@ -98,7 +98,8 @@ def _index_put(
 ) -> torch.Tensor:
     if x.is_conj() or x.is_neg():
         return x.copy_(_index_put(x.clone(), indices, values, accumulate))
-    source = to_opwire(values)
+    # Ascend takes the values from the CPU, as it does the indices.
+    source = uploaded(values) if values.is_cpu and values.ndim else to_opwire(values)
     if values.dtype is not x.dtype:
         raise TypeError(f"the values are {values.dtype}; expected the target's {x.dtype}")
     mask = indices[0] if len(indices) == 1 else None

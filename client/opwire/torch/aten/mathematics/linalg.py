@@ -80,7 +80,6 @@ def _cholesky_ex(a: Tensor, *, upper: bool = False, check_errors: bool = False) 
     return _cholesky(a, upper), _no_failures(a)
 
 
-@lowering("linalg_solve_triangular")
 def solve_triangular(
     a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
@@ -88,6 +87,12 @@ def solve_triangular(
         return solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
     require_same_dtype(A=a.layout.spec, B=b.layout.spec)
     return bind(prims.solve_triangular, a, b, upper=upper, unit=unitriangular)
+
+
+@lowering("linalg_solve_triangular")
+def _solve_in_dtype_of_a(a: Tensor, b: Tensor, **options: bool) -> Tensor:
+    """As on the CPU. Under autocast, the gradient of an LU factorisation has a 16-bit `b`."""
+    return solve_triangular(a, cast(b, a.dtype) if b.dtype in dtypes.HALF else b, **options)
 
 
 @lowering("triangular_solve")
