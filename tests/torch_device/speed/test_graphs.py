@@ -1,12 +1,13 @@
 """`torch.npu.graph` and `make_graphed_callables`, against the same code run as it is on the CPU."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-import opwire.torch  # noqa: F401
+from opwire.torch.optim import NpuFusedAdamP, NpuFusedBertAdam
 
 
 def network():
@@ -117,3 +118,71 @@ def test_graphed_callables_train_as_the_plain_ones(remote):
     assert not seen
     assert_close(model[0].weight.grad.cpu(), on_cpu[0].weight.grad)
     assert_close(model.eval()(x.to("npu")).cpu(), on_cpu.eval()(x))
+
+
+def test_a_graphed_module_takes_keywords_and_can_be_copied(remote):
+    x = torch.ones(2, 4, device="npu")
+    model = torch.npu.make_graphed_callables(torch.nn.Linear(4, 2, bias=False).to("npu"), (x,))
+    twin = copy.deepcopy(model)
+    twin.weight.data.fill_(1)
+    assert twin(x).tolist() == [[4, 4]] * 2
+    assert_close(model(input=x), x @ model.weight.T)
+
+
+def warmed_up(make_optimizer, device="npu"):
+    weight = torch.nn.Parameter(torch.ones(3, device=device))
+    weight.grad = torch.tensor([1.0, -2.0, 3.0], device=device)
+    (optimizer := make_optimizer([weight])).step()
+    return weight, optimizer
+
+
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [
+        torch.optim.AdamW,
+        torch.optim.Adafactor,
+        partial(torch.optim.Adagrad, lr_decay=0.1),
+        NpuFusedAdamP,
+        partial(NpuFusedBertAdam, lr=0.1, t_total=10),
+    ],
+)
+def test_a_count_of_steps_on_the_host_is_not_captured(remote, make_optimizer):
+    weight, optimizer = warmed_up(make_optimizer)
+    with pytest.raises(RuntimeError, match=r"capturable is False|counts its steps"):
+        captured(optimizer.step)
+    optimizer.step()
+    assert optimizer.state[weight]["step"] == 2
+
+
+@pytest.mark.parametrize("option", ["capturable", "fused"])
+def test_a_captured_adam_follows_its_count_and_its_rate(remote, option):
+    rate = torch.tensor(0.1, device="npu")
+    weight, optimizer = warmed_up(partial(torch.optim.Adam, lr=rate, **{option: True}))
+    expected, on_cpu = warmed_up(partial(torch.optim.Adam, lr=0.1), "cpu")
+    graph, _ = captured(optimizer.step)
+    for value in (0.05, 0.2, 0.01):
+        rate.fill_(value)
+        on_cpu.param_groups[0]["lr"] = value
+        graph.replay()
+        on_cpu.step()
+    assert_close(weight.cpu(), expected)
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_a_replay_warns_of_a_rate_that_it_cannot_follow(remote, kind):
+    _, optimizer = warmed_up(partial(torch.optim.Adam, lr=kind(0.5), capturable=True))
+    graph, _ = captured(optimizer.step)
+    graph.replay()
+    optimizer.param_groups[0]["lr"] *= 0.5
+    with pytest.warns(UserWarning, match=r"goes on using \[0.5\]"):
+        graph.replay()
+
+
+def test_a_cpu_tensor_that_is_not_pinned_is_a_constant(remote):
+    host = torch.zeros(2)
+    graph, y = captured(lambda: host.to("npu") + torch.tensor([1, 2], device="npu"))
+    graph.replay()
+    assert y.tolist() == [1, 2]
+    host.fill_(4)
+    with pytest.raises(RuntimeError, match="has changed since the capture"):
+        graph.replay()

@@ -126,11 +126,28 @@ def _grow(storage: Any, nbytes: int) -> None:
 def uploaded(x: torch.Tensor) -> Tensor:
     """A tensor of the CPU or of any device as one of opwire's, on the current device."""
     if x.is_cpu:
-        if is_capturing() and hasattr(x.untyped_storage(), "opwire_pinned"):
-            return _read_at_each_replay(x)
+        if is_capturing():
+            if hasattr(x.untyped_storage(), "opwire_pinned"):
+                return _read_at_each_replay(x)
+            _require_same_at_each_replay(x)
         return xp.asarray(host_array(x))
     here = x.get_device() == current_device()
     return to_opwire(x) if here else to_opwire(x).to_device(current_context())
+
+
+def _require_same_at_each_replay(x: torch.Tensor) -> None:
+    """CUDA refuses to capture a copy from memory that is not pinned. Here it is a constant."""
+    captured = host_array(x).tobytes()
+
+    def compare() -> None:
+        if host_array(x).tobytes() != captured:
+            raise RuntimeError(
+                f"the graph copies a CPU tensor of shape {list(x.shape)}, which has changed since "
+                "the capture; pin it, or copy it to a tensor on the device before each replay"
+            )
+
+    if thread.recorder is not None:
+        thread.recorder.repeat(compare)
 
 
 def _read_at_each_replay(x: torch.Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Capture and replay, as `torch.npu.NPUGraph` offers them, on the programs that `compile` uses."""
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -20,6 +21,7 @@ from opwire.runtime.buffers import Buffer
 from opwire.torch.compiling.operands import Operands
 from opwire.torch.compiling.programs import Programs
 from opwire.torch.npu import graph_tasks
+from opwire.torch.npu.optimizers import checking_steps
 from opwire.torch.tensors import capturing
 from opwire.transforms.compiling import Program, can_replay
 from opwire.transforms.compiling.recorder import GraphRecorder
@@ -81,6 +83,7 @@ class NPUGraph:
         cleanup.callback(recorder.close)
         cleanup.enter_context(recording_to(recorder))
         cleanup.enter_context(capturing())
+        cleanup.enter_context(checking_steps(recorder))
         self._tasks = graph_tasks.Tasks() if self.auto_dispatch_capture else None
         self._events = cleanup.enter_context(graph_tasks.capturing(self._tasks))
 
@@ -176,12 +179,16 @@ class _Graphed:
         self._results: dict[Any, Any] = {}
         self._find(args)
 
-    def __call__(self, *args: Any) -> Any:
-        if can_replay() and self._module.training == self._training:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and can_replay() and self._module.training == self._training:
             replay = self._find(args)
             if replay is not None:
                 return replay()
-        return self._function(*args)
+        return self._function(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """The programs hold this module's weights, so a copy of it gets its plain `forward`."""
+        return copy.deepcopy(self._function, memo)
 
     def _find(self, args: Any) -> Callable[[], Any] | None:
         leaves, structure = tree_flatten(tuple(args))
