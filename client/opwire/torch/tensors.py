@@ -91,6 +91,11 @@ def is_capturing() -> bool:
     return bool(_capture.first_address)
 
 
+def _predates_graph(storage: Any) -> bool:
+    """Whether it was there before the capture that is under way, and must outlast its failure."""
+    return bool((first := _capture.first_address) and storage.data_ptr() < first)
+
+
 class _Exported:
     """A DLPack capsule as NumPy takes it. `Tensor.__dlpack__` would cost four times as long."""
 
@@ -231,7 +236,7 @@ def write(target: torch.Tensor, source: Tensor) -> None:
     if target.is_neg():
         source = bind(prims.negative, source)
     storage = _storage_of(target)
-    if storage.opwire_buffer is None and not target.storage_offset():
+    if storage.opwire_buffer is None and not (target.storage_offset() or _predates_graph(storage)):
         layout = layout_of(target.dtype, target.shape, target.stride())
         if storage.nbytes() == layout.nbytes and not layout.overlaps_itself():
             if source.layout is not layout or not is_whole(source):
@@ -298,8 +303,7 @@ def _stored(x: torch.Tensor) -> Tensor:
         storage = _storage_of(x)
         context = device_context(x.get_device())
         # A graph's replays must not clear a tensor that was there before it.
-        is_older = storage.data_ptr() < _capture.first_address
-        with recording_to(None if is_older else thread.recorder):
+        with recording_to(None if _predates_graph(storage) else thread.recorder):
             blank = zeros(storage.nbytes(), dtype=dtypes.uint8, device=context)
         buffer = settled(storage, blank.buffer)
     layout = layout_of(x.dtype, x.shape, x.stride())

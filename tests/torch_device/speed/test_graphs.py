@@ -186,3 +186,27 @@ def test_a_cpu_tensor_that_is_not_pinned_is_a_constant(remote):
     host.fill_(4)
     with pytest.raises(RuntimeError, match="has changed since the capture"):
         graph.replay()
+
+
+def test_replays_draw_from_a_generator_as_calls_do(remote):
+    generator, weights = torch.Generator("npu").manual_seed(1), torch.ones(50, device="npu")
+
+    def draws():
+        noise = torch.randn(4, device="npu", generator=generator)
+        order = torch.randperm(9, device="npu", generator=generator)
+        return noise, order, weights.multinomial(4, generator=generator)
+
+    expected = [draws() for _ in range(3)]
+    generator.manual_seed(1)
+    graph, results = captured(draws)
+    graph.register_generator_state(generator)
+    for each in expected:
+        graph.replay()
+        assert_close(results, each)
+
+
+def test_a_failed_capture_leaves_an_unused_tensor_usable(remote):
+    x, unused = torch.ones(2, device="npu"), torch.empty(2, device="npu")
+    with pytest.raises(RuntimeError, match="graph is captured"):
+        captured(lambda: unused.copy_(x * 2).tolist())
+    assert unused.fill_(3).tolist() == [3, 3]

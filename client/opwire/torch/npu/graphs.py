@@ -95,6 +95,9 @@ class NPUGraph:
             recorder.keep_results()
             self._program = Program(recorder, [], [])
 
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """Not needed here: each replay draws anew from every generator."""
+
     def replay(self) -> None:
         if self._program is None:
             raise RuntimeError("NPUGraph.replay was called without a preceding successful capture")

@@ -10,21 +10,36 @@ import opwire.array_api as xp
 from opwire import prims, random
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.recording import thread
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
 from opwire.prims.dtypes import DType
 from opwire.random.draws import Draw
-from opwire.random.keys import next_key
+from opwire.random.keys import KeySource, Seed, State, next_key
 from opwire.torch.aten.operands import held, widened
 from opwire.torch.aten.table import Function, call_lowering, kernel, lowering
 from opwire.torch.tensors import dtype_of, write
 
 
-def _seed(generator: torch.Generator | None) -> int | None:
+class _GeneratorKeys(KeySource):
+    """Each replay of a program takes its next seed from the generator."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
+
+    def _advance(self, draws: int) -> State:
+        return State(_next_seed(self._generator), 0)
+
+
+def _seed(generator: torch.Generator | None) -> Seed:
     """A generator is PyTorch's own, on the CPU, and gives each draw a seed."""
     if generator is None:
         return None
+    return _next_seed(generator) if thread.recorder is None else _GeneratorKeys(generator)
+
+
+def _next_seed(generator: torch.Generator) -> int:
     return int(torch.randint(2**63 - 1, (), generator=generator, device="cpu"))
 
 
