@@ -5,10 +5,12 @@ from functools import update_wrapper
 from typing import Any
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function
 
 from opwire.torch import npu
 from opwire.torch.device import NAME
 from opwire.torch.npu.devices import DEVICE, require_device
+from opwire.torch.tensors import PLAIN_TYPES
 
 _PlainGenerator: Any = torch.Generator
 _record_stream = torch.Tensor.record_stream
@@ -68,6 +70,24 @@ def pinning(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
     stand_in = standing_in(factory, make)
     stand_in.__qualname__ = factory.__name__  # by which pickle finds it
+    return stand_in
+
+
+def pinning_like(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """`pinning` for `zeros_like` and its kin, which a tensor's class may override by identity."""
+    name, usual = factory.__name__, pinning(factory)
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        if args and type(args[0]) not in PLAIN_TYPES and has_torch_function(args[:1]):
+            try:
+                return handle_torch_function(getattr(torch, name), args[:1], *args, **kwargs)
+            except TypeError as error:  # a class that was imported earlier knows the original
+                if "no implementation found" not in str(error):
+                    raise
+        return usual(*args, **kwargs)
+
+    stand_in = standing_in(factory, make)
+    stand_in.__qualname__ = name
     return stand_in
 
 

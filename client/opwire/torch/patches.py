@@ -45,7 +45,6 @@ _FACTORIES = """
     arange empty empty_strided eye full linspace logspace ones rand randint randn randperm tensor
     zeros
 """
-# Wrapped only for CUDA programs, since tensor subclasses look these up by identity.
 _FACTORIES_LIKE = "empty_like full_like ones_like rand_like randint_like randn_like zeros_like"
 _FACTORY_METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
 # The further functions of each owner that take a device, or a device's type.
@@ -115,6 +114,7 @@ def _wrap(owner: object, names: str, wrapper: Callable[[Any], Any]) -> None:
 
 def apply() -> None:
     _wrap(torch, _FACTORIES, facilities.pinning)
+    _wrap(torch, _FACTORIES_LIKE, facilities.pinning_like)
     _patch(torch, compile=_compile, Generator=facilities.Generator)
     _patch(torch, Stream=generic_streams.Stream, Event=generic_streams.Event)
     _patch(torch._TorchCompileInductorWrapper, __call__=_compile_by_device)
@@ -181,7 +181,6 @@ def apply_for_cuda() -> None:
 
 
 def _redirect_functions() -> None:
-    _wrap(torch, _FACTORIES_LIKE, facilities.pinning)
     _wrap(torch.Tensor, _FACTORY_METHODS, facilities.pinning)
     for owner, names in _TAKING_A_DEVICE:
         _wrap(owner, names, cuda.redirected)

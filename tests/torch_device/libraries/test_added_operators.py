@@ -172,6 +172,36 @@ def test_lu_of_a_matrix_wider_than_a_panel_and_of_a_singular_one():
         torch.lu_unpack(torch.ones(2, 2).npu(), torch.tensor([3, 1]).int().npu())[0].cpu()
 
 
+def test_max_pooling_trains_through_pytorchs_own_node():
+    for _ in range(5):  # the later calls are remembered
+        x = torch.randn(1, 2, 4, 4, requires_grad=True)
+        got, wanted = nn.MaxPool2d(2)(x.npu()), nn.MaxPool2d(2)(x)
+        assert got.grad_fn.name() == "MaxPool2DBackward0"
+        assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (got, wanted)))
+
+
+@pytest.mark.parametrize("name", ["empty_like", "zeros_like", "rand_like"])
+def test_pinning_a_tensor_like_another(name):
+    like = getattr(torch, name)
+
+    class Overriding(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, *_, **__):
+            return "its own" if func is like else NotImplemented
+
+    class ImportedEarlier(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, *_, **__):
+            return (
+                "its own" if func is getattr(torch._C._VariableFunctions, name) else NotImplemented
+            )
+
+    x = torch.ones(2)
+    assert like(x, pin_memory=True).is_pinned() and not like(x).is_pinned()
+    assert like(x.npu(), device="cpu", pin_memory=True).is_pinned()
+    assert like(x.as_subclass(Overriding)) == like(x.as_subclass(ImportedEarlier)) == "its own"
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_max_pooling_in_forward_mode():
     x, change = torch.randn(2, 1, 2, 4, 4)

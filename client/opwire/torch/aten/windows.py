@@ -19,7 +19,7 @@ from opwire.prims.layout import Shape, memory_order
 from opwire.torch.aten.gradients import differentiated, is_observed, pulled_back
 from opwire.torch.aten.indexing import checked
 from opwire.torch.aten.operands import widened
-from opwire.torch.aten.table import Function, aten, composite, lowering
+from opwire.torch.aten.table import LAYERED, Function, aten, composite, lowering
 
 
 def _order_of(x: Tensor) -> Shape | None:
@@ -100,6 +100,7 @@ def _pooling(
     return pooling_attrs(x, window, stride or None, padding, dilation, ceil_mode)
 
 
+@lowering("max_pool2d")
 def _maxima(x: Tensor, *geometry: Any) -> Tensor:
     order = _order_of(x)
     return over_batch(
@@ -112,14 +113,24 @@ def _to_the_maxima(geometry: Any, grad: Tensor, x: Tensor) -> Tensor:
     return bind(prims.max_pool_scatter, batch, grad, **_pooling(batch, *geometry)).reshape(x.shape)
 
 
-@composite("max_pool2d")
 def _max_pool2d(x: torch.Tensor, *geometry: Any) -> Any:
-    """It keeps no indices, unless a transform or a mode needs PyTorch's own derivative."""
+    """PyTorch's own node keeps no indices, but has no forward mode."""
     if is_observed(x):
         return aten.max_pool2d_with_indices(x, *geometry)[0]
+    return aten.max_pool2d.default._op_dk(torch._C.DispatchKey.Autograd, x, *geometry)
+
+
+LAYERED[aten.max_pool2d.default, "AutogradPrivateUse1"] = _max_pool2d
+
+
+@composite("max_pool2d_backward")
+def _max_pool2d_backward(grad: torch.Tensor, x: torch.Tensor, *geometry: Any) -> Any:
+    if is_observed(grad):
+        _, indices = aten.max_pool2d_with_indices(x, *geometry)
+        spread = grad.new_zeros(x.shape).flatten(-2)
+        return spread.scatter_add(-1, indices.flatten(-2), grad.flatten(-2)).view(x.shape)
     windows = [tuple(part) if isinstance(part, list) else part for part in geometry]
-    gradients = partial(_to_the_maxima, windows)
-    return differentiated(lambda x: _maxima(x, *windows), x, gradients=gradients)
+    return differentiated(partial(_to_the_maxima, windows), grad, x)
 
 
 def _max_pool_with_indices(rank: int, x: Tensor, *geometry: Any) -> tuple[Tensor, Tensor]:
