@@ -126,10 +126,8 @@ def _as_kernel(op: Operator, function: Function, *, lowers: bool = False) -> Fun
     @never_compiled
     def run(*args: Any, _is_placed: bool = False, **kwargs: Any) -> Any:
         # A factory or a copy may be the first to name another device.
-        is_elsewhere = Several.in_use or (
-            getattr(kwargs.get("device"), "index", 0) if kwargs else 0
-        )
-        if is_elsewhere and not _is_placed:
+        index: Any = getattr(kwargs.get("device"), "index", 0) if kwargs else 0
+        if (Several.in_use or index) and not _is_placed:
             return placed(partial(run, _is_placed=True), args, kwargs, crosses=crosses)
         try:
             if written is not None:

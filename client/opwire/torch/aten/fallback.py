@@ -53,7 +53,7 @@ def _copies(tensors: dict[int, Any], targets: list[torch.Tensor]) -> dict[int, t
     """Operands that share memory with a target do so on the CPU too, and so see its writes."""
     users = Counter(x.untyped_storage() for x in tensors.values())
     shared = {x.untyped_storage() for x in targets if x.numel() and users[x.untyped_storage()] > 1}
-    storages = {storage: storage.cpu() for storage in shared}
+    storages = {storage: storage.cpu() for storage in shared}  # type: ignore[no-untyped-call]
 
     def copy(x: torch.Tensor) -> torch.Tensor:
         if (storage := storages.get(x.untyped_storage())) is None or x.is_conj() or x.is_neg():
