@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from opwire.array_api.catalog import Parameters, Result, api
 from opwire.array_api.dispatch import copy_into
 from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
 from opwire.torch_npu.operands import target
 
 
@@ -127,6 +128,11 @@ def store(name: str, destination: Any, result: Tensor) -> Tensor:
     return destination  # type: ignore[no-any-return]
 
 
+def _is_placeholder(result: Tensor) -> bool:
+    """Whether it stands for a result that was not asked for. Programs pass any tensor for that."""
+    return result.shape in ((0,), (1,)) and result.dtype in dtypes.FLOATING
+
+
 def _stored(results: Any, targets: dict[str, Any]) -> Any:
     named = [
         (name, x)
@@ -136,9 +142,8 @@ def _stored(results: Any, targets: dict[str, Any]) -> Any:
     values = results if isinstance(results, tuple) else (results,)
     if len(named) != len(values):
         raise ValueError(f"{', '.join(targets)}: got {len(named)} tensors; expected {len(values)}")
-    # Programs pass any small tensor for a result that they have not asked for.
     stored = [
-        x if place and value.size <= 1 and value.ndim == 1 else store(name, x, value)
+        x if place and _is_placeholder(value) else store(name, x, value)
         for place, ((name, x), value) in enumerate(zip(named, values, strict=True))
     ]
     return tuple(stored) if isinstance(results, tuple) else stored[0]

@@ -148,6 +148,9 @@ class _Call(NamedTuple):
 
     def run(self, query: Tensor, key: _Stored, value: _Stored) -> tuple[Tensor, Tensor]:
         require_choice("input_layout", self.input_layout, _LAYOUTS)
+        for x in (key, value):
+            if x.offset is not None and x.scale is None:
+                raise ValueError(f"got an offset for {x.name} without a scale; expected both")
         layout, _, wanted = self.input_layout.partition("_")
         query = by_heads("query", query, layout, at_least(1, "num_heads", self.num_heads))
         if (self.query_rope is None) != (self.key_rope is None):
@@ -215,7 +218,7 @@ class _Call(NamedTuple):
                 query, keys, values, queries, Packing.by_ends(*self.keys, keys, len(queries))
             )
         counts, lengths = (
-            None if given[1] is None else Sizes.of(*given, len(query), x.shape[2], query)
+            None if given[1] is None else _sizes(*given, query, x.shape[2])
             for given, x in ((self.queries, query), (self.keys, keys))
         )
         return scoring.padded(query, keys, values, counts, lengths)
@@ -229,11 +232,11 @@ class _Call(NamedTuple):
         if packing is not None:
             query, counts = packing.padded(query), packing.sizes
         else:
-            counts = Sizes.of(*self.queries, len(query), query.shape[2], query)
+            counts = _sizes(*self.queries, query, query.shape[2])
         assert self.block_table is not None
         table = table_of("block_table", self.block_table, len(query), query)
         caches = [x.paged(heads, self.block_size) for x in (key, value)]
-        lengths = Sizes.of(*self.keys, len(query), table.shape[1] * caches[0].shape[1], query)
+        lengths = _sizes(*self.keys, query, table.shape[1] * caches[0].shape[1])
         is_plain = not self.wants_lse and all(
             x is None for x in (self.key_rope, key.scale, value.scale)
         )
@@ -257,6 +260,13 @@ class _Call(NamedTuple):
             )
         found = scoring.padded(query, keys, values, counts, lengths)
         return found if packing is None else Attended(*map(packing.packed, found))
+
+
+def _sizes(name: str, lengths: Lengths, query: Tensor, most: int) -> Sizes:
+    """A length for each sample. The vendor allows more, as from a list for the largest batch."""
+    if isinstance(lengths, list | tuple) or getattr(lengths, "ndim", 0):
+        lengths = lengths[: len(query)]  # type: ignore[index]
+    return Sizes.of(name, lengths, len(query), most, query)
 
 
 def _padded_mask(mask: Tensor, mode: int, query: Tensor) -> tuple[Tensor, int]:
@@ -355,7 +365,8 @@ def npu_fused_infer_attention_score(
     stored = _jointly(
         key, value, antiquant_scale, antiquant_offset, among("antiquant_mode", antiquant_mode, 0, 1)
     )
-    if key_antiquant_scale is not None or value_antiquant_scale is not None:
+    apart = key_antiquant_scale, key_antiquant_offset, value_antiquant_scale, value_antiquant_offset
+    if any(x is not None for x in apart):
         stored = [
             _Stored("key", key, key_antiquant_scale, key_antiquant_offset, key_antiquant_mode),
             _Stored(

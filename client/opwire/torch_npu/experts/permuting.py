@@ -24,14 +24,17 @@ __all__ = [
 def npu_moe_token_permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Each token once for each of its experts, grouped by expert; and the row where each went."""
+    """Each token once for each of its experts, grouped by expert; and the row where each went.
+
+    `num_out_tokens` keeps the first rows, as the end of a slice does. 0 keeps them all.
+    """
     tokens = shaped("tokens", tokens, "T", "H", kinds=dtypes.REAL)
     indices = of_kind("indices", indices, dtypes.INTEGRAL, beside=tokens)
     if indices.ndim > 2 or indices.shape[:1] != tokens.shape[:1]:
         raise ValueError(f"indices has shape {indices.shape}; expected ({len(tokens)}, k) or 1-D")
     order = xp.argsort(indices.reshape(indices.size), stable=True)
     kept = 0 if num_out_tokens is None else integer("num_out_tokens", num_out_tokens)
-    sources = (order[:kept] if kept > 0 else order) // max(math.prod(indices.shape[1:]), 1)
+    sources = order[: kept or None] // max(math.prod(indices.shape[1:]), 1)
     return xp.take(tokens, sources, 0), inverse(order)
 
 

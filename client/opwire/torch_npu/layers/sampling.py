@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import opwire.array_api as xp
-from opwire import nn, random
+from opwire import nn, prims, random
 from opwire.array_api.arguments import at_least, real
-from opwire.array_api.dispatch import copy_into
+from opwire.array_api.dispatch import bind, copy_into
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
@@ -20,7 +20,8 @@ __all__ = ["npu_advance_step_flashattn", "npu_sim_exponential_", "npu_top_k_top_
 def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> Tensor:
     """(B, V) logits with -inf for all but each row's `k` largest, and then its nucleus of mass `p`.
 
-    Logits that tie with the k-th are kept, and so is the largest.
+    Logits that tie with the k-th are kept, and so is the largest. A `k` below 1 raises at the
+    next wait.
     """
     x = shaped("logits", logits, "B", "V")
     if p is None and k is None:
@@ -29,7 +30,8 @@ def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = 
     # A logit is kept if it is above this one, or equal to it and not among the first `ties`.
     dropped = xp.zeros((len(x), 1), dtypes.int64, device=x.device)
     if k is not None:
-        dropped = xp.clip(last + 1 - indices_of("k", k, len(x), beside=x), 0, last)[:, None]
+        rank = xp.minimum(indices_of("k", k, len(x), beside=x) - 1, last)
+        dropped = last - bind(prims.checked_ids, rank, count=last + 1)[:, None]
     least = xp.take_along_axis(rising, dropped)
     if p is None:
         return xp.where(x < least, -math.inf, x)

@@ -233,6 +233,10 @@ def npu_grouped_matmul(
             raise TypeError(f"output_dtype is {dtype}; expected a float, or int8 with a scale")
         return requantized(y, groups, "scale", layer.scale)
 
+    if len(by_rows) not in (0, len(parts)):
+        raise ValueError(
+            f"per_token_scale has {len(by_rows)} tensors; expected {len(parts)}, as x has"
+        )
     if group_list is not None and len(parts) == 1:
         if split_item >= 2:
             layer = _stacked_layer(lists)
@@ -244,10 +248,6 @@ def npu_grouped_matmul(
         parts, by_rows = (
             [whole[start:end] for whole in listed for start, end in pairwise(ends)]
             for listed in (parts, by_rows)
-        )
-    if len(by_rows) not in (0, len(parts)):
-        raise ValueError(
-            f"per_token_scale has {len(by_rows)} tensors; expected {len(parts)}, as x has"
         )
     layers = _separate_layers(lists, len(parts))
     results = [

@@ -115,6 +115,9 @@ def npu_quant_matmul(
         )
     elif wanted is dtypes.int32:
         # The vendor asks for a scale here too, and does not apply it.
+        for name, given in (by_row, ("offset", offset)):
+            if given is not None:
+                raise ValueError(f"{name} is not supported with an int32 result; expected None")
         sums = of_kind("the product", product(x1, x2, None), frozenset({wanted}))
         return (
             sums

@@ -98,7 +98,7 @@ def npu_nms_rotated(
     return indices[: int(count)], count.reshape(1)
 
 
-@operator()
+@operator(unsupported="change_coordinate_frame")
 def npu_batch_nms(
     self: Tensor,
     scores: Tensor,
