@@ -48,7 +48,8 @@ def npu_moe_token_unpermute(
 ) -> Tensor:
     """Put permuted rows back in order and, given (T, k) `probs`, sum each token's by weight.
 
-    Rows that `num_out_tokens` cut off count as zeros.
+    Rows that `num_out_tokens` cut off count as zeros. So does the index -1, which
+    `npu_moe_init_routing_v2` gives for an expert outside its range.
     """
     x = shaped("permuted_tokens", permuted_tokens, "P", "H")
     places = shaped("sorted_indices", sorted_indices, "T·k", kinds=dtypes.INTEGRAL, beside=x)
@@ -57,12 +58,14 @@ def npu_moe_token_unpermute(
         return (
             cast(weighted_rows(x, places[:, None], None, some_absent=True), x.dtype)
             if is_cut
-            else xp.take(x, places, 0)
+            else xp.where(places[:, None] < 0, 0, xp.take(x, places, 0))
         )
     probs = shaped("probs", probs, "T", "k", beside=x)
     if probs.size != places.size:
         raise ValueError(f"probs has shape {probs.shape}; expected {places.size} elements")
-    return cast(weighted_rows(x, places.reshape(probs.shape), probs, some_absent=is_cut), x.dtype)
+    places = places.reshape(probs.shape)
+    weights = xp.where(places < 0, 0, probs)
+    return cast(weighted_rows(x, places, weights, some_absent=is_cut), x.dtype)
 
 
 def _routing_map(routing_map: Tensor, tokens: int, like: Tensor) -> Tensor:
