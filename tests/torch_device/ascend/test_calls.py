@@ -164,3 +164,11 @@ def test_the_fused_steps_of_a_loss_make_up_cross_entropy(keeps_logits):
         lambda x, w: F.cross_entropy(x @ w.T, target, reduction="none"), (x, weight), "cpu", x.dtype
     )
     assert_close([x.cpu() for x in (losses, *grads)], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_float32_lstm_cell_takes_a_16_bit_input(dtype):
+    torch.manual_seed(0)
+    cell, x = torch.nn.LSTMCell(4, 3), normal(2, 4).to(dtype)
+    expected = [y.to(dtype) for y in cell(x.float())]
+    assert_close([y.cpu() for y in cell.npu()(x.npu())], expected)

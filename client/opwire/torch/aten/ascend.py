@@ -1,8 +1,12 @@
 """Calls that Ascend accepts, and that PyTorch would refuse before they reach a device."""
 
+from typing import Any
+
 import torch
+from torch import is_autocast_enabled
 
 from opwire.torch.aten.table import aten, composite
+from opwire.torch.device import NAME
 
 
 @composite("one_hot")
@@ -11,3 +15,12 @@ def _one_hot(ids: torch.Tensor, classes: int = -1) -> torch.Tensor:
     if ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool:
         raise TypeError(f"input is {ids.dtype}; expected integers")
     return aten.one_hot.default.decompose(ids.long(), classes).to(ids.dtype)  # type: ignore[no-any-return]
+
+
+@composite("lstm_cell")
+def _lstm_cell(x: torch.Tensor, state: list[torch.Tensor], *parameters: Any) -> Any:
+    """A 16-bit input may meet float32 weights. The step is then in float32, and rounded once."""
+    step = aten.lstm_cell.default.decompose
+    if x.itemsize != 2 or parameters[0].dtype is not torch.float32 or is_autocast_enabled(NAME):
+        return step(x, state, *parameters)
+    return tuple(y.to(x.dtype) for y in step(x.float(), [y.float() for y in state], *parameters))
