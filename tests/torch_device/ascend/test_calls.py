@@ -44,10 +44,12 @@ def test_one_hot_keeps_the_dtype_of_its_integers():
         F.one_hot(ids.float())
 
 
-def test_index_put_takes_values_from_the_cpu():
-    x = torch.zeros(3, device="npu")
-    x[torch.tensor([2, 0])] = torch.tensor([1.0, 2.0])
-    assert x.tolist() == [2, 0, 1]
+def test_the_older_aminmax():
+    x = normal(3, 4)
+    assert_close([y.cpu() for y in torch._aminmax(x.npu())], [x.min(), x.max()])
+    assert_close(
+        [y.cpu() for y in torch._aminmax(x.npu(), 1, True)], x.aminmax(dim=1, keepdim=True)
+    )
 
 
 def test_a_triangular_solve_widens_a_16_bit_right_side():

@@ -98,8 +98,7 @@ def _index_put(
 ) -> torch.Tensor:
     if x.is_conj() or x.is_neg():
         return x.copy_(_index_put(x.clone(), indices, values, accumulate))
-    # Ascend takes the values from the CPU, as it does the indices.
-    source = uploaded(values) if values.is_cpu and values.ndim else to_opwire(values)
+    source = to_opwire(values)
     if values.dtype is not x.dtype:
         raise TypeError(f"the values are {values.dtype}; expected the target's {x.dtype}")
     mask = indices[0] if len(indices) == 1 else None

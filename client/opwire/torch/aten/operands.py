@@ -139,7 +139,7 @@ def _promotion(default: torch.dtype, inexact: bool, *kinds: Any) -> DType:
 def _plan(default: torch.dtype, inexact: bool, *kinds: Any) -> tuple[DType, Shape | None]:
     """The dtype, and the memory order of the first operand that spans the result."""
     layouts = [x for x in kinds if isinstance(x, Layout)]
-    shape = reduce(_broadcast, (x.shape for x in layouts), ())
+    shape = reduce(_broadcast, [(), *(x.shape for x in layouts)])
     spanning = (x for x in layouts if x.shape == shape and not x.overlaps_itself())
     return _promotion(default, inexact, *kinds), next(map(memory_order, spanning), None)
 

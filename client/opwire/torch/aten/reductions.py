@@ -84,8 +84,8 @@ def _count_nonzero(x: Tensor, dim: Dims) -> Tensor:
     return _total(prims.reduce_sum, pointwise(prims.not_equal, x, False), dim)
 
 
-@lowering("aminmax")
-def _aminmax(x: Tensor, *, dim: Dims = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+@lowering("aminmax _aminmax _aminmax.dim")
+def _aminmax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return _reduce(prims.reduce_min, x, dim, keepdim), _reduce(prims.reduce_max, x, dim, keepdim)
 
 
