@@ -5,8 +5,8 @@
  * vectors run across rows, so that nothing is summed across lanes; with few they run along the
  * depth, so that no lane is idle.
  *
- * With `pairs`, many rows use the CPU's bfloat16 dot product. The weights are then rounded to that
- * type before they meet the values, as PyTorch's are.
+ * With `pairs`, many rows use the CPU's bfloat16 dot product for the scores. The weights stay
+ * float32, since rounding them would round the result twice.
  *
  * Inputs may have any strides and are float32, float16 or bfloat16. Outputs are contiguous.
  * `first` and `end` may hold any numbers. A NaN or +inf among a row's scores makes the row NaN. */
@@ -107,11 +107,6 @@ static void dot_products(float *scores, const float *queries, int64_t rows, matr
     });
 }
 
-/* Two floats as the halves of a word, rounded. A NaN among the weights is in its row's total too. */
-INLINE floats joined(floats low, floats high) {
-    return (floats)(((words)low + 0x8000) >> 16 | (((words)high + 0x8000) & 0xffff0000));
-}
-
 /* In place: each row's neighbours, which are bfloat16s as floats. The rows stay where they are. */
 static void pair_along(float *x, int64_t rows, int64_t length) {
     for (; rows--; x += whole_vectors(length))
@@ -121,20 +116,10 @@ static void pair_along(float *x, int64_t rows, int64_t length) {
         });
 }
 
-/* In place: each two rows become one. */
-static void pair_down(float *x, int64_t rows, int64_t pitch) {
-    for (int64_t j = 0; j < rows; j += 2)
-        for (int64_t i = 0; i < pitch; i += LANES) {
-            const floats high = j + 1 < rows ? load(x + (j + 1) * pitch + i) : splat(0);
-            store(x + j / 2 * pitch + i, joined(load(x + j * pitch + i), high));
-        }
-}
-
 /* As `product`. Only AVX-512 has the instruction. */
-static void pair_product(float *c, int64_t pitch, matrix a, matrix b, int64_t rows, int64_t terms, int adds,
-                         float scale) {
+static void pair_product(float *c, int64_t pitch, matrix a, matrix b, int64_t rows, int64_t terms, float scale) {
 #if defined(__AVX512F__)
-    strips(c, pitch, a, b, rows, ceil_div(terms, 2), (summing){adds, 1, scale});
+    strips(c, pitch, a, b, rows, ceil_div(terms, 2), (summing){0, 1, scale});
 #endif
 }
 
@@ -256,7 +241,7 @@ static void attend(const attention_plan *p, const paged_plan *pages, int64_t tas
         matrix keys = read_cache(p, pages, KEY, sample, group, start, count, many, staged);
         if (pairs) {
             pair_along(staged, count, p->depth);
-            pair_product(scores, pitch, keys, (matrix){queries, pitch, 1}, count, p->depth, 0, p->scale);
+            pair_product(scores, pitch, keys, (matrix){queries, pitch, 1}, count, p->depth, p->scale);
         } else if (many) product(scores, pitch, keys, (matrix){queries, pitch, 1}, count, p->depth, 0);
         else dot_products(scores, queries, rows.count, keys, count, depth);
         if (p->mask_format != NO_MASK && many && p->strides[MASK + 3] == 1)
@@ -267,10 +252,7 @@ static void attend(const attention_plan *p, const paged_plan *pages, int64_t tas
         if (many) {
             weigh_across_rows(&rows, start, count, scores, sums, p->width);
             matrix columns = {values.at, 1, values.pitch};
-            if (pairs) {
-                pair_down(staged, count, width), pair_down(scores, count, pitch);
-                pair_product(sums, pitch, columns, (matrix){scores, pitch, 1}, p->width, count, 1, 1);
-            } else product(sums, pitch, columns, (matrix){scores, pitch, 1}, p->width, count, 1);
+            product(sums, pitch, columns, (matrix){scores, pitch, 1}, p->width, count, 1);
         } else {
             weigh_along_keys(&rows, start, count, scores, sums, width);
             product(sums, width, (matrix){scores, KEYS, 1}, values, rows.count, count, 1);
