@@ -7,7 +7,7 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 file(GLOB_RECURSE KERNELS CONFIGURE_DEPENDS kernels/*.c replay/*.c)
 # These are compiled a second time, with `real` as double.
-set(IN_BOTH_PRECISIONS formula.c nest.c kernels/layers/columns.c kernels/fused/elementwise.c
+set(IN_BOTH_PRECISIONS fused_ops.c nest.c kernels/layers/columns.c kernels/fused/elementwise.c
     kernels/layers/normalization.c kernels/layers/normalization_backward.c kernels/fused/power.c
     kernels/products/rank_one.c kernels/fused/reduction.c kernels/layers/softmax.c
     kernels/fused/special.c kernels/layers/ctc.c kernels/layers/pooling.c
@@ -26,7 +26,7 @@ function(add_instruction_set name)
   if(ONLY_INSTRUCTION_SET AND NOT name STREQUAL ONLY_INSTRUCTION_SET)
     return()
   endif()
-  Python_add_library(_${name} MODULE WITH_SOABI module.c formula.c nest.c pool.c ${KERNELS})
+  Python_add_library(_${name} MODULE WITH_SOABI module.c fused_ops.c nest.c pool.c ${KERNELS})
   target_compile_definitions(_${name} PRIVATE INSTRUCTION_SET=${name})
   add_library(${name}_float64 OBJECT ${IN_BOTH_PRECISIONS})
   target_compile_definitions(${name}_float64 PRIVATE DOUBLE_PRECISION)

@@ -15,7 +15,7 @@ typedef struct {
     vectorcallfunc call;
     const kernel *kernel;
     PyObject *plan, *tables;
-    /* Arrays after the `leading` ones go to the plan's formula, which starts at word `rest_at`. */
+    /* Arrays after the `leading` ones go to the plan's fused kernel, which starts at word `rest_at`. */
     Py_ssize_t arrays, leading, rest_at;
     long long tasks;
     int brief;

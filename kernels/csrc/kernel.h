@@ -14,7 +14,7 @@
 #define MAX_PLAN_BYTES 2048
 
 /* A file that CMakeLists.txt lists IN_BOTH_PRECISIONS is written over `real`, and compiled twice.
- * The second time, the names of its kernels and terms end in "_float64". */
+ * The second time, the names of its kernels and ops end in "_float64". */
 #if defined(DOUBLE_PRECISION)
 #define BY_PRECISION(for_float, for_double) for_double
 #else

@@ -3,10 +3,10 @@
 #define NO_IMPORT_UFUNC
 #include <numpy/ufuncobject.h>
 
-#include "term.h"
+#include "op.h"
 
 kernel *all_kernels;
-term *all_terms;
+op *all_ops;
 constants *all_constants;
 /* `current_flag` and `CancelledError` of cancellation.py. */
 static PyObject *current_flag, *cancelled_error;
@@ -142,9 +142,9 @@ static PyObject *plan_fields(PyObject *module, PyObject *unused) {
     return table;
 }
 
-static PyObject *term_addresses(PyObject *module, PyObject *unused) {
+static PyObject *op_addresses(PyObject *module, PyObject *unused) {
     PyObject *table = PyDict_New();
-    for (const term *t = all_terms; t && table; t = t->next) {
+    for (const op *t = all_ops; t && table; t = t->next) {
         PyObject *address = PyLong_FromVoidPtr((void *)t->run);
         if (!address || PyDict_SetItemString(table, t->name, address) < 0) Py_CLEAR(table);
         Py_XDECREF(address);
@@ -169,7 +169,7 @@ PyMODINIT_FUNC JOIN(PyInit__, INSTRUCTION_SET)(void) {
         {"set_threads", set_threads, METH_VARARGS, "Size the pool, before the first launch."},
         {"abandon", abandon, METH_VARARGS, "Leave the pool to the kernel that watches a flag."},
         {"plan_fields", plan_fields, METH_NOARGS, "The C text of each kernel's plan, by kernel."},
-        {"term_addresses", term_addresses, METH_NOARGS, "The function of each term, by name."},
+        {"op_addresses", op_addresses, METH_NOARGS, "The function of each op, by name."},
         {"exported", exported, METH_VARARGS, "The names of a group's constants, and their int64s."},
         {"ufunc_loop", ufunc_loop, METH_VARARGS, "The function and data of a ufunc's nth loop."},
         {"last_uses", last_uses, METH_O, "The position of the last call that reads each handle."},

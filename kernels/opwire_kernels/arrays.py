@@ -11,6 +11,11 @@ from opwire_kernels.recording import Placeholder
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 
+def outputs_of(out: Any) -> tuple[Any, ...]:
+    """A kernel's `out`, which is a tuple only if the primitive has several outputs."""
+    return out if isinstance(out, tuple) else (out,)
+
+
 def widened(x: Array) -> Array:
     """`x` in the dtype it accumulates in: float16 sums overflow past 65504."""
     return x.astype(accumulator(x.dtype), copy=False)

@@ -42,8 +42,8 @@ class Device:
     ) -> Plan:
         return plan_call(primitive, inputs, outputs, attrs, use_tuned=False)
 
-    def is_term(self, primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
-        """Whether this call can be a term of a fusion."""
+    def is_op(self, primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
+        """Whether this call can be an op of a fusion."""
         return False
 
     def plan_fusion(self, fusion: Fusion) -> Plan | None:

@@ -10,18 +10,18 @@ from opwire.prims.layout import Layout
 FrozenAttrs: TypeAlias = tuple[tuple[str, Any], ...]
 
 
-class Term(NamedTuple):
+class FusedOp(NamedTuple):
     """A call that works element by element. Its value is rounded to `dtype`."""
 
     primitive: Primitive
-    # Positions among the fusion's values: its inputs, then its terms.
+    # Positions among the fusion's values: its inputs, then its ops.
     operands: tuple[int, ...]
     dtype: DType
     attrs: FrozenAttrs = ()
 
 
 class Stage(NamedTuple):
-    """A call that comes before the terms or after them."""
+    """A call that comes before the ops or after them."""
 
     primitive: Primitive
     inputs: tuple[Layout, ...]
@@ -30,14 +30,14 @@ class Stage(NamedTuple):
 
 
 class Fusion(NamedTuple):
-    """Its plan is run on the head's inputs, then on `inputs` but for the head's result."""
+    """Its plan is run on the producer's inputs, then on `inputs` but for the producer's result."""
 
     # Each broadcasts to the shape of `result`.
     inputs: tuple[Layout, ...]
-    terms: tuple[Term, ...]
-    # How the last term's value lies, or would lie if there were no tail.
+    ops: tuple[FusedOp, ...]
+    # How the last op's value lies, or would lie if there were no reduction.
     result: Layout
     # A product, whose result is `inputs[0]` and has the shape and strides of `result`.
-    head: Stage | None = None
-    # A reduction of the last term's value.
-    tail: Stage | None = None
+    producer: Stage | None = None
+    # A reduction of the last op's value.
+    reduction: Stage | None = None

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout
+from opwire_kernels.arrays import outputs_of
 from opwire_kernels.recording import or_recorded
 
 
@@ -79,7 +80,7 @@ def wide_copies(count: int) -> Estimate:
     """Room for `count` copies of the largest operand, at 4 bytes an element or more."""
 
     def estimate(*inputs: Layout, out: Layout | tuple[Layout, ...], **_: object) -> int:
-        operands = (*inputs, *(out if isinstance(out, tuple) else (out,)))
+        operands = (*inputs, *outputs_of(out))
         return count * max(x.size * max(x.dtype.itemsize, 4) for x in operands)
 
     return estimate

@@ -1,4 +1,4 @@
-"""The kernels for the dtypes and functions that formulas do not hold."""
+"""The kernels for the dtypes and functions that fused kernels do not hold."""
 
 import inspect
 

@@ -8,8 +8,8 @@ import pytest
 
 from opwire import float32, float64, prims
 from opwire.prims.layout import dense
-from opwire_kernels.cpu.fused.formulas import compile_formula
-from opwire_kernels.fusion import Fusion, Term
+from opwire_kernels.cpu.fused.fused_ops import compile_ops
+from opwire_kernels.fusion import FusedOp, Fusion
 from tests.kernels.guarded import assert_agrees_with_reference, run_tuned
 
 LIMITS = np.finfo(float64)
@@ -182,9 +182,9 @@ def test_a_variance_is_accurate_whatever_the_mean(axis, offset):
     np.testing.assert_allclose(variance, x.var(axis, np.longdouble, keepdims=True), rtol=1e-14)
 
 
-def test_a_formula_has_one_precision():
-    widen = Term(prims.cast, (0,), float64), Term(prims.exp, (1,), float64)
-    mixed = Term(prims.exp, (0,), float32), Term(prims.cast, (1,), float64)
+def test_a_fused_kernel_has_one_precision():
+    widen = FusedOp(prims.cast, (0,), float64), FusedOp(prims.exp, (1,), float64)
+    mixed = FusedOp(prims.exp, (0,), float32), FusedOp(prims.cast, (1,), float64)
     x, result = dense(float32, (9,)), dense(float64, (9,))
-    assert compile_formula(Fusion((x,), widen, result)).precision is float64
-    assert compile_formula(Fusion((x,), mixed, result)) is None
+    assert compile_ops(Fusion((x,), widen, result)).precision is float64
+    assert compile_ops(Fusion((x,), mixed, result)) is None

@@ -14,7 +14,7 @@ from opwire.wire.calls import Call
 from opwire_kernels.cpu.convolutions import winograd
 from opwire_kernels.cpu.products import contraction
 from opwire_kernels.devices import open_device
-from opwire_kernels.fusion import Fusion, Stage, Term
+from opwire_kernels.fusion import FusedOp, Fusion, Stage
 from tests.kernels.guarded import (
     assert_agrees_with_reference,
     layout_of,
@@ -346,7 +346,7 @@ def check_epilogue(primitive, arrays, attrs, order):
     call = Call(primitive, list(map(layout_of, arrays)), attrs, order)
     (out,) = call.outputs
     head = Stage(primitive, tuple(call.inputs), out, tuple(call.attrs.items()))
-    terms = (Term(prims.add, (0, 1), out.dtype), Term(prims.multiply, (3, 2), out.dtype))
+    terms = (FusedOp(prims.add, (0, 1), out.dtype), FusedOp(prims.multiply, (3, 2), out.dtype))
     fusion = Fusion((out, layout_of(residual), layout_of(scale)), terms, out, head)
     plan = open_device("cpu").plan_fusion(fusion)
     (got,) = run_both_ways(plan, call, [*arrays, residual, scale])

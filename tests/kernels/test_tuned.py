@@ -13,7 +13,7 @@ from scipy import special
 from opwire import bfloat16, complex64, complex128, float16, float32, float64, prims
 from opwire.prims.dtypes import accumulator
 from opwire_kernels.cpu import native
-from opwire_kernels.cpu.fused.terms import is_mapped
+from opwire_kernels.cpu.fused.ops import is_mapped
 from tests.kernels.guarded import assert_agrees_with_reference, layout_of, random_array, run_tuned
 
 seeds = pytest.mark.parametrize("seed", range(40))

@@ -1,5 +1,5 @@
 /* Copies of elements that lie in short runs, or none. */
-#include "formula.h"
+#include "fused_ops.h"
 #include "kernels/patterns.h"
 
 #define MOST_ROW_BYTES 2048
@@ -87,7 +87,7 @@ typedef struct {
 
 /* Joins the rows of `count` inputs, which are the first arrays of `operands`. The output is the next.
  * A task is `chunk` rows, taken a few at a time so that each cache line is written to memory once. */
-PLAN(join_plan, formula operands; const row_part *parts; int64_t count, rows, row_bytes, itemsize, chunk;);
+PLAN(join_plan, fused_ops operands; const row_part *parts; int64_t count, rows, row_bytes, itemsize, chunk;);
 
 KERNEL(join_rows, join_plan) {
     char repeated[MOST_ROW_BYTES];

@@ -6,7 +6,7 @@ from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Layout
 from opwire_kernels.cancellation import Flag
 from opwire_kernels.cpu import helpers, native
-from opwire_kernels.cpu.fused import fusions, terms
+from opwire_kernels.cpu.fused import fusions, ops
 from opwire_kernels.cpu.native import INSTRUCTION_SET, THREADS
 from opwire_kernels.cpu.tapes import CpuLinker, TapeRunner
 from opwire_kernels.device import Device
@@ -30,8 +30,8 @@ class Cpu(Device):
     ) -> Plan:
         return plan_call(primitive, inputs, outputs, attrs)
 
-    def is_term(self, primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
-        return terms.is_term(primitive, inputs, out)
+    def is_op(self, primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
+        return ops.is_op(primitive, inputs, out)
 
     def plan_fusion(self, fusion: Fusion) -> Plan | None:
         return fusions.plan_fusion(fusion)

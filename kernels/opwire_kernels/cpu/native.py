@@ -30,7 +30,7 @@ ufunc_loop = _module.ufunc_loop
 abandon = _module.abandon
 Routine, Tape, link, last_uses = _module.Routine, _module.Tape, _module.link, _module.last_uses
 KERNELS: dict[str, str] = _module.plan_fields()
-TERMS: dict[str, int] = _module.term_addresses()
+OPS: dict[str, int] = _module.op_addresses()
 
 
 class Constants:
@@ -59,7 +59,7 @@ _FIELD_TYPES: dict[str, Any] = {
     "double": np.float64,
     "window_axis": (np.int64, 7),
     "nest": (np.int64, 2 + NEST_RANK + NEST_RANK * NEST_OPERANDS + NEST_OPERANDS),
-    "formula": (np.uintp, Constants("formula").FORMULA_ARRAYS + 1),
+    "fused_ops": (np.uintp, Constants("fused_ops").FUSED_ARRAYS + 1),
 }
 
 # Roughly how many elements one core gets through in the time that it takes to hand over a task.
@@ -68,8 +68,8 @@ GRAIN = 16384
 LONGEST_TASK = 2**25
 
 
-class Formula(NamedTuple):
-    """The value of a plan's field of that type: see csrc/formula.h."""
+class FusedOps(NamedTuple):
+    """The value of a plan's field of that type: see csrc/fused_ops.h."""
 
     table: Array
     # How many arrays a launch gives it.
@@ -104,7 +104,7 @@ def launch(kernel: str, tasks: int, cost: int, /, **fields: Any) -> Callable[...
         raise TypeError(f"{kernel} has the fields {names}, and was given {tuple(fields)}")
     tables, rest, rest_at = [], 0, 0
     for name, value in fields.items():
-        if isinstance(value, Formula):
+        if isinstance(value, FusedOps):
             tables.append(value.table)
             plan[name][-1] = value.table.ctypes.data
             rest, rest_at = value.arrays, (plan[name].ctypes.data - plan.ctypes.data) // 8

@@ -37,7 +37,7 @@ class Nest(NamedTuple):
 
 
 def in_precision(name: str, dtype: DType) -> str:
-    """The name of a kernel or term that is built in both precisions, for data of `dtype`."""
+    """The name of a kernel or op that is built in both precisions, for data of `dtype`."""
     return f"{name}_float64" if dtype is dtypes.float64 else name
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from opwire.prims.layout import Layout, Shape, axes_by_stride
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.native import LANES, NEST, Constants, Formula, ceil_div, launch, share
+from opwire_kernels.cpu.native import LANES, NEST, Constants, FusedOps, ceil_div, launch, share
 from opwire_kernels.cpu.nests import Nest, nest_of_loops
 from opwire_kernels.table import Plan
 
 _C = Constants("patterns")
-_MOST_ARRAYS = Constants("formula").FORMULA_ARRAYS
+_MOST_ARRAYS = Constants("fused_ops").FUSED_ARRAYS
 Loops = list[tuple[int, Shape]]
 
 NO_PATTERN = np.zeros(4, np.int64)
@@ -118,5 +118,5 @@ def plan_join(*inputs: Layout, out: Layout, axis: int) -> Plan | None:
     chunk, tasks = share(rows, row_bytes // 4 + 2 * arrays)
     fields = {"count": len(inputs), "rows": rows, "row_bytes": row_bytes, "chunk": chunk}
     fields["itemsize"] = out.dtype.itemsize
-    operands, table = Formula(NO_PATTERN, arrays, 0), np.array(parts, np.int64)
+    operands, table = FusedOps(NO_PATTERN, arrays, 0), np.array(parts, np.int64)
     return Plan(launch("join_rows", tasks, out.size, operands=operands, parts=table, **fields))

@@ -12,9 +12,9 @@ from typing import Any
 from opwire import prims
 from opwire.prims.core import PRIMITIVES, Attrs, Kind, Primitive
 from opwire.prims.layout import Layout, Shape, axes_by_stride, strided
-from opwire_kernels.arrays import Array
+from opwire_kernels.arrays import Array, outputs_of
 from opwire_kernels.cancellation import check
-from opwire_kernels.cpu.fused.terms import LAYER_TERMS
+from opwire_kernels.cpu.fused.ops import LAYER_OPS
 from opwire_kernels.cpu.helpers import WORKERS, for_each
 from opwire_kernels.table import REFERENCE, Plan, Planner
 
@@ -81,14 +81,14 @@ def in_pieces(
     def packed(results: list[Any]) -> Any:
         return tuple(results) if isinstance(out, tuple) else results[0]
 
-    operands, count = (*inputs, *(out if isinstance(out, tuple) else (out,))), len(inputs)
+    operands, count = (*inputs, *outputs_of(out)), len(inputs)
     firsts = list(map(first_piece, operands, missing))
     plan = REFERENCE[primitive](*firsts[:count], out=packed(firsts[count:]), **attrs)
     assert plan is not None
     grid = [range(0, shape[axis], step) for axis, step in steps.items()]
 
     def run(*arrays: Array, out: Array | tuple[Array, ...]) -> None:
-        arrays += out if isinstance(out, tuple) else (out,)
+        arrays += outputs_of(out)
 
         def run_piece(starts: tuple[int, ...]) -> None:
             each = zip(arrays, operands, missing, strict=True)
@@ -108,7 +108,7 @@ def in_pieces(
 def _plan_pieces(
     primitive: Primitive, *inputs: Layout, out: Layout | tuple[Layout, ...], **attrs: Any
 ) -> Plan | None:
-    outputs = out if isinstance(out, tuple) else (out,)
+    outputs = outputs_of(out)
     uncut = (attrs["axis"],) if "axis" in attrs else attrs.get("axes")
     whole = outputs[0] if primitive.kind is Kind.ELEMENTWISE else inputs[0]
     least = LEAST_CUT * (8 // min(whole.dtype.itemsize, 8) * 2 if primitive in _QUICK else 1)
@@ -122,5 +122,5 @@ PLANNERS: dict[Primitive, Planner] = {
     primitive: partial(_plan_pieces, primitive)
     for primitive in PRIMITIVES.values()
     if primitive.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.ALONG_AXIS)
-    and primitive not in LAYER_TERMS
+    and primitive not in LAYER_OPS
 }

@@ -6,6 +6,7 @@ from typing import Any
 from opwire import prims
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout
+from opwire_kernels.arrays import outputs_of
 from opwire_kernels.cpu.pieces import in_pieces
 from opwire_kernels.table import Plan, Planner
 
@@ -24,7 +25,7 @@ _FACTORISATIONS = (
 def _plan(
     primitive: Primitive, *inputs: Layout, out: Layout | tuple[Layout, ...], **attrs: Any
 ) -> Plan | None:
-    x, outputs = inputs[0], out if isinstance(out, tuple) else (out,)
+    x, outputs = inputs[0], outputs_of(out)
     if primitive in _TRANSFORMS:
         whole, most = attrs["axes"], _MOST_ELEMENTS
     else:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from opwire import prims
 from opwire.prims.dtypes import accumulator
 from opwire.prims.layout import Layout, dense
-from opwire_kernels.arrays import Array, array_over
+from opwire_kernels.arrays import Array, array_over, outputs_of
 from opwire_kernels.table import Plan, plan_call
 
 
@@ -72,7 +72,7 @@ def staged(
         def run(
             *inputs: Array, out: Array | tuple[Array, ...], scratch: Array, **rest: object
         ) -> None:
-            first, *others = out if isinstance(out, tuple) else (out,)
+            first, *others = outputs_of(out)
             arrays = [*inputs, first]
             for position, start in places.items():
                 arrays[position] = array_over(scratch[start:], planned[position])

@@ -14,15 +14,15 @@ from opwire.prims.core import PRIMITIVES, Attrs, Primitive
 from opwire.prims.layout import Layout, dense
 from opwire.wire.units import format_bytes
 from opwire_kernels import cancellation
-from opwire_kernels.arrays import Array, array_over
+from opwire_kernels.arrays import Array, array_over, outputs_of
 from opwire_kernels.cancellation import Flag
 from opwire_kernels.cuda.elementwise import fuse
 from opwire_kernels.cuda.graphs import GraphRunner
 from opwire_kernels.cuda.memory import CudaMemory
+from opwire_kernels.cuda.ops import is_op
 from opwire_kernels.cuda.portable import PORTABLE, is_portable, on_cupy
 from opwire_kernels.cuda.recipes import ALIGNMENT, PLANNERS, Declined, Recipe
 from opwire_kernels.cuda.streams import CudaStream, StreamPool, current_stream
-from opwire_kernels.cuda.terms import is_term
 from opwire_kernels.device import Device
 from opwire_kernels.fusion import Fusion
 from opwire_kernels.memory import Memory
@@ -70,7 +70,7 @@ def on_host(
         finally:
             cancellation.check()  # the stream may have gone to another job
             stream.is_unattended = False
-        for target, block in zip(out if isinstance(out, tuple) else (out,), blocks, strict=True):
+        for target, block in zip(outputs_of(out), blocks, strict=True):
             memory.write(target, block)
 
     return Plan(run, temporaries=needed, tables=plan.tables)
@@ -122,11 +122,11 @@ class Cuda(Device):
             return on_cupy(primitive, super().plan(primitive, inputs, outputs, attrs))
         return on_host(self._cpu, self.memory, primitive, inputs, outputs, attrs)
 
-    def is_term(self, primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
-        return out.size > 0 and not _has_float8((*inputs, out)) and is_term(primitive, inputs, out)
+    def is_op(self, primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
+        return out.size > 0 and not _has_float8((*inputs, out)) and is_op(primitive, inputs, out)
 
     def plan_fusion(self, fusion: Fusion) -> Plan | None:
-        out = fusion.tail.out if fusion.tail else fusion.result
+        out = fusion.reduction.out if fusion.reduction else fusion.result
         recipe = Recipe(self._streams, fusion.inputs, (out,))
         with suppress(Declined):
             fuse(recipe, fusion)

@@ -9,38 +9,38 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.dtypes import DType
 from opwire_kernels.cuda.maps import evaluate
+from opwire_kernels.cuda.ops import OPS, is_op, spelled
 from opwire_kernels.cuda.recipes import PLANNERS, Declined, Recipe, View, planner
 from opwire_kernels.cuda.reductions import REDUCTIONS, reduce
 from opwire_kernels.cuda.source import Operands, counter
-from opwire_kernels.cuda.terms import TERMS, is_term, spelled
-from opwire_kernels.fusion import Fusion, Term
+from opwire_kernels.fusion import FusedOp, Fusion
 
 
 def _single(
     primitive: Primitive, recipe: Recipe, *inputs: View, out: View, **attrs: object
 ) -> None:
-    if not is_term(primitive, [x.layout for x in inputs], out.layout):
+    if not is_op(primitive, [x.layout for x in inputs], out.layout):
         raise Declined
-    term = Term(primitive, tuple(range(len(inputs))), out.dtype, tuple(attrs.items()))
-    operands, prelude, value = spelled(inputs, [term])
+    op = FusedOp(primitive, tuple(range(len(inputs))), out.dtype, tuple(attrs.items()))
+    operands, prelude, value = spelled(inputs, [op])
     evaluate(recipe, operands, [(out, value)], prelude=prelude, real=dtypes.float64)
 
 
-for _primitive in TERMS - {prims.copy, prims.frozen}:
+for _primitive in OPS - {prims.copy, prims.frozen}:
     PLANNERS[_primitive] = partial(_single, _primitive)
 
 
 def fuse(recipe: Recipe, fusion: Fusion) -> None:
     """The libraries' products take no epilogue of ours."""
-    (out,), tail = recipe.outputs, fusion.tail
-    if fusion.head or (tail and tail.primitive not in REDUCTIONS):
+    (out,), reduction = recipe.outputs, fusion.reduction
+    if fusion.producer or (reduction and reduction.primitive not in REDUCTIONS):
         raise Declined
-    operands, prelude, value = spelled(recipe.inputs, fusion.terms)
-    if tail is None:
+    operands, prelude, value = spelled(recipe.inputs, fusion.ops)
+    if reduction is None:
         evaluate(recipe, operands, [(out, value)], prelude=prelude, real=dtypes.float64)
-    elif tail.inputs[0] is fusion.result:
-        axes = dict(tail.attrs)["axes"]
-        reduce(tail.primitive, recipe, fusion.result, axes, operands, prelude, value, out)
+    elif reduction.inputs[0] is fusion.result:
+        axes = dict(reduction.attrs)["axes"]
+        reduce(reduction.primitive, recipe, fusion.result, axes, operands, prelude, value, out)
     else:
         raise Declined
 

@@ -13,7 +13,7 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout
-from opwire_kernels.arrays import Array
+from opwire_kernels.arrays import Array, outputs_of
 from opwire_kernels.cuda.blocks import addresses, temporary
 from opwire_kernels.cuda.streams import CudaStream, current_stream, raising_memory_error
 from opwire_kernels.table import Plan
@@ -57,7 +57,7 @@ def on_cupy(primitive: Primitive, plan: Plan) -> Plan:
     def run(*inputs: Array, out: Array | tuple[Array, ...]) -> None:
         stream = current_stream()
         stream.require_time()  # CuPy compiles its kernels at their first use, and some of them wait
-        addresses(inputs + out if isinstance(out, tuple) else (*inputs, out), stream)
+        addresses(inputs + outputs_of(out), stream)
         with on_stream(stream):
             plan.run(*(map(_paired, inputs) if primitive is prims.rfft else inputs), out=out)
 

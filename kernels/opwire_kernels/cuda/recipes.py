@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from opwire.prims.core import Primitive
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape, dense, strided
-from opwire_kernels.arrays import Array
+from opwire_kernels.arrays import Array, outputs_of
 from opwire_kernels.cuda.blocks import addresses
 from opwire_kernels.cuda.streams import CudaStream, StreamPool, current_stream
 from opwire_kernels.table import Plan
@@ -103,7 +103,7 @@ class Launches:
             stream.require_time()
         if self.checks:
             stream.catch_up()
-        arrays = inputs + out if isinstance(out, tuple) else (*inputs, out)
+        arrays = inputs + outputs_of(out)
         try:
             self.launch(
                 stream, addresses(arrays if scratch is None else (*arrays, scratch), stream)

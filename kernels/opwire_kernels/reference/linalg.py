@@ -7,7 +7,7 @@ import scipy
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout
-from opwire_kernels.arrays import Array, store, widened
+from opwire_kernels.arrays import Array, outputs_of, store, widened
 from opwire_kernels.cancellation import check
 from opwire_kernels.reference.long_factorizations import is_long, linalg
 from opwire_kernels.reference.stoppable import checked, matrix_product
@@ -23,7 +23,7 @@ def _double_copies(count: int) -> Estimate:
     """NumPy calls LAPACK in double precision, whatever the dtype."""
 
     def estimate(*inputs: Layout, out: Layout | tuple[Layout, ...], **_: object) -> int:
-        operands = (*inputs, *(out if isinstance(out, tuple) else (out,)))
+        operands = (*inputs, *outputs_of(out))
         copies = count + len(operands) * is_long(*inputs)  # for another process
         return copies * max(x.size * (16 if x.dtype in dtypes.COMPLEX else 8) for x in operands)
 

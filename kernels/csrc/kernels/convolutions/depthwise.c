@@ -24,7 +24,7 @@ PLAN(depthwise_plan, const void *x; const float *weight, *bias; void *out; float
      int64_t out_sample, out_channel, out_row, out_column;
      int64_t weight_start, weight_channel, weight_row, weight_column;
      int64_t channel_block, column_block, pitch, staged_floats, sums_pitch, thread_scratch, strips, chunk;
-     formula epilogue;);
+     fused_ops epilogue;);
 
 typedef struct {
     int64_t sample, channel, row, column, channels, rows, columns;

@@ -7,7 +7,7 @@
  * judged by energies, which are sums of squares: one with over `contrast` times that of a window in it
  * is spoilt, and is done directly. A window of zeros does not count, since it is simply left out. */
 #pragma once
-#include "formula.h"
+#include "fused_ops.h"
 #include "kernels/products/tile.h"
 #include "winograd.h"
 
@@ -21,7 +21,7 @@ PLAN(winograd_plan, const void *x, *weights; const float *bias; void *out; float
      const image *inputs, *outputs; const term_place *places;
      int64_t side, channels, filters, tiles, has_bias, run, tile_pitch, input_pitch, sum_pitch;
      int64_t tile_block, panel_block, channel_block, part, shared_scratch, thread_scratch;
-     double contrast; formula epilogue;);
+     double contrast; fused_ops epilogue;);
 
 enum { MOST_TILES = 96, GRADIENT_CHANNELS = 64, FLAG_FLOATS = 16 };
 

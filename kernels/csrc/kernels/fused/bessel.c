@@ -1,5 +1,5 @@
 /* The modified Bessel functions of the first kind, in float32, within 1e-6 of their values. */
-#include "term.h"
+#include "op.h"
 #include "vector_math.h"
 
 /* Of order 0 or 1, and times exp(-|x|) if `scaled`. */
@@ -23,7 +23,7 @@ INLINE floats bessel_i(floats x, const int order, const int scaled) {
     return order ? (floats)((words)result | ((words)x & 0x80000000)) : result;
 }
 
-TERM(bessel_i0, bessel_i(a, 0, 0))
-TERM(bessel_i0e, bessel_i(a, 0, 1))
-TERM(bessel_i1, bessel_i(a, 1, 0))
-TERM(bessel_i1e, bessel_i(a, 1, 1))
+OP(bessel_i0, bessel_i(a, 0, 0))
+OP(bessel_i0e, bessel_i(a, 0, 1))
+OP(bessel_i1, bessel_i(a, 1, 0))
+OP(bessel_i1e, bessel_i(a, 1, 1))

@@ -1,14 +1,14 @@
-/* Elementwise arithmetic and activations, as terms of formulas. */
-#include "formula.h"
-#include "term.h"
+/* Elementwise arithmetic and activations, as ops of fused kernels. */
+#include "fused_ops.h"
+#include "op.h"
 #include "vector_math.h"
 
-/* The formula's arrays are the inputs, then the output. A task is `chunk` elements. */
-PLAN(map_plan, formula terms; int64_t chunk;);
+/* The fused kernel's arrays are the inputs, then the output. A task is `chunk` elements. */
+PLAN(map_plan, fused_ops ops; int64_t chunk;);
 
 KERNEL(map, map_plan) {
     int64_t first = task * p->chunk;
-    store_formula(&p->terms, first, least(p->chunk, p->terms.table->size - first));
+    store_ops(&p->ops, first, least(p->chunk, p->ops.table->size - first));
 }
 
 #if !defined(DOUBLE_PRECISION)
@@ -24,7 +24,7 @@ KERNEL(convert, convert_plan) {
     }
 }
 
-TERM(as_float16, from_float16(to_float16(a)))
+OP(as_float16, from_float16(to_float16(a)))
 
 /* As `from_bfloat16(to_bfloat16(x))`, but the lanes stay wide. */
 INLINE floats nearest_bfloat16(floats x) {
@@ -32,7 +32,7 @@ INLINE floats nearest_bfloat16(floats x) {
     return (floats)((words)choose(x != x, (floats)(bits | 0x400000), (floats)rounded) & 0xffff0000);
 }
 
-TERM(as_bfloat16, nearest_bfloat16(a))
+OP(as_bfloat16, nearest_bfloat16(a))
 #endif
 
 INLINE floats truth(ints mask) { return (floats)(mask & (ints)splat(1)); }
@@ -93,57 +93,57 @@ INLINE floats twice_gelu_angle(floats x) {
     return x * multiply_add(x * x, splat(0.044715 * scale), splat(scale));
 }
 
-TERM(copy, a)
-TERM(round, nearest_whole(a))
-TERM(floor, whole_below(a))
-TERM(ceil, -whole_below(-a))
-TERM(trunc, with_sign_of(a, whole_below(magnitude(a))))
-TERM(sign, sign_of(a))
-TERM(isnan, truth(a != a))
-TERM(isinf, truth(magnitude(a) == INFINITY))
-TERM(isfinite, truth(magnitude(a) < INFINITY))
-TERM(log, logarithm(a))
-CHEAP_TERM(abs, magnitude(a))
-CHEAP_TERM(negative, -a)
-TERM(square, a * a)
-TERM(reciprocal, 1 / a)
-TERM(sqrt, square_root(a))
-TERM(rsqrt, 1 / square_root(a))
-TERM(exp, exponential(a))
-TERM(tanh, hyperbolic_tangent(a))
-CHEAP_TERM(relu, above(splat(0), a))
-TERM(sigmoid, sigmoid(a))
-TERM(softplus, softplus(a))
-TERM(silu, gated(a, sigmoid(a)))
-TERM(mish, gated(a, tanh_of_softplus(a)))
-TERM(gelu, above(splat(0), a) - normal_tail(tail_distance(a, 1), 1, tail_distance(a, 1)))
-TERM(gelu_tanh, gated(a, sigmoid(twice_gelu_angle(a))))
+OP(copy, a)
+OP(round, nearest_whole(a))
+OP(floor, whole_below(a))
+OP(ceil, -whole_below(-a))
+OP(trunc, with_sign_of(a, whole_below(magnitude(a))))
+OP(sign, sign_of(a))
+OP(isnan, truth(a != a))
+OP(isinf, truth(magnitude(a) == INFINITY))
+OP(isfinite, truth(magnitude(a) < INFINITY))
+OP(log, logarithm(a))
+CHEAP_OP(abs, magnitude(a))
+CHEAP_OP(negative, -a)
+OP(square, a * a)
+OP(reciprocal, 1 / a)
+OP(sqrt, square_root(a))
+OP(rsqrt, 1 / square_root(a))
+OP(exp, exponential(a))
+OP(tanh, hyperbolic_tangent(a))
+CHEAP_OP(relu, above(splat(0), a))
+OP(sigmoid, sigmoid(a))
+OP(softplus, softplus(a))
+OP(silu, gated(a, sigmoid(a)))
+OP(mish, gated(a, tanh_of_softplus(a)))
+OP(gelu, above(splat(0), a) - normal_tail(tail_distance(a, 1), 1, tail_distance(a, 1)))
+OP(gelu_tanh, gated(a, sigmoid(twice_gelu_angle(a))))
 
-CHEAP_TERM(add, a + b)
-CHEAP_TERM(subtract, a - b)
-CHEAP_TERM(multiply, a * b)
-CHEAP_TERM(divide, a / b)
-TERM(floor_divide, floored_quotient(a, b))
-TERM(remainder, floored_remainder(a, b))
-CHEAP_TERM(maximum, maximum(a, b))
-CHEAP_TERM(minimum, minimum(a, b))
-CHEAP_TERM(leaky_relu, choose(a > 0, a, a * b))
-TERM(elu, choose(a > 0, a, b * negative_expm1(below(splat(0), a))))
-TERM(equal, truth(a == b))
-TERM(not_equal, truth(a != b))
-TERM(less, truth(a < b))
-TERM(less_equal, truth(a <= b))
-TERM(greater, truth(a > b))
-TERM(greater_equal, truth(a >= b))
+CHEAP_OP(add, a + b)
+CHEAP_OP(subtract, a - b)
+CHEAP_OP(multiply, a * b)
+CHEAP_OP(divide, a / b)
+OP(floor_divide, floored_quotient(a, b))
+OP(remainder, floored_remainder(a, b))
+CHEAP_OP(maximum, maximum(a, b))
+CHEAP_OP(minimum, minimum(a, b))
+CHEAP_OP(leaky_relu, choose(a > 0, a, a * b))
+OP(elu, choose(a > 0, a, b * negative_expm1(below(splat(0), a))))
+OP(equal, truth(a == b))
+OP(not_equal, truth(a != b))
+OP(less, truth(a < b))
+OP(less_equal, truth(a <= b))
+OP(greater, truth(a > b))
+OP(greater_equal, truth(a >= b))
 
-TERM(where, choose(a != 0, b, c))
+OP(where, choose(a != 0, b, c))
 
 /* `standardize` is in parts, since its factor c is seldom needed for every element. */
-TERM(inverse_deviation, 1 / square_root(a + t.parameter))
-TERM(standardize, multiply_add(a - b, c, d))
+OP(inverse_deviation, 1 / square_root(a + t.parameter))
+OP(standardize, multiply_add(a - b, c, d))
 
 /* The tangent times an activation's slope at b, with the parameter c. */
-#define JACOBIAN(name, slope) TERM(name##_slope, a * (slope))
+#define JACOBIAN(name, slope) OP(name##_slope, a * (slope))
 
 JACOBIAN(abs, sign_of(b))
 JACOBIAN(exp, exponential(b))
@@ -151,5 +151,5 @@ JACOBIAN(log, 1 / b)
 JACOBIAN(sqrt, 0.5f / square_root(b))
 JACOBIAN(tanh, 4 * sigmoid_slope_at(2 * b))
 JACOBIAN(sigmoid, sigmoid_slope_at(b))
-CHEAP_TERM(leaky_relu_slope, a * choose(b > 0, splat(1), c))
+CHEAP_OP(leaky_relu_slope, a * choose(b > 0, splat(1), c))
 JACOBIAN(elu, choose(b > 0, splat(1), c * exponential(b)))

@@ -1,6 +1,6 @@
 /* The first two derivatives of log Γ, in float32. They are worked out in double, because the first
  * has zeros, near which its terms cancel. */
-#include "term.h"
+#include "op.h"
 #include "vector_math.h"
 
 #define WIDE(x) __builtin_convertvector(x, doubles)
@@ -42,5 +42,5 @@ INLINE floats polygamma(floats x, const int order) {
     return choose(x == 0, -1 / x, choose(x == INFINITY, x, result));
 }
 
-TERM(digamma, polygamma(a, 0))
-TERM(trigamma, polygamma(a, 1))
+OP(digamma, polygamma(a, 0))
+OP(trigamma, polygamma(a, 1))

@@ -1,12 +1,12 @@
 /* Powers with one exponent for all elements. Special values follow C's `pow`. */
-#include "term.h"
+#include "op.h"
 #include "vector_math.h"
 
 #if defined(DOUBLE_PRECISION)
 INLINE floats cube(floats x) { return x * x * x; }
 
 /* No wider type is at hand, so these are NumPy's. */
-static void other_powers(const term_call *call, double exponent) {
+static void other_powers(const op_call *call, double exponent) {
     const value x = call->operands[0];
     const intptr_t count = call->length, steps[] = {x.mask & sizeof(double), 0, sizeof(double)};
     for (int64_t row = 0; row < call->rows; row++) {
@@ -57,7 +57,7 @@ INLINE floats library_power(floats x, float exponent) {
     return x;
 }
 
-static void other_powers(const term_call *call, float exponent) {
+static void other_powers(const op_call *call, float exponent) {
     const int is_whole = exponent == rintf(exponent), is_odd = exponent / 2 != rintf(exponent / 2);
     if (is_whole && fabsf(exponent) <= 64) EVALUATE(whole_power(a, (int)exponent));
     else if (isfinite(exponent)) EVALUATE(any_power(a, exponent, is_whole, is_odd));
@@ -65,7 +65,7 @@ static void other_powers(const term_call *call, float exponent) {
 }
 #endif
 
-TERM_FUNCTION(pow) {
+OP_FUNCTION(pow) {
     const real exponent = call->operands[1].floats[0];
     if (exponent == 2) EVALUATE(a * a);
     else if (exponent == 3) EVALUATE(cube(a));

@@ -4,18 +4,18 @@
  * k·part_stride further into `out`, for a second pass to finish. Results are divided by `divisor`.
  * A task is one part of `chunk` kept positions.
  *
- * The elements are those of the first array of `terms`, or if it has any terms, its values, which
+ * The elements are those of the first array of `ops`, or if it has any ops, its values, which
  * are then worked out `ahead` or more at a time. Array number `out` is the output, which is
  * int64_t for a sum that `counts` booleans.
  *
  * Where short rows of columns follow each other, `fold` of them are taken as one. */
-#include "formula.h"
+#include "fused_ops.h"
 #include "kernels/cells.h"
 #include "kernels/polling.h"
 
 enum { X, OUT };
 
-PLAN(reduce_plan, formula terms; int64_t out, ahead, chunk, part, part_stride, counts, fold;
+PLAN(reduce_plan, fused_ops ops; int64_t out, ahead, chunk, part, part_stride, counts, fold;
      double divisor; nest kept, reduced;);
 
 typedef floats (*combiner)(floats, floats);
@@ -44,7 +44,7 @@ INLINE total combined(total t, real part, combiner combine) {
 #endif
 }
 
-/* The formula's values that are at hand. */
+/* The fused kernel's values that are at hand. */
 typedef struct {
     BUFFER(values);
     int64_t begin, end;
@@ -53,12 +53,12 @@ typedef struct {
 /* The elements in span `s` of `loops`, moved by span `by` of `outer`. */
 INLINE const real *elements(const reduce_plan *p, const nest *loops, const span *s,
                              const nest *outer, const span *by, lookahead *w) {
-    if (!has_terms(&p->terms))
-        return fetch(loops, s, X, moved(outer, by, X, p->terms.arrays[0]), w->values);
+    if (!has_ops(&p->ops))
+        return fetch(loops, s, X, moved(outer, by, X, p->ops.arrays[0]), w->values);
     int64_t at = s->at[X] + by->at[X];
     if (at < w->begin || at + s->length > w->end) {
-        int64_t count = least(most(s->length, p->ahead), p->terms.table->size - at);
-        apply_formula(&p->terms, w->values, count, at, 1, count, count);
+        int64_t count = least(most(s->length, p->ahead), p->ops.table->size - at);
+        apply_ops(&p->ops, w->values, count, at, 1, count, count);
         w->begin = at, w->end = at + count;
     }
     return w->values + (at - w->begin);
@@ -110,7 +110,7 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
                 totals[0] = combined(totals[0], fold_lanes(combine(result, other), combine), combine);
             }
         }
-        void *out = p->terms.arrays[p->out];
+        void *out = p->ops.arrays[p->out];
         const int64_t at = kept.at[OUT] + part * p->part_stride, stride = p->kept.strides[0][OUT];
         if (combine == plus && p->counts) {
             for (int64_t i = 0; i < kept.length; i++) ((int64_t *)out)[at + i * stride] = totals[i].value;
@@ -126,7 +126,7 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
 }
 
 /* The input is `size` elements in cells of (length, width), each of which gives `width` results. */
-PLAN(reduce_cells_plan, formula terms; int64_t out, x_type, out_type, size, run, chunk, length, width;
+PLAN(reduce_cells_plan, fused_ops ops; int64_t out, x_type, out_type, size, run, chunk, length, width;
      double divisor;);
 
 EXPORT(cells, MOST_RUN)
@@ -136,10 +136,10 @@ INLINE void reduce_cells(const reduce_cells_plan *p, int64_t task, combiner comb
     const int64_t length = p->length, width = p->width, run = p->run;
     const real divisor = p->divisor;
     FOR_CELL_BLOCKS(at, count, p) {
-        if (has_terms(&p->terms)) {
-            apply_formula(&p->terms, b.flat, count, at, 1, count, count);
+        if (has_ops(&p->ops)) {
+            apply_ops(&p->ops, b.flat, count, at, 1, count, count);
             spread_cells(&b, b.flat, run, count);
-        } else load_cells(&b, p->terms.arrays[0], p->x_type, at, run, count);
+        } else load_cells(&b, p->ops.arrays[0], p->x_type, at, run, count);
         floats *to = b.vectors;
         for (const floats *cell = b.vectors; cell < b.vectors + run; cell += length * width)
             for (int64_t column = 0; column < width; column++) {
@@ -152,7 +152,7 @@ INLINE void reduce_cells(const reduce_cells_plan *p, int64_t task, combiner comb
                 result = combine(result, other);
                 *to++ = divisor == 1 ? result : result / divisor;
             }
-        store_cells(&b, p->terms.arrays[p->out], p->out_type, at / length, run / length, count / length);
+        store_cells(&b, p->ops.arrays[p->out], p->out_type, at / length, run / length, count / length);
     }
 }
 

@@ -1,5 +1,5 @@
 /* Special and trigonometric functions. */
-#include "term.h"
+#include "op.h"
 #include "vector_math.h"
 
 INLINE floats complementary_error(floats x) {
@@ -7,11 +7,11 @@ INLINE floats complementary_error(floats x) {
     return choose(x == 0, splat(1), choose(x < 0, 2 - tail, tail));
 }
 
-TERM(erf, error_function(a))
-TERM(erfc, complementary_error(a))
-TERM(copysign, with_sign_of(b, magnitude(a)))
-TERM(sin, sine(a))
-TERM(cos, cosine(a))
+OP(erf, error_function(a))
+OP(erfc, complementary_error(a))
+OP(copysign, with_sign_of(b, magnitude(a)))
+OP(sin, sine(a))
+OP(cos, cosine(a))
 
 INLINE floats exponential_minus_one(floats x) {
     floats near = negative_expm1(below(splat(DWARFING), x));
@@ -24,8 +24,8 @@ INLINE floats logarithm_of_one_plus(floats x) {
     return choose(sum == 1, x, logarithm(sum) + lost);
 }
 
-TERM(expm1, exponential_minus_one(a))
-TERM(log1p, logarithm_of_one_plus(a))
+OP(expm1, exponential_minus_one(a))
+OP(log1p, logarithm_of_one_plus(a))
 
 INLINE floats hypotenuse(floats a, floats b) {
     /* A power of two keeps the squares in range. */
@@ -37,6 +37,6 @@ INLINE floats hypotenuse(floats a, floats b) {
     return choose((a == INFINITY) | (b == INFINITY), splat(INFINITY), result);
 }
 
-TERM(hypot, hypotenuse(magnitude(a), magnitude(b)))
+OP(hypot, hypotenuse(magnitude(a), magnitude(b)))
 /* Equal infinities have no difference. */
-TERM(logaddexp, maximum(a, b) + softplus(choose(a == b, splat(0), -magnitude(a - b))))
+OP(logaddexp, maximum(a, b) + softplus(choose(a == b, splat(0), -magnitude(a - b))))

@@ -24,7 +24,7 @@ PLAN(contraction_plan, const float *a; const void *b; const float *bias; void *o
      const nest *batch, *rows, *out_rows, *columns, *terms; const term_place *places;
      const int64_t *term_at; int64_t reading, arithmetic, gap, paired_terms, bias_by, inner, piece, width;
      int64_t batch_block, row_block, panel_block, part, part_stride, out_start, thread_scratch;
-     formula epilogue;);
+     fused_ops epilogue;);
 
 #define MOST_ROWS 1024
 /* Results leave in strips of this many rows, a whole number of tiles and of vectors. */
@@ -136,7 +136,7 @@ static void multiply_for_columns(const contraction_plan *p, product *t, block to
 
 static void apply_epilogue(const contraction_plan *p, block to) {
     const int64_t row_step = p->out_rows->strides[0][OUT], column_step = p->columns->strides[0][OUT];
-    if (!has_terms(&p->epilogue)) return;
+    if (!has_ops(&p->epilogue)) return;
     FOR_SPANS(s, p->out_rows, to.row, to.rows, to.rows) {
         const int64_t at = to.at + s.at[OUT];
         const int64_t type = p->columns->types[OUT];

@@ -8,17 +8,17 @@ INLINE void store_runs(const int type, const result_runs to, const float *sums, 
         FOR_VECTORS(i, n, to.length, store_data(type, to.base, at + i, load_first(sums + i, n), n));
 }
 
-void store_results(const formula *epilogue, result_runs to, float *sums, int64_t sums_pitch) {
-    apply_formula(epilogue, sums, sums_pitch, to.at, to.count, to.pitch, to.length);
+void store_results(const fused_ops *epilogue, result_runs to, float *sums, int64_t sums_pitch) {
+    apply_ops(epilogue, sums, sums_pitch, to.at, to.count, to.pitch, to.length);
     if (to.type == FLOAT32) store_runs(FLOAT32, to, sums, sums_pitch);
     else if (to.type == FLOAT16) store_runs(FLOAT16, to, sums, sums_pitch);
     else store_runs(BFLOAT16, to, sums, sums_pitch);
 }
 
-void apply_to_results(const formula *epilogue, result_runs to) {
-    if (!has_terms(epilogue)) return;
+void apply_to_results(const fused_ops *epilogue, result_runs to) {
+    if (!has_ops(epilogue)) return;
     if (to.type == FLOAT32)
-        return apply_formula(epilogue, (float *)to.base + to.at, to.pitch, to.at, to.count, to.pitch, to.length);
+        return apply_ops(epilogue, (float *)to.base + to.at, to.pitch, to.at, to.count, to.pitch, to.length);
     _Alignas(64) float wide[WIDENED];
     for (int64_t i = 0; i < to.length; i += WIDENED) {
         const int64_t length = least(WIDENED, to.length - i), pitch = ceil_div(length, LANES) * LANES;

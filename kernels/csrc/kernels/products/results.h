@@ -1,6 +1,6 @@
 /* How a product's float32 sums reach a result of any float type, through its epilogue. */
 #pragma once
-#include "formula.h"
+#include "fused_ops.h"
 
 /* `count` runs of `length` adjacent elements of a result: `pitch` apart, from element `at` on. */
 typedef struct {
@@ -9,7 +9,7 @@ typedef struct {
 } result_runs;
 
 /* Stores `sums`, whose runs are `sums_pitch` apart, after the epilogue has replaced them. */
-void store_results(const formula *epilogue, result_runs to, float *sums, int64_t sums_pitch);
+void store_results(const fused_ops *epilogue, result_runs to, float *sums, int64_t sums_pitch);
 
 /* For sums that have been stored already. */
-void apply_to_results(const formula *epilogue, result_runs to);
+void apply_to_results(const fused_ops *epilogue, result_runs to);

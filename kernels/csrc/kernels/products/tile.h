@@ -75,7 +75,7 @@ typedef struct {
 } unpacked;
 
 /* Fills `terms` rows of a panel, each `width` floats of which the first `columns` count.
- * Term k starts at element first + term_at[k]. */
+ * FusedOp k starts at element first + term_at[k]. */
 void pack_terms(float *panel, int64_t width, const unpacked *from, int64_t first,
                 const int64_t *term_at, int64_t terms, int64_t columns);
 

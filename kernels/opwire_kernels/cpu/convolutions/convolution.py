@@ -20,9 +20,9 @@ from opwire_kernels.cpu.convolutions.sliding import (
     plan_phases,
 )
 from opwire_kernels.cpu.convolutions.winograd import plan_winograd
-from opwire_kernels.cpu.fused.formulas import NO_FORMULA
+from opwire_kernels.cpu.fused.fused_ops import NO_OPS
 from opwire_kernels.cpu.fused.fusions import with_epilogue
-from opwire_kernels.cpu.native import LANES, Formula
+from opwire_kernels.cpu.native import LANES, FusedOps
 from opwire_kernels.cpu.products.contraction import Contraction, Loop, plan_contraction
 from opwire_kernels.cpu.staging import plain, staged, wrapped
 from opwire_kernels.table import Plan, tuned
@@ -36,7 +36,7 @@ def _plan(
     out: Layout,
     grouping: Callable[[Layout], Layout],
     phases: Sequence[Phase],
-    epilogue: Formula,
+    epilogue: FusedOps,
 ) -> Plan | None:
     x, weight, *biases = inputs
     planned = (x, weight, *map(plain, biases))
@@ -62,7 +62,7 @@ def _conv(
     padding: Padding,
     dilation: Shape,
     groups: int,
-    epilogue: Formula = NO_FORMULA,
+    epilogue: FusedOps = NO_OPS,
 ) -> Plan | None:
     if dtypes.accumulator(out.dtype) is not dtypes.float32:
         return None
@@ -87,7 +87,7 @@ def _filters_exchanged(weight: Layout, groups: int) -> Layout:
 
 
 def _side_by_side(
-    y: Layout, weight: Layout, *biases: Layout, out: Layout, epilogue: Formula
+    y: Layout, weight: Layout, *biases: Layout, out: Layout, epilogue: FusedOps
 ) -> Plan | None:
     """Windows that tile the result make one product, whose columns are channels and taps."""
     source, window, steps = plain(y, keeps_strides=True), weight.shape[2:], out.strides[2:]
@@ -123,7 +123,7 @@ def _conv_transpose(
     padding: Padding,
     dilation: Shape,
     groups: int,
-    epilogue: Formula = NO_FORMULA,
+    epilogue: FusedOps = NO_OPS,
 ) -> Plan | None:
     if dtypes.accumulator(out.dtype) is not dtypes.float32:
         return None
@@ -146,7 +146,7 @@ def _conv_transpose(
     before = [pair[0] for pair in padding]
     phases = list(product(*map(_transposed_sweeps, extents, window, stride, before, dilation)))
     reached = [phase for phase in phases if all(sweep.taps for sweep in phase)]
-    if len(reached) < len(phases) and epilogue is not NO_FORMULA:
+    if len(reached) < len(phases) and epilogue is not NO_OPS:
         return None
     if not reached:
         return Plan(_after_bias(lambda *_, out: None))

@@ -9,7 +9,7 @@ from opwire.prims.layout import Layout, dense
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.convolutions.borders import has_channels_last
 from opwire_kernels.cpu.convolutions.sliding import Phase, Sweep
-from opwire_kernels.cpu.native import LANES, THREADS, Constants, Formula, ceil_div, launch, share
+from opwire_kernels.cpu.native import LANES, THREADS, Constants, FusedOps, ceil_div, launch, share
 from opwire_kernels.cpu.nests import ELEMENT_TYPES
 from opwire_kernels.cpu.products.contraction import TERMS_PER_ELEMENT, Operands
 from opwire_kernels.cpu.staging import plain, staged
@@ -71,7 +71,7 @@ def _suits(rows: WindowAxis, columns: WindowAxis) -> bool:
 
 
 def plan_depthwise(
-    x: Layout, given: Layout, *biases: Layout, out: Layout, phase: Phase, epilogue: Formula
+    x: Layout, given: Layout, *biases: Layout, out: Layout, phase: Phase, epilogue: FusedOps
 ) -> Plan | None:
     """`given` is a weight of shape (channels, 1, taps...). Any bias is contiguous float32."""
     if x.ndim != 4 or tuple(len(sweep.outputs) for sweep in phase) != out.shape[2:]:

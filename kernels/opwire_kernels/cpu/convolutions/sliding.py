@@ -12,7 +12,7 @@ from opwire.prims.window import Padding
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.convolutions.borders import bordered, has_channels_last
 from opwire_kernels.cpu.convolutions.estimates import Layer
-from opwire_kernels.cpu.native import LANES, Formula, ceil_div
+from opwire_kernels.cpu.native import LANES, FusedOps, ceil_div
 from opwire_kernels.cpu.products.contraction import (
     TILE_ROWS,
     Arithmetic,
@@ -204,7 +204,7 @@ def plan_phases(
     out: Layout,
     grouping: Callable[[Layout], Layout],
     phases: Sequence[Phase],
-    epilogue: Formula,
+    epilogue: FusedOps,
 ) -> Plan | None:
     """The inputs are the image, the weight and any contiguous float32 bias.
 

@@ -9,8 +9,8 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense
 from opwire_kernels.arrays import Array, array_over, store
 from opwire_kernels.cpu.convolutions.sliding import Phase
-from opwire_kernels.cpu.fused.formulas import NO_FORMULA
-from opwire_kernels.cpu.native import LANES, THREADS, Constants, Formula, ceil_div, launch
+from opwire_kernels.cpu.fused.fused_ops import NO_OPS
+from opwire_kernels.cpu.native import LANES, THREADS, Constants, FusedOps, ceil_div, launch
 from opwire_kernels.cpu.nests import ELEMENT_TYPES
 from opwire_kernels.cpu.products.contraction import ALIASING_FLOATS, PANEL, TILE_ROWS, Operands
 from opwire_kernels.table import Packing, Plan
@@ -94,7 +94,7 @@ def _fields(
         "part": 0,
         "contrast": _CONTRAST,
         "thread_scratch": (side + 2) ** 2 * (input_pitch + sum_pitch),
-        "epilogue": NO_FORMULA,
+        "epilogue": NO_OPS,
     }
 
 
@@ -133,7 +133,7 @@ def _weight_transform(weight: Layout, side: int, *, flipped: bool) -> Callable[.
 
 
 def plan_winograd(
-    x: Layout, weight: Layout, out: Layout, phase: Phase, *, has_bias: bool, epilogue: Formula
+    x: Layout, weight: Layout, out: Layout, phase: Phase, *, has_bias: bool, epilogue: FusedOps
 ) -> Plan | None:
     """`weight` is `by_group`, and the bias is contiguous float32."""
     side = _choose_side(x, out, phase, gradient=False)

@@ -1,4 +1,4 @@
-"""Plans csrc/kernels/fused/borrowed.c, casts.c and moving.c: what no formula can hold."""
+"""Plans csrc/kernels/fused/borrowed.c, casts.c and moving.c: what no fused kernel can hold."""
 
 from collections.abc import Callable
 from functools import partial

@@ -6,9 +6,9 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.fused.elementwise import plan_map
-from opwire_kernels.cpu.fused.formulas import compile_formula
+from opwire_kernels.cpu.fused.fused_ops import compile_ops
+from opwire_kernels.cpu.fused.ops import CONVERSIONS
 from opwire_kernels.cpu.fused.reduction import REDUCTIONS
-from opwire_kernels.cpu.fused.terms import CONVERSIONS
 from opwire_kernels.cpu.nests import NEST_DTYPES
 from opwire_kernels.fusion import Fusion, Stage
 from opwire_kernels.table import Plan, Planner, noted_bytes
@@ -17,7 +17,7 @@ WITH_EPILOGUE: dict[Primitive, Planner] = {}
 
 
 def with_epilogue(primitive: Primitive) -> Callable[[Planner], Planner]:
-    """Register a planner that also takes `epilogue=`, as csrc/formula.h describes."""
+    """Register a planner that also takes `epilogue=`, as csrc/fused_ops.h describes."""
 
     def register(planner: Planner) -> Planner:
         WITH_EPILOGUE[primitive] = planner
@@ -33,43 +33,45 @@ def plan_fusion(fusion: Fusion) -> Plan | None:
 
 
 def _plan(fusion: Fusion) -> Plan | None:
-    if fusion.head is not None:
-        return _plan_product(fusion, fusion.head)
-    if fusion.tail is not None:
-        return _plan_reduction(fusion, fusion.tail)
+    if fusion.producer is not None:
+        return _plan_product(fusion, fusion.producer)
+    if fusion.reduction is not None:
+        return _plan_reduction(fusion, fusion.reduction)
     if fusion.result.dtype is dtypes.int64:
         return None
     # A 16-bit copy keeps every bit, where a pass through float32 would change some NaNs.
-    if all(x.primitive in CONVERSIONS and x.dtype is fusion.inputs[0].dtype for x in fusion.terms):
+    if all(x.primitive in CONVERSIONS and x.dtype is fusion.inputs[0].dtype for x in fusion.ops):
         return None
     return plan_map(fusion)
 
 
-def _plan_reduction(fusion: Fusion, tail: Stage) -> Plan | None:
+def _plan_reduction(fusion: Fusion, reduction: Stage) -> Plan | None:
     """The loops are those of the reduction alone, so its sums associate as they do there."""
-    x, planner = fusion.result, REDUCTIONS.get(tail.primitive)
+    x, planner = fusion.result, REDUCTIONS.get(reduction.primitive)
     has_no_gaps = (x.lowest, x.highest) == (0, x.size - 1)
-    if planner is None or not has_no_gaps or (terms := compile_formula(fusion)) is None:
+    if planner is None or not has_no_gaps or (ops := compile_ops(fusion)) is None:
         return None
-    return planner(x, out=tail.out, terms=terms, **dict(tail.attrs))
+    return planner(x, out=reduction.out, ops=ops, **dict(reduction.attrs))
 
 
-def _plan_product(fusion: Fusion, head: Stage) -> Plan | None:
-    planner, dtype = WITH_EPILOGUE.get(head.primitive), head.out.dtype
-    if planner is None or fusion.tail or dtype is not fusion.result.dtype:
+def _plan_product(fusion: Fusion, producer: Stage) -> Plan | None:
+    planner, dtype = WITH_EPILOGUE.get(producer.primitive), producer.out.dtype
+    if planner is None or fusion.reduction or dtype is not fusion.result.dtype:
         return None
-    if dtype not in NEST_DTYPES or not all(x.size for x in head.inputs):
+    if dtype not in NEST_DTYPES or not all(x.size for x in producer.inputs):
         return None
-    epilogue = compile_formula(fusion)
-    plan = epilogue and planner(*head.inputs, out=head.out, epilogue=epilogue, **dict(head.attrs))
+    epilogue = compile_ops(fusion)
+    plan = epilogue and planner(
+        *producer.inputs, out=producer.out, epilogue=epilogue, **dict(producer.attrs)
+    )
     if not plan:
         return None
-    count = len(head.inputs)
+    count = len(producer.inputs)
 
     def parted(run: Callable[..., object]) -> Callable[..., object]:
         def run_with_operands(*arrays: Array, out: Array, **scratch: Array) -> None:
-            # The terms may see the product reshaped.
-            product = out if out.shape == head.out.shape else out.reshape(head.out.shape)
+            # The ops may see the product reshaped.
+            product = out if out.shape == producer.out.shape else out.reshape(producer.out.shape)
             run(*arrays[:count], out=product, **scratch, operands=arrays[count:])
 
         return run_with_operands

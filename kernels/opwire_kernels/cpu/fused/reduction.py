@@ -11,15 +11,15 @@ from opwire.prims.layout import MAX_RANK, Layout, Shape, axes_by_stride, dense, 
 from opwire.prims.reduction import reduced_shape
 from opwire_kernels.arrays import Array, array_over
 from opwire_kernels.cpu.cells import LARGEST_CELL, plan_cells
-from opwire_kernels.cpu.fused.formulas import NO_FORMULA
-from opwire_kernels.cpu.native import GRAIN, LANES, Formula, ceil_div, launch, share
+from opwire_kernels.cpu.fused.fused_ops import NO_OPS
+from opwire_kernels.cpu.native import GRAIN, LANES, FusedOps, ceil_div, launch, share
 from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, in_precision, lanes_of, nest
 from opwire_kernels.cpu.staging import aligned, in_order
 from opwire_kernels.table import Plan, Planner, plan_call, tuned
 
 # The least that a task takes of a row of columns, so that its reads stay long.
 _LEAST_COLUMNS = 1024
-# A formula's values are worked out this many at a time, where short runs follow each other.
+# A fused kernel's values are worked out this many at a time, where short runs follow each other.
 _AHEAD, _SHORT_RUN = 1024, 128
 _LONGEST_FOLD = 512
 # Long sums are cut until there are this many pieces of work. No result depends on the threads.
@@ -27,41 +27,41 @@ _PIECES = 64
 # On fewer elements, cells and a second launch cost more than they save.
 _LEAST_REARRANGED = 1024
 _INTEGERS = (dtypes.int32, dtypes.int64)
-_PLAIN = NO_FORMULA._replace(arrays=2)
+_PLAIN = NO_OPS._replace(arrays=2)
 
 
 def plan_reduction(
-    kernel: str, x: Layout, *, out: Layout, axes: Shape, divisor: float = 1, terms: Formula = _PLAIN
+    kernel: str, x: Layout, *, out: Layout, axes: Shape, divisor: float = 1, ops: FusedOps = _PLAIN
 ) -> Plan | None:
-    """`kernel` is "sum", "max" or "min". With `terms`, it takes their values, which lie as `x`.
+    """`kernel` is "sum", "max" or "min". With `ops`, it takes their values, which lie as `x`.
 
     Those of an integer `x` are booleans, which a sum counts.
     """
     if x.size < _LEAST_REARRANGED:
-        return _by_loops(kernel, x, out, axes, divisor, terms)
+        return _by_loops(kernel, x, out, axes, divisor, ops)
     # Results in the input's order let its loops merge.
     result = in_order(out, axes_by_stride(x))
-    plan = _in_order(kernel, x, result, axes, divisor, terms)
+    plan = _in_order(kernel, x, result, axes, divisor, ops)
     if plan is None or result is out:
         return plan
     return _in_turn(plan, result, plan_call(prims.copy, [result], (out,), {}))
 
 
 def _in_order(
-    kernel: str, x: Layout, out: Layout, axes: Shape, divisor: float, terms: Formula
+    kernel: str, x: Layout, out: Layout, axes: Shape, divisor: float, ops: FusedOps
 ) -> Plan | None:
     cell, is_float = _cell_of(x, axes), x.dtype in dtypes.FLOATING
     others = tuple(axis for axis in axes if cell and x.shape[axis] > 1 and axis not in cell[0])
     if not cell or not (is_float or (others and x.dtype in _INTEGERS)):
-        return _by_loops(kernel, x, out, axes, divisor, terms)
+        return _by_loops(kernel, x, out, axes, divisor, ops)
     cell_axes, length, width = cell
     if not others:
-        return _by_cells(kernel, x, out, length, width, divisor, terms)
+        return _by_cells(kernel, x, out, length, width, divisor, ops)
     # The long reads come first, and leave whole cells.
     wide = dtypes.accumulator(x.dtype)
     middle = dense(wide, reduced_shape(x.shape, others), tuple(axes_by_stride(x)))
     early = _early_divisor(divisor, wide)
-    first = _by_loops(kernel, x, middle, others, early, terms)
+    first = _by_loops(kernel, x, middle, others, early, ops)
     second = (
         _by_cells(kernel, middle, out, length, width, divisor / early, _PLAIN)
         if is_float
@@ -84,13 +84,13 @@ def _cell_of(x: Layout, axes: Shape) -> tuple[list[int], int, int] | None:
 
 
 def _by_cells(
-    kernel: str, x: Layout, out: Layout, length: int, width: int, divisor: float, terms: Formula
+    kernel: str, x: Layout, out: Layout, length: int, width: int, divisor: float, ops: FusedOps
 ) -> Plan:
-    fields: dict[str, Any] = {"terms": terms, "out": terms.arrays - 1, "divisor": divisor}
+    fields: dict[str, Any] = {"ops": ops, "out": ops.arrays - 1, "divisor": divisor}
     fields |= {"x_type": ALL_ELEMENT_TYPES[x.dtype], "out_type": ALL_ELEMENT_TYPES[out.dtype]}
     fields |= {"length": length, "width": width}
-    real = x.dtype if terms is _PLAIN else terms.precision
-    return plan_cells(f"{kernel}_cells", real, x.size, length * width, 2 + terms.cost, **fields)
+    real = x.dtype if ops is _PLAIN else ops.precision
+    return plan_cells(f"{kernel}_cells", real, x.size, length * width, 2 + ops.cost, **fields)
 
 
 def _in_turn(first: Plan, middle: Layout, second: Plan) -> Plan:
@@ -121,11 +121,11 @@ def _by_loops(
     out: Layout,
     axes: Shape,
     divisor: float,
-    terms: Formula = _PLAIN,
+    ops: FusedOps = _PLAIN,
     *,
     split: bool = True,
 ) -> Plan | None:
-    counts = x.dtype is dtypes.int64 and kernel == "sum" and terms is not _PLAIN
+    counts = x.dtype is dtypes.int64 and kernel == "sum" and ops is not _PLAIN
     order = axes_by_stride(x)
     wide = dtypes.accumulator(x.dtype)
     partial_out = dense(wide, out.shape, tuple(axes_by_stride(out)))
@@ -133,7 +133,7 @@ def _by_loops(
     kept = nest(x.shape, (x, out), kept_axes)
     reduced = nest(x.shape, (x,), (axis for axis in order if axis in axes))
     # NumPy's own call costs less than this plan saves on a few integers.
-    is_integer = x.dtype in _INTEGERS and terms is _PLAIN and (x.size >= GRAIN or not split)
+    is_integer = x.dtype in _INTEGERS and ops is _PLAIN and (x.size >= GRAIN or not split)
     if not (counts or is_integer or x.dtype in dtypes.FLOATING) or kept is None or reduced is None:
         return None
     (width, (kept_step, _)), (length, (reduced_step,)) = kept.loops[0], reduced.loops[0]
@@ -141,7 +141,7 @@ def _by_loops(
     columns = width > 1 and (abs(kept_step) < abs(reduced_step) or is_short)
     follow = columns and (kept_step, reduced_step) == (1, width)
     fold = _fold(length, width) if follow and width < _SHORT_RUN else 1
-    real = x.dtype if terms is _PLAIN else terms.precision
+    real = x.dtype if ops is _PLAIN else ops.precision
     name = in_precision(f"{kernel}_{'columns' if columns else 'rows'}", real)
     name += f"_{x.dtype.name}" if is_integer else ""
     multiple = width if fold > 1 else _LEAST_COLUMNS if columns else 1
@@ -153,13 +153,13 @@ def _by_loops(
     ahead = _AHEAD if run_length < _SHORT_RUN else 0
     if follow and len(reduced.loops) > 1 and length * width < _AHEAD:
         ahead = 0
-    if terms is not _PLAIN and (run_step != 1 or (ahead and len(inner.loops) > 1 and not follow)):
+    if ops is not _PLAIN and (run_step != 1 or (ahead and len(inner.loops) > 1 and not follow)):
         return None
     fields: dict[str, Any] = {"chunk": chunk, "reduced": reduced.packed, "part_stride": out.size}
     fields |= {"fold": fold}
     if not is_integer:
-        fields |= {"terms": terms, "out": terms.arrays - 1, "ahead": ahead, "counts": counts}
-    cost = x.size * (1 + terms.cost)
+        fields |= {"ops": ops, "out": ops.arrays - 1, "ahead": ahead, "counts": counts}
+    cost = x.size * (1 + ops.cost)
     if parts < 2 or not split:
         fields |= {} if is_integer else {"divisor": divisor}
         return Plan(launch(name, tasks, cost, part=reduced.size, kept=kept.packed, **fields))
@@ -187,9 +187,9 @@ def _by_loops(
     return Plan(run, partials.nbytes, second.temporaries)
 
 
-def _mean(x: Layout, *, out: Layout, axes: Shape, terms: Formula = _PLAIN) -> Plan | None:
+def _mean(x: Layout, *, out: Layout, axes: Shape, ops: FusedOps = _PLAIN) -> Plan | None:
     count = math.prod(x.shape[axis] for axis in axes)
-    return plan_reduction("sum", x, out=out, axes=axes, divisor=count, terms=terms)
+    return plan_reduction("sum", x, out=out, axes=axes, divisor=count, ops=ops)
 
 
 REDUCTIONS: dict[Primitive, Planner] = {

@@ -19,7 +19,7 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.dtypes import DType, real_part
 from opwire.prims.layout import Layout, Shape, dense
-from opwire_kernels.arrays import Array, store
+from opwire_kernels.arrays import Array, outputs_of, store
 from opwire_kernels.cpu.helpers import for_each
 from opwire_kernels.cpu.native import THREADS
 from opwire_kernels.cpu.openblas import OPENBLAS, PREFIXES
@@ -191,7 +191,7 @@ def _plan(
     **attrs: Any,
 ) -> Plan | None:
     x, stack, side = inputs[0], inputs[0].shape[:-2], min(inputs[0].shape[-2:])
-    operands = (*inputs, *(out if isinstance(out, tuple) else (out,)))
+    operands = (*inputs, *outputs_of(out))
     if any(other.shape[:-2] != stack for other in inputs):
         return None
     if max(other.size for other in operands) > _MOST_ELEMENTS * math.prod(stack):
@@ -204,9 +204,7 @@ def _plan(
         def one(place: Shape) -> None:
             key: Any = (*place, ...)
             results = factorise(*(array[key] for array in arrays), dtype=dtype, **attrs)
-            for target, result in zip(
-                out if isinstance(out, tuple) else (out,), results, strict=True
-            ):
+            for target, result in zip(outputs_of(out), results, strict=True):
                 store(target[key], result)
 
         if stack:

@@ -12,14 +12,14 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, merge_axes, strided
 from opwire_kernels.arrays import Array, array_over, store
-from opwire_kernels.cpu.fused.formulas import NO_FORMULA
+from opwire_kernels.cpu.fused.fused_ops import NO_OPS
 from opwire_kernels.cpu.native import (
     GRAIN,
     LANES,
     THREADS,
     TILE,
     Constants,
-    Formula,
+    FusedOps,
     ceil_div,
     launch,
 )
@@ -94,7 +94,7 @@ class Contraction(NamedTuple):
     start: Loop = Loop(1)
     # Whether `b` may be read up to a vector past its end.
     has_slack: bool = False
-    epilogue: Formula = NO_FORMULA
+    epilogue: FusedOps = NO_OPS
     # Whether the outermost loop of the terms ends with half a pair of `b`.
     is_odd: bool = False
 
@@ -267,7 +267,7 @@ def plan_contraction(problem: Contraction, *, packs: bool, whole: bool = True) -
     planner, layout = _Planner(problem), problem.out
     if whole and layout.dtype in dtypes.FLOATING and not problem.has_bias:
         planner.split_terms()
-    if problem.epilogue is not NO_FORMULA and not planner.takes_epilogue():
+    if problem.epilogue is not NO_OPS and not planner.takes_epilogue():
         return None
     shared = planner.shared_fields()
     partials = strided(
@@ -295,7 +295,7 @@ def plan_contraction(problem: Contraction, *, packs: bool, whole: bool = True) -
         packed = planner.route(_C.PACKED, shared)
         held = max(held, packed[2])
         panels, floats = planner.items * planner.panels, planner.packed_floats
-        fill = launch("pack_contraction", panels, floats, **fields | {"epilogue": NO_FORMULA})
+        fill = launch("pack_contraction", panels, floats, **fields | {"epilogue": NO_OPS})
         loops = (problem.batch, [*planner.lines, planner.line], problem.terms)
         read = tuple(tuple((loop.extent, loop.b) for loop in each) for each in loops)
         form = ("panels", read, problem.start.b, problem.arithmetic, problem.gap, problem.is_odd)

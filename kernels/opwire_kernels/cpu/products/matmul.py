@@ -7,9 +7,9 @@ from typing import Any
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, strided
-from opwire_kernels.cpu.fused.formulas import NO_FORMULA
+from opwire_kernels.cpu.fused.fused_ops import NO_OPS
 from opwire_kernels.cpu.fused.fusions import with_epilogue
-from opwire_kernels.cpu.native import LANES, Formula
+from opwire_kernels.cpu.native import LANES, FusedOps
 from opwire_kernels.cpu.products.blas import plan_blas
 from opwire_kernels.cpu.products.contraction import PANEL, Arithmetic
 from opwire_kernels.cpu.products.integer_matmul import plan_integers
@@ -57,7 +57,7 @@ def _transposed(x: Layout) -> Layout:
 
 @tuned(prims.matmul)
 @with_epilogue(prims.matmul)
-def _matmul(x1: Layout, x2: Layout, *, out: Layout, epilogue: Formula = NO_FORMULA) -> Plan | None:
+def _matmul(x1: Layout, x2: Layout, *, out: Layout, epilogue: FusedOps = NO_OPS) -> Plan | None:
     if out.dtype in dtypes.INTEGRAL and out.size * x1.shape[-1] >= _LEAST_INTEGERS:
         return plan_integers(x1, x2, out) if out.shape[-1] >= _LEAST_INTEGER_COLUMNS else None
     if out.dtype not in dtypes.FLOATING:
@@ -68,14 +68,14 @@ def _matmul(x1: Layout, x2: Layout, *, out: Layout, epilogue: Formula = NO_FORMU
     # Widening 16-bit operands first is a pass more, but a tile would leave most of its lanes empty.
     by_vector &= out.dtype is dtypes.float32 or rows * columns < LANES
     if out.dtype is dtypes.float64 or by_vector:
-        return plan_blas(x1, x2, out) if epilogue is NO_FORMULA else None
+        return plan_blas(x1, x2, out) if epilogue is NO_OPS else None
     return _plan_tiles(x1, x2, out, epilogue=epilogue)
 
 
 @tuned(prims.biased_matmul)
 @with_epilogue(prims.biased_matmul)
 def _biased_matmul(
-    x1: Layout, x2: Layout, bias: Layout, *, out: Layout, epilogue: Formula = NO_FORMULA
+    x1: Layout, x2: Layout, bias: Layout, *, out: Layout, epilogue: FusedOps = NO_OPS
 ) -> Plan | None:
     return _plan_tiles(x1, x2, out, bias, has_bias=True, epilogue=epilogue)
 

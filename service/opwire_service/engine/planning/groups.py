@@ -7,7 +7,7 @@ seen only inside it. So each member has the root's elements, in the same row-maj
 from heapq import heappop, heappush
 
 from opwire.prims.layout import Layout
-from opwire_kernels.fusion import Fusion, Stage, Term
+from opwire_kernels.fusion import FusedOp, Fusion, Stage
 from opwire_service.engine.memory.buffers import Constant, Source, View
 from opwire_service.engine.planning.dataflow import (
     Dataflow,
@@ -20,19 +20,19 @@ from opwire_service.engine.planning.dataflow import (
 from opwire_service.engine.planning.plans import Plans, Role
 from opwire_service.engine.scheduling.steps import Compute, ComputeInto, Fused
 
-# Half of it, the next size tried, leaves room for an operand for each term in 32 arrays.
+# Half of it, the next size tried, leaves room for an operand for each op in 32 arrays.
 _MOST_MEMBERS = 60
 
 
 def fuse(root: Node, flow: Dataflow, plans: Plans) -> tuple[Fused, list[Node]] | None:
     """The step for the largest group that the device takes, and that group's members."""
-    most, with_head = _MOST_MEMBERS, True
-    while len(members := _grow(root, flow, most, with_head)) > 1:
+    most, with_producer = _MOST_MEMBERS, True
+    while len(members := _grow(root, flow, most, with_producer)) > 1:
         if step := _Assembly(members).step(plans):
             return step, members
-        if with_head and any(node.role is Role.HEAD for node in members):
-            with_head = False
-        elif root.role is Role.TAIL:
+        if with_producer and any(node.role is Role.PRODUCER for node in members):
+            with_producer = False
+        elif root.role is Role.REDUCTION:
             break
         else:
             most = (len(members) + 1) // 2
@@ -40,11 +40,11 @@ def fuse(root: Node, flow: Dataflow, plans: Plans) -> tuple[Fused, list[Node]] |
 
 
 def _frame(root: Node) -> Layout:
-    """How the last term's value lies."""
-    return root.step.planned.call.inputs[0] if root.role is Role.TAIL else root.value.layout
+    """How the last op's value lies."""
+    return root.step.planned.call.inputs[0] if root.role is Role.REDUCTION else root.value.layout
 
 
-def _grow(root: Node, flow: Dataflow, most: int, with_head: bool) -> list[Node]:
+def _grow(root: Node, flow: Dataflow, most: int, with_producer: bool) -> list[Node]:
     """The members, in the order of their steps."""
     frame = _frame(root)
     members: dict[int, Node] = {}
@@ -59,7 +59,7 @@ def _grow(root: Node, flow: Dataflow, most: int, with_head: bool) -> list[Node]:
             uses_inside[node] == node.uses
             and node in read
             and flow.is_private(node)
-            and (_fits(node, frame) if node.role is not Role.HEAD else with_head)
+            and (_fits(node, frame) if node.role is not Role.PRODUCER else with_producer)
             and all(position in members for position in flow.writes_between(node, root.position))
             # Waiting for other work must not keep more alive than its own value would be.
             and (
@@ -70,11 +70,11 @@ def _grow(root: Node, flow: Dataflow, most: int, with_head: bool) -> list[Node]:
             continue
         members[node.position] = node
         large += not node.step.small
-        if node.role is Role.HEAD:
-            with_head = False
+        if node.role is Role.PRODUCER:
+            with_producer = False
             continue
         for number, maker in enumerate(node.makers):
-            if maker is None or maker.role is None or maker.role is Role.TAIL:
+            if maker is None or maker.role is None or maker.role is Role.REDUCTION:
                 continue
             # A smaller value would be worked out again for each element that it is spread over.
             if maker.value.layout.size == frame.size and coincide(
@@ -99,24 +99,22 @@ def _fits(node: Node, frame: Layout) -> bool:
 
 
 class _Assembly:
-    """A group's fusion and operands. Until the inputs are counted, term k is numbered ~k."""
+    """A group's fusion and operands. Until the inputs are counted, op k is numbered ~k."""
 
     def __init__(self, members: list[Node]) -> None:
         self._members = members
         self._frame = _frame(members[-1])
-        self._head = next((node for node in members if node.role is Role.HEAD), None)
-        self._numbers: dict[object, int] = {self._head: 0} if self._head else {}
-        self._layouts = [self._frame] if self._head else []
+        self._producer = next((node for node in members if node.role is Role.PRODUCER), None)
+        self._numbers: dict[object, int] = {self._producer: 0} if self._producer else {}
+        self._layouts = [self._frame] if self._producer else []
         self._sources: list[Source] = []
-        self._terms: list[tuple[Node, list[int]]] = []
+        self._ops: list[tuple[Node, list[int]]] = []
         for node in members:
             if node.role is Role.WRITE:
                 self._numbers[node] = self._operand(node, 1)
-            elif node.role is Role.TERM:
-                self._numbers[node] = ~len(self._terms)
-                self._terms.append(
-                    (node, [self._operand(node, k) for k in range(len(node.makers))])
-                )
+            elif node.role is Role.OP:
+                self._numbers[node] = ~len(self._ops)
+                self._ops.append((node, [self._operand(node, k) for k in range(len(node.makers))]))
 
     def _operand(self, node: Node, position: int) -> int:
         maker = node.makers[position]
@@ -141,10 +139,10 @@ class _Assembly:
         return self._numbers[key]
 
     def step(self, plans: Plans) -> Fused | None:
-        head, root = self._head, self._members[-1]
-        if not self._terms or (head and not lie_alike(head.value.layout, self._frame)):
+        producer, root = self._producer, self._members[-1]
+        if not self._ops or (producer and not lie_alike(producer.value.layout, self._frame)):
             return None
-        inputs = [*head.step.inputs, *self._sources] if head else self._sources
+        inputs = [*producer.step.inputs, *self._sources] if producer else self._sources
         target = root.value.buffer
         is_new = any(target in node.step.outputs for node in self._members)
         if not is_new and not self._can_write_directly(inputs):
@@ -153,29 +151,29 @@ class _Assembly:
         planned = plans.fused(self._fusion(), [part.planned for part in parts])
         if planned.plan is None:
             return None
-        whole = Compute(planned, inputs, [target], (head or root).step.site)
+        whole = Compute(planned, inputs, [target], (producer or root).step.site)
         return Fused(whole if is_new else ComputeInto(whole, [root.value]), parts)
 
     def _can_write_directly(self, inputs: list[Source]) -> bool:
-        """Terms may read the very element that they write, but a head writes its sums first."""
+        """Ops may read the very element that they write, but a producer writes its sums first."""
         target = self._members[-1].value
         shared = [source for source in inputs if source.buffer is target.buffer]
-        if self._head:
+        if self._producer:
             return not shared and not offset_of(target)
         return all(coincide(source, target) for source in shared)
 
     def _fusion(self) -> Fusion:
-        count, terms = len(self._layouts), []
-        for node, operands in self._terms:
+        count, ops = len(self._layouts), []
+        for node, operands in self._ops:
             call = node.step.planned.call
             numbers = tuple([k if k >= 0 else count + ~k for k in operands])
-            terms.append(
-                Term(call.primitive, numbers, call.outputs[0].dtype, (*call.attrs.items(),))
+            ops.append(
+                FusedOp(call.primitive, numbers, call.outputs[0].dtype, (*call.attrs.items(),))
             )
         root = self._members[-1]
-        head = _stage(self._head) if self._head else None
-        tail = _stage(root) if root.role is Role.TAIL else None
-        return Fusion(tuple(self._layouts), tuple(terms), self._frame, head, tail)
+        producer = _stage(self._producer) if self._producer else None
+        reduction = _stage(root) if root.role is Role.REDUCTION else None
+        return Fusion(tuple(self._layouts), tuple(ops), self._frame, producer, reduction)
 
 
 def _stage(node: Node) -> Stage:

@@ -32,13 +32,13 @@ def improved(
     if not eager:
         return _write_directly(_fused(_needed(steps, dead), dead, plans, eager), dead)
     large = [step for step in steps if not step.small]
-    if len(steps) > 1 and any(map(_is_term, large)):
+    if len(steps) > 1 and any(map(_is_op, large)):
         steps = _reuse_blocks(_fused(steps, dead, plans, eager), dead)
     return _write_directly(steps, dead) if any(step.targets for step in large) else steps
 
 
-def _is_term(step: Step) -> bool:
-    return type(step) is Compute and step.planned.role is Role.TERM
+def _is_op(step: Step) -> bool:
+    return type(step) is Compute and step.planned.role is Role.OP
 
 
 def _needed(steps: list[Step], dead: Collection[Buffer]) -> list[Step]:
@@ -61,7 +61,12 @@ def _fused(steps: list[Step], dead: Collection[Buffer], plans: Plans, eager: boo
         if eager and plans.fusions_planned >= limit:
             break
         step = slots[root.position]
-        if step is None or root.role is None or root.role is Role.HEAD or (eager and step.small):
+        if (
+            step is None
+            or root.role is None
+            or root.role is Role.PRODUCER
+            or (eager and step.small)
+        ):
             continue
         if any(root.makers) and (group := fuse(root, flow, plans)):
             for member in group[1]:
@@ -93,7 +98,7 @@ def _over_an_input(step: Compute, spare: set[Buffer]) -> Compute:
     plan = step.planned.plan
     # Once it has the block, nothing may fail.
     if (
-        step.planned.role is not Role.TERM
+        step.planned.role is not Role.OP
         or step.targets
         or not plan
         or plan.scratch

@@ -84,13 +84,13 @@ class Pace:
 class Role(Enum):
     """What a step can be in a fusion."""
 
-    HEAD = auto()
-    TERM = auto()
-    TAIL = auto()
+    PRODUCER = auto()
+    OP = auto()
+    REDUCTION = auto()
     WRITE = auto()
 
 
-_ROLES = {Kind.PRODUCT: Role.HEAD, Kind.REDUCTION: Role.TAIL}
+_ROLES = {Kind.PRODUCT: Role.PRODUCER, Kind.REDUCTION: Role.REDUCTION}
 
 
 class Planned(NamedTuple):
@@ -211,8 +211,8 @@ class Plans(dict[Any, Any]):
     def _role(self, call: Call) -> Role | None:
         if len(call.outputs) != 1 or not all(x.size for x in (*call.inputs, *call.outputs)):
             return None
-        if self.device.is_term(call.primitive, call.inputs, call.outputs[0]):
-            return Role.TERM
+        if self.device.is_op(call.primitive, call.inputs, call.outputs[0]):
+            return Role.OP
         return _ROLES.get(call.primitive.kind) if call.primitive.fuses else None
 
     def _pace(self, name: str, work: int) -> Pace:
@@ -221,20 +221,20 @@ class Plans(dict[Any, Any]):
     def _plan_fusion(self, fusion: Fusion, parts: Sequence[Planned]) -> Planned:
         self.fusions_planned += 1
         plan = self.device.plan_fusion(fusion)
-        stages = [stage for stage in (fusion.head, fusion.tail) if stage]
-        names = [term.primitive.name for term in fusion.terms]
+        stages = [stage for stage in (fusion.producer, fusion.reduction) if stage]
+        names = [op.primitive.name for op in fusion.ops]
         if len(names) > _MOST_NAMES:
             names = list(dict.fromkeys(names))
-        if fusion.head:
-            names.insert(0, fusion.head.primitive.name)
-        if fusion.tail:
-            names.append(fusion.tail.primitive.name)
-        # The metrics count it under its head or its tail, or else its first term.
+        if fusion.producer:
+            names.insert(0, fusion.producer.primitive.name)
+        if fusion.reduction:
+            names.append(fusion.reduction.primitive.name)
+        # The metrics count it under its producer or its reduction, or else its first op.
         work = sum(part.work for part in parts)
-        pace = self._pace((stages or fusion.terms)[0].primitive.name, work)
+        pace = self._pace((stages or fusion.ops)[0].primitive.name, work)
         small = all(part.small for part in parts) and work <= _SMALL_WORK
         size = PLAN_BYTES * (1 + len(parts) // 8) + (plan.tables if plan else 0)
-        role = None if stages else Role.TERM
+        role = None if stages else Role.OP
         call = max(parts, key=lambda part: part.work).call
         return Planned(call, plan, small, pace, size, "+".join(names), work, role)
 
@@ -259,7 +259,7 @@ def _is_linkable(call: Call) -> bool:
 def _is_light(call: Call, plan: Plan | None, role: Role | None) -> bool:
     if plan is None:
         return sum(x.nbytes for x in call.inputs) <= 2 * _LIGHT_BYTES  # targets and sources
-    fusable = call.inputs if role in (Role.TERM, Role.TAIL) else ()
+    fusable = call.inputs if role in (Role.OP, Role.REDUCTION) else ()
     return (
         all(x.nbytes <= _LIGHT_BYTES for x in (*fusable, *call.outputs))
         and plan.scratch <= _LIGHT_SCRATCH

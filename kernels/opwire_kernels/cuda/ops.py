@@ -10,7 +10,7 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout
 from opwire_kernels.cuda.recipes import View
 from opwire_kernels.cuda.source import Operand, c_type
-from opwire_kernels.fusion import Term
+from opwire_kernels.fusion import FusedOp
 
 # {0}, {1}... are the operands, widened, and {real} is the type of the first.
 _ANY = {
@@ -85,7 +85,7 @@ _SLOPES = {
     "elu": "{1} > 0 ? 1 : {2} * exp({1})",
 }
 
-TERMS = frozenset(PRIMITIVES[name] for name in (*_BOOLEAN, *_INTEGRAL, *_FLOATING))
+OPS = frozenset(PRIMITIVES[name] for name in (*_BOOLEAN, *_INTEGRAL, *_FLOATING))
 
 
 def _expression(primitive: Primitive, first: DType) -> str | None:
@@ -93,17 +93,17 @@ def _expression(primitive: Primitive, first: DType) -> str | None:
     return kind.get(primitive.name)
 
 
-def is_term(primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
-    if primitive not in TERMS or any(x.dtype in dtypes.COMPLEX for x in (*inputs, out)):
+def is_op(primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
+    if primitive not in OPS or any(x.dtype in dtypes.COMPLEX for x in (*inputs, out)):
         return False
     return _expression(primitive, inputs[0].dtype) is not None
 
 
-def spelled(inputs: Sequence[View], terms: Sequence[Term]) -> tuple[dict[str, Operand], str, str]:
-    """The operands, a prelude that works out the terms, and the name of the last one's value."""
+def spelled(inputs: Sequence[View], ops: Sequence[FusedOp]) -> tuple[dict[str, Operand], str, str]:
+    """The operands, a prelude that works out the ops, and the name of the last one's value."""
     operands: dict[str, Operand] = {f"value{number}": x for number, x in enumerate(inputs)}
     kinds, lines = [x.dtype for x in inputs], []
-    for number, (primitive, positions, dtype, attrs) in enumerate(terms, len(inputs)):
+    for number, (primitive, positions, dtype, attrs) in enumerate(ops, len(inputs)):
         names, text = [f"value{x}" for x in positions], _expression(primitive, kinds[positions[0]])
         assert text is not None
         fields: dict[str, Any] = {"real": c_type(dtypes.accumulator(kinds[positions[0]]))}

@@ -1,4 +1,4 @@
-"""Compiles a fusion's terms into the table that csrc/formula.c runs."""
+"""Compiles a fusion's ops into the table that csrc/fused_ops.c runs."""
 
 import struct
 from typing import NamedTuple
@@ -10,13 +10,13 @@ from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Shape, axes_by_stride, merge_axes
 from opwire_kernels.arrays import Array
-from opwire_kernels.cpu.fused.terms import CONVERSIONS, cost_of
-from opwire_kernels.cpu.native import NEST_RANK, TERMS, Constants, Formula, ufunc_loop
+from opwire_kernels.cpu.fused.ops import CONVERSIONS, cost_of
+from opwire_kernels.cpu.native import NEST_RANK, OPS, Constants, FusedOps, ufunc_loop
 from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, SHORT, in_precision, zero_padded
 from opwire_kernels.cpu.patterns import folded
 from opwire_kernels.fusion import Fusion
 
-_C = Constants("formula")
+_C = Constants("fused_ops")
 _BLOCK_BYTES, _GAP = 4096, 16
 # A result this large would be gone from the cache before it was read, so it is written past it.
 _STREAMING_BYTES = 32 * 2**20
@@ -31,7 +31,7 @@ _EXACT = frozenset({prims.relu, prims.maximum, prims.minimum, *CONVERSIONS})
 _LOAD = "load"
 _BORROWED_LOOPS = {"pow_float64": ufunc_loop(np.pow, np.pow.types.index("dd->d"))}
 
-NO_FORMULA = Formula(np.zeros(8 + NEST_RANK, np.int64), 0, 0)
+NO_OPS = FusedOps(np.zeros(8 + NEST_RANK, np.int64), 0, 0)
 
 
 class _Step(NamedTuple):
@@ -42,40 +42,40 @@ class _Step(NamedTuple):
 
 
 def _precision(fusion: Fusion) -> DType | None:
-    """The dtype that the terms work in. None if they differ, since each must round as if alone."""
-    values = [x.dtype for x in fusion.inputs] + [term.dtype for term in fusion.terms]
-    rounding = [term for term in fusion.terms if term.dtype is not dtypes.int64]
-    wide = {dtypes.float64 in (term.dtype, values[term.operands[-1]]) for term in rounding}
+    """The dtype that the ops work in. None if they differ, since each must round as if alone."""
+    values = [x.dtype for x in fusion.inputs] + [op.dtype for op in fusion.ops]
+    rounding = [op for op in fusion.ops if op.dtype is not dtypes.int64]
+    wide = {dtypes.float64 in (op.dtype, values[op.operands[-1]]) for op in rounding}
     return None if len(wide) > 1 else dtypes.float64 if True in wide else dtypes.float32
 
 
-def compile_formula(fusion: Fusion) -> Formula | None:
-    """Its arrays are the inputs but for the head's result, then the output if there is no head."""
+def compile_ops(fusion: Fusion) -> FusedOps | None:
+    """Its arrays are the inputs but for a producer's result, then the output if it has none."""
     if (real := _precision(fusion)) is None:
         return None
-    result, headed = fusion.result, fusion.head is not None
-    operands = fusion.inputs[1:] if headed else (*fusion.inputs, result)
+    result, has_producer = fusion.result, fusion.producer is not None
+    operands = fusion.inputs[1:] if has_producer else (*fusion.inputs, result)
     order = axes_by_stride(result)
     lists = (result.shape, *(x.broadcast(result.shape).strides for x in operands))
     loops = merge_axes(*([values[axis] for axis in order] for values in lists))[::-1]
     loops = loops or [(1, (0,) * len(operands))]
     patterns: dict[int, Array] = {}
-    if not headed and not _shares_deviations(fusion, loops):
+    if not has_producer and not _shares_deviations(fusion, loops):
         loops, patterns = folded(loops, operands)
     along = tuple(1 if number in patterns else step for number, step in enumerate(loops[0][1]))
     steps = _steps(fusion)
     registers = _registers(steps)
     count = max(registers) + 1
-    if len(loops) > NEST_RANK or len(operands) > _C.FORMULA_ARRAYS or count > _C.MOST_REGISTERS:
+    if len(loops) > NEST_RANK or len(operands) > _C.FUSED_ARRAYS or count > _C.MOST_REGISTERS:
         return None
 
-    # A tail's formula stores nothing, and its result may have any type.
+    # A reduction's fused kernel stores nothing, and its result may have any type.
     types = [ALL_ELEMENT_TYPES.get(x.dtype, 0) for x in operands]
-    if name := _converting_term(fusion, steps, along):
+    if name := _converting_op(fusion, steps, along):
         steps[-1] = steps[-1]._replace(function=name)
         types = [_C.AS_STORED if step else own for own, step in zip(types, along, strict=True)]
-    streams = result.nbytes >= _STREAMING_BYTES and not headed
-    narrow = not headed and (_is_transposed(loops) or _shares_deviations(fusion, loops))
+    streams = result.nbytes >= _STREAMING_BYTES and not has_producer
+    narrow = not has_producer and (_is_transposed(loops) or _shares_deviations(fusion, loops))
     longest = _STREAMING_BLOCK_BYTES if streams and not narrow else _BLOCK_BYTES
     room = _C.REGISTER_BYTES // real.itemsize // count - _GAP
     block = min(longest // real.itemsize, room // _NARROW * _NARROW)
@@ -90,8 +90,8 @@ def compile_formula(fusion: Fusion) -> Formula | None:
     for (function, sources, parameter), register in zip(steps, registers, strict=True):
         places = sources if function == _LOAD else [registers[source] for source in sources]
         name = in_precision(function, real)
-        words += [0 if function == _LOAD else TERMS[name], register, len(places)]
-        words += zero_padded(places, _C.TERM_OPERANDS)
+        words += [0 if function == _LOAD else OPS[name], register, len(places)]
+        words += zero_padded(places, _C.OP_OPERANDS)
         words += struct.unpack("q", struct.pack("d", parameter))
         words += _BORROWED_LOOPS.get(name, (0, 0))
     cost = sum(cost_of(step.function) for step in steps if step.function != _LOAD)
@@ -100,17 +100,17 @@ def compile_formula(fusion: Fusion) -> Formula | None:
         words[starts[number] + 1] = end
         end += len(pattern)
     table = np.concatenate([np.array(words, np.int64), *patterns.values()])
-    return Formula(table, len(operands), cost * real.itemsize // 4, real)
+    return FusedOps(table, len(operands), cost * real.itemsize // 4, real)
 
 
-def _converting_term(fusion: Fusion, steps: list[_Step], along: Shape) -> str | None:
-    """The form of a lone CHEAP_TERM that takes 16-bit floats as they lie, if the operands suit."""
+def _converting_op(fusion: Fusion, steps: list[_Step], along: Shape) -> str | None:
+    """The form of a lone CHEAP_OP that takes 16-bit floats as they lie, if the operands suit."""
     dtype = fusion.result.dtype
-    if dtype not in dtypes.HALF or fusion.head or fusion.tail or len(fusion.terms) > 1:
+    if dtype not in dtypes.HALF or fusion.producer or fusion.reduction or len(fusion.ops) > 1:
         return None
     name, inputs = f"{steps[-1].function}_{dtype.name}", zip(fusion.inputs, along, strict=False)
     suit = all(not step or (step == 1 and x.dtype is dtype) for x, step in inputs)
-    return name if suit and along[-1] == 1 and name in TERMS else None
+    return name if suit and along[-1] == 1 and name in OPS else None
 
 
 def _is_transposed(loops: list[tuple[int, Shape]]) -> bool:
@@ -126,7 +126,7 @@ def _shares_deviations(fusion: Fusion, loops: list[tuple[int, Shape]]) -> bool:
     if len(loops) < 2 or loops[0][0] < SHORT:
         return False
     (_, along), (_, down) = loops[:2]
-    variances = [term.operands[2] for term in fusion.terms if term.primitive is prims.standardize]
+    variances = [op.operands[2] for op in fusion.ops if op.primitive is prims.standardize]
     return any(along[k] and not down[k] for k in variances if k < len(fusion.inputs))
 
 
@@ -134,7 +134,7 @@ def _steps(fusion: Fusion) -> list[_Step]:
     steps: list[_Step] = []
     # The step that makes each of the fusion's values. An input is loaded at its first use.
     made: dict[int, int] = {}
-    headed = fusion.head is not None
+    has_producer = fusion.producer is not None
 
     def emit(function: str, *sources: int, parameter: float = 0.0) -> int:
         steps.append(_Step(function, sources, parameter))
@@ -143,28 +143,28 @@ def _steps(fusion: Fusion) -> list[_Step]:
     def rounded(step: int, dtype: DType) -> int:
         return emit(_ROUNDINGS[dtype], step) if dtype in _ROUNDINGS else step
 
-    if headed:
+    if has_producer:
         made[0] = rounded(emit(_LOAD, _C.TILE), fusion.inputs[0].dtype)
-    types = [x.dtype for x in fusion.inputs] + [term.dtype for term in fusion.terms]
+    types = [x.dtype for x in fusion.inputs] + [op.dtype for op in fusion.ops]
     last = len(types) - 1
-    for number, term in enumerate(fusion.terms, len(fusion.inputs)):
-        for operand in term.operands:
+    for number, op in enumerate(fusion.ops, len(fusion.inputs)):
+        for operand in op.operands:
             if operand not in made:
-                made[operand] = emit(_LOAD, operand - headed)
-        sources, attrs = [made[operand] for operand in term.operands], dict(term.attrs)
-        if term.primitive in CONVERSIONS:
+                made[operand] = emit(_LOAD, operand - has_producer)
+        sources, attrs = [made[operand] for operand in op.operands], dict(op.attrs)
+        if op.primitive in CONVERSIONS:
             step = sources[0]
-        elif term.primitive is prims.activation_jacobian:
+        elif op.primitive is prims.activation_jacobian:
             step = emit(f"{attrs['function']}_slope", *sources)
         else:
-            if term.primitive is prims.standardize:
+            if op.primitive is prims.standardize:
                 x, mean, variance, weight, bias = sources
                 scale = emit("inverse_deviation", variance, parameter=attrs["eps"])
                 sources = [x, mean, emit("multiply", scale, weight), bias]
-            step = emit(term.primitive.name, *sources)
-        is_stored = number == last and fusion.tail is None  # which rounds it
-        is_exact = term.primitive in _EXACT and all(types[x] is term.dtype for x in term.operands)
-        made[number] = step if is_stored or is_exact else rounded(step, term.dtype)
+            step = emit(op.primitive.name, *sources)
+        is_stored = number == last and fusion.reduction is None  # which rounds it
+        is_exact = op.primitive in _EXACT and all(types[x] is op.dtype for x in op.operands)
+        made[number] = step if is_stored or is_exact else rounded(step, op.dtype)
     if made[last] != len(steps) - 1 or steps[-1].function == _LOAD:
         emit("copy", made[last])
     return steps

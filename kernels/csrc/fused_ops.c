@@ -1,32 +1,32 @@
-#include "formula.h"
+#include "fused_ops.h"
 
 #include "kernels/patterns.h"
-#include "term.h"
+#include "op.h"
 
 #define MOST_REGISTERS 64
 #define REGISTER_BYTES 49152
 #define TILE (-1)
-/* The type of adjacent 16-bit floats that a CHEAP_TERM converts for itself. */
+/* The type of adjacent 16-bit floats that a CHEAP_OP converts for itself. */
 #define AS_STORED (-1)
-EXPORT(formula, MOST_REGISTERS, REGISTER_BYTES, TILE, AS_STORED, TERM_OPERANDS, FORMULA_ARRAYS)
+EXPORT(fused_ops, MOST_REGISTERS, REGISTER_BYTES, TILE, AS_STORED, OP_OPERANDS, FUSED_ARRAYS)
 
 /* If the operand has a pattern along the innermost loop, that is `pattern` words into the table. */
 typedef struct {
     int64_t type, pattern, strides[NEST_RANK];
-} formula_operand;
+} fused_operand;
 
 /* Fills a register from others. With no function, it loads the operand sources[0], or the TILE. */
 typedef struct {
-    term_function function;
-    int64_t target, count, sources[TERM_OPERANDS];
+    op_function function;
+    int64_t target, count, sources[OP_OPERANDS];
     double parameter;
     borrowed_loop borrowed;
-} formula_step;
+} fused_step;
 
 /* Rows along the innermost loop, each `leap` turns of loop `down` after the last. */
 typedef struct {
     int64_t index[NEST_RANK], down, leap, rows, length;
-    /* Where the values go, or NULL for the formula's last array. */
+    /* Where the values go, or NULL for the fused kernel's last array. */
     real *tile;
     int64_t tile_pitch;
     int past_cache;
@@ -36,8 +36,8 @@ typedef struct {
     int64_t type, at, stride, pitch, pattern;
 } position;
 
-INLINE position position_in(const formula_table *t, int64_t operand, const rectangle *r) {
-    const formula_operand *x = (const formula_operand *)t->operands_then_steps + operand;
+INLINE position position_in(const fused_table *t, int64_t operand, const rectangle *r) {
+    const fused_operand *x = (const fused_operand *)t->operands_then_steps + operand;
     int64_t at = r->index[0] * x->strides[0];
     for (int loop = 1; loop < t->rank; loop++) at += r->index[loop] * x->strides[loop];
     return (position){x->type, at, x->strides[0], r->leap * x->strides[r->down], x->pattern};
@@ -66,7 +66,7 @@ static value gathered(const pattern *way, const void *base, position x, const re
 }
 
 /* An operand's block: where it lies if its rows are reals side by side, else in `buffer`. */
-INLINE value loaded(const formula *f, int64_t operand, const rectangle *r, real *buffer) {
+INLINE value loaded(const fused_ops *f, int64_t operand, const rectangle *r, real *buffer) {
     position x = position_in(f->table, operand, r);
     const real *base = f->arrays[operand];
     int64_t rows = x.pitch ? r->rows : 1, ahead = f->table->prefetch;
@@ -91,7 +91,7 @@ INLINE value loaded(const formula *f, int64_t operand, const rectangle *r, real 
 }
 
 /* The last step, which has a function, writes the whole block. */
-INLINE void finish(const formula *f, const rectangle *r, const formula_step *step, term_call *call) {
+INLINE void finish(const fused_ops *f, const rectangle *r, const fused_step *step, op_call *call) {
     int64_t last = f->table->operand_count - 1;
     call->rows = r->rows, call->length = r->length;
     if (r->tile) {
@@ -115,14 +115,14 @@ INLINE void finish(const formula *f, const rectangle *r, const formula_step *ste
                        out.at + row * out.pitch, out.stride, r->length);
 }
 
-static void run_block(const formula *f, const rectangle *r) {
+static void run_block(const fused_ops *f, const rectangle *r) {
     _Alignas(64) real memory[REGISTER_BYTES / sizeof(real)];
     value registers[MOST_REGISTERS];
-    const formula_table *t = f->table;
-    const formula_step *step = (const void *)((const formula_operand *)t->operands_then_steps +
+    const fused_table *t = f->table;
+    const fused_step *step = (const void *)((const fused_operand *)t->operands_then_steps +
                                               t->operand_count);
-    term_call call = {0};
-    for (const formula_step *last = step + t->step_count - 1;; step++) {
+    op_call call = {0};
+    for (const fused_step *last = step + t->step_count - 1;; step++) {
         /* The gap keeps registers from sharing the cache's sets. */
         call.to = memory + step->target * (t->block + 16);
         if (!step->function) {
@@ -132,8 +132,8 @@ static void run_block(const formula *f, const rectangle *r) {
             continue;
         }
         int64_t along = 0, down = 0;
-        for (int k = 0; k < TERM_OPERANDS; k++) {
-            /* Spare operands repeat the first, since only the optimiser keeps a term from reading them. */
+        for (int k = 0; k < OP_OPERANDS; k++) {
+            /* Spare operands repeat the first, since only the optimiser keeps an op from reading them. */
             const value *x = &registers[step->sources[k < step->count ? k : 0]];
             /* Field by field, since a wide load of narrow stores would stall. */
             call.operands[k].floats = x->floats;
@@ -142,7 +142,7 @@ static void run_block(const formula *f, const rectangle *r) {
         }
         call.parameter = (real)step->parameter, call.borrowed = &step->borrowed;
         if (step == last) return finish(f, r, step, &call);
-        /* A term of broadcast operands is worked out only where they differ. */
+        /* An op of broadcast operands is worked out only where they differ. */
         call.length = along ? r->length : LANES;
         call.rows = down ? r->rows : 1;
         call.pitch = down ? whole_vectors(call.length) : 0;
@@ -152,7 +152,7 @@ static void run_block(const formula *f, const rectangle *r) {
 }
 
 /* Cuts a rectangle, which is used up, into blocks. */
-static void run_rectangle(const formula *f, rectangle *r) {
+static void run_rectangle(const fused_ops *f, rectangle *r) {
     const int64_t rows = r->rows, length = r->length, width = least(length, f->table->width);
     const int64_t height = rows == 1 ? 1 : f->table->block / whole_vectors(width);
     real *const tile = r->tile;
@@ -169,14 +169,14 @@ static void run_rectangle(const formula *f, rectangle *r) {
     }
 }
 
-INLINE void locate(const formula_table *t, int64_t at, rectangle *r) {
+INLINE void locate(const fused_table *t, int64_t at, rectangle *r) {
     int loop = 0;
     for (; loop < t->rank - 1; at /= t->extents[loop++]) r->index[loop] = at % t->extents[loop];
     r->index[loop] = at;
 }
 
-static void run_range(const formula *f, real *tile, int64_t first, int64_t count, int past_cache) {
-    const formula_table *t = f->table;
+static void run_range(const fused_ops *f, real *tile, int64_t first, int64_t count, int past_cache) {
+    const fused_table *t = f->table;
     const int64_t extent = t->extents[0];
     for (int64_t done = 0; done < count;) {
         rectangle r = {.rows = 1, .tile = tile ? tile + done : NULL, .past_cache = past_cache};
@@ -191,10 +191,10 @@ static void run_range(const formula *f, real *tile, int64_t first, int64_t count
     }
 }
 
-void apply_formula(const formula *f, real *tile, int64_t tile_pitch, int64_t first, int64_t rows,
+void apply_ops(const fused_ops *f, real *tile, int64_t tile_pitch, int64_t first, int64_t rows,
                    int64_t row_pitch, int64_t length) {
-    const formula_table *t = f->table;
-    if (!has_terms(f) || rows < 1 || length < 1) return;
+    const fused_table *t = f->table;
+    if (!has_ops(f) || rows < 1 || length < 1) return;
     if (rows == 1 || (row_pitch == length && tile_pitch == length))
         return run_range(f, tile, first, rows * length, 0);
     /* The outermost loop of which the pitch is a whole number of turns. */
@@ -214,7 +214,7 @@ void apply_formula(const formula *f, real *tile, int64_t tile_pitch, int64_t fir
     }
 }
 
-void store_formula(const formula *f, int64_t first, int64_t count) {
+void store_ops(const fused_ops *f, int64_t first, int64_t count) {
     int64_t last = f->table->operand_count - 1;
     int past_cache = (int)f->table->past_cache;
     /* In place, the result's lines are in the cache already. */

@@ -1,4 +1,4 @@
-"""Which calls a formula can hold, and the functions of csrc/term.h that carry them out."""
+"""Which calls a fused kernel can hold, and the functions of csrc/op.h that carry them out."""
 
 from collections.abc import Sequence
 
@@ -6,19 +6,19 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout, axes_by_stride
-from opwire_kernels.cpu.native import NEST_RANK, TERMS
+from opwire_kernels.cpu.native import NEST_RANK, OPS
 from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, ELEMENT_TYPES, in_precision
 
-# Formulas carry these out for every dtype that they take.
-LAYER_TERMS = frozenset({prims.leaky_relu, prims.elu, prims.activation_jacobian, prims.standardize})
-# These run as formulas whether they are fused or not, and so give the same bits.
+# Fused kernels carry these out for every dtype that they take.
+LAYER_OPS = frozenset({prims.leaky_relu, prims.elu, prims.activation_jacobian, prims.standardize})
+# These run as fused kernels whether they are fused or not, and so give the same bits.
 MAPPED = frozenset(
-    {primitive for primitive in prims.ELEMENTWISE if primitive.name in TERMS}
-    | {prims.where, *LAYER_TERMS}
+    {primitive for primitive in prims.ELEMENTWISE if primitive.name in OPS}
+    | {prims.where, *LAYER_OPS}
 )
 # These only round. Alone, they have kernels of their own.
 CONVERSIONS = frozenset({prims.copy, prims.cast})
-# What a formula can convert to each dtype.
+# What a fused kernel can convert to each dtype.
 _SOURCES = dict.fromkeys(dtypes.FLOATING, frozenset(ELEMENT_TYPES))
 _SOURCES[dtypes.float64] = frozenset(ALL_ELEMENT_TYPES) - dtypes.HALF
 # Only on their way into a sum, which counts them.
@@ -41,14 +41,14 @@ def is_mapped(primitive: Primitive, inputs: Sequence[Layout]) -> bool:
         return False
     if primitive is prims.pow and inputs[1].lowest != inputs[1].highest:
         return False  # its function takes one exponent for all
-    if primitive.name in TERMS and in_precision(primitive.name, inputs[-1].dtype) not in TERMS:
+    if primitive.name in OPS and in_precision(primitive.name, inputs[-1].dtype) not in OPS:
         return False  # its function is accurate only to float32
     # Booleans are only the result of a comparison, or the condition of `where`.
     floats = inputs[primitive is prims.where :]
     return all(x.dtype in dtypes.FLOATING for x in floats)
 
 
-def is_term(primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
+def is_op(primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
     # With more axes, the call alone might go to the reference kernel.
     if not out.size or sum(extent > 1 for extent in out.shape) > NEST_RANK:
         return False

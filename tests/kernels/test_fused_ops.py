@@ -4,9 +4,9 @@ import pytest
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import dense
-from opwire_kernels.cpu.fused import formulas
+from opwire_kernels.cpu.fused import fused_ops
 from opwire_kernels.devices import open_device
-from opwire_kernels.fusion import Fusion, Stage, Term
+from opwire_kernels.fusion import FusedOp, Fusion, Stage
 from tests.kernels.guarded import (
     assert_agrees_with_reference,
     layout_of,
@@ -58,16 +58,18 @@ def test_powers_that_are_exact():
     np.testing.assert_array_equal(got, np.arange(200) ** 3)
 
 
-def chain(arrays, result, tail=None):
-    """max(a · b, c) - a, in which NumPy rounds each term as a formula must."""
+def chain(arrays, result, reduction=None):
+    """max(a · b, c) - a, in which NumPy rounds each op as a fused kernel must."""
     dtype = result.dtype
-    terms = (
-        Term(prims.multiply, (0, 1), dtype),
-        Term(prims.maximum, (3, 2), dtype),
-        Term(prims.subtract, (4, 0), dtype),
+    ops = (
+        FusedOp(prims.multiply, (0, 1), dtype),
+        FusedOp(prims.maximum, (3, 2), dtype),
+        FusedOp(prims.subtract, (4, 0), dtype),
     )
     a, b, c = arrays
-    return Fusion(tuple(map(layout_of, arrays)), terms, result, tail=tail), np.maximum(a * b, c) - a
+    return Fusion(tuple(map(layout_of, arrays)), ops, result, reduction=reduction), np.maximum(
+        a * b, c
+    ) - a
 
 
 def random_case(seed):
@@ -83,7 +85,7 @@ def random_case(seed):
 @pytest.mark.parametrize("streaming", [False, True])
 def test_chains_on_any_layout(monkeypatch, streaming):
     if streaming:
-        monkeypatch.setattr(formulas, "_STREAMING_BYTES", 0)
+        monkeypatch.setattr(fused_ops, "_STREAMING_BYTES", 0)
     for seed in range(60):
         _, arrays, result = random_case(seed)
         fusion, expected = chain(arrays, result)
@@ -97,13 +99,13 @@ def test_a_reduction_of_a_chain_associates_as_it_does_alone():
         rng, arrays, result = random_case(seed)
         axes = tuple(axis for axis in range(result.ndim) if rng.random() < 0.6)
         (spec,) = prims.reduce_sum.infer([result.spec], {"axes": axes})
-        tail = Stage(prims.reduce_sum, (result,), dense(*spec), (("axes", axes),))
+        reduction = Stage(prims.reduce_sum, (result,), dense(*spec), (("axes", axes),))
         device = open_device("cpu")
-        if plan := device.plan_fusion(chain(arrays, result, tail)[0]):
+        if plan := device.plan_fusion(chain(arrays, result, reduction)[0]):
             taken += 1
             values = run_fusion(device.plan_fusion(chain(arrays, result)[0]), result, arrays)
             (expected,) = run_tuned(prims.reduce_sum, values, axes=axes)
-            np.testing.assert_array_equal(run_fusion(plan, tail.out, arrays), expected)
+            np.testing.assert_array_equal(run_fusion(plan, reduction.out, arrays), expected)
     assert taken > 45
 
 
@@ -127,7 +129,7 @@ def test_logaddexp_at_special_and_plain_values():
 
 @pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.bfloat16], ids=str)
 @np.errstate(invalid="ignore")  # some NaNs are signalling
-def test_cheap_terms_take_16_bit_floats_as_they_lie(dtype):
+def test_cheap_ops_take_16_bit_floats_as_they_lie(dtype):
     x = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(256, 256)[:, 3:]
     other = np.random.default_rng(0).standard_normal(x.shape).astype(dtype)
     assert_agrees_with_reference(prims.relu, x, looseness=0)
@@ -149,9 +151,11 @@ def test_a_sum_counts_booleans_exactly_whatever_their_bytes(shape, axes):
     x = np.full(shape, 7, np.uint8)
     x.flat[:5000:3] = 0
     result, expected = dense(dtypes.int64, shape), np.count_nonzero(x, axes, keepdims=True)
-    tail = Stage(prims.reduce_sum, (result,), layout_of(expected), (("axes", axes),))
-    terms = (Term(prims.cast, (0,), dtypes.int64),)
+    reduction = Stage(prims.reduce_sum, (result,), layout_of(expected), (("axes", axes),))
+    ops = (FusedOp(prims.cast, (0,), dtypes.int64),)
     plan = open_device("cpu").plan_fusion(
-        Fusion((dense(dtypes.bool_, shape),), terms, result, tail=tail)
+        Fusion((dense(dtypes.bool_, shape),), ops, result, reduction=reduction)
     )
-    np.testing.assert_array_equal(run_fusion(plan, tail.out, [x.view(bool)]), expected, strict=True)
+    np.testing.assert_array_equal(
+        run_fusion(plan, reduction.out, [x.view(bool)]), expected, strict=True
+    )
