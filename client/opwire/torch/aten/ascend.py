@@ -14,7 +14,9 @@ def _one_hot(ids: torch.Tensor, classes: int = -1) -> torch.Tensor:
     """Of any integers, and in their dtype."""
     if ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool:
         raise TypeError(f"input is {ids.dtype}; expected integers")
-    return aten.one_hot.default.decompose(ids.long(), classes).to(ids.dtype)  # type: ignore[no-any-return]
+    # `decompose` would pick PyTorch's Python form, whose assertions wait for the values.
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return aten.one_hot.default._op_dk(key, ids.long(), classes).to(ids.dtype)  # type: ignore[no-any-return]
 
 
 @composite("lstm_cell")
