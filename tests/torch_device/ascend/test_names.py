@@ -71,7 +71,7 @@ def test_the_chip_follows_the_name(monkeypatch, name, number):
 
 @pytest.mark.parametrize(
     "name",
-    ["npu.ExternalEvent", "npu.memory.MemPool", "utils.save_async", "_C._NPUTaskGroupHandle"],
+    ["npu.set_op_timeout_ms", "npu.memory.MemPool", "utils.save_async"],
 )
 def test_a_name_that_could_only_pretend_resolves_and_raises_when_called(name):
     parent, _, last = name.rpartition(".")

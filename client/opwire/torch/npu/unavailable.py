@@ -13,17 +13,12 @@ _ALLOCATOR = {
         "change_current_allocator memory_snapshot use_mem_pool"
     )
 }
-_TASKS = "a captured graph cannot be edited; keep what varies in device tensors, and write to those"
 _CARD = "it controls an Ascend card, and the server has none"
 
 # By module, each reason and the names that it applies to.
 _REASONS = {
     "torch.npu": {
         **_ALLOCATOR,
-        _TASKS: (
-            "ExternalEvent graph_task_group_begin graph_task_group_end "
-            "graph_task_update_begin graph_task_update_end"
-        ),
         "the server cannot call back into the client; wait for an Event in a thread": (
             "_launch_host_func _subscribe_report _unsubscribe_report"
         ),
@@ -34,7 +29,6 @@ _REASONS = {
         ),
     },
     "torch.npu.memory": _ALLOCATOR,
-    "torch_npu._C": {_TASKS: "_NPUTaskGroupHandle"},
     "torch_npu.utils": {
         "use torch.utils.flop_counter.FlopCounterMode": "FlopsCounter",
         "use torch.save": "save_async",
