@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -135,7 +136,9 @@ def plan_call(
     out = outputs[0] if len(outputs) == 1 else outputs
     plan, tables_before = None, noted_bytes()
     if use_tuned and primitive in TUNED and all(layout.size for layout in (*inputs, *outputs)):
-        plan = TUNED[primitive](*inputs, out=out, **attrs)
+        # A call is planned before its views are checked, and absurd ones overflow C's integers.
+        with suppress(OverflowError):
+            plan = TUNED[primitive](*inputs, out=out, **attrs)
     if plan is None:
         plan = REFERENCE[primitive](*inputs, out=out, **attrs)
         assert plan is not None
