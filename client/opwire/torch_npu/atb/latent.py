@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from opwire.array_api.arguments import real, require_choice
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
 from opwire.torch_npu.atb.attention import Paged, by_tokens, cache_of
 from opwire.torch_npu.attention.layouts import Lengths, Packing, laid_out
 from opwire.torch_npu.attention.merging import merged
@@ -22,7 +23,7 @@ from opwire.torch_npu.operands import shaped, wide_as
 from opwire.torch_npu.signatures import ATB, operator
 
 
-@operator(ATB, out="output lse", workspace=True, unsupported="qk_descale pv_descale")
+@operator(ATB, out="output lse", workspace=True)
 def npu_multi_head_latent_attention(
     q_nope: Tensor,
     q_rope: Tensor,
@@ -47,8 +48,15 @@ def npu_multi_head_latent_attention(
 
     With `qseqlen`, a sequence has several queries. Mask type "mask_type_spec" adds a `mask` with a
     row for each, and "mask_type_free" is causal. With `return_lse`, the log-sum-exps come second.
+
+    In cache mode "int8_nzcache", `q_nope` and `ctkv` are int8. For each head, `qk_descale` then
+    multiplies their product, and `pv_descale` the result.
     """
-    require_choice("cache_mode", cache_mode or "krope_ctkv", ("krope_ctkv",))
+    require_choice("cache_mode", cache_mode or "krope_ctkv", ("krope_ctkv", "int8_nzcache"))
+    is_int8 = cache_mode == "int8_nzcache"
+    if any((x is not None) != is_int8 for x in (qk_descale, pv_descale)):
+        raise ValueError('expected qk_descale and pv_descale with cache_mode "int8_nzcache" alone')
+    kinds = frozenset({dtypes.int8}) if is_int8 else dtypes.FLOATING
     require_choice(
         "calc_type",
         calc_type or "calc_type_undefined",
@@ -59,12 +67,17 @@ def npu_multi_head_latent_attention(
         kind := mask_type or "undefined",
         ("undefined", "mask_type_spec", "mask_type_free"),
     )
-    query = with_rope(
-        "q_rope", by_tokens("q_nope", q_nope, q_headnum), by_tokens("q_rope", q_rope, q_headnum)
-    )
+    query = by_tokens("q_nope", q_nope, q_headnum, kinds)
+    rope = by_tokens("q_rope", q_rope, q_headnum)
+    dtype = rope.dtype
+    if qk_descale is not None:
+        rope = wide(rope)
+        scales = wide_as(rope, "qk_descale", qk_descale, q_headnum)
+        query = cast(query, rope.dtype) * scales[:, None, None]
+    query = with_rope("q_rope", query, rope)
     paged = Paged(
         query,
-        cache_of("ctkv", ctkv, kv_headnum),
+        cache_of("ctkv", ctkv, kv_headnum, kinds),
         cache_of("k_rope", k_rope, kv_headnum),
         block_tables,
         context_lens,
@@ -82,12 +95,16 @@ def npu_multi_head_latent_attention(
     elif mask is not None and kind == "undefined":
         raise ValueError("got a mask without mask_type; expected its type")
     values, ropes = map(paged.gathered, paged.caches)
+    if is_int8:
+        values, ropes = cast(values, query.dtype), cast(ropes, query.dtype)
     found = scoring.padded(
         paged.query, with_rope("k_rope", values, ropes), values, paged.queries, paged.keys
     )
     result = laid_out(paged.packed(found.result), "TND")
+    if pv_descale is not None:
+        result = cast(result * wide_as(result, "pv_descale", pv_descale, q_headnum)[:, None], dtype)
     return (
-        (result, cast(laid_out(paged.packed(found.log_sum_exp()), "TND"), query.dtype))
+        (result, cast(laid_out(paged.packed(found.log_sum_exp()), "TND"), dtype))
         if return_lse
         else result
     )

@@ -26,8 +26,8 @@ from opwire.torch_npu.attention.scoring import (
     masked_by,
     with_rope,
 )
-from opwire.torch_npu.operands import among, nothing, of_kind, shaped, spread_over
-from opwire.torch_npu.quantization.formats import converted, quantized, unpack_int4
+from opwire.torch_npu.operands import among, nothing, of_kind, real_operand, shaped, spread_over
+from opwire.torch_npu.quantization.formats import converted, quantized, unpack_int4, unpack_scale
 from opwire.torch_npu.signatures import operator
 from opwire.torch_npu.type_codes import dtype_argument
 
@@ -145,12 +145,41 @@ class _Call(NamedTuple):
     wants_lse: bool = False
     sinks: Tensor | None = None
     out_dtype: Any = None
+    # For an int8 query: the scales of the scores, of the weights and of the weighted values.
+    int8_scales: tuple[Tensor | None, ...] = (None, None, None)
+
+    def _as_floats(
+        self, query: Tensor, key: _Stored, value: _Stored
+    ) -> tuple[Tensor, _Stored, _Stored]:
+        """int8 operands, as a float query and quantised keys and values."""
+        names = _INT8_QUERY.split()
+        given = [x for x in self.int8_scales if x is not None]
+        if len(given) < len(names):
+            raise ValueError(f"got only some of {', '.join(names)}; expected all or none")
+        if any(x is not None for x in (key.scale, value.scale, self.query_rope)):
+            raise ValueError(
+                f"got {names[0]} with antiquant scales or rope parts; expected neither"
+            )
+        query, *_ = (
+            of_kind(name, x, frozenset({dtypes.int8}))
+            for name, x in (("query", query), ("key", key.x), ("value", value.x))
+        )
+        scores, weights, values = (
+            real_operand(name, unpack_scale(name, x, query)[0], dtypes.float32)
+            for name, x in zip(names, given, strict=True)
+        )
+        return converted(query), key._replace(scale=scores), value._replace(scale=weights * values)
 
     def run(self, query: Tensor, key: _Stored, value: _Stored) -> tuple[Tensor, Tensor]:
         require_choice("input_layout", self.input_layout, _LAYOUTS)
         for x in (key, value):
             if x.offset is not None and x.scale is None:
                 raise ValueError(f"got an offset for {x.name} without a scale; expected both")
+        if any(x is not None for x in self.int8_scales):
+            call = self._replace(
+                int8_scales=(), out_dtype=dtypes.float16 if self.quant_scale2 is None else None
+            )
+            return call.run(*self._as_floats(query, key, value))
         layout, _, wanted = self.input_layout.partition("_")
         query = by_heads("query", query, layout, at_least(1, "num_heads", self.num_heads))
         if (self.query_rope is None) != (self.key_rope is None):
@@ -264,7 +293,7 @@ class _Call(NamedTuple):
 
 def _sizes(name: str, lengths: Lengths, query: Tensor, most: int) -> Sizes:
     """A length for each sample. The vendor allows more, as from a list for the largest batch."""
-    if isinstance(lengths, list | tuple) or getattr(lengths, "ndim", 0):
+    if isinstance(lengths, list | tuple) or getattr(lengths, "ndim", None):
         lengths = lengths[: len(query)]  # type: ignore[index]
     return Sizes.of(name, lengths, len(query), most, query)
 
@@ -305,8 +334,8 @@ _INT8_QUERY = "dequant_scale1 quant_scale1 dequant_scale2"
 @operator(
     out="attention_out softmax_lse",
     workspace=True,
-    unsupported=f"{_INT8_QUERY} query_padding_size kv_padding_size key_shared_prefix "
-    "value_shared_prefix actual_shared_prefix_len key_rope_antiquant_scale",
+    unsupported="query_padding_size kv_padding_size key_shared_prefix "
+    "value_shared_prefix actual_shared_prefix_len",
 )
 def npu_fused_infer_attention_score(
     query: Tensor,
@@ -360,6 +389,10 @@ def npu_fused_infer_attention_score(
 
     The antiquant scales turn int8 or int4 keys and values into floats. `quant_scale2` makes the
     result int8. Sums are float32 whatever `inner_precise` is.
+
+    With int8 queries, keys and values, `dequant_scale1` multiplies the scores, and `quant_scale1`
+    and `dequant_scale2` the result, which is float16. `key_rope_antiquant_scale` is reserved by
+    the vendor, and changes no value.
     """
     among("inner_precise", inner_precise, *range(4))
     stored = _jointly(
@@ -391,6 +424,7 @@ def npu_fused_infer_attention_score(
         query_rope,
         key_rope,
         softmax_lse_flag,
+        int8_scales=(dequant_scale1, quant_scale1, dequant_scale2),
     )
     return call.run(query, *stored)
 
@@ -481,7 +515,7 @@ def npu_fused_infer_attention_score_v2(
     )
 
 
-@operator(unsupported="padding_mask deq_scale1 quant_scale1 deq_scale2")
+@operator(unsupported="padding_mask")
 def npu_prompt_flash_attention(
     query: Tensor,
     key: Tensor,
@@ -519,11 +553,12 @@ def npu_prompt_flash_attention(
         quant_offset2,
         sparse_mode,
         (pre_tokens, next_tokens),
+        int8_scales=(deq_scale1, quant_scale1, deq_scale2),
     )
     return call.run(query, _Stored("key", key), _Stored("value", value))[0]
 
 
-@operator(unsupported=f"padding_mask {_INT8_QUERY} kv_padding_size")
+@operator(unsupported="padding_mask kv_padding_size")
 def npu_incre_flash_attention(
     query: Tensor,
     key: Tensor,
@@ -566,6 +601,7 @@ def npu_incre_flash_attention(
         NO_BAND,
         block_table,
         block_size,
+        int8_scales=(dequant_scale1, quant_scale1, dequant_scale2),
     )
     return call.run(query, *_jointly(key, value, antiquant_scale, antiquant_offset, _PER_CHANNEL))[
         0

@@ -25,7 +25,12 @@ from opwire.torch_npu.products.scaling import product, rescaled
 from opwire.torch_npu.quantization.formats import divided, dynamically
 from opwire.torch_npu.signatures import operator
 
-__all__ = ["npu_mla_prolog", "npu_mla_prolog_v2", "npu_mla_prolog_v3"]
+__all__ = [
+    "npu_mla_prolog",
+    "npu_mla_prolog_v2",
+    "npu_mla_prolog_v3",
+    "npu_mla_prolog_v3_functional",
+]
 
 _OPERANDS = dtypes.FLOATING | {dtypes.int8}
 
@@ -217,12 +222,13 @@ def npu_mla_prolog_v2(
     return query, rope, kv_cache, kr_cache, scales
 
 
-@operator(
-    writes="kv_cache kr_cache",
-    unsupported="actual_seq_len k_nope_clip_alpha ckvkr_repo_mode quant_scale_repo_mode "
-    "tile_size token_x_dtype weight_dq_dtype weight_uq_qr_dtype weight_dkv_kr_dtype"
-    " kv_cache_dtype",
+_UNSUPPORTED = (
+    "actual_seq_len k_nope_clip_alpha ckvkr_repo_mode quant_scale_repo_mode tile_size "
+    "token_x_dtype weight_dq_dtype weight_uq_qr_dtype weight_dkv_kr_dtype kv_cache_dtype"
 )
+
+
+@operator(writes="kv_cache kr_cache", unsupported=_UNSUPPORTED)
 def npu_mla_prolog_v3(
     token_x: Tensor,
     weight_dq: Tensor,
@@ -278,3 +284,51 @@ def npu_mla_prolog_v3(
     if not query_norm_flag:
         latent, latent_scales = nothing(query, latent.dtype), nothing(query)
     return query, rope, scales, latent, latent_scales
+
+
+@operator(unsupported=_UNSUPPORTED)
+def npu_mla_prolog_v3_functional(
+    token_x: Tensor,
+    weight_dq: Tensor,
+    weight_uq_qr: Tensor,
+    weight_uk: Tensor,
+    weight_dkv_kr: Tensor,
+    rmsnorm_gamma_cq: Tensor,
+    rmsnorm_gamma_ckv: Tensor,
+    rope_sin: Tensor,
+    rope_cos: Tensor,
+    kv_cache: Tensor,
+    kr_cache: Tensor,
+    *,
+    cache_index: Tensor | None = None,
+    dequant_scale_x: Tensor | None = None,
+    dequant_scale_w_dq: Tensor | None = None,
+    dequant_scale_w_uq_qr: Tensor | None = None,
+    dequant_scale_w_dkv_kr: Tensor | None = None,
+    quant_scale_ckv: Tensor | None = None,
+    quant_scale_ckr: Tensor | None = None,
+    smooth_scales_cq: Tensor | None = None,
+    actual_seq_len: Tensor | None = None,
+    k_nope_clip_alpha: Tensor | None = None,
+    rmsnorm_epsilon_cq: float = 1e-05,
+    rmsnorm_epsilon_ckv: float = 1e-05,
+    cache_mode: str = "PA_BSND",
+    query_norm_flag: bool = False,
+    weight_quant_mode: int = 0,
+    kv_cache_quant_mode: int = 0,
+    query_quant_mode: int = 0,
+    ckvkr_repo_mode: int = 0,
+    quant_scale_repo_mode: int = 0,
+    tile_size: int = 128,
+    qc_qr_scale: float = 1.0,
+    kc_scale: float = 1.0,
+    token_x_dtype: Any = None,
+    weight_dq_dtype: Any = None,
+    weight_uq_qr_dtype: Any = None,
+    weight_dkv_kr_dtype: Any = None,
+    kv_cache_dtype: Any = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The results of `npu_mla_prolog_v3`, then copies of the two caches with its writes."""
+    arguments = dict(locals())
+    caches = {name: xp.asarray(arguments[name], copy=True) for name in ("kv_cache", "kr_cache")}
+    return *npu_mla_prolog_v3(**arguments | caches), caches["kv_cache"], caches["kr_cache"]

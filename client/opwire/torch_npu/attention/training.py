@@ -153,7 +153,12 @@ class _Call(NamedTuple):
         def kept(count: int) -> Tensor:
             counts.append(count)
             if dropout_mask is None:
-                return kept_by(keys.next_key(None, query.device), count, self.dropout_p)
+                key = (
+                    _given_key(seed, offset, query)
+                    if is_seeded
+                    else keys.next_key(None, query.device)
+                )
+                return kept_by(key, count, self.dropout_p)
             bits = shaped(
                 "dropout_mask", dropout_mask, "n", kinds=frozenset({dtypes.uint8}), beside=query
             )
@@ -161,11 +166,9 @@ class _Call(NamedTuple):
                 raise ValueError(f"dropout_mask has {bits.size} bytes; expected {count} bits")
             return unpacked(bits)[:count]
 
-        if dropout_mask is None:
-            if seed or offset:
-                raise ValueError("got a seed or an offset without dropout_mask; expected all three")
-            if self.dropout_p:
-                seed, offset = (0, _UNKNOWN) if recording.thread.recorder else keys.get_state()
+        is_seeded = bool(seed or offset)
+        if dropout_mask is None and self.dropout_p and not is_seeded:
+            seed, offset = (0, _UNKNOWN) if recording.thread.recorder else keys.get_state()
         results = self.run(kept, query, *others)
         return *results, (seed + 2**63) % 2**64 - 2**63, offset, counts[-1]
 

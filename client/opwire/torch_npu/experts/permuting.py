@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import opwire.array_api as xp
 from opwire.array_api.arguments import at_least, integer
-from opwire.array_api.promotion import cast, wide
+from opwire.array_api.promotion import cast, tensor, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.torch_npu.experts.routing import inverse, weighted_rows
@@ -13,6 +13,7 @@ from opwire.torch_npu.operands import indices_of, integer_list, nothing, of_kind
 from opwire.torch_npu.signatures import operator
 
 __all__ = [
+    "_npu_moe_token_unpermute_with_routing_map",
     "npu_moe_token_permute",
     "npu_moe_token_permute_with_routing_map",
     "npu_moe_token_unpermute",
@@ -64,8 +65,11 @@ def npu_moe_token_unpermute(
     if probs.size != places.size:
         raise ValueError(f"probs has shape {probs.shape}; expected {places.size} elements")
     places = places.reshape(probs.shape)
-    weights = xp.where(places < 0, 0, probs)
-    return cast(weighted_rows(x, places, weights, some_absent=is_cut), x.dtype)
+    if is_cut:
+        return cast(weighted_rows(x, places, probs, some_absent=True), x.dtype)
+    # A weight of 0 would not do, since the row that -1 picks may not be finite.
+    rows = xp.where(places[..., None] < 0, 0, xp.take(x, places, 0))
+    return cast(xp.sum(wide(rows) * wide_as(x, "probs", probs, "T", "k")[..., None], 1), x.dtype)
 
 
 def _routing_map(routing_map: Tensor, tokens: int, like: Tensor) -> Tensor:
@@ -130,19 +134,57 @@ def npu_moe_token_unpermute_with_routing_map(
     drop_and_pad: bool = False,
 ) -> Tensor:
     """Undoes `npu_moe_token_permute_with_routing_map`, summing each token's rows by `probs`."""
+    return _unpermuted(
+        permuted_tokens, sorted_indices, restore_shape, probs, routing_map, drop_and_pad
+    )[0]
+
+
+@operator()
+def _npu_moe_token_unpermute_with_routing_map(
+    permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    restore_shape: Sequence[int],
+    *,
+    probs: Tensor | None = None,
+    routing_map: Tensor | None = None,
+    drop_and_pad: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The tokens; the order that sorts `sorted_indices`, and them sorted; and the `probs` used."""
+    y, weights = _unpermuted(
+        permuted_tokens, sorted_indices, restore_shape, probs, routing_map, drop_and_pad
+    )
+    index = tensor(sorted_indices, y)
+    order = xp.argsort(index, stable=True)
+    return (
+        y,
+        cast(order, index.dtype),
+        xp.take(index, order),
+        nothing(y) if weights is None else weights.reshape(index.shape),
+    )
+
+
+def _unpermuted(
+    permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    restore_shape: Sequence[int],
+    probs: Tensor | None,
+    routing_map: Tensor | None,
+    drop_and_pad: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The tokens, and those of `probs` that weighted them."""
     x = shaped("permuted_tokens", permuted_tokens, "P", "H")
     tokens, width = integer_list("restore_shape", restore_shape, 2, least=1)
     index = indices_of("sorted_indices", sorted_indices, len(x), beside=x)
-    weights = None if probs is None else wide_as(x, "probs", probs, tokens, "E")
+    weights = None if probs is None else shaped("probs", probs, tokens, "E", beside=x)
     if width != x.shape[1] or (not drop_and_pad and len(x) % tokens):
         raise ValueError(f"restore_shape is {restore_shape}; expected equal shares of {x.shape}")
     if drop_and_pad:
         y = wide(x)
         if weights is not None:
-            y = y * xp.take_along_axis(weights.T, index.reshape(weights.shape[1], -1)).reshape(
-                len(x), 1
-            )
-        return cast(xp.scatter(nothing(x, y.dtype, (tokens, width)), index, y, mode="add"), x.dtype)
+            weights = xp.take_along_axis(weights.T, index.reshape(weights.shape[1], -1))
+            y = y * cast(weights, y.dtype).reshape(len(x), 1)
+        y = xp.scatter(nothing(x, y.dtype, (tokens, width)), index, y, mode="add")
+        return cast(y, x.dtype), weights
     places = index.reshape(tokens, len(x) // tokens)
     if weights is not None:
         if routing_map is None:
@@ -150,4 +192,4 @@ def npu_moe_token_unpermute_with_routing_map(
         weights = xp.take_along_axis(
             weights, xp.argsort(~_routing_map(routing_map, tokens, x), -1)[:, : places.shape[1]]
         )
-    return cast(weighted_rows(x, places, weights, some_absent=False), x.dtype)
+    return cast(weighted_rows(x, places, weights, some_absent=False), x.dtype), weights

@@ -66,11 +66,11 @@ def npu_mhc_sinkhorn(
 def npu_mhc_post_backward(
     grad_y: Tensor, x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of `npu_mhc_post` in its four tensors. That of a missing `h_res` is empty."""
-    inputs = [tensor(y) for y in (x, h_res, h_out, h_post) if y is not None]
-    if h_res is not None:
-        return tuple(pulled_back(npu_mhc_post, "grad_y", grad_y, *inputs))
-    of_x, of_out, of_post = pulled_back(
-        lambda x, *rest: npu_mhc_post(x, None, *rest), "grad_y", grad_y, *inputs
-    )
-    return of_x, nothing(of_x), of_out, of_post
+    """The gradients of `npu_mhc_post` in its four tensors. A missing `h_res` is the identity."""
+    x = of_kind("x", x)
+    require_rank("x", x.layout.spec, 3, 4)
+    if h_res is None:
+        identity = xp.eye(x.shape[-2], dtype=dtypes.float32, device=x.device)
+        h_res = xp.broadcast_to(identity, (*x.shape[:-1], len(identity)))
+    inputs = (tensor(y, x) for y in (x, h_res, h_out, h_post))
+    return tuple(pulled_back(npu_mhc_post, "grad_y", grad_y, *inputs))

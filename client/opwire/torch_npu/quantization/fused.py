@@ -70,14 +70,14 @@ def npu_rms_norm_quant(
     *,
     dst_dtype: Any = None,
 ) -> Tensor:
-    """(rms_norm(x) · gamma + beta) · scale + offset, as int8 unless told otherwise."""
+    """(rms_norm(x) · gamma + beta) / scale + offset, as int8 unless told otherwise."""
     x = wide(of_kind("x", x))
     gamma, beta = (
         of_kind(name, y, beside=x).reshape(-1) for name, y in (("gamma", gamma), ("beta", beta))
     )
     y = over_gamma(x, gamma, beta, epsilon)[0]
     return _statically(
-        y, ("scale", scale), ("offset", offset), False, quantized_dtype("dst_dtype", dst_dtype)
+        y, ("scale", scale), ("offset", offset), True, quantized_dtype("dst_dtype", dst_dtype)
     )
 
 

@@ -430,6 +430,14 @@ CASES = [
         Sample(*PROLOG, *CACHES[::-1], cache_index=longs(4, 1), query_norm_flag=True),
     ),
     single(
+        "npu_mla_prolog_v3_functional",
+        lambda *inputs, cache_index, query_norm_flag: (
+            *prolog_v3(*inputs, cache_index=cache_index, query_norm_flag=query_norm_flag),
+            *prolog(*inputs[:9], cache_index, *inputs[9:])[2:4],
+        ),
+        Sample(*PROLOG, *CACHES[::-1], cache_index=longs(4, 1), query_norm_flag=True),
+    ),
+    single(
         "npu_scatter_pa_cache",
         lambda key, slots, key_cache: cached(key_cache, slots, key),
         Sample(normal(3, 1, 4), longs(-1, 5, -1), key_cache=CACHES[0]),

@@ -255,4 +255,21 @@ CASES = [
             drop_and_pad=True,
         ),
     ),
+    single(
+        "_npu_moe_token_unpermute_with_routing_map",
+        lambda x, index, shape, probs, **options: (
+            unpermute_by_map(x, index, shape, probs, **options),
+            np.array([0, 2, 1], np.int32),
+            np.array([0, 0, 1], np.int32),
+            probs[index, [0, 1, 2]],
+        ),
+        Sample(
+            X,
+            values([0, 1, 0], int32),
+            [3, 4],
+            probs=normal(3, 3),
+            routing_map=MAP,
+            drop_and_pad=True,
+        ),
+    ),
 ]

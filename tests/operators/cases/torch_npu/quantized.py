@@ -275,8 +275,8 @@ CASES = [
     ),
     single(
         "npu_rms_norm_quant",
-        lambda x, gamma, beta, scale, offset: rounded((rms(x, gamma)[0] + beta) * scale + offset),
-        Sample(X, ROW, ROW, values([20]), whole(1, bound=5)),
+        lambda x, gamma, beta, scale, offset: rounded((rms(x, gamma)[0] + beta) / scale + offset),
+        Sample(X, ROW, ROW, values([0.0625]), whole(1, bound=5)),
     ),
     single(
         "npu_add_rms_norm_quant",
