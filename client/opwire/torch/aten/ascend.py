@@ -1,5 +1,6 @@
 """Calls that Ascend accepts, and that PyTorch would refuse before they reach a device."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,3 +27,13 @@ def _lstm_cell(x: torch.Tensor, state: list[torch.Tensor], *parameters: Any) -> 
     if x.itemsize != 2 or parameters[0].dtype is not torch.float32 or is_autocast_enabled(NAME):
         return step(x, state, *parameters)
     return tuple(y.to(x.dtype) for y in step(x.float(), [y.float() for y in state], *parameters))
+
+
+@composite("kl_div")
+def _kl_div(x: torch.Tensor, target: torch.Tensor, *args: Any, **options: Any) -> Any:
+    """16-bit floats are rounded once, since the terms of the target's gradient cancel."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    loss = partial(aten.kl_div.default._op_dk, key)
+    if x.dtype is not target.dtype or x.dtype not in (torch.float16, torch.bfloat16):
+        return loss(x, target, *args, **options)
+    return loss(x.float(), target.float(), *args, **options).to(x.dtype)

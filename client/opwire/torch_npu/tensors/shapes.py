@@ -7,11 +7,12 @@ import opwire.array_api as xp
 from opwire.array_api.arguments import at_least, integer, integers, wrap_axes
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
 from opwire.prims.core import require_rank, require_same_dtype, require_shape
 from opwire.torch_npu.operands import target
 from opwire.torch_npu.signatures import operator
 from opwire.torch_npu.tensors.formats import BLOCK
-from opwire.torch_npu.type_codes import dtype_argument
+from opwire.torch_npu.type_codes import INT4, dtype_argument
 
 __all__ = [
     "copy_memory_",
@@ -43,10 +44,20 @@ def copy_memory_(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tenso
     return self.fill(src)
 
 
-@operator(unsupported="input_dtype")
+@operator()
 def npu_dtype_cast(self: Tensor, dtype: Any, input_dtype: Any = None) -> Tensor:
-    """A copy in another dtype. Floats become integers by truncation."""
-    return xp.astype(self, dtype_argument("dtype", dtype))
+    """A copy in another dtype. Floats become integers by truncation.
+
+    int4 comes as uint8, with two neighbours along the last axis in each, the first in its low bits.
+    """
+    x = tensor(self)
+    dtype_argument("input_dtype", input_dtype, x.dtype)
+    if dtype is None or dtype_argument("dtype", dtype, *dtypes.BY_NAME.values(), INT4) is not INT4:
+        return xp.astype(x, dtype_argument("dtype", dtype))
+    if not x.ndim or x.shape[-1] % 2:
+        raise ValueError(f"self has shape {x.shape}; expected int4 rows of an even length")
+    nibbles = xp.astype(xp.astype(x, dtypes.int32) & 15, dtypes.uint8)
+    return nibbles[..., ::2] | (nibbles[..., 1::2] << 4)
 
 
 def _permuted(x: Tensor, perm: Sequence[int]) -> Tensor:
