@@ -20,7 +20,7 @@ from opwire.torch_npu.attention.scoring import CAUSAL_FROM_LAST, MASK_ALONE, Sco
 from opwire.torch_npu.attention.workspaces import workspace_for
 from opwire.torch_npu.operands import among, of_kind, shaped, target, wide_as
 from opwire.torch_npu.signatures import ATB, operator, store
-from opwire.torch_npu.tensors.formats import Format, get_npu_format
+from opwire.torch_npu.tensors.formats import BLOCK, Format, get_npu_format
 from opwire.torch_npu.type_codes import dtype_argument
 
 __all__ = [
@@ -58,12 +58,11 @@ def by_tokens(
 def cache_of(name: str, x: Tensor, heads: int, kinds: frozenset[DType] = dtypes.FLOATING) -> Tensor:
     """As (blocks, block size, N, ...), also from FRACTAL_NZ: (blocks, pieces, block size, n)."""
     x = of_kind(name, x, kinds)
-    if (
-        x.ndim == 4
-        and get_npu_format(x) == Format.FRACTAL_NZ
-        and x.shape[2] != heads
-        and not x.shape[1] % heads
-    ):
+    # Programs for some cards arrange the pieces by hand, and so give the tensor no label.
+    is_in_pieces = x.ndim == 4 and (
+        get_npu_format(x) == Format.FRACTAL_NZ or (x.shape[3] == BLOCK and x.shape[1] > heads)
+    )
+    if is_in_pieces and x.shape[2] != heads and not x.shape[1] % heads:
         return x.reshape(len(x), heads, x.shape[1] // heads, *x.shape[2:]).transpose(0, 3, 1, 2, 4)
     return xp.swapaxes(by_heads(name, x, "BSH" if x.ndim == 3 else "BSND", heads, kinds), 1, 2)
 

@@ -330,5 +330,6 @@ def npu_mla_prolog_v3_functional(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The results of `npu_mla_prolog_v3`, then copies of the two caches with its writes."""
     arguments = dict(locals())
-    caches = {name: xp.asarray(arguments[name], copy=True) for name in ("kv_cache", "kr_cache")}
-    return *npu_mla_prolog_v3(**arguments | caches), caches["kv_cache"], caches["kr_cache"]
+    for name in ("kv_cache", "kr_cache"):
+        arguments[name] = xp.asarray(arguments[name], copy=True)
+    return *npu_mla_prolog_v3(**arguments), arguments["kv_cache"], arguments["kr_cache"]
