@@ -16,7 +16,8 @@ each_dtype = pytest.mark.parametrize("dtype", [float32, float16, bfloat16], ids=
 
 def refilled(rng, values):
     """The same values in a random memory order."""
-    array = random_array(rng, values.shape, values.dtype)
+    with np.errstate(invalid="ignore"):  # negative draws as unsigned numbers, soon overwritten
+        array = random_array(rng, values.shape, values.dtype)
     array[...] = values
     return array
 

@@ -32,12 +32,12 @@ from opwire.wire.messages import (
 # A batch is full at this weight. An instruction weighs a fixed amount, plus the bytes that it
 # allocates, plus more for each byte that it carries.
 _FULL = 64 * 2**20
-INSTRUCTION_WEIGHT = _FULL // 128
+INSTRUCTION_WEIGHT = _FULL // 256
 INLINE_BYTE_WEIGHT = 64
 # Its estimated time weighs too, so that a full backlog is several batches and never runs dry.
 _SECOND_WEIGHT = 4 * _FULL / MOST_SECONDS
 # A batch whose instructions weigh this much more on average grows to `_LONGEST` to finish a chain.
-_LARGE_WEIGHT, _LONGEST = 32 * 2**10, 192
+_LARGE_WEIGHT, _LONGEST = 32 * 2**10, 320
 # A chain up to this long is not cut for its time until that has been measured.
 _SHORT_CHAIN = 16
 # The most batches in flight, well within what a server takes.
@@ -103,6 +103,10 @@ class Batcher:
     @property
     def has_unsent(self) -> bool:
         return bool(self._instructions or self.freed)
+
+    @property
+    def has_unsent_calls(self) -> bool:
+        return bool(self._instructions)
 
     def queue(
         self,

@@ -9,6 +9,9 @@ from opwire.runtime.batcher import Batcher
 from opwire.wire.errors import OpwireError
 
 _TICK_SECONDS = 0.002
+# Each tick takes the GIL from a busy program. So ticks are slow while the program sends its own
+# batches, unless it has lately left some work for this thread to send.
+_SLOW_TICK_SECONDS, _LATELY_SECONDS = 0.03, 1.0
 _DOZE_SECONDS = 0.1
 _TICKS_BEFORE_DOZING = 100
 _RETRY_SECONDS = 1.0
@@ -29,11 +32,13 @@ def start_heartbeat(batcher: Batcher) -> None:
 def _tend(batcher: Batcher) -> None:
     transport = batcher.transport
     silence = min(transport.info.lease / 4, _LONGEST_SILENCE)
-    idle_ticks = 0
+    idle_ticks, flushed_at = 0, 0.0
     while batcher.closed is None:
         sent_before, had_unsent = batcher.last_sent, batcher.has_unsent
         if idle_ticks < _TICKS_BEFORE_DOZING:
-            time.sleep(_TICK_SECONDS)
+            now = time.monotonic()
+            is_slow = now - sent_before < _SLOW_TICK_SECONDS and now - flushed_at > _LATELY_SECONDS
+            time.sleep(_SLOW_TICK_SECONDS if is_slow else _TICK_SECONDS)
         else:
             batcher.dozing = True
             batcher.wake.wait(_DOZE_SECONDS)
@@ -41,6 +46,8 @@ def _tend(batcher: Batcher) -> None:
         idle_ticks = 0 if batcher.has_unsent or batcher.last_sent != sent_before else idle_ticks + 1
         try:
             if had_unsent and batcher.last_sent == sent_before:
+                if batcher.has_unsent_calls and time.monotonic() - sent_before > _SLOW_TICK_SECONDS:
+                    flushed_at = time.monotonic()
                 batcher.flush()
             elif time.monotonic() - batcher.last_sent > silence:
                 transport.receive(batcher.send(_HEARTBEAT_STREAM), _DOZE_SECONDS)

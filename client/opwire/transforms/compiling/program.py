@@ -21,7 +21,7 @@ from opwire.transforms.compiling.recorder import GraphRecorder
 from opwire.transforms.compiling.simplify import simplified
 
 # A replay shares its batch with the few calls around it, but not with many other replays.
-_MOST_WEIGHT = 64 * INSTRUCTION_WEIGHT
+_MOST_WEIGHT = 128 * INSTRUCTION_WEIGHT
 # Each tensor that goes in counts towards a batch's limit on operands.
 _SLOT_WEIGHT = 32 * INLINE_BYTE_WEIGHT
 
