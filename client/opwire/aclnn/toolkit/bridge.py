@@ -34,6 +34,7 @@ _CONNECTIONS, _POSTS = 3, 4
 _MOST_POSTED_BYTES = 2**16
 # Wakes one waiting thread, not all. conda's Python lacks the name.
 _EPOLLEXCLUSIVE = 1 << 28
+_POLLING_TURNS = 30
 _LAUNCH = struct.Struct("4q")
 _OPERATORS = list(OPERATORS.values())
 # The calls that report a posted call's failure: that of their stream, or that of any stream.
@@ -51,6 +52,15 @@ def _prepared(arguments: bytes, epoch: int) -> tuple[Call, list[Tensor]]:
     number, *words = memoryview(arguments).cast("q")
     call = Call(_OPERATORS[number], arguments_of(_OPERATORS[number], words))
     return call, call.tensors()
+
+
+def _next_events(waiting: "select.epoll") -> list[tuple[int, int]]:
+    """Requests come in bursts, and sleeping between two takes as long as answering one."""
+    for _ in range(_POLLING_TURNS):
+        if events := waiting.poll(0, 2):
+            return events
+        os.sched_yield()
+    return waiting.poll(maxevents=2)
 
 
 def _as_word(value: float) -> int:
@@ -84,7 +94,7 @@ class Bridge:
             waiting.register(own, select.EPOLLIN)
             waiting.register(self._posts, select.EPOLLIN | _EPOLLEXCLUSIVE)
             while True:
-                is_asked = own in dict(waiting.poll(maxevents=2))
+                is_asked = own in dict(_next_events(waiting))
                 if not self._drain():
                     return
                 if is_asked:

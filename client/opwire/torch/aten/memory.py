@@ -275,7 +275,7 @@ def _fill_overlapping(x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return x
 
 
-@lowering("arange.start_step")
+@lowering("arange.start arange.start_step")
 def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
     require_options(**options)
     if dtype is torch.int64:
@@ -287,6 +287,9 @@ def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options:
     length = len(range(start, end, step)) if whole else -int((start - end) / step // 1)
     exact = dtypes.int64 if whole or dtype in dtypes.INTEGRAL else dtypes.float64
     return bind(prims.arange, scalar(start, exact), scalar(step, exact), length=length, dtype=dtype)
+
+
+lowering("arange")(partial(arange, 0))
 
 
 @lowering("range range.step")

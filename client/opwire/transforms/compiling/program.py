@@ -24,6 +24,8 @@ from opwire.transforms.compiling.simplify import simplified
 _MOST_WEIGHT = 128 * INSTRUCTION_WEIGHT
 # Each tensor that goes in counts towards a batch's limit on operands.
 _SLOT_WEIGHT = 32 * INLINE_BYTE_WEIGHT
+# A replay of more multiply-adds is sent at once, so that it runs while the program goes on.
+_WORTH_A_BATCH = 2**25
 
 _handle_of = attrgetter("handle")
 
@@ -219,6 +221,8 @@ class Program:
             weight,
             self._cost,
         )
+        if self._cost and self._cost.work > _WORTH_A_BATCH:
+            context.batcher.flush()
         for number in self._written:
             buffers[number].version += 1
         for buffer in self._captured_targets.values():

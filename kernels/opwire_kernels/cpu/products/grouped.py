@@ -9,6 +9,7 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense, strided
 from opwire_kernels.arrays import Array
+from opwire_kernels.cpu.products.blas import plan_blas
 from opwire_kernels.reference.products import group_slices
 from opwire_kernels.table import Plan, plan_call, tuned
 
@@ -20,6 +21,10 @@ _NO_BIAS = np.zeros((), np.float32)
 def _product(x1: Layout, x2: Layout, out: Layout) -> Plan:
     if x1.dtype is dtypes.int8:
         return plan_call(prims.int8_matmul, [x1, x2], (out,), {})
+    # A group's weight is not prepacked, and one row does not repay packing it.
+    is_by_vector = x1.shape[0] == 1 and x1.dtype is out.dtype is dtypes.float32
+    if is_by_vector and (by_vector := plan_blas(x1, x2, out)):
+        return by_vector
     if x1.dtype is out.dtype:
         return plan_call(prims.matmul, [x1, x2], (out,), {})
     plan = plan_call(prims.biased_matmul, [x1, x2, dense(dtypes.float32, ())], (out,), {})

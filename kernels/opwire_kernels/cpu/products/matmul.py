@@ -82,7 +82,9 @@ def _biased_matmul(
 
 def _plan_tiles(x1: Layout, x2: Layout, out: Layout, *bias: Layout, **settings: Any) -> Plan | None:
     spread = plain(*bias).broadcast(out.shape) if bias else None
-    if out.shape[-1] > _FEW_COLUMNS or out.shape[-2] < 4 * out.shape[-1]:
+    # Transposing long rows takes more time than leaving lanes empty does.
+    has_long_rows = x1.strides[-1] == 1 and x1.shape[-1] >= 4 * LANES
+    if out.shape[-1] > _FEW_COLUMNS or out.shape[-2] < 4 * out.shape[-1] or has_long_rows:
         return _plan_floats(x1, x2, out, *bias, bias=spread, **settings)
     a, b, result = map(_transposed, (x2, x1, out))
     spread = spread and _transposed(spread)

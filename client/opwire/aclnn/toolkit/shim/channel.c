@@ -6,7 +6,9 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdatomic.h>
@@ -192,12 +194,22 @@ static bool share_memory(int socket, const opw_reply *order) {
     return send_all(socket, &is_whole, sizeof is_whole);
 }
 
+/* About a tenth of a millisecond. */
+enum { POLLING_TURNS = 200 };
+
 static bool send_request(int socket, int64_t *words, size_t count) {
     words[0] = (int64_t)((count - 1) * sizeof *words);
     return send_all(socket, words, count * sizeof *words);
 }
 
+/* Sleeping and being woken takes as long as most answers do. */
+static void poll_briefly(int socket) {
+    struct pollfd watched = {socket, POLLIN, 0};
+    for (int turn = 0; turn < POLLING_TURNS && !poll(&watched, 1, 0); turn++) sched_yield();
+}
+
 static bool await_answer(int socket, opw_reply *reply) {
+    poll_briefly(socket);
     while (receive_all(socket, reply, sizeof *reply)) {
         if (reply->kind != ANSWER) {
             if (!share_memory(socket, reply)) return false;
