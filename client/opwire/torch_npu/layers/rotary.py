@@ -56,11 +56,12 @@ def _in_pairs(name: str, x: Tensor, mode: str) -> Tensor:
 
 def rotated(name: str, x: Tensor, mode: str, **cosines_and_sines: Tensor) -> Tensor:
     """`x` with each pair of features turned, unrounded."""
-    pairs = _in_pairs(name, wide(x), mode)
-    cosines, sines = (_in_pairs(name, y, mode) for y in _factors(x, **cosines_and_sines))
-    # The sign goes on the sines, which are the smaller tensor, and the swap is a view.
-    signed = sines * constant(np.array([[-1], [1]], sines.dtype), None)
-    return (pairs * cosines + xp.flip(pairs, -2) * signed).reshape(x.shape)
+    _in_pairs(name, x, mode)
+    operands = [wide(x), *_factors(x, **cosines_and_sines)]
+    if mode == "quarter":
+        operands = [y.reshape(*y.shape[:-1], 2, y.shape[-1] // 2) for y in operands]
+    turned = bind(prims.rotary_embedding, *operands, interleaved=mode == "interleave")
+    return turned.reshape(x.shape)
 
 
 def interleave_rotated(name: str, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -71,11 +71,12 @@ INLINE void pack(float *panel, int64_t width, const unpacked x, int64_t first, c
         for (int64_t k = 0; k < terms; k++, panel += width) {
             const char *later =
                 (const char *)x.base + (first + term_at[least(k + TERMS_AHEAD, terms - 1)]) * bytes;
-            for (int64_t c = 0; c < columns; c += LANES) {
-                __builtin_prefetch(later + c * bytes);
+            /* A joined word has an element from each of several rows. */
+            for (int64_t row = 0; row < (making == JOINED ? 4 / bytes : 1); row++)
+                for (int64_t at = 0; at < columns * bytes; at += 64) prefetch(later, row * x.gap * bytes + at);
+            for (int64_t c = 0; c < columns; c += LANES)
                 store(panel + c,
                       load_words(&x, first + term_at[k] + c, 1, least(LANES, columns - c), making));
-            }
         }
         return;
     }
