@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeAlias, TypeVar, Union
 
 import numpy as np
 
-from opwire.array_api.catalog import FUNCTIONS
+from opwire.array_api.catalog import BAD_ARGUMENT, FUNCTIONS, name_error
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, Shape
@@ -42,7 +42,13 @@ def _operator(name: str, *, reflected: bool = False) -> _Binary:
     def method(self: "Tensor", other: TensorLike) -> Any:
         if not isinstance(other, _OPERAND_TYPES):
             return NotImplemented
-        return _functions[name](other, self) if reflected else _functions[name](self, other)
+        # The public function's wrapper, which only names errors, would add a tenth to the call.
+        function = FUNCTIONS[name].__wrapped__  # type: ignore[attr-defined]
+        try:
+            return function(other, self) if reflected else function(self, other)
+        except BAD_ARGUMENT as error:
+            name_error(error, f"opwire.{name}")
+            raise
 
     return method
 

@@ -75,7 +75,7 @@ class Template:
         self, context: Context, tensors: Sequence[torch.Tensor], slots: list[Any], held: list[Any]
     ) -> Any:
         """`slots` has the tensors' buffers, and `held` their handles. Both are used up."""
-        queue, stream, site = context.batcher.queue, context.stream_number(), calling_site(3)
+        batcher, stream, site = context.batcher, context.stream_number(), calling_site(3)
         if self._constants:
             slots += self._constants
             held += self._constants
@@ -87,10 +87,11 @@ class Template:
             for layout in layouts:
                 outputs.append(handle := context.next_number())
                 slots.append(Buffer(context, handle, layout))
-            queue(stream, signature, inputs, outputs, site, weight, cost)
+            batcher.queue(stream, signature, inputs, outputs, site, weight, cost)
             held += outputs
-            for slot in dying:
-                slots[slot] = None
+            if dying:
+                for slot in dying:
+                    slots[slot] = None
         return self._make_result(tensors, slots)
 
     def write(
