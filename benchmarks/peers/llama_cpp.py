@@ -61,6 +61,9 @@ def seconds(
     }
     options |= {"-c": batch * 512, "--output-format": "jsonl"}
     command = [PROGRAM, *(str(x) for option in options.items() for x in option)]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    last = json.loads([line for line in output.splitlines() if line.startswith("{")][-1])
-    return last["t_pp"], last["t_tg"]
+    for _ in range(5):  # it sometimes exits before its logging thread has printed every line
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        lines = [line for line in output.splitlines() if line.startswith("{")]
+        if len(lines) == (1 if steps else 2):
+            return json.loads(lines[-1])["t_tg" if steps else "t_pp"]
+    raise RuntimeError(f"{PROGRAM} printed no timing")
