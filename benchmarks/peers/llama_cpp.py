@@ -61,9 +61,9 @@ def seconds(
     }
     options |= {"-c": batch * 512, "--output-format": "jsonl"}
     command = [PROGRAM, *(str(x) for option in options.items() for x in option)]
-    for _ in range(5):  # it sometimes exits before its logging thread has printed every line
+    for _ in range(5):  # it sometimes exits without printing every line
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        lines = [line for line in output.splitlines() if line.startswith("{")]
-        if len(lines) == (1 if steps else 2):
-            return json.loads(lines[-1])["t_tg" if steps else "t_pp"]
+        runs = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+        if len(runs) == (1 if steps else 2):
+            return runs[-1]["t_pp"], runs[-1]["t_tg"]
     raise RuntimeError(f"{PROGRAM} printed no timing")

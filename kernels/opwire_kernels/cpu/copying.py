@@ -47,7 +47,7 @@ def _rearrangement(loops: Nest, x: Layout) -> Plan | None:
     """For an input that is not read in long runs, nor has each element repeated."""
     (rows, (x_step, _)), *others = loops.loops
     columns = max((extent for extent, steps in others if steps[0] == 1), default=0)
-    has_tiles = x.dtype.itemsize in _CARRIERS and min(rows, columns) >= _C.TILE // 2
+    has_tiles = x.dtype.itemsize in _CARRIERS and rows >= _C.TILE // 2 and columns >= SHORT
     return None if has_tiles or not x_step else plan_pattern_copy(loops, x)
 
 
