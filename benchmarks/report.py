@@ -28,6 +28,8 @@ _OWN_GROUPS = {
     "model": "Whole models",
     "fusion": "Fused chains",
     "mindspore": "MindSpore",
+    "mindcv": "MindSpore's networks",
+    "torch_npu": "torch_npu's fused operators",
 }
 
 

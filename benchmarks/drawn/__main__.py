@@ -53,9 +53,11 @@ def _on_onnx_runtime(problem: Problem) -> Callable[[], Any] | None:
     inputs = {f"x{place}": x for place, x in enumerate(operands[:split])}
     try:
         session = exported(_Layer(function, operands[split:]), inputs)
-    except Exception:  # ONNX lacks the operator
+        run = partial(session.run, None, {name: x.numpy() for name, x in inputs.items()})
+        run()
+    except Exception:  # it lacks the operator, or the result's dtype
         return None
-    return partial(session.run, None, {name: x.numpy() for name, x in inputs.items()})
+    return run
 
 
 def _described(x: torch.Tensor) -> str:
@@ -136,6 +138,7 @@ def worst(outcomes: list[Outcome], count: int) -> Iterator[str]:
 def main(texts: tuple[str, ...], seed: int, count: int, show: int, onnx: bool) -> None:
     """Time the problems whose family or label holds one of TEXTS, or all that are drawn."""
     warnings.simplefilter("ignore")
+    torch._C._jit_set_onnx_log_enabled(False)  # or a failed export prints its graph
     outcomes = []
     with (
         local_server() as server,

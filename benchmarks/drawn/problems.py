@@ -140,7 +140,7 @@ def normalization(draw: Draw) -> Problem:
     if name in ("layer_norm", "rms_norm"):
         x = draw.dense(draw.shape((2, 3)), dtype)
         weight = draw.dense(x.shape[-1], dtype)
-        return Problem(name, lambda x, w: getattr(F, name)(x, w.shape, w), (x, weight), 1)
+        return Problem(name, lambda x, w: getattr(F, name)(x, w.shape, w, eps=1e-5), (x, weight), 1)
     x = draw.image(draw.image_shape(), dtype)
     weights = draw.dense(x.shape[1], dtype), draw.dense(x.shape[1], dtype)
     if name == "batch_norm":
