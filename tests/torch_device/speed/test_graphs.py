@@ -157,7 +157,9 @@ def test_a_count_of_steps_on_the_host_is_not_captured(remote, make_optimizer):
 @pytest.mark.parametrize("option", ["capturable", "fused"])
 def test_a_captured_adam_follows_its_count_and_its_rate(remote, option):
     rate = torch.tensor(0.1, device="npu")
-    weight, optimizer = warmed_up(partial(torch.optim.Adam, lr=rate, **{option: True}))
+    weight, optimizer = warmed_up(
+        partial(torch.optim.Adam, lr=rate, **{"capturable": True, option: True})
+    )
     expected, on_cpu = warmed_up(partial(torch.optim.Adam, lr=0.1), "cpu")
     graph, _ = captured(optimizer.step)
     for value in (0.05, 0.2, 0.01):
