@@ -1,7 +1,9 @@
 """Runs collectives in the background, so that a rank computes while it waits for the others."""
 
+import atexit
 import contextvars
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from datetime import timedelta
@@ -15,6 +17,8 @@ from opwire.runtime.context import Context, choose_stream
 from opwire.runtime.current import using
 
 _is_completed = dist.Work.is_completed
+_THREAD_NAME = "opwire-collectives"
+_EXIT_SECONDS = 2.0
 
 
 class Work(dist.Work):
@@ -101,7 +105,7 @@ class Lines:
             line = self._lines.get(key)
             if line is None:
                 line = self._lines[key] = deque([partial(caller.run, task)])
-                options: dict[str, Any] = {"name": "opwire-collectives", "daemon": True}
+                options: dict[str, Any] = {"name": _THREAD_NAME, "daemon": True}
                 threading.Thread(target=self._serve, args=(key, line), **options).start()
                 return
             if line is not _serving.line:
@@ -117,3 +121,12 @@ class Lines:
                 if not line:
                     del self._lines[key]
                     return
+
+
+@atexit.register
+def _let_threads_end() -> None:
+    """One that is still in PyTorch's C++ when Python shuts down would abort the process."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(max(deadline - time.monotonic(), 0))
