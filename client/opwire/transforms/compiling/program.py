@@ -222,7 +222,8 @@ class Program:
             self._cost,
         )
         if self._cost and self._cost.work > _WORTH_A_BATCH:
-            context.batcher.flush()
+            if not context.transport.ledger.unanswered:  # else the server has work already
+                context.batcher.flush()
         for number in self._written:
             buffers[number].version += 1
         for buffer in self._captured_targets.values():
