@@ -221,9 +221,9 @@ class Program:
             weight,
             self._cost,
         )
-        if self._cost and self._cost.work > _WORTH_A_BATCH:
-            if not context.transport.ledger.unanswered:  # else the server has work already
-                context.batcher.flush()
+        is_long = self._cost and self._cost.work > _WORTH_A_BATCH
+        if is_long and not context.transport.ledger.unanswered:  # else the server has work already
+            context.batcher.flush()
         for number in self._written:
             buffers[number].version += 1
         for buffer in self._captured_targets.values():
