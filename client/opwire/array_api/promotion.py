@@ -15,6 +15,7 @@ from opwire.array_api.tensor import Scalar, Tensor, TensorLike
 from opwire.array_api.traced_numbers import TracedFloat, TracedInt, TracedNumber
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType, promote_types
+from opwire.prims.layout import Shape
 from opwire.runtime.context import Context
 
 DEFAULT_DTYPES: dict[type, DType] = {
@@ -61,18 +62,18 @@ def number_or_tensor(value: TensorLike, *beside: object) -> Any:
     return value if type(value) in DEFAULT_DTYPES else tensor(value, *beside)
 
 
-def cast(x: Tensor, dtype: DType) -> Tensor:
-    """`x` itself if it has `dtype`, else a converted copy."""
+def cast(x: Tensor, dtype: DType, order: Shape | None = None) -> Tensor:
+    """`x` itself if it has `dtype`, else a converted copy, in the memory order given or its own."""
     if x.layout.dtype is dtype:
         return x
     # A caller would take it for an integer, as it does whatever is not among the floats.
     dtypes.refuse_float8(x.layout.dtype)
-    return bind(prims.cast, x, dtype=dtype, **following(x))
+    return bind(prims.cast, x, dtype=dtype, **({"order": order} if order else following(x)))
 
 
-def wide(x: Tensor) -> Tensor:
+def wide(x: Tensor, order: Shape | None = None) -> Tensor:
     """`x` in the dtype that arithmetic on it is done in: float32 for 16-bit floats."""
-    return cast(x, dtypes.accumulator(x.dtype))
+    return cast(x, dtypes.accumulator(x.dtype), order)
 
 
 def inexact(dtype: DType) -> DType:

@@ -6,6 +6,7 @@ from typing import Any
 from opwire import prims
 from opwire.array_api.arguments import real, require_choice
 from opwire.array_api.catalog import api
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.kdnn.operands import (
     ALL_SIX,
@@ -20,10 +21,10 @@ from opwire.kdnn.operands import (
     require_repeats_to,
     result_dtype,
     summed,
-    wide,
     working,
 )
 from opwire.kdnn.tags import bind_as
+from opwire.prims.dtypes import float32
 
 __all__ = ["binary", "eltwise", "eltwise_backward", "prelu", "prelu_backward", "sum"]
 
@@ -95,7 +96,7 @@ def _slopes(weights: TensorLike, x: Tensor) -> Tensor:
 def prelu(src: TensorLike, weights: TensorLike) -> Tensor:
     """`src` where it is positive, else `src` times `weights`, which has the same rank."""
     x = operand("src", src, ALL_SIX)
-    slopes = wide(_slopes(weights, x))
+    slopes = cast(_slopes(weights, x), float32)
     return laid_out_as(x, bind_as(x, prims.leaky_relu, *working(x.dtype, x), slopes))
 
 

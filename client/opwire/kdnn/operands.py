@@ -89,16 +89,11 @@ def result_dtype(name: str, value: Any, x: Tensor, kinds: frozenset[DType] | Non
         raise TypeError(f"{name} is {value!r}; expected {dtypes.describe(kinds)}") from None
 
 
-def wide(x: Tensor) -> Tensor:
-    """`x` in float32, under its own tag."""
-    return x if x.dtype is float32 else bind_as(x, prims.cast, x, dtype=float32)
-
-
 def working(dtype: DType, *operands: Tensor) -> list[Tensor]:
     """Operands on which one primitive computes in float32 and rounds at most once, to `dtype`."""
     if dtype in FLOATS and all(x.dtype is dtype for x in operands):
         return list(operands)
-    return [wide(x) for x in operands]
+    return [cast(x, float32) for x in operands]
 
 
 def converted(x: Tensor, dtype: DType, order: Shape) -> Tensor:

@@ -7,7 +7,7 @@ from opwire.array_api.arguments import real
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.functions.affine import product_plus, wide_product
-from opwire.array_api.promotion import tensor
+from opwire.array_api.promotion import tensor, wide
 from opwire.array_api.tensor import Tensor, TensorLike
 from opwire.kdnn.operands import (
     FLOAT32,
@@ -19,7 +19,6 @@ from opwire.kdnn.operands import (
     require_repeats_to,
     result_dtype,
     summed,
-    wide,
 )
 from opwire.prims.core import require_dtype
 from opwire.prims.dtypes import HALF, DType

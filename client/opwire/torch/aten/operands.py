@@ -9,7 +9,7 @@ import torch
 
 from opwire import prims
 from opwire.array_api.dispatch import bind, bind_all
-from opwire.array_api.promotion import scalar
+from opwire.array_api.promotion import scalar, wide
 from opwire.array_api.tensor import Scalar, Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive, broadcast_shapes
@@ -115,7 +115,7 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 
 def widened(x: Tensor) -> Tensor:
-    return number(x, dtypes.accumulator(x.dtype))
+    return wide(x, memory_order(x.layout))  # in ATen's kernels, results are row-major by default
 
 
 @lru_cache(maxsize=8192)
