@@ -87,13 +87,16 @@ async def read_body(
 
 
 async def read_message(request: Request, kind: type[Message]) -> Message:
-    """An empty body stands for a message with every field left out."""
     is_chunked = "transfer-encoding" in request.headers
     size = declared_size(request, MAX_MESSAGE_BYTES) or MAX_MESSAGE_BYTES * is_chunked
     turn = intake.receiving(request.scope["tenancy"], size, _ROOM_SECONDS)
     async with turn if size > intake.LARGE_BYTES else nullcontext():
-        body = await read_body(request, MAX_MESSAGE_BYTES)
-        return decode(body or "{}", kind, msgpack=bool(body) and sends_msgpack(request.headers))
+        return decode_body(request, await read_body(request, MAX_MESSAGE_BYTES), kind)
+
+
+def decode_body(request: Request, body: bytearray, kind: type[Message]) -> Message:
+    """An empty body stands for a message with every field left out."""
+    return decode(body or "{}", kind, msgpack=bool(body) and sends_msgpack(request.headers))
 
 
 def _too_long(limit: int) -> LimitError:

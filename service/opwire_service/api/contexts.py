@@ -20,12 +20,11 @@ from opwire.wire.processes import PROCESS_HEADER
 from opwire_service.api import intake, pool
 from opwire_service.api.codec import (
     declared_size,
-    decode,
+    decode_body,
     read_body,
     read_message,
     respond,
     respond_with_replies,
-    sends_msgpack,
 )
 from opwire_service.api.gate import engine_of, tenancy_of
 from opwire_service.api.loop import on_this_loop
@@ -102,7 +101,7 @@ async def _take_batch(request: Request, session: Session, patience: float) -> in
     tenancy, context = tenancy_of(request), session.context
     body = await read_body(request, MAX_MESSAGE_BYTES, lambda _: context.note_batch_bytes())
     await intake.await_room(tenancy, patience)
-    batch = decode(body or "{}", Batch, msgpack=bool(body) and sends_msgpack(request.headers))
+    batch = decode_body(request, body, Batch)
     await intake.submit(tenancy, session, batch, len(body))
     return batch.number
 
