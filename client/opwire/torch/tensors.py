@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -73,18 +74,20 @@ _addresses = _Addresses()
 class _Capture(threading.local):
     # While this thread captures a graph, the address of the first storage made since it began.
     first_address = 0
+    blanks: WeakSet[Buffer] | None = None
 
 
 _capture = _Capture()
 
 
 @contextmanager
-def capturing() -> Iterator[None]:
-    _capture.first_address = _addresses.next
+def capturing(blanks: WeakSet[Buffer]) -> Iterator[None]:
+    """`blanks` collects the buffers of `torch.empty` tensors that no result filled whole."""
+    _capture.first_address, _capture.blanks = _addresses.next, blanks
     try:
         yield
     finally:
-        _capture.first_address = 0
+        _capture.first_address, _capture.blanks = 0, None
 
 
 def is_capturing() -> bool:
@@ -306,6 +309,8 @@ def _stored(x: torch.Tensor) -> Tensor:
         with recording_to(None if _predates_graph(storage) else thread.recorder):
             blank = zeros(storage.nbytes(), dtype=dtypes.uint8, device=context)
         buffer = settled(storage, blank.buffer)
+        if _capture.blanks is not None:
+            _capture.blanks.add(buffer)
     layout = layout_of(x.dtype, x.shape, x.stride())
     offset: Any = x.storage_offset() if layout.size else 0
     # The server would refuse the whole batch, which ends the context.

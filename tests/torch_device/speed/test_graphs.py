@@ -36,6 +36,21 @@ def test_only_a_replay_runs_and_it_reads_and_fills_the_same_tensors(remote):
         assert_close(row.cpu(), y.cpu()[1])
 
 
+def test_a_replay_does_not_clear_an_empty_tensor_that_the_capture_made(remote):
+    def work():
+        given, scratch = torch.empty(2, 2, device="npu"), torch.empty(2, 2, device="npu")
+        scratch[0], scratch[1] = given[0] * 2, given[1] + 1
+        given[1].add_(10)
+        return given, scratch.sum(1)
+
+    graph, (given, sums) = captured(work)
+    given.copy_(torch.tensor([[1.0, 2], [3, 4]]))
+    for wanted in ([6, 9], [6, 29]):
+        graph.replay()
+        assert sums.tolist() == wanted
+    assert given.tolist() == [[1, 2], [23, 24]]
+
+
 def test_one_graph_feeds_another(remote):
     x = torch.zeros(3, device="npu")
     first, y = captured(lambda: x + 1)

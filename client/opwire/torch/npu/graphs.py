@@ -41,6 +41,7 @@ class _Capture(GraphRecorder):
     def __init__(self) -> None:
         super().__init__()
         self._results: list[weakref.ref[Buffer]] = []
+        self.blanks = weakref.WeakSet[Buffer]()
 
     def record(self, primitive: Primitive, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
         results = super().record(primitive, inputs, attrs)
@@ -49,12 +50,29 @@ class _Capture(GraphRecorder):
 
     def keep_results(self) -> None:
         """Give memory to the results that the program still holds, and have replays fill it."""
+        moved: dict[int, int] = {}
         for buffer in dict.fromkeys(filter(None, (x() for x in self._results))):
             layout = buffer.layout
             with recording_to(None):
                 computed = xp.zeros(layout.nbytes, dtype=dtypes.uint8, device=self.context).buffer
             buffer.take_contents(computed)
-            copy_into([Tensor(buffer, layout, 0)], [Tensor(computed, layout, 0)])
+            kept = Tensor(buffer, layout, 0)
+            if buffer in self.blanks:
+                moved[int(computed.handle)] = self.use(kept).handle
+            else:
+                copy_into([kept], [Tensor(computed, layout, 0)])
+        if moved:
+            self._use_in_place(moved)
+
+    def _use_in_place(self, moved: dict[int, int]) -> None:
+        """Use lasting memory for these blanks, uncleared: the program may fill them itself."""
+        self.nodes = [
+            node._replace(
+                inputs=[x._replace(handle=moved.get(x.handle, x.handle)) for x in node.inputs]
+            )
+            for node in self.nodes
+            if moved.keys().isdisjoint(node.outputs)
+        ]
 
 
 class NPUGraph:
@@ -82,7 +100,7 @@ class NPUGraph:
         self._capture = recorder, cleanup = _Capture(), ExitStack()
         cleanup.callback(recorder.close)
         cleanup.enter_context(recording_to(recorder))
-        cleanup.enter_context(capturing())
+        cleanup.enter_context(capturing(recorder.blanks))
         cleanup.enter_context(checking_steps(recorder))
         self._tasks = graph_tasks.Tasks() if self.auto_dispatch_capture else None
         self._events = cleanup.enter_context(graph_tasks.capturing(self._tasks))
