@@ -1,0 +1,21 @@
+"""torch_npu's fused operators, against the same thing in plain PyTorch.
+
+A row is named for its operators, less their `npu_`. It times the first; any others are forms of it.
+"""
+
+from benchmarks.harness import Row, Rows
+from benchmarks.rows.npu_operators import (
+    attention,
+    caches,
+    experts,
+    layers,
+    logits,
+    products,
+    quantizers,
+)
+
+
+def rows() -> Rows:
+    for subject in (layers, logits, quantizers, products, experts, caches, attention):
+        for name, pair in subject.PAIRS.items():
+            yield Row("torch_npu", name, pair.contenders, pair.tolerance)
