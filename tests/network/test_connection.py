@@ -1,3 +1,4 @@
+import signal
 import socket
 import threading
 import time
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import opwire
+from opwire.runtime.batcher import Batcher
 from opwire_service.process import local_server
 from tests.helpers import environment, eventually, run_python, slowly
 from tests.relay import Relay
@@ -162,6 +164,31 @@ def test_ctrl_c_leaves_the_context_usable(server, where):
     """
     env = environment(server) if where == "server" else None
     assert run_python(program, env=env, quiet=False) == "[3.0, 3.0, 3.0, 3.0]\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGALRM, signal.SIGUSR1])
+def test_a_handler_that_raises_waits_for_the_embedded_engine(embedded, monkeypatch, number):
+    def expire(*_):
+        raise TimeoutError
+
+    def interrupted(*batch):
+        monkeypatch.setattr(session, "submit", submit)
+        signal.raise_signal(number)
+        submit(*batch)
+
+    monkeypatch.setattr(Batcher, "flush", lambda self: None)  # only this thread sends
+    x, session = opwire.ones(2), embedded.transport._session
+    submit, before = session.submit, signal.signal(number, expire)
+    try:
+        x += 1
+        monkeypatch.setattr(session, "submit", interrupted)
+        with pytest.raises(TimeoutError):
+            x.tolist()
+        assert not embedded.transport.ledger.unsent()
+        assert x.tolist() == [2, 2]
+        assert signal.getsignal(number) is expire
+    finally:
+        signal.signal(number, before)
 
 
 def test_a_program_may_exit_while_its_embedded_engine_is_busy():
