@@ -83,6 +83,36 @@ def test_crc_check_refuses_mindspores_file_cut_between_parameters(tmp_path):
         ms.load_checkpoint(path, crc_check=True)
 
 
+def save_as_mindspore(parameters, path):
+    """Without the list of names that opwire's files begin with."""
+    ms.save_checkpoint(parameters, path)
+    path.write_bytes(path.read_bytes().partition(b'"]')[2])
+
+
+@pytest.mark.parametrize("count", range(1, 8))
+def test_mindspores_file_cut_between_parameters_is_noticed(tmp_path, caplog, count):
+    saved, net = list(network().get_parameters()), network()
+    save_as_mindspore(saved[:count], path := tmp_path / "cut.ckpt")
+    before, lacking = values(net), saved[count].name
+    if lacking in ("1.moving_variance", "1.gamma", "1.beta"):
+        with pytest.raises(ValueError, match=f"cut short at {lacking}"):
+            ms.load_param_into_net(net, ms.load_checkpoint(path))
+        assert values(net) == before
+    else:
+        ms.load_checkpoint(path, net)
+        assert f"ends before {lacking}. Its file may be cut short" in caplog.text
+
+
+def test_a_part_that_was_chosen_on_purpose_is_not_taken_for_a_cut(tmp_path, caplog):
+    saved = list(network().get_parameters())
+    save_as_mindspore(saved, whole := tmp_path / "whole.ckpt")
+    ms.save_checkpoint(saved[:3], part := tmp_path / "part.ckpt")
+    for chosen in (dict(list(ms.load_checkpoint(whole).items())[:3]), ms.load_checkpoint(part)):
+        ms.load_param_into_net(net := network(), chosen)
+        assert net[0].weight.tolist() == saved[0].tolist()
+    assert "cut short" not in caplog.text
+
+
 @pytest.mark.parametrize("prefix", ["", "network."])
 def test_a_deleted_weight_is_not_replaced_by_its_optimiser_state(prefix):
     net = nn.SequentialCell(nn.Dense(1, 1, has_bias=False), nn.Dense(1, 1, "ones", has_bias=False))

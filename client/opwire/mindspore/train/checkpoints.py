@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 import numpy as np
@@ -24,6 +25,8 @@ __all__ = ["load_checkpoint", "load_param_into_net", "save_checkpoint"]
 
 _log = logging.getLogger(__name__)
 _FORMATS = ("ckpt", "safetensors")
+# By id, the last parameter of each file that may be cut short after it.
+_open_ends: WeakValueDictionary[int, Parameter] = WeakValueDictionary()
 
 
 def _path(name: str | os.PathLike[str], format: str, key: object) -> Path:
@@ -99,9 +102,11 @@ def save_checkpoint(
         safetensors_file.write(draft, arrays, {"format": "ms", **checksum})
 
 
-def _read(path: Path, crc_check: bool) -> Mapping[str, Array | str]:
+def _read(path: Path, crc_check: bool) -> tuple[Mapping[str, Array | str], bool]:
+    """The file's values, and whether they are sure to be all that were saved."""
     if path.suffix != ".safetensors":
-        return ckpt_format.read(path.read_bytes(), crc_check)
+        content = path.read_bytes()
+        return ckpt_format.read(content, crc_check), ckpt_format.shows_its_end(content)
     with path.open("rb") as file:
         reader = safetensors_file.Reader(file)
         arrays = {name: reader.read(name) for name in reader.sizes}
@@ -109,7 +114,7 @@ def _read(path: Path, crc_check: bool) -> Mapping[str, Array | str]:
         raise ValueError("it was saved without a checksum")
     if crc_check and reader.metadata["crc_num"] != _checksum(arrays):
         raise ValueError("its checksum does not match")
-    return arrays
+    return arrays, True
 
 
 def _prefixes(given: Any) -> tuple[str, ...]:
@@ -134,7 +139,7 @@ def load_checkpoint(
     if not path.is_file():
         raise ValueError(f"load_checkpoint: there is no file {path}")
     try:
-        stored = _read(path, crc_check)
+        stored, is_whole = _read(path, crc_check)
     except (ValueError, msgspec.DecodeError) as error:
         raise ValueError(f"load_checkpoint: cannot load {path}: {error}") from None
     found = {
@@ -144,6 +149,8 @@ def load_checkpoint(
         and not name.startswith(_prefixes(filter_prefix))
         and (choice_func is None or choice_func(name))
     }
+    if not is_whole and stored and isinstance(last := found.get(list(stored)[-1]), Parameter):
+        _open_ends[id(last)] = last
     if net is not None:
         load_param_into_net(net, found, strict_load)
     return found
@@ -164,6 +171,23 @@ def _keys_for(names: list[str], keys: Mapping[str, Any], strict: bool) -> dict[s
     return found
 
 
+def _check_end(names: list[str], values: Mapping[str, Any]) -> None:
+    """Look for a file that stops part of the way through the network's parameters, `names`.
+
+    One that was saved from a smaller network has the same bytes, so mostly this can only warn.
+    """
+    count = len(values)
+    if not 0 < count < len(names) or list(values) != names[:count]:
+        return
+    last, lacking = names[count - 1 : count + 1]
+    if id(values[last]) not in _open_ends:
+        return
+    # A batch normalisation always has all its parameters, and its mean comes first.
+    if "".join(lacking.rpartition(".")[:2]) + "moving_mean" in values:
+        raise ValueError(f"the checkpoint is cut short at {lacking}, in the middle of a layer")
+    _log.warning("The checkpoint ends before %s. Its file may be cut short.", lacking)
+
+
 class _LeftOver(tuple[list[str], ...]):
     def __bool__(self) -> bool:
         """A program for 1.8 asks this to learn whether any parameter was not loaded."""
@@ -182,6 +206,7 @@ def load_param_into_net(
     parameters = list(net.get_parameters())
     keys = _keys_for([x.name for x in parameters], parameter_dict, strict_load)
     updates = [(x.name, x, parameter_dict[keys[x.name]]) for x in parameters if x.name in keys]
+    _check_end([x.name for x in parameters], {name: value for name, _, value in updates})
     load_all(updates, strict_load)
     not_loaded, used = [x.name for x in parameters if x.name not in keys], set(keys.values())
     if not_loaded:

@@ -131,11 +131,20 @@ def _joined(name: str, slices: list[_Slice]) -> Array | str:
     return np.frombuffer(data, _DTYPES[kind]).reshape(shape)
 
 
+def _has_checksum(content: bytes) -> bool:
+    return content[-len(_CHECKSUM_MARK) - _CHECKSUM_BYTES : -_CHECKSUM_BYTES] == _CHECKSUM_MARK
+
+
+def shows_its_end(content: bytes) -> bool:
+    """Whether a file that `read` took is sure to have all its values."""
+    return _has_checksum(content) or content.startswith(_varint(_CONTENTS << 3 | _SIZED))
+
+
 def read(content: bytes, crc: bool) -> dict[str, Array | str]:
     """Raises ValueError, with the name of the tensor at fault, for a file that is not whole."""
-    data, end = memoryview(content), -len(_CHECKSUM_MARK) - _CHECKSUM_BYTES
-    if has_checksum := content[end:-_CHECKSUM_BYTES] == _CHECKSUM_MARK:
-        data = data[:end]
+    data = memoryview(content)
+    if has_checksum := _has_checksum(content):
+        data = data[: -len(_CHECKSUM_MARK) - _CHECKSUM_BYTES]
         if crc and zlib.crc32(data) != int.from_bytes(content[-_CHECKSUM_BYTES:], "big"):
             raise ValueError("its checksum does not match")
     if not content:
