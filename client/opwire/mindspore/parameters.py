@@ -24,6 +24,7 @@ class Parameter(Tensor):
 
     # How often any parameter has been given new memory or been frozen. Programs depend on both.
     changes: ClassVar[int] = 0
+    _is_updated = True
 
     def __init__(
         self,

@@ -53,11 +53,15 @@ def is_assumed() -> bool:
     return not _Following.stated and not is_old()
 
 
+def refusal(difference: str) -> str:
+    return (
+        f"{difference}. Say which release the program was written for: "
+        "`opwire run --mindspore 1.8` or `opwire run --mindspore 2`"
+    )
+
+
 def choose(difference: str, old: Value, new: Value) -> Value:
     """`old` in 1.8 and `new` in release 2, for a call that both accept with different values."""
     if is_assumed():
-        raise AmbiguousCallError(
-            f"{difference}. Say which release the program was written for: "
-            "`opwire run --mindspore 1.8` or `opwire run --mindspore 2`"
-        )
+        raise AmbiguousCallError(refusal(difference))
     return old if is_old() else new

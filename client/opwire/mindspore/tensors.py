@@ -4,7 +4,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -117,9 +117,13 @@ def lifted_as(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         if release.is_old() or not (args and isinstance(args[0], Tensor)):
             return copying(*args, **kwargs)
         result = wrapped(function(*_operands(args, set()), **(kwargs and unwrapped(kwargs))))
-        # A write to `x[0]` reaches `x` in both releases.
-        if release.is_assumed() and not (name == "getitem" and type(args[1]) is int):
-            views.note(args[0], result if isinstance(result, tuple) else (result,))
+        if release.is_assumed():
+            results = result if isinstance(result, tuple) else (result,)
+            # A write to `x[0]` reaches `x` in both releases.
+            if not (name == "getitem" and type(args[1]) is int):
+                views.note(args[0], results)
+            if args[0]._is_updated:
+                _ParameterView.convert(results, args[0]._value.buffer)
         return result
 
     return call
@@ -139,7 +143,9 @@ def _storing(name: str, compute: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: "Tensor", *args: Any, **kwargs: Any) -> "Tensor":
         x = self._value
         with writing(x):
+            version = x.buffer.version
             x[...] = stored("the result", compute(x, *unwrapped(args), **unwrapped(kwargs)), x)
+            views.note_plain_write(x.buffer, version)
         return self
 
     method.__name__ = name
@@ -167,6 +173,8 @@ class Tensor:
     _value: xp.Tensor
     # NumPy must leave `array + tensor` to the reflected operators.
     __array_priority__ = 100
+    # Whether its memory is a Parameter's, which `assign` and the optimisers write to.
+    _is_updated = False
 
     def __init__(
         self,
@@ -271,7 +279,10 @@ class Tensor:
         key = unwrapped(key)
         if release.is_assumed():
             views.check_write(self, key, value)
-        self._value[key] = unwrapped(value)
+        x = self._value
+        version = x.buffer.version
+        x[key] = unwrapped(value)
+        views.note_plain_write(x.buffer, version)
 
     def __eq__(self, other: object) -> Any:
         return self.equal(other) if isinstance(other, _COMPARABLE) else NotImplemented
@@ -332,12 +343,46 @@ class Tensor:
         raise AttributeError(f"mindspore.{type(self).__name__} has no attribute {name!r}")
 
 
+class _ParameterView(Tensor):
+    """A view of a Parameter while no release has been chosen. Each use of it is checked."""
+
+    __slots__ = ()
+    _is_updated = True
+    # The view, its buffer's updates when it was made, and the recorder of the trace that made it.
+    _viewed: tuple[xp.Tensor, int, object]
+
+    @classmethod
+    def convert(cls, results: tuple[Tensor, ...], buffer: Buffer) -> None:
+        for view in results:
+            if (x := view._value).buffer is buffer:
+                vars(view)["_viewed"] = x, views.updates_of(buffer), thread.recorder
+                view.__class__ = cls
+
+    @property
+    def _value(self) -> xp.Tensor:  # type: ignore[override]
+        x, updates, maker = self._viewed
+        views.check_read(x.buffer, updates)
+        if (recorder := thread.recorder) is not None and recorder is not maker:
+            recorder.repeat(partial(views.check_read, x.buffer, updates))
+        return x
+
+    # No update changes these.
+    shape = property(lambda self: self._viewed[0].shape)
+    ndim = property(lambda self: self._viewed[0].ndim)
+    size = property(lambda self: self._viewed[0].size)
+    dtype = property(lambda self: BY_ELEMENT[self._viewed[0].dtype])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self.asnumpy(),)
+
+
 for _name, _function in METHODS.items():
     setattr(Tensor, _name, lifted_as(_name, _function))
 for _name, _function in STORED.items():
     setattr(Tensor, _name, _storing(_name, _function))
 
 # A `Parameter` is left a leaf: `grad` knows it by identity, so `compile` takes it by reference.
-register_tree_node(Tensor, lambda x: ([x._value], None), lambda _, xs: Tensor.from_opwire(*xs))
+for _kind in (Tensor, _ParameterView):
+    register_tree_node(_kind, lambda x: ([x._value], None), lambda _, xs: Tensor.from_opwire(*xs))
 
 _COMPARABLE = (Tensor, xp.Tensor, int, float, complex, np.generic, np.ndarray)

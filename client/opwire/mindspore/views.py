@@ -1,12 +1,13 @@
 """Release 2 gives views where 1.8 gives copies.
 
 That shows only when one of two tensors that share memory is written. So while no release has been
-chosen, the views are tracked, and such a write is refused.
+chosen, the views are tracked, and such a write is refused. A Parameter is also updated in many
+other ways, so it is the use of its view after an update that is refused.
 """
 
 from collections.abc import Iterable
 from typing import Any
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -14,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 from opwire.array_api.indexing import select
 from opwire.array_api.tensor import Tensor
 from opwire.mindspore import release
+from opwire.runtime.buffers import Buffer
 
 FUNCTIONS = frozenset(
     """
@@ -25,6 +27,29 @@ FUNCTIONS = frozenset(
 
 # By the id of a buffer and then of each live view of it: the view, and what it was made from.
 _families: dict[int, dict[int, tuple[ref[Any], ...]]] = {}
+# For each Parameter's buffer that has had a view, how many of its writes were not updates.
+_plain_writes: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()
+
+
+def updates_of(buffer: Buffer) -> int:
+    return buffer.version - _plain_writes.setdefault(buffer, 0)
+
+
+def note_plain_write(buffer: Buffer, version_before: int) -> None:
+    """Excuse a write that means the same in both releases, or that only release 2 has."""
+    if _plain_writes and buffer in _plain_writes:
+        _plain_writes[buffer] += buffer.version - version_before
+
+
+def check_read(buffer: Buffer, updates: int) -> None:
+    """`updates` is what `updates_of` gave when the view was made."""
+    if updates_of(buffer) != updates:
+        release.choose(
+            "this tensor was sliced or reshaped from a Parameter that has since been updated: "
+            "in release 2 it has the new values, and in 1.8 the old",
+            None,
+            None,
+        )
 
 
 def note(base: Any, results: Iterable[Any]) -> None:

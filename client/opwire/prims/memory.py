@@ -119,6 +119,15 @@ def checked_probabilities(x: Spec) -> Spec:
     return x
 
 
+@primitive(work=one_pass)
+def refuse_any(faults: Spec, *, message: str) -> Spec:
+    """A copy of `faults`. If any is true, the call fails with `message`."""
+    require_dtype("faults", faults, frozenset((dtypes.bool_,)))
+    if len(message) > 400 or not message.isprintable():
+        raise ValueError("message is not one line of at most 400 characters")
+    return faults
+
+
 @primitive(work=one_pass, takes_float8=True)
 def frozen(x: Spec) -> Spec:
     """A copy of `x` that is a constant to every derivative."""

@@ -85,6 +85,13 @@ def checked_probabilities(x: Array, *, out: Array) -> None:
     store(out, x)
 
 
+@kernel(prims.refuse_any)
+def refuse_any(faults: Array, *, out: Array, message: str) -> None:
+    if faults.any():
+        raise ValueError(message)
+    out[...] = False
+
+
 @kernel(prims.frozen)
 def frozen(x: Array, *, out: Array) -> None:
     store(out, x)

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 import opwire.array_api as xp
-from opwire import nn
+from opwire import nn, prims
+from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor, spread
 from opwire.mindspore import release
@@ -116,13 +117,17 @@ def _read_split(args: Any, kwargs: Any) -> Reading:
     return CONFLICT if not second or _is_axis(parts, x.ndim) else OLD
 
 
+def _bounds(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    given = dict(zip(("min", "max"), args[1:], strict=False))
+    given |= {key[-3:]: value for key, value in kwargs.items()}
+    return given.get("min"), given.get("max")
+
+
 def _read_clip(args: Any, kwargs: Any, keeps_dtype: bool = False) -> Reading:
     if args and isinstance(args[0], list | tuple):
         return NEW
     x = _first(args, kwargs)
-    given = dict(zip(("min", "max"), args[1:], strict=False))
-    given |= {key[-3:]: value for key, value in kwargs.items()}
-    low, high = given.get("min"), given.get("max")
+    low, high = _bounds(args, kwargs)
     if isinstance(low, int | float) and isinstance(high, int | float) and low > high:
         return CONFLICT
     floats = any(_is_inexact(bound) for bound in (low, high) if bound is not None)
@@ -244,7 +249,31 @@ def _built(table: dict[str, tuple[Any, ...]], olds: dict[str, Function], owner: 
     return {name: row(name, *entries) for name, entries in table.items()}
 
 
+def _refusing_crossed_tensors(name: str, clip: Function) -> Function:
+    """The server compares bounds that are tensors, so that the call need not wait for them."""
+    message = release.refusal(
+        f"mindspore.ops.{name} has crossed bounds: the lower wins in 1.8 and the upper in release 2"
+    )
+
+    @wraps(clip)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        y = clip(*args, **kwargs)
+        low, high = _bounds(args, kwargs)
+        if low is None or high is None or not (release.is_assumed() and isinstance(y, Tensor)):
+            return y
+        if not (isinstance(low, Tensor) or isinstance(high, Tensor)):
+            return y
+        # The result depends on the check, or `jit` would drop it.
+        return xp.where(bind(prims.refuse_any, xp.greater(low, high), message=message), y, y)
+
+    return call
+
+
 OPS_DIFFERENCES: dict[str, Function] = _built(_OPS, OPERATORS, "mindspore.ops")
+OPS_DIFFERENCES |= {
+    name: _refusing_crossed_tensors(name, OPS_DIFFERENCES[name])
+    for name in ("clip_by_value", "clamp", "clip")
+}
 
 
 def _old_extreme(largest: bool) -> Function:

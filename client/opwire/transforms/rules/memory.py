@@ -100,6 +100,8 @@ def _update_view_batch(batch: Batch, *inputs: Tensor, strides: Shape, offset: in
 
 along_axes(prims.checked_ids)
 along_axes(prims.checked_probabilities)
+along_axes(prims.refuse_any)
 along_axes(prims.frozen)
+piecewise_constant(prims.refuse_any)
 piecewise_constant(prims.frozen)
 piecewise_linear(prims.checked_probabilities)(lambda tangents, x, *, out: tangents[0])
