@@ -4,13 +4,17 @@ from typing import Any
 
 import numpy as np
 
+import opwire.array_api as xp
+from opwire import nn
 from opwire.array_api.arguments import real, require_choice
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
+from opwire.nn.attending import by_shared_heads
 from opwire.prims import dtypes
 from opwire.torch_npu.atb.attention import Paged, by_tokens, cache_of
 from opwire.torch_npu.attention.layouts import Lengths, Packing, laid_out
 from opwire.torch_npu.attention.merging import merged
+from opwire.torch_npu.attention.pages import can_attend_in_place
 from opwire.torch_npu.attention.scoring import (
     CAUSAL_FROM_FIRST,
     CAUSAL_FROM_LAST,
@@ -21,6 +25,24 @@ from opwire.torch_npu.attention.scoring import (
 from opwire.torch_npu.attention.workspaces import workspace_for
 from opwire.torch_npu.operands import shaped, wide_as
 from opwire.torch_npu.signatures import ATB, operator
+
+
+def _in_place(paged: Paged, width: int, scale: float) -> Tensor:
+    """Attention that reads the latents where they lie. The ropes' scores are added as a mask."""
+    (latents, ropes), longest = paged.caches, paged.keys.longest
+    blocks = max(-(-longest // latents.shape[1]), 1)
+    scores = by_shared_heads(wide(paged.query[..., width:]) * scale, wide(paged.gathered(ropes)).mT)
+    result = nn.paged_attention(
+        xp.swapaxes(paged.query[..., :width], 1, 2),
+        latents,
+        latents,
+        paged.table[:, :blocks],
+        paged.keys.values,
+        xp.pad(scores, [*[(0, 0)] * 3, (0, blocks * latents.shape[1] - longest)]),
+        is_causal=False,
+        scale=scale,
+    )
+    return xp.swapaxes(result, 1, 2)
 
 
 @operator(ATB, out="output lse", workspace=True)
@@ -74,9 +96,8 @@ def npu_multi_head_latent_attention(
         rope = wide(rope)
         scales = wide_as(rope, "qk_descale", qk_descale, q_headnum)
         query = cast(query, rope.dtype) * scales[:, None, None]
-    query = with_rope("q_rope", query, rope)
     paged = Paged(
-        query,
+        with_rope("q_rope", query, rope),
         cache_of("ctkv", ctkv, kv_headnum, kinds),
         cache_of("k_rope", k_rope, kv_headnum),
         block_tables,
@@ -94,6 +115,12 @@ def npu_multi_head_latent_attention(
         )
     elif mask is not None and kind == "undefined":
         raise ValueError("got a mask without mask_type; expected its type")
+    if (
+        kind == "undefined"
+        and not return_lse
+        and can_attend_in_place(scoring, paged.query, *paged.caches)
+    ):
+        return laid_out(paged.packed(_in_place(paged, query.shape[3], scoring.scale)), "TND")
     values, ropes = map(paged.gathered, paged.caches)
     if is_int8:
         values, ropes = cast(values, query.dtype), cast(ropes, query.dtype)

@@ -126,15 +126,9 @@ def _npu_matmul_add_fp32(x: Tensor, weight: Tensor, C: Tensor) -> None:  # noqa:
 def _npu_quantize_per_tensor(x: Tensor, scale: Tensor, zero_point: Tensor, y: Tensor) -> None:
     """Write round(x / scale) + zero_point into the int8 `y`. An empty `zero_point` is 0."""
     z = wide(of_kind("x", x))
-    z = xp.round(z / spread_over(z, "scale", scale))
-    store(
-        "y",
-        y,
-        quantized(
-            z + spread_over(z, "zero_point", zero_point) if tensor(zero_point, z).size else z,
-            dtypes.int8,
-        ),
-    )
+    zero = spread_over(z, "zero_point", zero_point) if tensor(zero_point, z).size else 0
+    z = xp.round(z / spread_over(z, "scale", scale)) + zero
+    store("y", y, quantized(z, dtypes.int8))
 
 
 @operator(writes="self")

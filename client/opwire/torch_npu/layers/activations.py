@@ -1,16 +1,15 @@
 """Activations, plain and gated."""
 
 import math
-from functools import partial
 
 import opwire.array_api as xp
-from opwire import nn
-from opwire.array_api.arguments import real, wrap_axis
+from opwire import nn, prims
+from opwire.array_api.arguments import real, require_choice, wrap_axis
 from opwire.array_api.dispatch import writing
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
-from opwire.torch_npu.gradients import pulled_back
-from opwire.torch_npu.operands import indices_of, of_kind, target, zero_or_one
+from opwire.torch_npu.gradients import times_slope
+from opwire.torch_npu.operands import indices_of, of_kind, target, wide_as, zero_or_one
 from opwire.torch_npu.signatures import operator
 
 __all__ = [
@@ -101,15 +100,19 @@ def npu_gelu(self: Tensor, *, approximate: str = "none") -> Tensor:
 @operator()
 def npu_gelu_backward(grad_output: Tensor, self: Tensor, *, approximate: str = "none") -> Tensor:
     """The gradient of `npu_gelu`."""
-    function = partial(npu_gelu, approximate=approximate)
-    return pulled_back(function, "grad_output", grad_output, of_kind("self", self))[0]  # type: ignore[no-any-return]
+    require_choice("approximate", approximate, ("none", "tanh"))
+    x, gelu = of_kind("self", self), prims.gelu_tanh if approximate == "tanh" else prims.gelu
+    return cast(times_slope(gelu, wide_as(x, "grad_output", grad_output, *x.shape), x), x.dtype)
 
 
 @operator()
 def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int = -1) -> Tensor:
     """The gradient of `npu_swiglu`."""
-    function = partial(npu_swiglu, dim=dim)
-    return pulled_back(function, "grad_output", grad_output, of_kind("self", self))[0]  # type: ignore[no-any-return]
+    x = of_kind("self", self)
+    gate, value = halves("self", x, dim)
+    grad = wide_as(x, "grad_output", grad_output, *gate.shape)
+    of_gate = cast(times_slope(prims.silu, grad * value, gate), x.dtype)
+    return xp.concat([of_gate, cast(grad * nn.silu(gate), x.dtype)], dim)
 
 
 @operator()

@@ -7,7 +7,6 @@ from opwire.array_api.promotion import cast, tensor, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
-from opwire.torch_npu.gradients import pulled_back
 from opwire.torch_npu.operands import nothing, of_kind, shaped, wide_as
 from opwire.torch_npu.signatures import operator
 
@@ -34,19 +33,25 @@ def npu_masked_causal_conv1d(
     return cast(y, x.dtype)
 
 
+def _connections(
+    x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    """The three, checked and wide. The last two broadcast to the streams `x`."""
+    require_rank("x", x.layout.spec, 3, 4)
+    *leading, streams, width = x.shape
+    return (
+        None if h_res is None else wide_as(x, "h_res", h_res, *leading, streams, streams),
+        wide_as(x, "h_out", h_out, *leading, width)[..., None, :],
+        wide_as(x, "h_post", h_post, *leading, streams)[..., None],
+    )
+
+
 @operator()
 def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> Tensor:
     """h_resᵀ · x + h_post ⊗ h_out, for (..., n, D) streams `x`. With no `h_res`, the first is x."""
     x = of_kind("x", x)
-    require_rank("x", x.layout.spec, 3, 4)
-    *leading, streams, width = x.shape
-    mixed = (
-        wide(x)
-        if h_res is None
-        else wide_as(x, "h_res", h_res, *leading, streams, streams).mT @ wide(x)
-    )
-    spread = wide_as(x, "h_post", h_post, *leading, streams)[..., None]
-    return cast(mixed + spread * wide_as(x, "h_out", h_out, *leading, width)[..., None, :], x.dtype)
+    mixing, output, shares = _connections(x, h_res, h_out, h_post)
+    return cast((wide(x) if mixing is None else mixing.mT @ wide(x)) + shares * output, x.dtype)
 
 
 @operator(unsupported="out_flag")
@@ -56,10 +61,11 @@ def npu_mhc_sinkhorn(
     """Matrices made doubly stochastic by Sinkhorn's turns, and two empty tensors."""
     x, eps = of_kind("x", x), real("eps", eps)
     require_rank("x", x.layout.spec, 3, 4)
-    y = nn.softmax(wide(x)) + eps
-    for axis in [-2, *[-1, -2] * (at_least(1, "num_iters", num_iters) - 1)]:
+    # The matrices are tiny, so their own axes go first, and the long batch is the inner loop.
+    y = xp.moveaxis(nn.softmax(wide(x)) + eps, (-2, -1), (0, 1)).copy()
+    for axis in [0, *[1, 0] * (at_least(1, "num_iters", num_iters) - 1)]:
         y = y / (xp.sum(y, axis, keepdims=True) + eps)
-    return cast(y, x.dtype), nothing(x), nothing(x)
+    return cast(xp.moveaxis(y, (0, 1), (-2, -1)), x.dtype).copy(), nothing(x), nothing(x)
 
 
 @operator()
@@ -68,9 +74,11 @@ def npu_mhc_post_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of `npu_mhc_post` in its four tensors. A missing `h_res` is the identity."""
     x = of_kind("x", x)
-    require_rank("x", x.layout.spec, 3, 4)
-    if h_res is None:
-        identity = xp.eye(x.shape[-2], dtype=dtypes.float32, device=x.device)
-        h_res = xp.broadcast_to(identity, (*x.shape[:-1], len(identity)))
-    inputs = (tensor(y, x) for y in (x, h_res, h_out, h_post))
-    return tuple(pulled_back(npu_mhc_post, "grad_y", grad_y, *inputs))
+    mixing, output, shares = _connections(x, h_res, h_out, h_post)
+    grad = wide_as(x, "grad_y", grad_y, *x.shape)
+    return (
+        xp.astype(grad, x.dtype) if mixing is None else cast(mixing @ grad, x.dtype),
+        cast(wide(x) @ grad.mT, dtypes.float32 if h_res is None else tensor(h_res, x).dtype),
+        cast(xp.sum(grad * shares, -2), tensor(h_out, x).dtype),
+        cast(xp.sum(grad * output, -1), tensor(h_post, x).dtype),
+    )

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 import opwire.array_api as xp
-from opwire import nn
+from opwire import nn, prims
 from opwire.array_api.arguments import at_least, real
-from opwire.array_api.dispatch import copy_into, writing
-from opwire.array_api.promotion import cast, wide
+from opwire.array_api.dispatch import bind_all, copy_into, writing
+from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.nn.standardizing import normalized
 from opwire.prims import dtypes
@@ -100,14 +100,16 @@ def npu_rms_norm_backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `npu_rms_norm` in `self` and, as float32, in `gamma`."""
     self = of_kind("self", self)
-    gamma, grad = _trailing("gamma", gamma, self), wide_as(self, "dy", dy, *self.shape)
+    gamma, grad = _trailing("gamma", gamma, self), shaped("dy", dy, *self.shape, beside=self)
     kept = self.ndim - gamma.ndim
-    reciprocal = wide_as(self, "rstd", rstd, *self.shape[:kept], *[1] * gamma.ndim)
-    unit, scaled = wide(self) * reciprocal, grad * gamma
-    along = xp.mean(scaled * unit, tuple(range(kept, self.ndim)), keepdims=True)
-    return cast((scaled - unit * along) * reciprocal, self.dtype), xp.sum(
-        grad * unit, tuple(range(kept))
+    mean_square = 1 / xp.square(wide_as(self, "rstd", rstd, *self.shape[:kept], *[1] * gamma.ndim))
+    x = self if grad.dtype is self.dtype else wide(self)
+    inputs = [cast(grad, x.dtype), x, scalar(0, gamma.dtype), mean_square, gamma]
+    axes = {"axes": tuple(range(kept, x.ndim)), "shared": tuple(range(kept))}
+    of_x, of_gamma, _ = bind_all(
+        prims.normalize_backward, inputs, {**axes, "eps": 0.0, "center": False}
     )
+    return cast(of_x, self.dtype), of_gamma.reshape(gamma.shape)
 
 
 @operator()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,9 @@ from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_broadcasts_to, require_rank
-from opwire.torch_npu.gradients import pulled_back
 from opwire.torch_npu.operands import of_kind, shaped, target, wide_as
 from opwire.torch_npu.signatures import operator
+from opwire.transforms.rules.families import unbroadcast
 
 __all__ = [
     "npu_apply_rotary_pos_emb",
@@ -93,10 +92,16 @@ def npu_rotary_mul_backward(
     grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half"
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `npu_rotary_mul` in its three tensors."""
-    inputs = of_kind("self", self), of_kind("r1", r1), of_kind("r2", r2)
-    return tuple(
-        pulled_back(partial(npu_rotary_mul, rotary_mode=rotary_mode), "grad", grad, *inputs)
-    )
+    require_choice("rotary_mode", rotary_mode, ("half", "interleave"))
+    x, r1, r2 = of_kind("self", self), of_kind("r1", r1), of_kind("r2", r2)
+    (cos, sin), grad = _factors(x, r1=r1, r2=r2), wide_as(x, "grad", grad, *x.shape)
+    values, grads, sines = (_in_pairs("self", y, rotary_mode) for y in (wide(x), grad, sin))
+    # The transpose is a rotation too, in which each member of a pair has minus the other's sine.
+    of_x = rotated("self", grad, rotary_mode, r1=cos, r2=-xp.flip(sines, -2).reshape(sin.shape))
+    of_cos = unbroadcast(grad * wide(x), cos.shape)
+    signs = constant(np.array([[-1], [1]], sin.dtype), None)
+    of_sin = unbroadcast(grads * xp.flip(values, -2), sines.shape) * signs
+    return cast(of_x, x.dtype), cast(of_cos, r1.dtype), cast(of_sin, r2.dtype).reshape(r2.shape)
 
 
 @operator()

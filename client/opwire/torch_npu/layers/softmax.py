@@ -1,9 +1,9 @@
 """Softmax, fused with the masks and biases that go before it."""
 
 import opwire.array_api as xp
-from opwire import nn
+from opwire import nn, prims
 from opwire.array_api.arguments import real
-from opwire.array_api.dispatch import writing
+from opwire.array_api.dispatch import bind, writing
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
@@ -76,6 +76,6 @@ def npu_attn_softmax_backward_(self: Tensor, grad_output: Tensor, values: Tensor
     values = wide_as(self, "values", values, *self.shape[:-2], self.shape[-1], "D")
     grad = wide_as(self, "grad_output", grad_output, *self.shape[:-1], values.shape[-1])
     with writing(self):
-        weights = wide(self)
-        along = xp.sum((weights @ values) * grad, -1, keepdims=True)
-        return self.fill(cast((grad @ values.mT - along) * weights, self.dtype))
+        slopes, axis = grad @ values.mT, self.ndim - 1
+        of_scores = bind(prims.softmax_jacobian, slopes, wide(self), axis=axis, form="plain")
+        return self.fill(cast(of_scores, self.dtype))

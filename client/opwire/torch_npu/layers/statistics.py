@@ -75,6 +75,6 @@ def npu_renorm_backward(grad: Tensor, self: Tensor, p: float, dim: int, maxnorm:
 
     def renorm(x: Tensor) -> Tensor:
         norms = linalg.vector_norm(x, axis=others, keepdims=True, ord=p)
-        return xp.where(norms > limit, x * (limit / (norms + _RENORM_EPSILON)), x)
+        return x * xp.where(norms > limit, limit / (norms + _RENORM_EPSILON), 1)
 
     return cast(pulled_back(renorm, "grad", grad, wide(x))[0], x.dtype)

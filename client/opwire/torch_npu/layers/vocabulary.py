@@ -50,12 +50,12 @@ def npu_fused_linear_online_max_sum(
     last = at_least(first, "vocab_end_index", vocab_end_index)
     logits = x @ weight.T
     peaks = xp.max(wide(logits), 1)
-    gaps = wide(logits) - peaks[:, None]
+    totals = xp.sum(xp.exp(wide(logits) - peaks[:, None]), 1)
     elsewhere = (target < first) | (target > last)
     local = xp.where(elsewhere, 0, target - first)
-    picked = xp.where(elsewhere, 0, xp.take_along_axis(gaps, local[:, None], 1)[:, 0])
+    picked = xp.where(elsewhere, 0, xp.take_along_axis(logits, local[:, None], 1)[:, 0] - peaks)
     bits = ~packed(~elsewhere)  # the spare bits are set
-    return peaks, xp.sum(xp.exp(gaps), 1), picked, bits, local, logits if return_logits else None
+    return peaks, totals, picked, bits, local, logits if return_logits else None
 
 
 @operator(nullable="label_smoothing", unsupported="label_smoothing input weight")

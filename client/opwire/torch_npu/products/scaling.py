@@ -1,12 +1,13 @@
 """What the quantised products share: packed operands, and the scales of their sums."""
 
+from functools import reduce
 from typing import TypeAlias
 
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.functions.affine import wide_product
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, scalar
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
@@ -29,13 +30,21 @@ def rescaled(
         bias = of_kind("bias", bias, dtypes.FLOATING | {dtypes.int32}, beside=sums)
         if bias.dtype is dtypes.int32:
             sums, bias = sums + for_rows(sums, "bias", bias, groups), None
-    y = cast(sums, dtypes.float32)
+    # The factors are looked up first, so that nothing comes between the steps that fuse.
+    like = xp.broadcast_to(scalar(0, dtypes.float32, sums.device), sums.shape)
+    factors = []
     if by_column[1] is not None:
-        y = y * for_rows(y, by_column[0], unpack_scale(by_column[0], by_column[1], y)[0], groups)
+        factors.append(
+            for_rows(like, by_column[0], unpack_scale(by_column[0], by_column[1], like)[0], groups)
+        )
     if by_row[1] is not None:
-        factor = of_kind(by_row[0], by_row[1], beside=y)
-        y = y * spread_over(y, by_row[0], factor[:, None] if factor.ndim == 1 else factor)
-    return y if bias is None else y + for_rows(y, "bias", bias, groups)
+        factor = of_kind(by_row[0], by_row[1], beside=like)
+        factors.append(
+            spread_over(like, by_row[0], factor[:, None] if factor.ndim == 1 else factor)
+        )
+    added = None if bias is None else for_rows(like, "bias", bias, groups)
+    y = reduce(xp.multiply, factors, cast(sums, dtypes.float32))
+    return y if added is None else y + added
 
 
 def requantized(y: Tensor, groups: Groups | None, name: str, scale: Tensor) -> Tensor:

@@ -55,8 +55,9 @@ def pack_int4(x: Tensor) -> Tensor:
         raise ValueError(
             f"the shape is {x.shape}; expected int4 rows that are a multiple of 8 long"
         )
-    x = cast(x, dtypes.int8)
-    return reinterpreted((x[..., ::2] & 15) | (x[..., 1::2] << 4), dtypes.int32)
+    # Taking neighbours as one number keeps every loop contiguous.
+    pairs = reinterpreted(cast(x, dtypes.int8), dtypes.uint16) & 0x0F0F
+    return reinterpreted(cast(pairs | (pairs >> 4), dtypes.uint8), dtypes.int32)
 
 
 def unpack_int4(x: Tensor) -> Tensor:

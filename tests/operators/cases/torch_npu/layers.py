@@ -201,7 +201,12 @@ CASES = [
         Sample(X, limit=0.5),
         Sample(X, limit=0.5, interleaved=False, group_index=values([1, 1], int64)),
     ),
-    single("npu_gelu_backward", lambda grad, x: gradients(gelu, grad, x), Sample(X, X)),
+    single(
+        "npu_gelu_backward",
+        lambda grad, x, **form: gradients(lambda x: gelu(x, **form), grad, x),
+        Sample(X, X),
+        Sample(normal(3, 4), X, approximate="tanh"),
+    ),
     single(
         "npu_swiglu_backward",
         lambda grad, x: gradients(lambda x: silu(x[:, :2]) * x[:, 2:], grad, x),
@@ -209,8 +214,14 @@ CASES = [
     ),
     single(
         "npu_rotary_mul_backward",
-        lambda *inputs: gradients(rotated, *inputs),
+        lambda *inputs, rotary_mode="half": gradients(
+            lambda *xs: rotated(*xs, rotary_mode), *inputs
+        ),
         Sample(HEADS[0], *HEADS),
+        Sample(uniform(-1, 1, 1, 3, 2, 4), *HEADS),
+        Sample(
+            uniform(-1, 1, 1, 3, 2, 4), HEADS[0], normal(4), normal(2, 4), rotary_mode="interleave"
+        ),
     ),
     single(
         "npu_mhc_post_backward",
