@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
-from typing import Self
+from typing import Self, TypeAlias
 
 from opwire import prims
 from opwire.array_api import dispatch, recording
@@ -67,6 +67,9 @@ class Tracer:
         return [tensor_of(first, context, call.order), *[tensor_of(x, context) for x in rest]]
 
 
+Values: TypeAlias = Sequence[Tracer | Tensor]
+
+
 class Trace(ABC):
     """One run of a transform. It is active inside its `with` block, and the newest goes first."""
 
@@ -85,12 +88,8 @@ class Trace(ABC):
 
     @abstractmethod
     def process(
-        self,
-        primitive: Primitive,
-        inputs: Sequence[Tracer | Tensor],
-        attrs: Attrs,
-        outputs: Sequence[Spec],
-    ) -> Sequence[Tracer | Tensor]:
+        self, primitive: Primitive, inputs: Values, attrs: Attrs, outputs: Sequence[Spec]
+    ) -> Values:
         """The results of a checked call with an input that this trace traces.
 
         A result that it need not trace is returned as a tensor with a buffer of its own.

@@ -27,9 +27,7 @@ def _population(name: str, x: TensorLike, axis: int, context: Context) -> tuple[
     if isinstance(x, list | tuple | range) or getattr(x, "shape", None):
         x = xp.asarray(x, device=context)
         return x, x.shape[arguments.wrap_axis(axis, x.shape)]
-    if (count := arguments.integer(name, x)) < 0:
-        raise ValueError(f"{name} is {count}; expected 0 or more")
-    return None, count
+    return None, arguments.at_least(0, name, x)
 
 
 def _picked(population: Tensor | None, positions: Tensor, axis: int, dtype: Any) -> Tensor:

@@ -13,6 +13,7 @@ from opwire.array_api.tracing import (
     Trace,
     Tracer,
     UnreadableError,
+    Values,
     innermost,
     marking_keys,
     placed,
@@ -76,12 +77,8 @@ class BatchTrace(Trace):
         self._first_handle = context.next_number()
 
     def process(
-        self,
-        primitive: Primitive,
-        inputs: Sequence[Tracer | Tensor],
-        attrs: Attrs,
-        outputs: Sequence[Spec],
-    ) -> Sequence[Tracer | Tensor]:
+        self, primitive: Primitive, inputs: Values, attrs: Attrs, outputs: Sequence[Spec]
+    ) -> Values:
         if primitive not in BATCH_RULES:
             raise TypeError(f"{primitive.name} cannot be batched")
         batch = Batch(self.size, tuple(isinstance(x, Batched) for x in inputs))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import update_wrapper
 from typing import Any, Protocol
 
@@ -98,19 +99,14 @@ class custom_vjp:  # noqa: N801
         return call.rebuild_result(outputs)
 
 
+@dataclass
 class _UserCall:
-    def __init__(
-        self,
-        name: str,
-        fun: Callable[..., Any],
-        fwd: Callable[..., Any],
-        bwd: Callable[..., Any],
-        fixed: dict[int, Any],
-        arguments: _Skeleton,
-    ) -> None:
-        self.name = name
-        self._fun, self._fwd, self._bwd = fun, fwd, bwd
-        self._fixed, self._arguments = fixed, arguments
+    name: str
+    _fun: Callable[..., Any]
+    _fwd: Callable[..., Any]
+    _bwd: Callable[..., Any]
+    _fixed: dict[int, Any]
+    _arguments: _Skeleton
 
     def _run(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         args = list(self._arguments.filled(inputs))

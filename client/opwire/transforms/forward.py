@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from opwire.array_api.dispatch import bind_all
 from opwire.array_api.tensor import Tensor
-from opwire.array_api.tracing import Trace, Tracer, UnreadableError
+from opwire.array_api.tracing import Trace, Tracer, UnreadableError, Values
 from opwire.array_api.views import broadcast_to
 from opwire.prims import dtypes
 from opwire.prims.core import Attrs, Primitive
@@ -108,12 +108,8 @@ class Dual(Varying):
 
 class ForwardTrace(DerivativeTrace):
     def process(
-        self,
-        primitive: Primitive,
-        inputs: Sequence[Tracer | Tensor],
-        attrs: Attrs,
-        outputs: Sequence[Spec],
-    ) -> Sequence[Tracer | Tensor]:
+        self, primitive: Primitive, inputs: Values, attrs: Attrs, outputs: Sequence[Spec]
+    ) -> Values:
         primals: list[Any] = [x.primal if type(x) is Dual else x for x in inputs]
         results = bind_all(primitive, primals, attrs)
         if dtypes.INEXACT.isdisjoint([spec.dtype for spec in outputs]):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from opwire import prims
 from opwire.array_api.dispatch import bind
 from opwire.array_api.tensor import Tensor
-from opwire.array_api.tracing import Trace, Tracer, UnreadableError
+from opwire.array_api.tracing import Trace, Tracer, UnreadableError, Values
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Spec
 
@@ -54,12 +54,8 @@ class Tape(Trace):
         return Unknown(self, spec, next(self._numbers))
 
     def process(
-        self,
-        primitive: Primitive,
-        inputs: Sequence[Tracer | Tensor],
-        attrs: Attrs,
-        outputs: Sequence[Spec],
-    ) -> Sequence[Tracer | Tensor]:
+        self, primitive: Primitive, inputs: Values, attrs: Attrs, outputs: Sequence[Spec]
+    ) -> Values:
         rule = TRANSPOSE_RULES.get(primitive)
         if rule is None:
             raise TypeError(f"{primitive.name} is not linear, so it cannot be applied to a tangent")

@@ -15,7 +15,7 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind_all
 from opwire.array_api.tensor import Tensor
-from opwire.array_api.tracing import Trace, Tracer, tensor_of
+from opwire.array_api.tracing import Trace, Tracer, Values, tensor_of
 from opwire.prims import dtypes
 from opwire.prims.core import Attrs, Primitive
 from opwire.prims.layout import Spec
@@ -92,12 +92,8 @@ class TaylorTrace(DerivativeTrace):
         self._expanding = False
 
     def process(
-        self,
-        primitive: Primitive,
-        inputs: Sequence[Tracer | Tensor],
-        attrs: Attrs,
-        outputs: Sequence[Spec],
-    ) -> Sequence[Tracer | Tensor]:
+        self, primitive: Primitive, inputs: Values, attrs: Attrs, outputs: Sequence[Spec]
+    ) -> Values:
         if self._expanding:
             return self._lazily(primitive, inputs, attrs)
         self._expanding = True
@@ -116,9 +112,7 @@ class TaylorTrace(DerivativeTrace):
                         x.more = None
             self._calls, self._derivatives, self._expanding = {}, {}, False
 
-    def _lazily(
-        self, primitive: Primitive, inputs: Sequence[Tracer | Tensor], attrs: Attrs
-    ) -> list[Series | Tensor]:
+    def _lazily(self, primitive: Primitive, inputs: Values, attrs: Attrs) -> list[Series | Tensor]:
         key = (primitive, *map(_identity, inputs), *attrs.items())
         if key not in self._calls:
             primals: list[Any] = [_term(x, 0) for x in inputs]
@@ -146,7 +140,7 @@ class TaylorTrace(DerivativeTrace):
 
         def bilinear(order: int) -> Sequence[Tensor | None]:
             def product(*factors: Tensor) -> Tensor:
-                return bind_all(primitive, factors, attrs)[0]
+                return bind_all(primitive, [*factors, *inputs[2:]], attrs)[0]
 
             return [_leibniz(product, inputs[0], inputs[1], order, count=order + 1)]
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opwire import prims
-from opwire.array_api.arguments import context_for, integer, integers
+from opwire.array_api.arguments import at_least, context_for, integer, integers
 from opwire.array_api.catalog import api
 from opwire.array_api.conversion import asarray
 from opwire.array_api.detached import DetachedFloat
@@ -142,9 +142,7 @@ def linspace(
     endpoint: bool = True,
 ) -> Tensor:
     """`num` evenly spaced numbers from `start` to `stop`."""
-    start, stop, num = _number("start", start), _number("stop", stop), integer("num", num)
-    if num < 0:
-        raise ValueError(f"num is {num}; expected 0 or more")
+    start, stop, num = _number("start", start), _number("stop", stop), at_least(0, "num", num)
     working = common_dtype([dtypes.float64], [type(start), type(stop)])
     intervals = max(num - bool(endpoint), 1)
     step = scalar(stop / intervals - start / intervals, working)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from opwire import prims
-from opwire.array_api.arguments import integer, wrap_axis
+from opwire.array_api.arguments import at_least, wrap_axis
 from opwire.array_api.catalog import api
 from opwire.array_api.dispatch import bind
 from opwire.array_api.functions.creation import dtype_or
@@ -74,10 +74,8 @@ def diff(
     append: TensorLike | None = None,
 ) -> Tensor:
     """Each element less the one before it along `axis`, `n` times over."""
-    x, n = tensor(x), integer("n", n)
+    x, n = tensor(x), at_least(0, "n", n)
     axis = wrap_axis(axis, x.shape)
-    if n < 0:
-        raise ValueError(f"n is {n}; expected 0 or more")
     parts = [tensor(part, x) for part in (prepend, x, append) if part is not None]
     if len(parts) > 1 or not n or not x.shape[axis]:
         x = concat([part if part.ndim else _one_slice(part, x, axis) for part in parts], axis)

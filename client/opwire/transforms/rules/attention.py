@@ -19,7 +19,7 @@ from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp, jvp_rule
 from opwire.transforms.reverse import transpose_rule, vjp
 from opwire.transforms.rules.composite import composite
-from opwire.transforms.rules.families import Tangents, masked, or_zero, total
+from opwire.transforms.rules.families import Tangents, masked, merged, or_zero, split, total
 from opwire.transforms.tape import Tape
 
 # The rank that each input broadcasts to.
@@ -124,13 +124,11 @@ def _batched(
 ) -> list[Tensor]:
     operands = batch.everywhere(*inputs)
     size, samples = operands[0].shape[:2]
-    merged = []
+    joined = []
     for x, rank in zip(operands, ranks, strict=False):
         whole = xp.expand_dims(x, range(1, 2 + rank - x.ndim))
-        rest = whole.shape[2:]
-        merged.append(xp.broadcast_to(whole, (size, samples, *rest)).reshape(size * samples, *rest))
-    results = bind_all(primitive, merged, {"scale": scale})
-    return [x.reshape(size, samples, *x.shape[1:]) for x in results]
+        joined.append(merged(xp.broadcast_to(whole, (size, samples, *whole.shape[2:]))))
+    return [split(x, size, samples) for x in bind_all(primitive, joined, {"scale": scale})]
 
 
 for _primitive, _ranks in (

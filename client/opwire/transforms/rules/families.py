@@ -1,7 +1,7 @@
 """Rules and steps that whole families of primitives share."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NoReturn, TypeAlias
 
 import opwire.array_api as xp
@@ -14,6 +14,7 @@ from opwire.prims.core import PRIMITIVES, Kind, Primitive
 from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import BILINEAR, LINEAR, Rule, jvp_rule
+from opwire.transforms.reverse import transpose_rule
 
 # None stands for zero.
 Tangents: TypeAlias = Sequence[Tensor | None]
@@ -93,15 +94,15 @@ def linear(primitive: Primitive) -> None:
 
 
 def bilinear(primitive: Primitive) -> None:
-    """Give the jvp rule of a primitive that is linear in each of its two inputs."""
+    """Give the jvp rule of a primitive that is linear in each of its first two inputs."""
     BILINEAR.add(primitive)
 
     @jvp_rule(primitive)
-    def rule(tangents: Tangents, x1: Tensor, x2: Tensor, *, out: Tensor, **attrs: Any) -> Any:
-        dx1, dx2 = tangents
+    def rule(tangents: Tangents, *inputs: Tensor, out: Tensor, **attrs: Any) -> Any:
+        (dx1, dx2), (x1, x2, *rest) = tangents[:2], inputs
         return total(
-            None if dx1 is None else bind(primitive, dx1, x2, **attrs),
-            None if dx2 is None else bind(primitive, x1, dx2, **attrs),
+            None if dx1 is None else bind(primitive, dx1, x2, *rest, **attrs),
+            None if dx2 is None else bind(primitive, x1, dx2, *rest, **attrs),
         )
 
 
@@ -155,6 +156,41 @@ def aligned(inputs: Sequence[Tensor], has_axis: Sequence[bool]) -> list[Tensor]:
         xp.expand_dims(x, range(1, 1 + rank - x.ndim)) if batched and x.ndim < rank else x
         for x, batched in flagged
     ]
+
+
+def merged(x: Tensor, axis: int = 0) -> Tensor:
+    """`x` with its batch axis joined to the front of what is `axis` in each element."""
+    size, *shape = x.shape
+    shape[axis] *= size
+    return xp.moveaxis(x, 0, axis).reshape(shape)
+
+
+def split(x: Tensor, size: int, extent: int, axis: int = 0) -> Tensor:
+    """The inverse of `merged`, for an axis that has `extent` in each element."""
+    return xp.moveaxis(x.reshape(*x.shape[:axis], size, extent, *x.shape[axis + 1 :]), axis, 0)
+
+
+def by_sample(primitive: Primitive) -> None:
+    """Give the batching rule of a primitive that treats each sample, along axis 0, alone."""
+
+    @batch_rule(primitive)
+    def rule(batch: Batch, *inputs: Tensor, **attrs: Any) -> Tensor:
+        stacks = batch.everywhere(*inputs)
+        return split(bind(primitive, *map(merged, stacks), **attrs), *stacks[0].shape[:2])
+
+
+def image_transposes(first: Primitive, second: Primitive) -> None:
+    """Give all the rules of two linear maps of images, of which each is the other's transpose."""
+
+    def transposed(other: Primitive, cotangent: Tensor, x: Spec, **attrs: Any) -> Tangents:
+        attrs["extents"] = x.shape[2:]
+        taken = {name: attrs[name] for name in other.attrs_type.__struct_fields__}
+        return [bind(other, cotangent, **taken)]
+
+    for primitive, other in ((first, second), (second, first)):
+        linear(primitive)
+        by_sample(primitive)
+        transpose_rule(primitive)(partial(transposed, other))
 
 
 def broadcasting(primitive: Primitive) -> None:

@@ -32,12 +32,8 @@ no_batching(prims.copy_into, "a transform sees each write as update_view")
 
 
 @transpose_rule(prims.copy)
-def _copy_transpose(cotangent: Tensor, x: Spec) -> Tangents:
-    return [cotangent]
-
-
 @transpose_rule(prims.cast)
-def _cast_transpose(cotangent: Tensor, x: Spec, *, dtype: DType) -> Tangents:
+def _cast_transpose(cotangent: Tensor, x: Spec, **_: DType) -> Tangents:
     return [cast(cotangent, x.dtype)]
 
 

@@ -9,7 +9,6 @@ from opwire.array_api.functions.affine import wide_product
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.prims.core import Primitive
 from opwire.prims.layout import Shape, Spec
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
@@ -111,18 +110,8 @@ def _csr_matmul(values: Tensor, indices: Tensor, pointers: Tensor, b: Tensor) ->
     return bind(prims.scatter, nothing, terms, rows, axis=0, mode="add")
 
 
-def _grouped_jvp(primitive: Primitive) -> None:
-    @jvp_rule(primitive)
-    def rule(tangents: Tangents, *inputs: Tensor, out: Tensor, widens: bool) -> Tensor | None:
-        (dx1, dx2, _), (x1, x2, ends) = tangents, inputs
-        return total(
-            None if dx1 is None else bind(primitive, dx1, x2, ends, widens=widens),
-            None if dx2 is None else bind(primitive, x1, dx2, ends, widens=widens),
-        )
-
-
-_grouped_jvp(prims.grouped_matmul)
-_grouped_jvp(prims.grouped_outer)
+bilinear(prims.grouped_matmul)
+bilinear(prims.grouped_outer)
 
 
 @transpose_rule(prims.grouped_matmul)

@@ -13,13 +13,14 @@ from opwire.transforms.reverse import transpose_rule
 from opwire.transforms.rules.composite import composite
 from opwire.transforms.rules.families import (
     Tangents,
+    merged,
     no_batching,
     no_derivative,
     or_zero,
+    split,
     total,
     zero,
 )
-from opwire.transforms.rules.regions import merged, split
 
 
 def _product(sequence: Tensor, matrix: Tensor) -> Tensor:

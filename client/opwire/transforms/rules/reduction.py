@@ -2,7 +2,7 @@ import math
 
 import opwire.array_api as xp
 from opwire import prims
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.views import sliced
 from opwire.prims import dtypes
@@ -29,17 +29,17 @@ def _sum_transpose(cotangent: Tensor, x: Spec, *, axes: Shape) -> Tangents:
 @transpose_rule(prims.reduce_mean)
 def _mean_transpose(cotangent: Tensor, x: Spec, *, axes: Shape) -> Tangents:
     count = math.prod(x.shape[axis] for axis in axes)
-    wide = cast(cotangent, dtypes.accumulator(x.dtype))  # the count may not fit 16 bits
-    return [xp.broadcast_to(cast(wide / count, x.dtype), x.shape)]
+    share = wide(cotangent) / count  # the count may not fit 16 bits
+    return [xp.broadcast_to(cast(share, x.dtype), x.shape)]
 
 
 @piecewise_linear(prims.reduce_max)
 @piecewise_linear(prims.reduce_min)
 def _extreme_jvp(tangents: list[Tensor], x: Tensor, *, out: Tensor, axes: Shape) -> Tensor:
     """Ties share equally, and so do NaNs, which beat every number."""
-    wide, ties = dtypes.accumulator(x.dtype), (x == out) | (x != x)
-    picked = xp.sum(xp.where(ties, tangents[0], 0), axes, dtype=wide, keepdims=True)
-    return cast(picked / xp.sum(ties, axes, dtype=wide, keepdims=True), x.dtype)
+    dtype, ties = dtypes.accumulator(x.dtype), (x == out) | (x != x)
+    picked = xp.sum(xp.where(ties, tangents[0], 0), axes, dtype=dtype, keepdims=True)
+    return cast(picked / xp.sum(ties, axes, dtype=dtype, keepdims=True), x.dtype)
 
 
 @jvp_rule(prims.reduce_prod)
@@ -48,9 +48,7 @@ def _prod_jvp(tangents: list[Tensor], x: Tensor, *, out: Tensor, axes: Shape) ->
     if not x.size:
         return None
     x, dx = (
-        cast(xp.moveaxis(part, axes, range(len(axes))), dtypes.accumulator(x.dtype)).reshape(
-            -1, out.size
-        )
+        wide(xp.moveaxis(part, axes, range(len(axes)))).reshape(-1, out.size)
         for part in (x, tangents[0])
     )
     while half := len(x) // 2:

@@ -12,7 +12,7 @@ from opwire.prims.window import Padding
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents, piecewise_linear, total
+from opwire.transforms.rules.families import Tangents, merged, piecewise_linear, split, total
 
 
 def _linear_in_values(primitive: Primitive) -> None:
@@ -39,18 +39,6 @@ def _pool_backward_transpose(
     cotangent: Tensor, pooled: Spec, regions: Tensor, *, shape: Shape, **attrs: Any
 ) -> Tangents:
     return [bind(prims.roi_pool, cotangent, regions, bins=pooled.shape[2:], **attrs), None]
-
-
-def merged(x: Tensor, axis: int = 0) -> Tensor:
-    """`x` with its batch axis joined to the front of what is `axis` in each element."""
-    size, *shape = x.shape
-    shape[axis] *= size
-    return xp.moveaxis(x, 0, axis).reshape(shape)
-
-
-def split(x: Tensor, size: int, extent: int, axis: int = 0) -> Tensor:
-    """The inverse of `merged`, for an axis that has `extent` in each element."""
-    return xp.moveaxis(x.reshape(*x.shape[:axis], size, extent, *x.shape[axis + 1 :]), axis, 0)
 
 
 def _renumbered(regions: Tensor, images: int) -> Tensor:

@@ -7,7 +7,7 @@ from opwire.array_api.tensor import Tensor
 from opwire.prims.sorting import Side
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
-from opwire.transforms.rules.families import Tangents, or_zero
+from opwire.transforms.rules.families import Tangents, merged, or_zero, split
 
 
 @batch_rule(prims.searchsorted)
@@ -15,10 +15,9 @@ def _searchsorted_batch(batch: Batch, x1: Tensor, x2: Tensor, *, side: Side) -> 
     if batch.has_axis[0]:
         return bind(prims.searchsorted, *batch.everywhere(x1, x2), side=side)
     # Rows that the whole batch shares are searched once, for all of its values.
-    inner = xp.moveaxis(x2, 0, -2)
-    merged = xp.reshape(inner, (*inner.shape[:-2], batch.size * inner.shape[-1]))
-    places = bind(prims.searchsorted, x1, merged, side=side)
-    return xp.moveaxis(xp.reshape(places, inner.shape), -2, 0)
+    last = x2.ndim - 2
+    places = bind(prims.searchsorted, x1, merged(x2, last), side=side)
+    return split(places, batch.size, x2.shape[-1], last)
 
 
 @jvp_rule(prims.top_k)

@@ -1,6 +1,5 @@
 """Convolution, pooling and patches. Each family is closed under differentiation."""
 
-from functools import partial
 from typing import Any, TypeAlias
 
 import opwire.array_api as xp
@@ -16,8 +15,11 @@ from opwire.transforms.reverse import transpose_rule
 from opwire.transforms.rules.families import (
     Tangents,
     bilinear,
-    linear,
+    by_sample,
+    image_transposes,
+    merged,
     piecewise_linear,
+    split,
     total,
     zero,
 )
@@ -25,33 +27,10 @@ from opwire.transforms.rules.families import (
 Operand: TypeAlias = Tensor | Spec
 
 
-def _merged(x: Tensor, axis: int = 0) -> Tensor:
-    """`x` with its batch axis folded into what is otherwise `axis`."""
-    shape = list(x.shape[1:])
-    shape[axis] *= x.shape[0]
-    return xp.reshape(xp.moveaxis(x, 0, axis), shape)
-
-
-def _split(x: Tensor, size: int, axis: int = 0) -> Tensor:
-    """The inverse of `_merged`."""
-    shape = (*x.shape[:axis], size, x.shape[axis] // size, *x.shape[axis + 1 :])
-    return xp.moveaxis(xp.reshape(x, shape), axis, 0)
-
-
 def _empty_batch(primitive: Primitive, batch: Batch, *inputs: Tensor, **attrs: Any) -> Tensor:
     specs = [Spec(x.dtype, x.shape[1:]) for x in batch.everywhere(*inputs)]
     (result,) = primitive.infer(specs, attrs)
     return zero(Spec(result.dtype, (0, *result.shape))).copy()
-
-
-def by_sample(primitive: Primitive) -> None:
-    @batch_rule(primitive)
-    def rule(batch: Batch, *inputs: Tensor, **attrs: Any) -> Tensor:
-        if not batch.size:
-            return _empty_batch(primitive, batch, *inputs, **attrs)
-        return _split(
-            bind(primitive, *map(_merged, batch.everywhere(*inputs)), **attrs), batch.size
-        )
 
 
 def _convolution(primitive: Primitive) -> None:
@@ -73,14 +52,13 @@ def _convolution(primitive: Primitive) -> None:
         if not batch.size:
             return _empty_batch(primitive, batch, *inputs, groups=groups, **attrs)
         if not any(batch.has_axis[1:]):
-            result = bind(primitive, _merged(inputs[0]), *inputs[1:], groups=groups, **attrs)
-            return _split(result, batch.size)
+            result = bind(primitive, merged(inputs[0]), *inputs[1:], groups=groups, **attrs)
+            return split(result, *inputs[0].shape[:2])
         # Each element of the batch gets groups of its own.
         x, *parameters = batch.everywhere(*inputs)
-        operands = (_merged(x, 1), *map(_merged, parameters))
-        return _split(
-            bind(primitive, *operands, groups=groups * batch.size, **attrs), batch.size, 1
-        )
+        operands = (merged(x, 1), *map(merged, parameters))
+        result = bind(primitive, *operands, groups=groups * batch.size, **attrs)
+        return split(result, batch.size, result.shape[1] // batch.size, 1)
 
 
 _convolution(prims.conv)
@@ -92,9 +70,9 @@ bilinear(prims.conv_weight_gradient)
 def _weight_gradient_batch(batch: Batch, *inputs: Tensor, groups: int, **attrs: Any) -> Tensor:
     if not batch.size:
         return _empty_batch(prims.conv_weight_gradient, batch, *inputs, groups=groups, **attrs)
-    x, y = (_merged(operand, 1) for operand in batch.everywhere(*inputs))
+    x, y = (merged(operand, 1) for operand in batch.everywhere(*inputs))
     result = bind(prims.conv_weight_gradient, x, y, groups=groups * batch.size, **attrs)
-    return _split(result, batch.size)
+    return split(result, batch.size, len(result) // batch.size)
 
 
 def _solved(x: Operand, weight: Operand, y: Operand, **attrs: Any) -> Tensor:
@@ -159,41 +137,5 @@ def _max_pool_jvp(tangents: list[Tensor], x: Tensor, *, out: Tensor, **attrs: An
     return bind(prims.max_pool_gather, x, *tangents, **attrs)
 
 
-for _primitive in (prims.avg_pool, prims.avg_pool_transpose):
-    linear(_primitive)
-    by_sample(_primitive)
-
-
-@transpose_rule(prims.avg_pool)
-def _avg_pool_transpose(cotangent: Tensor, x: Spec, **attrs: Any) -> Tangents:
-    return [bind(prims.avg_pool_transpose, cotangent, extents=x.shape[2:], **attrs)]
-
-
-@transpose_rule(prims.avg_pool_transpose)
-def _avg_pool_transpose_transpose(
-    cotangent: Tensor, y: Spec, *, extents: Shape, **attrs: Any
-) -> Tangents:
-    return [bind(prims.avg_pool, cotangent, **attrs)]
-
-
-def _as_more_samples(primitive: Primitive, batch: Batch, x: Tensor, **attrs: Any) -> Tensor:
-    samples = x.shape[1]
-    result = bind(primitive, x.reshape(batch.size * samples, *x.shape[2:]), **attrs)
-    return result.reshape(batch.size, samples, *result.shape[1:])
-
-
-for _primitive in (prims.im2col, prims.col2im):
-    linear(_primitive)
-    batch_rule(_primitive)(partial(_as_more_samples, _primitive))
-
-
-@transpose_rule(prims.im2col)
-def _im2col_transpose(cotangent: Tensor, x: Spec, **geometry: Any) -> Tangents:
-    return [bind(prims.col2im, cotangent, extents=x.shape[2:], **geometry)]
-
-
-@transpose_rule(prims.col2im)
-def _col2im_transpose(
-    cotangent: Tensor, columns: Spec, *, extents: Shape, **geometry: Any
-) -> Tangents:
-    return [bind(prims.im2col, cotangent, **geometry)]
+image_transposes(prims.avg_pool, prims.avg_pool_transpose)
+image_transposes(prims.im2col, prims.col2im)
