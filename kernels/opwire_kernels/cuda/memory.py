@@ -153,7 +153,7 @@ class CudaMemory(Memory):
         )
         recipe = Recipe(self._streams, (source,), (target,))
         copy(recipe, *recipe.inputs, out=recipe.outputs[0])
-        return recipe.launches()
+        return Launches(recipe)
 
 
 @raising_memory_error()

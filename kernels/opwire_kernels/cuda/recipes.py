@@ -164,8 +164,5 @@ class Recipe:
             raise Declined
         self.steps.append((launch, [(view.slot, view.offset) for view in views]))
 
-    def launches(self) -> Launches:
-        return Launches(self)
-
     def plan(self) -> Plan:
-        return Plan(self.launches(), self._scratch, self.temporaries, 2048 * len(self.steps))
+        return Plan(Launches(self), self._scratch, self.temporaries, 2048 * len(self.steps))

@@ -10,6 +10,7 @@ from opwire_kernels.table import kernel, wide_copies
 
 
 @kernel(prims.copy)
+@kernel(prims.frozen)
 def copy(x: Array, *, out: Array) -> None:
     out[...] = x
 
@@ -90,8 +91,3 @@ def refuse_any(faults: Array, *, out: Array, message: str) -> None:
     if faults.any():
         raise ValueError(message)
     out[...] = False
-
-
-@kernel(prims.frozen)
-def frozen(x: Array, *, out: Array) -> None:
-    store(out, x)

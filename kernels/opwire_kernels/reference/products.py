@@ -89,11 +89,10 @@ def group_slices(ends: Array, rows: int) -> list[slice]:
 
 
 def _product_into(out: Array, x1: Array, x2: Array) -> None:
-    (int8_matmul if x1.dtype == np.int8 else _float_product)(x1, x2, out=out)
-
-
-def _float_product(x1: Array, x2: Array, *, out: Array) -> None:
-    store(out, matrix_product(widened(x1), widened(x2)))
+    if x1.dtype == np.int8:
+        int8_matmul(x1, x2, out=out)
+    else:
+        store(out, matrix_product(widened(x1), widened(x2)))
 
 
 def _group_copies(*inputs: Layout, out: Layout, widens: bool) -> int:

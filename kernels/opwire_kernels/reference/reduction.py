@@ -12,10 +12,9 @@ from opwire_kernels.reference.stoppable import reduced
 from opwire_kernels.table import kernel, wide_copies
 
 
-def _total(ufunc: np.ufunc, x: Array, axes: Shape) -> Array:
-    # Across rows NumPy adds one by one, and a long float32 sum would drift or stall.
-    wide = dtypes.promote_types(x.dtype, dtypes.float64) if x.dtype in dtypes.INEXACT else x.dtype
-    return reduced(ufunc, x, axes, wide)
+def _total_dtype(dtype: DType) -> DType:
+    # NumPy adds one by one across rows and in a scan, and a long float32 sum would drift or stall.
+    return dtypes.promote_types(dtype, dtypes.float64) if dtype in dtypes.INEXACT else dtype
 
 
 def _wide_result(_x: Layout, *, out: Layout, **_: object) -> int:
@@ -24,18 +23,18 @@ def _wide_result(_x: Layout, *, out: Layout, **_: object) -> int:
 
 @kernel(prims.reduce_sum, temporaries=_wide_result)
 def reduce_sum(x: Array, *, out: Array, axes: Shape) -> None:
-    store(out, _total(np.add, x, axes))
+    store(out, reduced(np.add, x, axes, _total_dtype(x.dtype)))
 
 
 @kernel(prims.reduce_mean, temporaries=_wide_result)
 def reduce_mean(x: Array, *, out: Array, axes: Shape) -> None:
     count = math.prod(x.shape[axis] for axis in axes)
-    np.divide(_total(np.add, x, axes), count, out=out, casting="unsafe")
+    np.divide(reduced(np.add, x, axes, _total_dtype(x.dtype)), count, out=out, casting="unsafe")
 
 
 @kernel(prims.reduce_prod, temporaries=_wide_result)
 def reduce_prod(x: Array, *, out: Array, axes: Shape) -> None:
-    store(out, _total(np.multiply, x, axes))
+    store(out, reduced(np.multiply, x, axes, _total_dtype(x.dtype)))
 
 
 def _exact(primitive: Primitive, ufunc: np.ufunc) -> None:
@@ -63,19 +62,14 @@ def argmin(x: Array, *, out: Array, axis: int) -> None:
     out[...] = x.argmin(axis, keepdims=True)
 
 
-def _running_dtype(dtype: DType) -> DType:
-    # Terms are added one by one, so a long float32 sum would drift or stall.
-    return dtypes.promote_types(dtype, dtypes.float64) if dtype in dtypes.INEXACT else dtype
-
-
 def _running_bytes(x: Layout, **_: object) -> int:
-    return x.size * _running_dtype(x.dtype).itemsize
+    return x.size * _total_dtype(x.dtype).itemsize
 
 
 def _scan(primitive: Primitive, ufunc: np.ufunc) -> None:
     @kernel(primitive, temporaries=_running_bytes)
     def scan(x: Array, *, out: Array, axis: int) -> None:
-        totals = x.astype(_running_dtype(x.dtype))
+        totals = x.astype(_total_dtype(x.dtype))
         store(out, ufunc.accumulate(totals, axis, totals.dtype, totals))
 
 

@@ -75,18 +75,10 @@ def conv_bytes(
 
 @kernel(prims.conv, temporaries=conv_bytes)
 def conv(
-    x: Array,
-    weight: Array,
-    bias: Array | None = None,
-    *,
-    out: Array,
-    stride: Shape,
-    padding: Padding,
-    dilation: Shape,
-    groups: int,
+    x: Array, weight: Array, bias: Array | None = None, *, out: Array, groups: int, **geometry: Any
 ) -> None:
     filters = by_group(weight, groups)
-    samples = patch_columns(x, weight.shape[2:], stride, padding, dilation, groups)
+    samples = patch_columns(x, weight.shape[2:], groups=groups, **geometry)
     for columns, result in zip(samples, out, strict=True):
         sums = matrix_product(filters, columns).reshape(result.shape)
         if bias is not None:
@@ -102,28 +94,20 @@ def _over_taps(ufunc: np.ufunc, patches: Array, window: Shape) -> Array:
     return reduce(ufunc, (patches[(..., *tap)] for tap in checked(np.ndindex(window))))
 
 
+def _lowest(x: Array) -> float:
+    return np.iinfo(x.dtype).min if x.dtype in dtypes.INTEGRAL else -np.inf
+
+
 @kernel(prims.max_pool, temporaries=padded_bytes)
-def max_pool(
-    x: Array, *, out: Array, window: Shape, stride: Shape, padding: Padding, dilation: Shape
-) -> None:
-    lowest = np.iinfo(x.dtype).min if x.dtype in dtypes.INTEGRAL else -np.inf
-    patches = windows(widened(x), window, stride, padding, dilation, lowest)
+def max_pool(x: Array, *, out: Array, window: Shape, **geometry: Any) -> None:
+    patches = windows(widened(x), window, fill=_lowest(x), **geometry)
     store(out, _over_taps(np.maximum, patches, window))
 
 
 @kernel(prims.avg_pool, temporaries=padded_bytes)
-def avg_pool(
-    x: Array,
-    *,
-    out: Array,
-    window: Shape,
-    stride: Shape,
-    padding: Padding,
-    dilation: Shape,
-    counted: Padding,
-) -> None:
-    sums = _over_taps(np.add, windows(widened(x), window, stride, padding, dilation), window)
-    counts = counted_taps(x.shape[2:], out.shape[2:], window, stride, padding, dilation, counted)
+def avg_pool(x: Array, *, out: Array, window: Shape, counted: Padding, **geometry: Any) -> None:
+    sums = _over_taps(np.add, windows(widened(x), window, **geometry), window)
+    counts = counted_taps(x.shape[2:], out.shape[2:], window, counted=counted, **geometry)
     store(out, sums / reduce(np.multiply.outer, counts).astype(sums.dtype))
 
 
@@ -184,8 +168,7 @@ def conv_weight_gradient(x: Array, y: Array, *, out: Array, groups: int, **geome
 def _winners(sample: Array, places: Array) -> Array:
     """For each channel and window, the place of the first largest tap."""
     size = sample[0].size
-    lowest = np.iinfo(sample.dtype).min if sample.dtype in dtypes.INTEGRAL else -np.inf
-    taps = _flat_channels(sample, lowest)[:, places]
+    taps = _flat_channels(sample, _lowest(sample))[:, places]
     wins = ((taps == taps.max(-1, keepdims=True)) | (taps != taps)) & (places < size)
     return np.take_along_axis(places[None], wins.argmax(-1)[..., None], -1)[..., 0]
 
@@ -243,12 +226,9 @@ def _padded_image_bytes(x: Layout, *, padding: Padding, **_: object) -> int:
 
 
 @kernel(prims.im2col, temporaries=_padded_image_bytes)
-def im2col(
-    x: Array, *, out: Array, window: Shape, stride: Shape, padding: Padding, dilation: Shape
-) -> None:
-    rank = len(window)
-    patches = windows(x, window, stride, padding, dilation)
-    taps_first = np.moveaxis(patches, range(-rank, 0), range(2, 2 + rank))
+def im2col(x: Array, *, out: Array, **geometry: Any) -> None:
+    rank = x.ndim - 2
+    taps_first = np.moveaxis(windows(x, **geometry), range(-rank, 0), range(2, 2 + rank))
     out.reshape(taps_first.shape, copy=False)[...] = taps_first
 
 
