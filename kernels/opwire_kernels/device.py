@@ -9,7 +9,7 @@ from opwire_kernels.cancellation import Flag
 from opwire_kernels.fusion import Fusion
 from opwire_kernels.linking import Linker
 from opwire_kernels.memory import Memory
-from opwire_kernels.schedule import HostRunner, Runner, Schedule
+from opwire_kernels.schedule import ReferenceRunner, Runner, Schedule
 from opwire_kernels.streams import DeviceStream
 from opwire_kernels.table import Plan, plan_call
 
@@ -51,7 +51,7 @@ class Device:
         return None
 
     def runner(self, schedule: Schedule) -> Runner:
-        return HostRunner(schedule)
+        return ReferenceRunner(schedule)
 
     def abandon(self, flag: Flag) -> None:
         """A kernel ignores `flag`. Put the threads that help it at the lowest priority."""

@@ -88,7 +88,7 @@ class GraphRunner:
     @staticmethod
     def _one_by_one(positions: Sequence[int]) -> list[Callable[["GraphRunner"], object]]:
         # Unbound, since a cycle would keep the graphs until the collector came.
-        return [partial(GraphRunner._run_move, position=position) for position in positions]
+        return [partial(GraphRunner._run_op, position=position) for position in positions]
 
     def _is_fixed(self, position: int) -> bool:
         launches = self._launches[position]
@@ -134,12 +134,12 @@ class GraphRunner:
             self._raise_any_fault()
             raise OpError(position) from error
 
-    def _run_move(self, position: int) -> None:
+    def _run_op(self, position: int) -> None:
         if (launches := self._launches[position]) is None:
             self._raise_any_fault()  # only our own kernels hold back after one
         try:
             if launches is None:
-                self._run_plan(self._schedule.ops[position])
+                self._schedule.ops[position].call(self._blocks, self._starts, array_over)
             else:
                 self._unchecked |= launches.checks
                 self._launch(position, self._stream)
@@ -153,14 +153,6 @@ class GraphRunner:
         launches.launch(
             stream, [self._addresses[x.slot] + x.offset for x in self._slices[position]]
         )
-
-    def _run_plan(self, op: ScheduledOp) -> None:
-        def array(buffer_slice: BufferSlice) -> Array:
-            start = buffer_slice.first_element(self._starts[buffer_slice.slot])
-            return array_over(self._blocks[buffer_slice.slot](), buffer_slice.layout, start)
-
-        out = tuple(map(array, op.outputs))
-        op.plan.run(*map(array, op.inputs), out=out if len(out) > 1 else out[0])
 
     def _raise_any_fault(self) -> None:
         if self._unchecked:
