@@ -92,7 +92,7 @@ def _plan_move(
 
 
 @tuned(prims.gather)
-def plan_gather(x: Layout, *indices: Layout, out: Layout, axis: int) -> Plan | None:
+def _gather(x: Layout, *indices: Layout, out: Layout, axis: int) -> Plan | None:
     if (planned := _plan_move(f"gather_{x.dtype.itemsize}", x, out, indices, axis)) is None:
         return None
     move, size = planned
@@ -172,12 +172,12 @@ def _plan_scatter(
     return staged(Plan(run, size), [x, updates, *indices, out], [x, values, *indices, target])
 
 
-plan_scatter = tuned(prims.scatter)(partial(_plan_scatter, _plan_move))
+tuned(prims.scatter)(partial(_plan_scatter, _plan_move))
 tuned(prims.scatter_along)(partial(_plan_scatter, _plan_move_along))
 
 
 @tuned(prims.checked_ids)
-def plan_checked_ids(ids: Layout, *, out: Layout, count: int) -> Plan | None:
+def _checked_ids(ids: Layout, *, out: Layout, count: int) -> Plan | None:
     if not (out.contiguous and 0 < count < 2**63):
         return None
     if (find := _offsets(ids, ids.shape, count, stride=1, wraps=0, adds=0)) is None:
@@ -186,7 +186,7 @@ def plan_checked_ids(ids: Layout, *, out: Layout, count: int) -> Plan | None:
 
 
 @tuned(prims.flat_nonzero)
-def plan_flat_nonzero(mask: Layout, *, out: Layout, count: int) -> Plan | None:
+def _flat_nonzero(mask: Layout, *, out: Layout, count: int) -> Plan | None:
     chunk, tasks = share(mask.size, multiple=64)
     tally, place = (
         launch(kernel, tasks, mask.size, size=mask.size, count=count, chunk=chunk)

@@ -30,8 +30,6 @@ PLAIN_UFUNCS: dict[Primitive, tuple[np.ufunc, frozenset[dtypes.DType]]] = {
     prims.nextafter: (np.nextafter, dtypes.FLOATING - dtypes.HALF),
     prims.floor_divide: (np.floor_divide, dtypes.INTEGRAL),
     prims.round: (np.rint, dtypes.INEXACT),
-    prims.erf: (special.erf, dtypes.FLOATING),
-    prims.erfc: (special.erfc, dtypes.FLOATING),
 }
 
 
@@ -52,9 +50,15 @@ for _primitive in ADJACENT_ONLY:
     )
 
 
-def _formula(primitive: Primitive, formula: Callable[[Array], Array]) -> None:
-    """A kernel that works `formula` out in float32 or wider and rounds once."""
-    kernel(primitive, temporaries=wide_copies(4))(lambda x, *, out: store(out, formula(widened(x))))
+def wide_kernel(primitive: Primitive, function: Callable[..., Array], copies: int = 4) -> None:
+    """A kernel that works `function` out in float32 or wider and rounds once."""
+
+    @kernel(primitive, temporaries=wide_copies(copies))
+    def run(*inputs: Array, out: Array) -> None:
+        store(out, function(*map(widened, inputs)))
+
+    if isinstance(function, np.ufunc) and primitive in prims.ELEMENTWISE:
+        PLAIN_UFUNCS[primitive] = (function, dtypes.FLOATING)
 
 
 def _gated(x: Array, gate: Array) -> Array:
@@ -77,15 +81,15 @@ def _gelu_tanh(x: Array) -> Array:
     return _gated(x, _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
-_formula(prims.rsqrt, lambda x: 1 / np.sqrt(x))
-_formula(prims.erf, special.erf)
-_formula(prims.erfc, special.erfc)
-_formula(prims.sigmoid, _sigmoid)
-_formula(prims.silu, lambda x: _gated(x, _sigmoid(x)))
-_formula(prims.gelu, lambda x: _gated(x, special.ndtr(x)))
-_formula(prims.gelu_tanh, _gelu_tanh)
-_formula(prims.softplus, _softplus)
-_formula(prims.mish, lambda x: _gated(x, np.tanh(_softplus(x))))
+wide_kernel(prims.rsqrt, lambda x: 1 / np.sqrt(x))
+wide_kernel(prims.erf, special.erf)
+wide_kernel(prims.erfc, special.erfc)
+wide_kernel(prims.sigmoid, _sigmoid)
+wide_kernel(prims.silu, lambda x: _gated(x, _sigmoid(x)))
+wide_kernel(prims.gelu, lambda x: _gated(x, special.ndtr(x)))
+wide_kernel(prims.gelu_tanh, _gelu_tanh)
+wide_kernel(prims.softplus, _softplus)
+wide_kernel(prims.mish, lambda x: _gated(x, np.tanh(_softplus(x))))
 
 
 @kernel(prims.round)

@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import numpy as np
 
@@ -100,15 +101,10 @@ def standardize_transpose(
 
 @kernel(prims.normalize_backward, temporaries=wide_copies(6))
 def normalize_backward(
-    *inputs: Array,
-    out: tuple[Array, Array, Array],
-    axes: Shape,
-    shared: Shape,
-    eps: float,
-    center: bool,
+    *inputs: Array, out: tuple[Array, Array, Array], shared: Shape, **attrs: Any
 ) -> None:
-    normalize_jacobian(*inputs, out=out[0], axes=axes, eps=eps, center=center, transposed=True)
-    standardize_transpose(*inputs[:4], out=out[1:], axes=shared, eps=eps)
+    normalize_jacobian(*inputs, out=out[0], transposed=True, **attrs)
+    standardize_transpose(*inputs[:4], out=out[1:], axes=shared, eps=attrs["eps"])
 
 
 def _total(x: Array, axes: Shape) -> Array:

@@ -1,5 +1,3 @@
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,20 +5,9 @@ from scipy import special
 
 from opwire import prims
 from opwire.prims import dtypes
-from opwire.prims.core import Primitive
-from opwire_kernels.arrays import Array, store, widened
-from opwire_kernels.reference.elementwise import PLAIN_UFUNCS
-from opwire_kernels.table import REFERENCE, kernel, wide_copies
-
-
-def _apply(function: Callable[..., Array], *inputs: Array, out: Array) -> None:
-    store(out, function(*map(widened, inputs)))
-
-
-for _primitive in prims.BESSEL:
-    _function = getattr(special, _primitive.name.removeprefix("bessel_"))
-    kernel(_primitive, temporaries=wide_copies(2))(partial(_apply, _function))
-    PLAIN_UFUNCS[_primitive] = (_function, dtypes.FLOATING)
+from opwire_kernels.arrays import Array
+from opwire_kernels.reference.elementwise import wide_kernel
+from opwire_kernels.table import REFERENCE
 
 
 def _trigamma(x: Array) -> Any:
@@ -35,25 +22,20 @@ def _erfinv(x: Array) -> Any:
     return special.erfinv(np.where(abs(x) > 1, np.nan, x))
 
 
-_FUNCTIONS: dict[Primitive, Callable[..., Array]] = {
-    # An elementwise primitive of floats that has the name of a SciPy ufunc is that ufunc.
-    **{
-        primitive: getattr(special, primitive.name)
-        for primitive, accepted in prims.ELEMENTWISE.items()
-        if accepted == dtypes.FLOATING
-        and primitive not in REFERENCE
-        and isinstance(getattr(special, primitive.name, None), np.ufunc)
-    },
-    prims.lgamma: special.gammaln,
-    prims.trigamma: _trigamma,
-    prims.erfinv: _erfinv,
-    prims.zeta: special.zeta,
-}
-for _primitive, _function in _FUNCTIONS.items():
-    kernel(_primitive, temporaries=wide_copies(10 if _function is _trigamma else 3))(
-        partial(_apply, _function)
-    )
-    if isinstance(_function, np.ufunc):
-        PLAIN_UFUNCS[_primitive] = (_function, dtypes.FLOATING)
+for _primitive in prims.BESSEL:
+    wide_kernel(_primitive, getattr(special, _primitive.name.removeprefix("bessel_")), copies=2)
+wide_kernel(prims.lgamma, special.gammaln, copies=3)
+wide_kernel(prims.trigamma, _trigamma, copies=10)
+wide_kernel(prims.erfinv, _erfinv, copies=3)
+wide_kernel(prims.zeta, special.zeta, copies=3)
+wide_kernel(prims.betainc, special.betainc)
 
-kernel(prims.betainc, temporaries=wide_copies(4))(partial(_apply, special.betainc))
+# Any other elementwise primitive of floats that has the name of a SciPy ufunc is that ufunc.
+for _primitive, _accepted in prims.ELEMENTWISE.items():
+    _ufunc = getattr(special, _primitive.name, None)
+    if (
+        _accepted == dtypes.FLOATING
+        and _primitive not in REFERENCE
+        and isinstance(_ufunc, np.ufunc)
+    ):
+        wide_kernel(_primitive, _ufunc, copies=3)

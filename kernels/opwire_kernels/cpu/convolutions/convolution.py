@@ -25,7 +25,7 @@ from opwire_kernels.cpu.fused.fusions import with_epilogue
 from opwire_kernels.cpu.native import LANES, FusedOps
 from opwire_kernels.cpu.products.contraction import Contraction, Loop, plan_contraction
 from opwire_kernels.cpu.staging import plain, staged, wrapped
-from opwire_kernels.table import Plan, tuned
+from opwire_kernels.table import Plan
 
 # Each phase has a plan of its own, and plans are cached.
 _MOST_PHASES = 1024
@@ -41,11 +41,9 @@ def _plan(
     x, weight, *biases = inputs
     planned = (x, weight, *map(plain, biases))
     is_depthwise = len(phases) == 1 and grouping(weight).shape[1:3] == (1, 1)
-    plan = (
-        plan_depthwise(*planned, out=out, phase=phases[0], epilogue=epilogue)
-        if is_depthwise
-        else None
-    )
+    plan = None
+    if is_depthwise:
+        plan = plan_depthwise(*planned, out=out, phase=phases[0], epilogue=epilogue)
     if (plan := plan or plan_phases(planned, out, grouping, phases, epilogue)) is None:
         return None
     settings: dict[str, Any] = {"has_bias": bool(biases), "epilogue": epilogue}
@@ -53,20 +51,13 @@ def _plan(
     return staged(plan, (*inputs, out), (*planned, out))
 
 
-@tuned(prims.conv)
 @with_epilogue(prims.conv)
 def _conv(
-    *inputs: Layout,
-    out: Layout,
-    stride: Shape,
-    padding: Padding,
-    dilation: Shape,
-    groups: int,
-    epilogue: FusedOps = NO_OPS,
+    *inputs: Layout, out: Layout, groups: int, epilogue: FusedOps = NO_OPS, **geometry: Any
 ) -> Plan | None:
     if dtypes.accumulator(out.dtype) is not dtypes.float32:
         return None
-    phase = forward_phase(out.shape[2:], inputs[1].shape[2:], stride, padding, dilation)
+    phase = forward_phase(out.shape[2:], inputs[1].shape[2:], **geometry)
     return _plan(inputs, out, partial(by_group, groups=groups), [phase], epilogue)
 
 
@@ -113,7 +104,6 @@ def _after_bias(inner: Callable[..., object]) -> Callable[..., object]:
     return run
 
 
-@tuned(prims.conv_transpose)
 @with_epilogue(prims.conv_transpose)
 def _conv_transpose(
     *inputs: Layout,

@@ -1,9 +1,10 @@
 """Plans csrc/kernels/convolutions/deformable.c and deformable_samples.c."""
 
+from typing import Any
+
 from opwire import prims
 from opwire.prims import dtypes
-from opwire.prims.layout import Layout, Shape
-from opwire.prims.window import Padding
+from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.native import LANES, THREADS, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.products.contraction import PANEL
@@ -35,18 +36,13 @@ def _sample_then_multiply(
 
 @tuned(prims.deform_conv)
 def _deform_conv(
-    *inputs: Layout,
-    out: tuple[Layout, Layout],
-    stride: Shape,
-    padding: Padding,
-    dilation: Shape,
-    groups: int,
+    *inputs: Layout, out: tuple[Layout, Layout], groups: int, **geometry: Any
 ) -> Plan | None:
     x, offsets, weight, *biases = inputs
     result, samples = out
     if not (result.contiguous and samples.contiguous):
         return None
-    _, down, across = window_axes(plain(x), result, weight.shape[2:], stride, padding, dilation)
+    _, down, across = window_axes(plain(x), result, weight.shape[2:], **geometry)
     if x.dtype is dtypes.float64:
         plan = _sample_then_multiply(offsets, samples, down, across, groups)
         plan = plan._replace(temporaries=samples.nbytes + weight.nbytes + result.nbytes)

@@ -1,30 +1,26 @@
 import math
+from typing import Any
 
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, Shape, dense
-from opwire.prims.window import Padding, window_positions
+from opwire.prims.window import window_positions
 from opwire_kernels.cpu.native import launch, share
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.cpu.windows import WindowAxis, window_axes
 from opwire_kernels.table import Plan, tuned
 
 
-def _plane_axes(
-    image: Layout, window: Shape, stride: Shape, padding: Padding, dilation: Shape
-) -> list[WindowAxis]:
-    positions = window_positions(image.shape[2:], window, stride, padding, dilation)
-    grid = dense(image.dtype, (1, 1, *positions))
-    return window_axes(image, grid, window, stride, padding, dilation)[1:]
+def _plane_axes(image: Layout, **geometry: Any) -> list[WindowAxis]:
+    grid = dense(image.dtype, (1, 1, *window_positions(image.shape[2:], **geometry)))
+    return window_axes(image, grid, **geometry)[1:]
 
 
 @tuned(prims.im2col)
-def _im2col(
-    x: Layout, *, out: Layout, window: Shape, stride: Shape, padding: Padding, dilation: Shape
-) -> Plan | None:
-    if len(window) > 2 or not out.contiguous:
+def _im2col(x: Layout, *, out: Layout, **geometry: Any) -> Plan | None:
+    if x.ndim > 4 or not out.contiguous:
         return None
-    height, width = _plane_axes(x, window, stride, padding, dilation)
+    height, width = _plane_axes(x, **geometry)
     planes = math.prod(out.shape[:2])
     chunk, tasks = share(planes, out.shape[2])
     run = launch(
@@ -44,19 +40,10 @@ def _im2col(
 
 
 @tuned(prims.col2im)
-def _col2im(
-    columns: Layout,
-    *,
-    out: Layout,
-    extents: Shape,
-    window: Shape,
-    stride: Shape,
-    padding: Padding,
-    dilation: Shape,
-) -> Plan | None:
+def _col2im(columns: Layout, *, out: Layout, extents: Shape, **geometry: Any) -> Plan | None:
     if len(extents) > 2 or dtypes.accumulator(out.dtype) is not dtypes.float32:
         return None
-    height, width = _plane_axes(out, window, stride, padding, dilation)
+    height, width = _plane_axes(out, **geometry)
     channels, cost = math.prod(out.shape[:2]), columns.size + out.size
     chunk, tasks = share(channels, cost // channels)
     run = launch("col2im", tasks, cost, channels=channels, chunk=chunk, height=height, width=width)

@@ -151,22 +151,12 @@ def _contraction(
             _exchanged, ([samples, groups], [filters], pixels, terms, [start])
         )
         return Contraction(batch, rows, columns, terms, image.dtype, out, start=start)
-    if lanes is Lanes.FILTERS:
-        arithmetic, batch, rows, columns = (
-            Arithmetic.FLOATS,
-            [groups],
-            [samples, *pixels],
-            [filters],
-        )
-    elif lanes is Lanes.OWN_CHANNELS:
-        arithmetic, batch, rows, columns = Arithmetic.LANEWISE, [], [samples, *pixels], [groups]
-    else:
-        arithmetic, batch, rows, columns = (
-            Arithmetic.LANEWISE,
-            [samples, groups],
-            pixels[:-1],
-            pixels[-1:],
-        )
+    arithmetic = Arithmetic.FLOATS if lanes is Lanes.FILTERS else Arithmetic.LANEWISE
+    batch, rows, columns = {
+        Lanes.FILTERS: ([groups], [samples, *pixels], [filters]),
+        Lanes.OWN_CHANNELS: ([], [samples, *pixels], [groups]),
+        Lanes.OWN_PIXELS: ([samples, groups], pixels[:-1], pixels[-1:]),
+    }[lanes]
     problem = Contraction(batch, rows, columns, terms, weight.dtype, out, arithmetic, start=start)
     return problem._replace(gap=weight.strides[2], is_odd=depth % words != 0)
 

@@ -1,11 +1,12 @@
 """The gradient of convolution in its weight, as a contraction over samples and positions."""
 
+from typing import Any
+
 import numpy as np
 
 from opwire import prims
 from opwire.prims import dtypes
-from opwire.prims.layout import Layout, Shape, dense
-from opwire.prims.window import Padding
+from opwire.prims.layout import Layout, dense
 from opwire_kernels.arrays import Array, array_over, store
 from opwire_kernels.cpu.convolutions.borders import bordered, has_channels_last
 from opwire_kernels.cpu.convolutions.sliding import Lanes, Phase, border_for, forward_phase
@@ -65,17 +66,9 @@ def _then_summed(plan: Plan, sums: Layout) -> Plan:
 
 @tuned(prims.conv_weight_gradient)
 def _weight_gradient(
-    x: Layout,
-    y: Layout,
-    *,
-    out: Layout,
-    window: Shape,
-    stride: Shape,
-    padding: Padding,
-    dilation: Shape,
-    groups: int,
+    x: Layout, y: Layout, *, out: Layout, groups: int, **geometry: Any
 ) -> Plan | None:
-    phase = forward_phase(y.shape[2:], window, stride, padding, dilation)
+    phase = forward_phase(y.shape[2:], **geometry)
     border = border_for(x, y, [phase])
     if dtypes.accumulator(x.dtype) is not dtypes.float32 or border is None:
         return None

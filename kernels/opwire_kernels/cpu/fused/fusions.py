@@ -10,18 +10,19 @@ from opwire_kernels.cpu.fused.fused_ops import compile_ops
 from opwire_kernels.cpu.fused.ops import CONVERSIONS
 from opwire_kernels.cpu.fused.reduction import REDUCTIONS
 from opwire_kernels.cpu.nests import NEST_DTYPES
+from opwire_kernels.cpu.staging import wrapped
 from opwire_kernels.fusion import Fusion, Stage
-from opwire_kernels.table import Plan, Planner, noted_bytes
+from opwire_kernels.table import Plan, Planner, noted_bytes, tuned
 
 WITH_EPILOGUE: dict[Primitive, Planner] = {}
 
 
 def with_epilogue(primitive: Primitive) -> Callable[[Planner], Planner]:
-    """Register a planner that also takes `epilogue=`, as csrc/fused_ops.h describes."""
+    """`tuned`, for a planner that also takes `epilogue=`, as csrc/fused_ops.h describes."""
 
     def register(planner: Planner) -> Planner:
         WITH_EPILOGUE[primitive] = planner
-        return planner
+        return tuned(primitive)(planner)
 
     return register
 
@@ -76,5 +77,4 @@ def _plan_product(fusion: Fusion, producer: Stage) -> Plan | None:
 
         return run_with_operands
 
-    packing = plan.packing and plan.packing._replace(run=parted(plan.packing.run))
-    return plan._replace(run=parted(plan.run), packing=packing)
+    return wrapped(plan, parted)

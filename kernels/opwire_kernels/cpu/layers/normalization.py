@@ -56,44 +56,27 @@ def _short_rows(x: Layout, weight: Layout, bias: Layout, axes: Shape, **fields: 
 
 @tuned(prims.normalize)
 def _normalize(
-    x: Layout,
-    weight: Layout,
-    bias: Layout,
-    *,
-    out: tuple[Layout, Layout, Layout],
-    axes: Shape,
-    eps: float,
-    center: bool,
+    x: Layout, weight: Layout, bias: Layout, *, out: tuple[Layout, ...], axes: Shape, **fields: Any
 ) -> Plan | None:
     if columns := Columns.of(x, axes, (weight, bias)):
-        return columns.normalize(x, weight, bias, out[0], eps=eps, center=center)
+        return columns.normalize(x, weight, bias, out[0], **fields)
     is_row_major = x.contiguous and out[0].contiguous
-    if is_row_major and (plan := _short_rows(x, weight, bias, axes, eps=eps, center=center)):
+    if is_row_major and (plan := _short_rows(x, weight, bias, axes, **fields)):
         return plan
     source, result = _in_long_runs((x, out[0]), axes)
     # They are read again for each set, so one copy saves many scattered reads.
     parameters = [each if each.contiguous else plain(each) for each in (weight, bias)]
     if not (loops := _kept_and_reduced((source, result, *parameters, *out[1:]), axes)):
         return None
-    plan = _by_sets(in_precision("normalize", x.dtype), *loops, center=center, eps=eps)
+    plan = _by_sets(in_precision("normalize", x.dtype), *loops, **fields)
     return staged(plan, (x, weight, bias, out[0]), (source, *parameters, result))
 
 
 @tuned(prims.normalize_jacobian)
-def _normalize_jacobian(
-    t: Layout,
-    x: Layout,
-    mean: Layout,
-    variance: Layout,
-    weight: Layout,
-    *,
-    out: Layout,
-    axes: Shape,
-    **fields: Any,
-) -> Plan | None:
+def _normalize_jacobian(*inputs: Layout, out: Layout, axes: Shape, **fields: Any) -> Plan | None:
+    (_, x, _, _, weight), actual = inputs, (*inputs, out)
     if columns := Columns.of(x, axes, (weight,)):
-        return columns.jacobian(t, x, mean, variance, weight, out, **fields)
-    actual = (t, x, mean, variance, weight, out)
+        return columns.jacobian(*actual, **fields)
     planned, loops = _jacobian_loops(actual, axes, dense(weight.dtype, ()))
     if not loops:
         return None
@@ -153,19 +136,12 @@ def _normalize_backward(
 
 
 def _backward_in_two_steps(
-    inputs: Sequence[Layout],
-    out: tuple[Layout, Layout, Layout],
-    axes: Shape,
-    shared: Shape,
-    *,
-    eps: float,
-    center: bool,
+    inputs: Sequence[Layout], out: tuple[Layout, ...], axes: Shape, shared: Shape, **fields: Any
 ) -> Plan:
-    attrs = {"axes": axes, "eps": eps, "center": center, "transposed": True}
+    attrs = {"axes": axes, "transposed": True, **fields}
     of_x = plan_call(prims.normalize_jacobian, inputs, out[:1], attrs)
-    of_rest = plan_call(
-        prims.standardize_transpose, inputs[:4], out[1:], {"axes": shared, "eps": eps}
-    )
+    attrs = {"axes": shared, "eps": fields["eps"]}
+    of_rest = plan_call(prims.standardize_transpose, inputs[:4], out[1:], attrs)
 
     def run(*arrays: Array, out: tuple[Array, Array, Array], **lent: Array) -> None:
         of_x.run(*arrays, out=out[0], **(lent if of_x.scratch else {}))
@@ -176,17 +152,11 @@ def _backward_in_two_steps(
 
 @tuned(prims.standardize_transpose)
 def _standardize_transpose(
-    t: Layout,
-    x: Layout,
-    mean: Layout,
-    variance: Layout,
-    *,
-    out: tuple[Layout, Layout],
-    axes: Shape,
-    eps: float,
+    *inputs: Layout, out: tuple[Layout, Layout], axes: Shape, eps: float
 ) -> Plan | None:
+    t, x, mean, variance = inputs
     if down := Columns.of(x, axes, (mean, variance)):
-        return down.parameter_gradients(t, x, mean, variance, out[0], eps=eps)
+        return down.parameter_gradients(*inputs, out[0], eps=eps)
     loops = _kept_and_reduced((x, *out, t, mean, variance), axes)
     if not loops or out[0].strides != out[1].strides:
         return None

@@ -24,23 +24,17 @@ def _channels_last(x: Layout) -> Layout:
     return wide_in_order(x, (0, *range(2, x.ndim), 1))
 
 
-def _pixel_fields(x: Layout, y: Layout, *geometry: Any) -> dict[str, Any]:
-    axes = dict(zip(("depth", "height", "width"), window_axes(x, y, *geometry), strict=True))
+def _pixel_fields(x: Layout, y: Layout, **geometry: Any) -> dict[str, Any]:
+    axes = dict(zip(("depth", "height", "width"), window_axes(x, y, **geometry), strict=True))
     return {"channels": x.shape[1], "sample_stride": x.size // x.shape[0], **axes}
 
 
 @tuned(prims.max_pool)
 @tuned(prims.avg_pool)
 def _pool(
-    x: Layout,
-    *,
-    out: Layout,
-    window: Shape,
-    stride: Shape,
-    padding: Padding,
-    dilation: Shape,
-    counted: Padding | None = None,
+    x: Layout, *, out: Layout, counted: Padding | None = None, **geometry: Any
 ) -> Plan | None:
+    window, padding = geometry["window"], geometry["padding"]
     if x.dtype not in dtypes.FLOATING:
         return None
     wide = dtypes.accumulator(x.dtype)
@@ -52,9 +46,7 @@ def _pool(
     if counted is not None:
         if sum(out.shape[2:]) > _MOST_SCALES:
             return None
-        counts = counted_taps(
-            x.shape[2:], out.shape[2:], window, stride, padding, dilation, counted
-        )
+        counts = counted_taps(x.shape[2:], out.shape[2:], counted=counted, **geometry)
         scales += [np.where(count, 1 / np.maximum(count, 1), np.nan) for count in counts]
     name = "max_pool" if counted is None else "avg_pool"
     table = np.concatenate(scales, dtype=wide)
@@ -63,11 +55,11 @@ def _pool(
         source, result = (in_order(each, (0, *range(2, x.ndim), 1)) for each in (x, out))
         rows = out.size // out.shape[1] // out.shape[-1]
         chunk, tasks = share(rows, out.size // rows * taps // 4)
-        fields = _pixel_fields(source, out, window, stride, padding, dilation)
+        fields = _pixel_fields(source, out, **geometry)
         fields |= {"scales": table, "rows": rows, "chunk": chunk, "type": element_type}
         run = launch(in_precision(f"{name}_pixels", wide), tasks, out.size * taps, **fields)
         return staged(Plan(run), (x, out), (source, result))
-    depth, height, width = window_axes(plain(x), out, window, stride, padding, dilation)
+    depth, height, width = window_axes(plain(x), out, **geometry)
     rows = out.size // width.outputs
     row_cost = width.inputs * depth.taps * height.taps + width.outputs * width.taps
     chunk, tasks = share(rows, row_cost)
@@ -91,16 +83,8 @@ def _pool(
 
 
 @tuned(prims.max_pool_scatter)
-def _max_pool_scatter(
-    x: Layout,
-    y: Layout,
-    *,
-    out: Layout,
-    window: Shape,
-    stride: Shape,
-    padding: Padding,
-    dilation: Shape,
-) -> Plan | None:
+def _max_pool_scatter(x: Layout, y: Layout, *, out: Layout, **geometry: Any) -> Plan | None:
+    window, stride, padding = geometry["window"], geometry["stride"], geometry["padding"]
     line = x.shape[-1] + sum(padding[-1])
     padded_plane = math.prod(x.shape[2:-1]) * line
     if (wide := dtypes.accumulator(y.dtype)) is not dtypes.accumulator(x.dtype):
@@ -108,13 +92,13 @@ def _max_pool_scatter(
     if has_channels_last(x):
         planned, (samples, channels) = list(map(_channels_last, (x, y, out))), x.shape[:2]
         strip = ceil_div(channels, LANES * (THREADS // math.gcd(THREADS, samples))) * LANES
-        fields = _pixel_fields(planned[0], y, window, stride, padding, dilation)
+        fields = _pixel_fields(planned[0], y, **geometry)
         work = (samples * ceil_div(channels, strip), x.size + y.size * math.prod(window))
         run = launch(in_precision("max_pool_scatter_pixels", wide), *work, strip=strip, **fields)
         return staged(Plan(run), (x, y, out), planned)
     if stride[-1] > line + LANES or padded_plane + LANES * stride[-1] >= 2**31:
         return None
-    depth, height, width = window_axes(plain(x), y, window, stride, padding, dilation)
+    depth, height, width = window_axes(plain(x), y, **geometry)
     planes, cost = math.prod(x.shape[:2]), 2 * x.size + y.size * math.prod(window)
     chunk, tasks = share(planes, cost // planes)
     sizes = {"planes": planes, "chunk": chunk, "depth": depth, "height": height, "width": width}

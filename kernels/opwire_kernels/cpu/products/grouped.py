@@ -10,10 +10,10 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense, strided
 from opwire_kernels.arrays import Array
 from opwire_kernels.cpu.products.blas import plan_blas
+from opwire_kernels.memory import ALIGNMENT
 from opwire_kernels.reference.products import group_slices
 from opwire_kernels.table import Plan, plan_call, tuned
 
-_ALIGNMENT = 64
 _NO_BIAS = np.zeros((), np.float32)
 
 
@@ -41,13 +41,13 @@ def _run(plan: Plan, x1: Array, x2: Array, out: Array, scratch: Array) -> None:
         plan.run(x1, x2, out=out)
         return
     if plan.scratch > scratch.size:  # a few rows can need a little more than all of them do
-        spare = np.empty(plan.scratch + _ALIGNMENT, np.uint8)
-        scratch = spare[-spare.ctypes.data % _ALIGNMENT :]
+        spare = np.empty(plan.scratch + ALIGNMENT, np.uint8)
+        scratch = spare[-spare.ctypes.data % ALIGNMENT :]
     plan.run(x1, x2, out=out, scratch=scratch)
 
 
 def _lending(run: Callable[..., None], *samples: Plan) -> Plan:
-    scratch = max(_ALIGNMENT, *(plan.scratch for plan in samples))
+    scratch = max(ALIGNMENT, *(plan.scratch for plan in samples))
     return Plan(run, scratch, max(plan.temporaries for plan in samples))
 
 

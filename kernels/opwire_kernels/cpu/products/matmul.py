@@ -16,7 +16,7 @@ from opwire_kernels.cpu.products.integer_matmul import plan_integers
 from opwire_kernels.cpu.products.matrices import plan_matrices
 from opwire_kernels.cpu.products.pairs import can_pair, paired, words_in_place
 from opwire_kernels.cpu.staging import plain, staged
-from opwire_kernels.table import Plan, tuned
+from opwire_kernels.table import Plan
 
 # Pairing the left operand takes a pass of its own, which smaller products do not repay.
 _LEAST_PAIRED = 2**16
@@ -55,7 +55,6 @@ def _transposed(x: Layout) -> Layout:
     return x.permuted((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
-@tuned(prims.matmul)
 @with_epilogue(prims.matmul)
 def _matmul(x1: Layout, x2: Layout, *, out: Layout, epilogue: FusedOps = NO_OPS) -> Plan | None:
     if out.dtype in dtypes.INTEGRAL and out.size * x1.shape[-1] >= _LEAST_INTEGERS:
@@ -72,7 +71,6 @@ def _matmul(x1: Layout, x2: Layout, *, out: Layout, epilogue: FusedOps = NO_OPS)
     return _plan_tiles(x1, x2, out, epilogue=epilogue)
 
 
-@tuned(prims.biased_matmul)
 @with_epilogue(prims.biased_matmul)
 def _biased_matmul(
     x1: Layout, x2: Layout, bias: Layout, *, out: Layout, epilogue: FusedOps = NO_OPS
