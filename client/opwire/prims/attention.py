@@ -12,13 +12,21 @@ from opwire.prims.core import (
     require_same_dtype,
     require_shape,
 )
-from opwire.prims.layout import Layout, Spec
+from opwire.prims.layout import Layout, Shape, Spec
 from opwire.prims.work import PER_ELEMENT, one_pass
 
 
 def _attention_work(query: Layout, key: Layout, value: Layout, *_: Layout, **__: Any) -> int:
     scores = math.prod(query.shape[:3]) * key.shape[2]
     return scores * (query.shape[3] + value.shape[3] + PER_ELEMENT)
+
+
+def _require_mask(masks: tuple[Spec, ...], query: Spec, scores: Shape) -> None:
+    if len(masks) > 1:
+        raise TypeError(f"got {len(masks)} masks; expected one at most")
+    for x in masks:
+        require_dtype("mask", x, dtypes.BOOLEAN | {dtypes.accumulator(query.dtype)})
+        require_broadcasts_to("mask", x, scores)
 
 
 @primitive(work=_attention_work)
@@ -45,13 +53,8 @@ def attention(
     for name, x in (("first", first), ("end", end)):
         require_dtype(name, x, frozenset({dtypes.int64}))
         require_broadcasts_to(name, x, (batch, queries))
-    if len(mask) > 1:
-        raise TypeError(f"got {len(mask)} masks; expected one at most")
-    wide = dtypes.accumulator(query.dtype)
-    for x in mask:
-        require_dtype("mask", x, dtypes.BOOLEAN | {wide})
-        require_broadcasts_to("mask", x, (batch, heads, queries, keys))
-    statistic = Spec(wide, (batch, heads, queries))
+    _require_mask(mask, query, (batch, heads, queries, keys))
+    statistic = Spec(dtypes.accumulator(query.dtype), (batch, heads, queries))
     return Spec(query.dtype, (*statistic.shape, value.shape[3])), statistic, statistic
 
 
@@ -119,12 +122,7 @@ def paged_attention(
     require_broadcasts_to("lengths", lengths, (batch, queries))
     if not 0 <= window < 2**31:
         raise ValueError(f"window is {window}; expected a count of keys below 2**31")
-    if len(mask) > 1:
-        raise TypeError(f"got {len(mask)} masks; expected one at most")
-    for x in mask:
-        require_dtype("mask", x, dtypes.BOOLEAN | {dtypes.accumulator(query.dtype)})
-        room = block_tables.shape[1] * block_size
-        require_broadcasts_to("mask", x, (batch, heads, queries, room))
+    _require_mask(mask, query, (batch, heads, queries, block_tables.shape[1] * block_size))
     return Spec(query.dtype, (batch, queries, heads, value_cache.shape[3]))
 
 

@@ -112,6 +112,16 @@ def piecewise_linear(primitive: Primitive) -> Callable[[Rule], Rule]:
     return jvp_rule(primitive)
 
 
+def linear_in(place: int, primitive: Primitive) -> None:
+    """Give the jvp rule of a primitive whose other inputs only choose among the one at `place`."""
+
+    @piecewise_linear(primitive)
+    def rule(tangents: Tangents, *inputs: Tensor, out: Tensor, **attrs: Any) -> Tensor | None:
+        if (dx := tangents[place]) is None:
+            return None
+        return bind(primitive, *inputs[:place], dx, *inputs[place + 1 :], **attrs)
+
+
 def piecewise_constant(primitive: Primitive) -> None:
     """Give the jvp rule of a primitive whose derivative is zero wherever it has one."""
     piecewise_linear(primitive)(lambda *_, **__: None)
@@ -168,6 +178,12 @@ def merged(x: Tensor, axis: int = 0) -> Tensor:
 def split(x: Tensor, size: int, extent: int, axis: int = 0) -> Tensor:
     """The inverse of `merged`, for an axis that has `extent` in each element."""
     return xp.moveaxis(x.reshape(*x.shape[:axis], size, extent, *x.shape[axis + 1 :]), axis, 0)
+
+
+def empty_batch(primitive: Primitive, batch: Batch, *inputs: Tensor, **attrs: Any) -> list[Tensor]:
+    """The results for a batch of no elements."""
+    specs = primitive.infer([Spec(x.dtype, x.shape[1:]) for x in batch.everywhere(*inputs)], attrs)
+    return [xp.zeros((0, *x.shape), x.dtype, device=inputs[0].device) for x in specs]
 
 
 def by_sample(primitive: Primitive) -> None:

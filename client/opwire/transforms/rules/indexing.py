@@ -17,26 +17,20 @@ from opwire.transforms.rules.composite import composite
 from opwire.transforms.rules.families import (
     Tangents,
     aligned,
+    linear_in,
     masked,
     no_batching,
     or_zero,
-    piecewise_linear,
     total,
     zero,
 )
 
+linear_in(0, prims.gather)
 no_batching(prims.flat_nonzero, "each element of the batch would have its own count")
 
 
 def _picked_shape(indices: Sequence[Tensor]) -> Shape:
     return broadcast_shapes(*(index.shape for index in indices))
-
-
-@piecewise_linear(prims.gather)
-def _gather_jvp(
-    tangents: list[Tensor], x: Tensor, *indices: Tensor, out: Tensor, axis: int
-) -> Tensor:
-    return bind(prims.gather, tangents[0], *indices, axis=axis)
 
 
 @transpose_rule(prims.gather)

@@ -13,6 +13,7 @@ from opwire.transforms.reverse import transpose_rule
 from opwire.transforms.rules.composite import composite
 from opwire.transforms.rules.families import (
     Tangents,
+    empty_batch,
     merged,
     no_batching,
     no_derivative,
@@ -94,8 +95,7 @@ def _batched(primitive: Primitive, *parameters: int) -> None:
     def rule(batch: Batch, *inputs: Tensor, **attrs: Any) -> list[Tensor]:
         stacks = batch.everywhere(*inputs)
         if not batch.size:
-            specs = primitive.infer([Spec(x.dtype, x.shape[1:]) for x in stacks], attrs)
-            return [xp.zeros((0, *x.shape), dtype=x.dtype, device=inputs[0].device) for x in specs]
+            return empty_batch(primitive, batch, *inputs, **attrs)
         if any(batch.has_axis[place] for place in parameters):  # then each is a layer of its own
             layers = [bind_all(primitive, [x[n] for x in stacks], attrs) for n in range(batch.size)]
             return [xp.stack(results) for results in zip(*layers, strict=True)]

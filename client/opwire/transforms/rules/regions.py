@@ -6,25 +6,16 @@ from opwire import prims
 from opwire.array_api.dispatch import bind, bind_all
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
-from opwire.prims.core import Primitive
 from opwire.prims.layout import Shape, Spec
 from opwire.prims.window import Padding
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
-from opwire.transforms.rules.families import Tangents, merged, piecewise_linear, split, total
+from opwire.transforms.rules.families import Tangents, linear_in, merged, split, total
 
-
-def _linear_in_values(primitive: Primitive) -> None:
-    """Regions are constants, as they are to the detectors that train through these operators."""
-
-    @piecewise_linear(primitive)
-    def rule(tangents: Tangents, _: Tensor, regions: Tensor, *, out: Tensor, **attrs: Any) -> Any:
-        return None if tangents[0] is None else bind(primitive, tangents[0], regions, **attrs)
-
-
-_linear_in_values(prims.roi_pool)
-_linear_in_values(prims.roi_spread)
+# Regions are constants, as they are to the detectors that train through these operators.
+linear_in(0, prims.roi_pool)
+linear_in(0, prims.roi_spread)
 
 
 @transpose_rule(prims.roi_pool)

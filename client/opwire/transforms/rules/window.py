@@ -16,21 +16,16 @@ from opwire.transforms.rules.families import (
     Tangents,
     bilinear,
     by_sample,
+    empty_batch,
     image_transposes,
+    linear_in,
     merged,
     piecewise_linear,
     split,
     total,
-    zero,
 )
 
 Operand: TypeAlias = Tensor | Spec
-
-
-def _empty_batch(primitive: Primitive, batch: Batch, *inputs: Tensor, **attrs: Any) -> Tensor:
-    specs = [Spec(x.dtype, x.shape[1:]) for x in batch.everywhere(*inputs)]
-    (result,) = primitive.infer(specs, attrs)
-    return zero(Spec(result.dtype, (0, *result.shape))).copy()
 
 
 def _convolution(primitive: Primitive) -> None:
@@ -50,7 +45,7 @@ def _convolution(primitive: Primitive) -> None:
     @batch_rule(primitive)
     def batched(batch: Batch, *inputs: Tensor, groups: int, **attrs: Any) -> Tensor:
         if not batch.size:
-            return _empty_batch(primitive, batch, *inputs, groups=groups, **attrs)
+            return empty_batch(primitive, batch, *inputs, groups=groups, **attrs)[0]
         if not any(batch.has_axis[1:]):
             result = bind(primitive, merged(inputs[0]), *inputs[1:], groups=groups, **attrs)
             return split(result, *inputs[0].shape[:2])
@@ -69,7 +64,7 @@ bilinear(prims.conv_weight_gradient)
 @batch_rule(prims.conv_weight_gradient)
 def _weight_gradient_batch(batch: Batch, *inputs: Tensor, groups: int, **attrs: Any) -> Tensor:
     if not batch.size:
-        return _empty_batch(prims.conv_weight_gradient, batch, *inputs, groups=groups, **attrs)
+        return empty_batch(prims.conv_weight_gradient, batch, *inputs, groups=groups, **attrs)[0]
     x, y = (merged(operand, 1) for operand in batch.everywhere(*inputs))
     result = bind(prims.conv_weight_gradient, x, y, groups=groups * batch.size, **attrs)
     return split(result, batch.size, len(result) // batch.size)
@@ -114,12 +109,7 @@ def _weight_gradient_transpose(
 def _routing(primitive: Primitive, transposed: Primitive) -> None:
     """The first input only chooses the route, and the second is carried along it."""
     by_sample(primitive)
-
-    @jvp_rule(primitive)
-    def jvp(
-        tangents: Tangents, x: Tensor, _: Tensor, *, out: Tensor, **attrs: Any
-    ) -> Tensor | None:
-        return None if tangents[1] is None else bind(primitive, x, tangents[1], **attrs)
+    linear_in(1, primitive)
 
     @transpose_rule(primitive)
     def transpose(cotangent: Tensor, x: Tensor, _: Spec, **attrs: Any) -> Tangents:
