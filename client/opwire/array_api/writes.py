@@ -39,11 +39,8 @@ def fitted(value: TensorLike, target: Tensor, shape: Shape) -> Tensor:
 def assign(target: Tensor, value: TensorLike) -> None:
     source = fitted(value, target, target.shape)
     # `x[i] += y` ends by assigning x[i] to itself.
-    if (source.buffer, source.layout, source.offset) != (
-        target.buffer,
-        target.layout,
-        target.offset,
-    ):
+    lies_alike = source.layout is target.layout and source.offset == target.offset
+    if source.buffer is not target.buffer or not lies_alike:
         copy_into([target], [source])
 
 

@@ -39,10 +39,8 @@ def _attention(recipe: Recipe, *inputs: View, out: list[View], scale: float) -> 
 def _seen_values(recipe: Recipe, value: View, first: View, end: View) -> View:
     """Past a sample's length a cache may hold anything, and 0 · NaN is NaN."""
     batch, _, keys, _ = value.shape
-    shape, used = (
-        (batch, 1, first.shape[2], keys),
-        recipe.temporary(dtypes.bool_, (batch, 1, 1, keys)),
-    )
+    shape = (batch, 1, first.shape[2], keys)
+    used = recipe.temporary(dtypes.bool_, (batch, 1, 1, keys))
     operands: Operands = {"first": first, "end": end, "key_number": counter(shape, {3: 1})}
     anyone = Statistic("anyone", "larger", _SEEN, dtypes.int32)
     reduce_rows(recipe, row_major(shape), (2,), operands, [anyone], each_row=[(used, "anyone")])

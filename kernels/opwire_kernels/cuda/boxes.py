@@ -81,10 +81,8 @@ def _nms(recipe: Recipe, *inputs: View, out: list[View], limit: int, inclusive: 
     )
     # Candidates come first, by falling score.
     passes = f"score {'>=' if inclusive else '>'} least"
-    keys, candidates = (
-        recipe.temporary(dtypes.int64 if real is dtypes.float64 else dtypes.int32, scores.shape),
-        recipe.temporary(dtypes.int64, (lists, 1)),
-    )
+    keys = recipe.temporary(dtypes.int64 if real is dtypes.float64 else dtypes.int32, scores.shape)
+    candidates = recipe.temporary(dtypes.int64, (lists, 1))
     reduce_rows(
         recipe,
         scores.layout,

@@ -109,10 +109,8 @@ class _Choice:
         is_large = y.layout.size * math.prod(weight.shape[1:]) >= _LARGE_WORK
         may_transform = is_large and x.dtype not in dtypes.HALF
         room = max(_LEAST_ROOM, 8 * sum(view.layout.nbytes for view in views))
-        measure, needed = (
-            getattr(cudnn, f"GetConvolution{direction}WorkspaceSize"),
-            ctypes.c_size_t(),
-        )
+        measure = getattr(cudnn, f"GetConvolution{direction}WorkspaceSize")
+        needed = ctypes.c_size_t()
         for candidate in candidates[: count.value]:
             self.algorithm = candidate.algorithm
             is_allowed = may_transform or self.algorithm in _DIRECT[direction]

@@ -88,10 +88,8 @@ class CudaMemory(Memory):
         return array_over(block, layout, offset)
 
     def assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
-        stream, pairs = (
-            current_stream(),
-            [x for x in zip(sources, targets, strict=True) if x[0].size],
-        )
+        stream = current_stream()
+        pairs = [x for x in zip(sources, targets, strict=True) if x[0].size]
         copiers = [self._copier(x.dtype, x.shape, x.strides, out.strides) for x, out in pairs]
         if not all(copier.has_run for copier in copiers):
             stream.require_time()

@@ -101,10 +101,8 @@ def _winners(recipe: Recipe, x: View, geometry: Geometry, pooled: Shape) -> View
         "place": Counter(places.layout, places.offset // x.dtype.itemsize),
         "nowhere": math.prod(x.shape[2:]),
     }
-    winners, statistics = (
-        recipe.temporary(dtypes.int64, pooled),
-        first_extreme("larger", x.dtype, "inside"),
-    )
+    winners = recipe.temporary(dtypes.int64, pooled)
+    statistics = first_extreme("larger", x.dtype, "inside")
     _over_taps(recipe, x, geometry, operands, statistics, winners, "winner")
     return winners
 

@@ -68,9 +68,8 @@ def binary(primitive: Primitive, summary: str, *, compares: bool = False) -> Bin
         if type(x1) is Tensor and (dtype := x1.layout.dtype) in accepted:
             if type(x2) is Tensor and x2.layout.dtype is dtype:
                 is_plain = x1.layout.contiguous and x2.layout.contiguous
-                return bind_all(primitive, (x1, x2), ROW_MAJOR if is_plain else following(x1, x2))[
-                    0
-                ]
+                attrs = ROW_MAJOR if is_plain else following(x1, x2)
+                return bind_all(primitive, (x1, x2), attrs)[0]
             if (type(x2) is float or type(x2) is int) and dtype in dtypes.INEXACT:
                 attrs = ROW_MAJOR if x1.layout.contiguous else following(x1)
                 return bind_all(primitive, (x1, scalar(x2, dtype)), attrs)[0]

@@ -29,11 +29,8 @@ def _added(first: Padding, second: Padding) -> Padding:
 def _border_round(part: Use, whole: Use) -> Padding | None:
     """What `whole` has beyond `part`, if that is a slice of its spatial axes."""
     inner, outer = part.layout, whole.layout
-    if (inner.dtype, inner.shape[:2], inner.strides) != (
-        outer.dtype,
-        outer.shape[:2],
-        outer.strides,
-    ):
+    is_alike = inner.dtype is outer.dtype and inner.strides == outer.strides
+    if not is_alike or inner.shape[:2] != outer.shape[:2]:
         return None
     pairs, left = {}, part.offset
     for axis in sorted(range(2, outer.ndim), key=lambda axis: -outer.strides[axis]):

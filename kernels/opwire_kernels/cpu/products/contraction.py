@@ -167,10 +167,8 @@ class _Planner:
         return _C.IN_PLACE if whole and self.rows <= IN_PLACE_ROWS and not aliases else _C.LOOSE
 
     def _split(self, reading: int) -> _Split:
-        longest, shortest = (
-            _C.MOST_ROWS,
-            _PACKING_ROWS if reading == _C.LOOSE else _STREAMING_ROWS // 2,
-        )
+        longest = _C.MOST_ROWS
+        shortest = _PACKING_ROWS if reading == _C.LOOSE else _STREAMING_ROWS // 2
         if self.panels > 1 and reading != _C.LOOSE:
             longest = max(_STREAMING_ROWS, _HELD_FLOATS // self.depth)
         if self.panels > 1:

@@ -20,10 +20,8 @@ _ZEROS = np.zeros(4, np.int8)
 def _by_quads(x1: Layout, b: Layout, out: Layout) -> Plan | None:
     """`x1` is contiguous. The panels are raised by 128, which a bias for each row undoes."""
     a = dense(dtypes.float32, (*x1.shape[:-1], x1.shape[-1] // 4))
-    excess, zeros = (
-        dense(dtypes.int32, (*a.shape[:-1], 1)),
-        strided(b.dtype, (b.shape[-2], 1), (0, 0)),
-    )
+    excess = dense(dtypes.int32, (*a.shape[:-1], 1))
+    zeros = strided(b.dtype, (b.shape[-2], 1), (0, 0))
     plan = plan_matrices(a, b, out, arithmetic=Arithmetic.QUADS, has_bias=True)
     by_zeros = plan_matrices(a, zeros, excess, packs=False, arithmetic=Arithmetic.QUADS)
     if plan is None or by_zeros is None:
