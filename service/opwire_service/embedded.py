@@ -59,8 +59,8 @@ class EmbeddedTransport:
     def receive(self, ticket: Ticket, timeout: float) -> None:
         self._session.context.renew()  # a shared one has a lease, and its owner is waiting
         with self._arrived:
-            patience = min(timeout, self.info.lease / 4)
-            self._arrived.wait_for(lambda: ticket.reply is not None, patience)
+            most_wait = min(timeout, self.info.lease / 4)
+            self._arrived.wait_for(lambda: ticket.reply is not None, most_wait)
 
     def upload(self, handle: int, size: int, pieces: Callable[[int], Iterable[memoryview]]) -> None:
         filling = self._registry.upload(handle)

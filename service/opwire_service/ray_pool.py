@@ -19,7 +19,7 @@ from opwire.wire.units import format_bytes
 from opwire_service.process import local_server
 from opwire_service.settings import ServerSettings
 
-_PATIENCE_SECONDS = 10
+_PLACEMENT_SECONDS = 10
 _POLL_SECONDS = 1.0
 
 
@@ -103,7 +103,7 @@ def _reserve(count: int, share: Share) -> Any:
     """A place for each node. It restarts there, so its address lasts as long as its machine."""
     bundle = {"CPU": share.cpus, "memory": share.memory, "GPU": share.gpus}
     group = placement_group([bundle] * count, strategy="SPREAD")
-    if not group.wait(_PATIENCE_SECONDS):
+    if not group.wait(_PLACEMENT_SECONDS):
         print(
             f"waiting until the cluster has room for {count} nodes, each with {share.cpus} CPUs, "
             f"{format_bytes(share.memory)} and {share.gpus:g} GPUs",

@@ -46,7 +46,7 @@ def test_a_hung_drained_stopped_and_restarted_server(browser):
             )
             assert is_dimmed(browser)
             # Well before the request gives up.
-            assert 2 <= age(browser) < browser.execute_script("return PATIENCE_MS / 1000")
+            assert 2 <= age(browser) < browser.execute_script("return TIMEOUT_MS / 1000")
         finally:
             server.process.send_signal(signal.SIGCONT)
         eventually(lambda: not text_of(browser, "problem"))

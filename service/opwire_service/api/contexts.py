@@ -78,10 +78,10 @@ async def submit_batch(request: Request, context: str, timeout: Timeout = 20) ->
     session, size = tenancy.find(context), declared_size(request, MAX_MESSAGE_BYTES)
     size = MAX_MESSAGE_BYTES if size is None else size
     # The sender's heartbeats are held up behind this batch, so it must be back within its lease.
-    patience = min(_ROOM_SECONDS, session.context.lease / 4)
+    most_wait = min(_ROOM_SECONDS, session.context.lease / 4)
     is_large = size > intake.LARGE_BYTES
-    async with intake.receiving(tenancy, size, patience) if is_large else nullcontext():
-        number = await _take_batch(request, session, patience)
+    async with intake.receiving(tenancy, size, most_wait) if is_large else nullcontext():
+        number = await _take_batch(request, session, most_wait)
     await _await_reply(session, number, timeout)
     return respond_with_replies(request.headers, session)
 
@@ -96,11 +96,11 @@ async def await_batch(
     return respond_with_replies(request.headers, session)
 
 
-async def _take_batch(request: Request, session: Session, patience: float) -> int:
+async def _take_batch(request: Request, session: Session, most_wait: float) -> int:
     """Returns only the batch's number, so that waiting for its reply keeps none of its bytes."""
     tenancy, context = tenancy_of(request), session.context
     body = await read_body(request, MAX_MESSAGE_BYTES, lambda _: context.note_batch_bytes())
-    await intake.await_room(tenancy, patience)
+    await intake.await_room(tenancy, most_wait)
     batch = decode_body(request, body, Batch)
     await intake.submit(tenancy, session, batch, len(body))
     return batch.number

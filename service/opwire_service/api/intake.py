@@ -27,10 +27,10 @@ _to_read, _to_queue = _Line(), _Line()
 
 
 @asynccontextmanager
-async def receiving(tenancy: Tenancy, size: int, patience: float | None) -> AsyncIterator[None]:
+async def receiving(tenancy: Tenancy, size: int, most_wait: float | None) -> AsyncIterator[None]:
     """Leave a large batch with its sender until there is room, and count it while it is read."""
     account = tenancy.account
-    await _wait(_to_read, tenancy, lambda: account.can_receive(size), patience)
+    await _wait(_to_read, tenancy, lambda: account.can_receive(size), most_wait)
     account.note_arriving(size)
     try:
         yield
@@ -38,17 +38,17 @@ async def receiving(tenancy: Tenancy, size: int, patience: float | None) -> Asyn
         account.note_arriving(-size)
 
 
-async def await_room(tenancy: Tenancy, patience: float | None) -> None:
+async def await_room(tenancy: Tenancy, most_wait: float | None) -> None:
     """Wait until the tenant's queue takes more. A batch is smaller if it waits undecoded."""
     if tenancy.account.queue_is_full:
-        await _wait(_to_queue, tenancy, lambda: not tenancy.account.queue_is_full, patience)
+        await _wait(_to_queue, tenancy, lambda: not tenancy.account.queue_is_full, most_wait)
 
 
 async def _wait(
-    lines: _Line, tenancy: Tenancy, is_ready: Callable[[], bool], patience: float | None
+    lines: _Line, tenancy: Tenancy, is_ready: Callable[[], bool], most_wait: float | None
 ) -> None:
     try:
-        async with asyncio.timeout(patience), lines.setdefault(tenancy, asyncio.Lock()):
+        async with asyncio.timeout(most_wait), lines.setdefault(tenancy, asyncio.Lock()):
             while not is_ready():
                 await asyncio.sleep(_POLL_SECONDS)
     except TimeoutError:

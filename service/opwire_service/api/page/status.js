@@ -3,7 +3,7 @@
 const PAUSE_MS = 2000;
 // Figures are marked as old once an answer is this late. The request itself may take longer.
 const LATE_MS = 2000;
-const PATIENCE_MS = 15000;
+const TIMEOUT_MS = 15000;
 const TICK_MS = 250;
 const STATES = {
   drained: "The server is draining. It serves the contexts that it has, and opens no new ones.",
@@ -143,12 +143,12 @@ function showAge() {
   const { previous, shownAt, askedAt, failure } = watching;
   const since = (time) => duration(Math.max(Date.now() - time, 0) / 1000);
   const late = askedAt && Date.now() - askedAt > LATE_MS;
-  const trouble = failure || (late ? "The server is not answering." : "");
+  const problem = failure || (late ? "The server is not answering." : "");
   const old = shownAt ? " These figures are old." : "";
   say("age", shownAt ? `Updated ${since(shownAt)} ago` : "");
-  say("problem", trouble && `${trouble}${old} Trying again.`);
-  say("state", (!trouble && STATES[previous?.state]) || "");
-  element("figures").classList.toggle("stale", trouble !== "");
+  say("problem", problem && `${problem}${old} Trying again.`);
+  say("state", (!problem && STATES[previous?.state]) || "");
+  element("figures").classList.toggle("stale", problem !== "");
 }
 
 function noteRestart(overview, { previous, shownAt }) {
@@ -178,7 +178,7 @@ async function ask(session, method, path) {
     response = await fetch(path, {
       method,
       headers: { authorization: `Bearer ${session.token}`, accept: "application/json" },
-      signal: AbortSignal.timeout(PATIENCE_MS),
+      signal: AbortSignal.timeout(TIMEOUT_MS),
     });
     const { status, ok } = response;
     const answer = status === 204 ? null : await response.json();

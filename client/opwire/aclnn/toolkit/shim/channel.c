@@ -29,7 +29,7 @@ static const char *const LOST = "opwire's Python process has ended; see its stan
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 /* Why no call can be made, or null. */
-static const char *_Atomic trouble;
+static const char *_Atomic error_state;
 static int connections = -1, posts = -1;
 static pthread_mutex_t posts_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic int64_t epoch;
@@ -43,7 +43,7 @@ const char *aclGetRecentErrMsg(void) { return messages[latest]; }
 
 static char *next_message(void) { return messages[latest = (latest + 1) % MESSAGES]; }
 
-int64_t opw_epoch(void) { return trouble ? -1 : epoch; }
+int64_t opw_epoch(void) { return error_state ? -1 : epoch; }
 
 int opw_refuse(int status, const char *function, const char *reason) {
     snprintf(next_message(), MESSAGE_BYTES, "%s: %s", function, reason);
@@ -53,7 +53,7 @@ int opw_refuse(int status, const char *function, const char *reason) {
 static void close_socket(void *held) { close((int)(intptr_t)held - 1); }
 
 static void leave_to_parent(void) {
-    trouble = "the device belongs to the parent process; fork before the first call, or exec";
+    error_state = "the device belongs to the parent process; fork before the first call, or exec";
     close(connections);
     close(posts);
     /* Or the child's own child would close whichever files have those numbers by then. */
@@ -110,9 +110,9 @@ static void start(void) {
     static char reason[512];
     char *python = secure_getenv("OPWIRE_PYTHON");
     if (!python || !*python) {
-        trouble = "this program uses opwire's toolkit; start it with `opwire run ./program`";
+        error_state = "this program uses opwire's toolkit; start it with `opwire run ./program`";
         /* Most programs print only the status. */
-        fprintf(stderr, "opwire: %s\n", trouble);
+        fprintf(stderr, "opwire: %s\n", error_state);
         return;
     }
     int their_connections, their_posts;
@@ -126,7 +126,7 @@ static void start(void) {
     pthread_atfork(NULL, NULL, leave_to_parent);
     if (error) {
         snprintf(reason, sizeof reason, "cannot start %s: %s", python, strerror(error));
-        trouble = reason;
+        error_state = reason;
     }
 }
 
@@ -234,7 +234,7 @@ static int give_up(const char *function, const int64_t *words, const char *reaso
 }
 
 static int lose(const char *function, const int64_t *words) {
-    trouble = LOST;
+    error_state = LOST;
     return give_up(function, words, LOST);
 }
 
@@ -244,7 +244,7 @@ static int fail_to_connect(const char *function, const int64_t *words) {
 
 int opw_ask(const char *function, int64_t *words, size_t count, opw_reply *reply) {
     pthread_once(&once, start);
-    if (trouble) return give_up(function, words, trouble);
+    if (error_state) return give_up(function, words, error_state);
     int socket = connect_thread();
     if (socket < 0) return fail_to_connect(function, words);
     if (send_request(socket, words, count) && await_answer(socket, reply))
