@@ -5,27 +5,21 @@ the items of containers, and each attribute whose name is in any code that it ha
 """
 
 import array
-import io
 import marshal
 import os
 import queue
 import random
 import sys
-import threading
-import weakref
-from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Iterator, MappingView, Sequence
-from configparser import RawConfigParser, SectionProxy
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
-from functools import cached_property, partial
-from operator import attrgetter, call, itemgetter, methodcaller
+from functools import partial
+from operator import attrgetter, itemgetter, methodcaller
 from types import (
     BuiltinMethodType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
-    MethodType,
     ModuleType,
 )
 from typing import Any, ClassVar
@@ -35,6 +29,7 @@ import numpy as np
 from opwire.array_api.recording import Symbol
 from opwire.array_api.tensor import Tensor
 from opwire.array_api.traced_numbers import TracedNumber
+from opwire.transforms.compiling import foreign
 from opwire.transforms.compiling.guards import Found, Guards
 from opwire.transforms.compiling.libraries import OURS, is_library, note_own_code
 from opwire.transforms.compiling.names import names_in
@@ -42,34 +37,6 @@ from opwire.transforms.compiling.names import names_in
 _SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _NOTES = (set, np.ndarray, np.generic, TracedNumber)
 _CONTAINERS = (tuple, list, deque, dict)
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_RANDOM_MODULES = ("random", "numpy.random")
-# What only holds other values. A new one with the same parts will do.
-_PARTS: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    partial: ("func", "args", "keywords"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget",),
-    cached_property: ("func",),
-}
-# How to reach what the standard library's other holders have, since their code is not read.
-_HELD: dict[type, Callable[[Any], Any]] = {
-    UserDict: attrgetter("data"),
-    UserList: attrgetter("data"),
-    ChainMap: attrgetter("maps"),
-    MappingProxyType: dict,
-    MappingView: list,
-    weakref.WeakValueDictionary: dict,
-    weakref.ref: call,
-    RawConfigParser: attrgetter("_defaults", "_sections"),
-    SectionProxy: attrgetter("parser"),
-    ContextVar: methodcaller("get", None),
-}
-# Each has attributes, but no dictionary of its own.
-_FORWARDING: tuple[Any, ...] = (threading.local, *weakref.ProxyTypes)
-# These pass for iterators, but are seldom used as such.
-_NOT_DRAWN: tuple[Any, ...] = (io.IOBase, *weakref.ProxyTypes)
 _BUFFERS = (bytearray, memoryview, array.array)
 _SIZED = (np.ndarray, list, tuple, dict, set)
 # Other special methods may run without being named.
@@ -130,7 +97,7 @@ class _Walk:
         self._waiting.append((found, is_read, around))
 
     def _add_named(self, name: str, found: Found, is_read: bool) -> None:
-        if is_read and (type(found.value) in _SIZED or _is_on_torch_cpu(found.value)):
+        if is_read and (type(found.value) in _SIZED or foreign.is_torch_tensor(found.value, "cpu")):
             self._measured.append((name, found))
         else:
             self._add(found, is_read)
@@ -165,8 +132,8 @@ class _Walk:
         elif issubclass(kind, _CONTAINERS):
             if id(value) not in around:
                 self._container(found, is_read, (*around, id(value)))
-        elif kind in _PARTS:
-            for part in _PARTS[kind]:
+        elif kind in foreign.PARTS:
+            for part in foreign.PARTS[kind]:
                 self._add(guards.step(found, attrgetter(part)), around=around)
         elif getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
             self._look_into(found)
@@ -214,7 +181,7 @@ class _Walk:
         elif kind is BuiltinMethodType:
             if not isinstance(value.__self__, ModuleType | None):
                 self._add(guards.step(found, attrgetter("__self__")), value.__name__ != "append")
-        elif kind in _PARTS:
+        elif kind in foreign.PARTS:
             self._add(found)
         elif issubclass(kind, type):
             if not is_library(value.__module__):
@@ -222,8 +189,8 @@ class _Walk:
         elif issubclass(kind, ModuleType):
             if not is_library(value.__name__):
                 self._owners.append(_Owner(found, guards.step(found, vars), set()))
-            self._has_random_module |= value.__name__ in _RANDOM_MODULES
-        elif issubclass(kind, _GENERATORS):
+            self._has_random_module |= value.__name__ in foreign.RANDOM_MODULES
+        elif issubclass(kind, foreign.GENERATORS):
             guards.is_blind |= kind is random.SystemRandom
             if kind is not random.SystemRandom:
                 guards.watch_draws(lambda: value)
@@ -233,15 +200,14 @@ class _Walk:
                 if _may_hold_code(held):
                     self._add(guards.step(found, attrgetter(name)))
         else:
-            self._has_iterator |= issubclass(kind, Iterator) and not issubclass(kind, _NOT_DRAWN)
+            self._has_iterator |= issubclass(kind, Iterator) and not issubclass(
+                kind, foreign.NOT_DRAWN
+            )
             self._has_queue |= issubclass(kind, queue.Queue | queue.SimpleQueue)
-            for holder, getter in _HELD.items():
-                if issubclass(kind, holder):
-                    self._add(guards.step(found, getter), is_read)
-            if is_read:
-                self._torch_values(found)
-                if kind.__module__.startswith("pandas") and hasattr(kind, "to_numpy"):
-                    self._add(guards.step(found, methodcaller("to_numpy")))
+            for getter in foreign.getters_of(value, is_read):
+                self._add(guards.step(found, getter), is_read)
+            if is_read and foreign.guard_torch_tensor(guards, found):
+                self._owners.append(_Owner(found, None, {"grad"}))
             self._object(found)
 
     def _declared(self, found: Found) -> None:
@@ -250,25 +216,6 @@ class _Walk:
         if getattr(value, value._guarded_children):
             self._add(guards.step(found, attrgetter(value._guarded_children)))
         self._attributes.update(dict.fromkeys(value._guarded_methods, True))
-
-    def _torch_values(self, found: Found) -> None:
-        """A program has only a copy of what it takes from PyTorch's tensors on the CPU."""
-        guards, value, torch = self.guards, found.value, sys.modules.get("torch")
-        if torch is None:
-            return
-        if issubclass(type(value), torch.nn.Module):
-            self._add(guards.step(found, attrgetter("_parameters", "_buffers", "_modules")))
-        elif _is_on_torch_cpu(value):
-            if value.layout != torch.strided or value.is_quantized or value.is_nested:
-                guards.is_blind = True
-                return
-            guards.expect(found, _torch_contents, value.nbytes)
-            if value.is_leaf and value.requires_grad:
-                self._owners.append(_Owner(found, None, {"grad"}))
-        elif issubclass(type(value), torch.Tensor) and value.device.type == "npu":
-            # It is captured, but `w.data = ...` gives it other memory.
-            self._add(guards.step(found, methodcaller("untyped_storage")))
-            guards.expect(found, _torch_layout)
 
     def _function(self, found: Found) -> None:
         guards, function = self.guards, found.value
@@ -316,7 +263,7 @@ class _Walk:
                 self._unbound.setdefault(id(table.value), (table, set()))[1].add(name)
             elif _is_library_module(value := table.value[name]):
                 guards.expect(table, itemgetter(name))
-                self._has_random_module |= value.__name__ in _RANDOM_MODULES
+                self._has_random_module |= value.__name__ in foreign.RANDOM_MODULES
             else:
                 self._add_named(name, guards.step(table, itemgetter(name), name), is_read)
 
@@ -340,7 +287,7 @@ class _Walk:
             members = (pair for base in kind.__mro__ for pair in vars(base).items())
             slots = {name for name, x in members if type(x) is MemberDescriptorType}
         table = None
-        if kind.__dictoffset__ or issubclass(kind, _FORWARDING):
+        if kind.__dictoffset__ or issubclass(kind, foreign.FORWARDING):
             with suppress(TypeError, ReferenceError):  # a proxy's object has none, or has gone
                 table = self.guards.step(found, vars)
         self._owners.append(_Owner(found, table, slots))
@@ -394,11 +341,6 @@ def _is_library_module(value: object) -> bool:
     return type(value) is ModuleType and is_library(value.__name__)
 
 
-def _is_on_torch_cpu(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and issubclass(type(value), torch.Tensor) and value.is_cpu
-
-
 def _may_hold_code(value: Any) -> bool:
     """Whether it may lead to code of the user's."""
     if type(value) is FunctionType:
@@ -435,17 +377,6 @@ def _typed(value: Any) -> tuple[type, Any]:
 def _contents(value: Any) -> tuple[Any, ...]:
     data = np.asarray(value) if isinstance(value, _BUFFERS) else value
     return type(value), data.dtype, data.shape, data.tobytes()
-
-
-def _torch_contents(value: Any) -> tuple[Any, ...]:
-    """Its version would miss a write through `data` or NumPy, and NumPy lacks some dtypes."""
-    dense = value.new_empty(value.shape).copy_(value.detach())
-    data = dense.view(-1).view(sys.modules["torch"].uint8).numpy()
-    return value.device, value.dtype, value.shape, data.tobytes()
-
-
-def _torch_layout(value: Any) -> tuple[Any, ...]:
-    return value.dtype, value.shape, value.stride(), value.storage_offset()
 
 
 def _outline(value: Any) -> tuple[Any, ...]:
