@@ -11,8 +11,6 @@ from opwire.prims.core import (
 from opwire.prims.layout import Spec
 from opwire.prims.work import one_pass
 
-__all__ = ["adam_step"]
-
 
 @primitive(work=one_pass, in_place=[{0}, {1}, {2}])
 def adam_step(

@@ -26,8 +26,6 @@ from opwire.prims.core import (
 from opwire.prims.layout import Layout, Spec
 from opwire.prims.work import PER_STEP
 
-__all__ = ["ctc_paths", "gated_delta", "recur", "recur_cotangent", "recur_tangent"]
-
 
 class Cell(NamedTuple):
     """How many blocks a cell's weights have, how many its bias and gates, and how many states."""

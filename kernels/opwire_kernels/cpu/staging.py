@@ -30,8 +30,9 @@ def in_order(layout: Layout, order: Sequence[int]) -> Layout:
 
 def wide_in_order(layout: Layout, order: Sequence[int]) -> Layout:
     """`layout` if it is wide, has no gaps and has its axes in `order`; else one that is so."""
-    wide = accumulator(layout.dtype)
-    return in_order(layout, order) if wide is layout.dtype else dense(wide, layout.shape, (*order,))
+    if (wide := accumulator(layout.dtype)) is layout.dtype:
+        return in_order(layout, order)
+    return dense(wide, layout.shape, tuple(order))
 
 
 def conversion(source: Layout, target: Layout) -> Callable[..., object]:

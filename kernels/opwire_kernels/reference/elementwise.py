@@ -1,6 +1,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -61,7 +62,7 @@ def wide_kernel(primitive: Primitive, function: Callable[..., Array], copies: in
         PLAIN_UFUNCS[primitive] = (function, dtypes.FLOATING)
 
 
-def _gated(x: Array, gate: Array) -> Array:
+def _gated(x: Array, gate: Any) -> Array:
     return np.where(gate == 0, 0, x * gate)  # the limit at -inf is 0, not inf·0
 
 
