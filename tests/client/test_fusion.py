@@ -9,6 +9,8 @@ import pytest
 import opwire
 from opwire import nn, prims
 from opwire.array_api import dispatch
+from opwire.runtime import batcher
+from opwire.runtime.backlog import Backlog
 from opwire.runtime.batcher import Batcher
 from tests.helpers import slowly
 
@@ -244,7 +246,10 @@ def test_running_out_names_the_call_that_would_have_failed():
             y.numpy()
 
 
-def test_fusing_keeps_no_more_alive():
+def test_fusing_keeps_no_more_alive(monkeypatch):
+    # One batch. Estimates of time would cut it anywhere, and memory is reused only within one.
+    monkeypatch.setattr(batcher, "_FULL", 2**62)
+    monkeypatch.setattr(Backlog, "has_room", lambda *_: True)
     with opwire.connect("embedded", memory_limit="64MiB"):
         x = opwire.ones((2048, 1024), opwire.float32)
         total = x * 0
