@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -25,6 +26,17 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-architectures", action="store_true", help="Compile each of transformers' models."
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spare the garbage collector the modules and tests, which would take it a second each time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -76,6 +88,13 @@ def open_target(request, target):
 @pytest.fixture(params=TARGETS)
 def context(request):
     """A current context on each device and route in turn."""
+    with open_target(request, request.param) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def shared_context(request):
+    """As `context`, but one for a whole table of cases: connecting takes longer than a case."""
     with open_target(request, request.param) as opened:
         yield opened
 

@@ -230,7 +230,8 @@ def test_results_do_not_depend_on_the_load():
 
 @pytest.mark.parametrize("name", native.SUPPORTED[: native.SUPPORTED.index(native.INSTRUCTION_SET)])
 def test_plainer_instruction_sets_pass_too(name):
-    command = [sys.executable, "-m", "pytest", "-qx", "-k", "not plainer", Path(__file__).parent]
+    chosen = "not (plainer or test_shared_interpreter.py)"  # which calls only LAPACK
+    command = [sys.executable, "-m", "pytest", "-qx", "-k", chosen, Path(__file__).parent]
     env = {**os.environ, "OPWIRE_INSTRUCTION_SET": name}
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout

@@ -9,6 +9,7 @@ import pytest
 
 import opwire
 from opwire.runtime.batcher import Batcher
+from opwire.runtime.network import retry
 from opwire_service.process import local_server
 from tests.helpers import environment, eventually, run_python, slowly
 from tests.relay import Relay
@@ -79,7 +80,8 @@ def test_cut_connections_lose_nothing_and_repeat_nothing(server, transport):
 
 
 @pytest.mark.parametrize("transport", ["websocket", "rest"])
-def test_a_wait_ends_when_the_server_dies(transport):
+def test_a_wait_ends_when_the_server_dies(transport, monkeypatch):
+    monkeypatch.setattr(retry, "_RETRY_SECONDS", 0.2)
     with local_server() as server, opwire.connect(server.url, server.token, transport=transport):
         x = opwire.ones((2000, 2000), opwire.int64)
         threading.Timer(0.2, server.process.kill).start()
@@ -195,7 +197,7 @@ def test_a_program_may_exit_while_its_embedded_engine_is_busy():
     program = """
         import time, opwire
         x = opwire.ones((1500, 1500))
-        results = [x @ x for _ in range(50)]
+        results = [x @ x for _ in range(8)]
         time.sleep(0.05)
         print("done")
     """

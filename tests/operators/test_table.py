@@ -42,8 +42,8 @@ def dtypes_through(transport, case):
 
 
 @each(CASES)
-def test_values(context, case):
-    for dtype in dtypes_through(context.transport, case):
+def test_values(shared_context, case):
+    for dtype in dtypes_through(shared_context.transport, case):
         check(case, dtype, lambda sample, dtype=dtype: call(case, sample, dtype))
 
 

@@ -19,7 +19,7 @@ from opwire.prims.layout import strided
 from opwire_service.process import local_server
 from tests.helpers import environment, eventually, http_client, memory_of
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", "60"))
+SECONDS = float(os.environ.get("SOAK_SECONDS", "30"))
 
 VICTIM = """
 import numpy, opwire

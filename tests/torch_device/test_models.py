@@ -81,6 +81,7 @@ def test_ten_adamw_steps_follow_the_cpu(remote, name):
         model, given = load(name, device), inputs(name, device)
         if name == GPT2:  # only the last token's scores are used, and it attends to all the rest
             given |= {"logits_to_keep": 1, "use_cache": False}
+            del model.transformer.h[2:]  # its twelve blocks are alike
         labels = torch.tensor([3, 7], device=device)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=name != MINILM)
         seen = []

@@ -496,15 +496,16 @@ def test_replays_between_other_calls_never_overfill_a_batch(remote, monkeypatch)
     assert counts[0].item() == 80
 
 
-def test_a_long_program(remote):
+def test_a_long_program(remote, monkeypatch):
     def chain(x, links):
         for _ in range(links):
             x = x + 1
         return x
 
     assert opwire.compile(chain)(opwire.zeros(2), 50_000).tolist() == [50_000] * 2
-    with pytest.raises(opwire.LimitError, match="has 65537 calls"):
-        opwire.compile(chain)(opwire.zeros(2), 65_537)
+    monkeypatch.setattr("opwire.transforms.compiling.definition.MAX_PROGRAM_INSTRUCTIONS", 100)
+    with pytest.raises(opwire.LimitError, match="has 101 calls"):
+        opwire.compile(chain)(opwire.zeros(2), 101)
 
 
 def test_a_profile_shows_each_step_that_is_needed(remote):
