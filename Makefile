@@ -9,8 +9,9 @@ BUILT_FROM := pyproject.toml $(shell find kernels/csrc -type f)
 demo: $(VENV)/installed
 	$(BIN)/opwire demo
 
+# Idle threads of OpenMP and OpenBLAS must sleep: spinning takes a core from the other worker.
 test: bytecode
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest -q -n 2 --dist worksteal
 
 # The built packages in new environments, with the newest dependencies that they allow.
 installed: dist
