@@ -123,7 +123,7 @@ def test_arrays_and_containers(traces):
 
     changes = [
         lambda: array.__setitem__(1, 3),
-        lambda: setattr(array, "shape", (2, 1)),
+        lambda: array.resize((2, 1)),
         lambda: table["sizes"].append(4),
         lambda: table["sizes"].__setitem__(0, 2),
         lambda: table["weights"].__setitem__(0, opwire.zeros(2)),

@@ -2,6 +2,7 @@
 
 The replacements are defined by subject in other modules, which assign nothing themselves.
 `apply_for_cuda` changes more, but only for a program that imports `transfer_to_npu`.
+`placement.use_several` and `pinning.allow_pinning` make their own, once a program needs them.
 """
 
 import importlib
