@@ -9,6 +9,7 @@ from opwire.array_api.arguments import at_least, integer
 from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
+from opwire.nn.quantized import reinterpreted
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
 from opwire.torch_npu.groups import ENDS, SIZES, Groups
@@ -25,6 +26,7 @@ from opwire.torch_npu.operands import (
 )
 from opwire.torch_npu.quantization.formats import chosen, dynamically, quantized
 from opwire.torch_npu.signatures import operator
+from opwire.torch_npu.type_codes import INT4, dtype_argument
 
 __all__ = [
     "npu_moe_compute_expert_tokens",
@@ -37,6 +39,7 @@ __all__ = [
 
 _TOKENS = dtypes.REAL | dtypes.FLOAT8
 _PAST_ALL = 2**31 - 1
+_INT4_MODE = 13
 
 
 def inverse(order: Tensor) -> Tensor:
@@ -145,6 +148,7 @@ def _routed(
 ) -> tuple[Tensor, Tensor]:
     """The rows of the result, and their scales."""
     tokens, scales = routes.pairs // max(choices, 1), None
+    dtype = INT4 if quant_mode == _INT4_MODE else dtypes.int8
     if offset is not None and quant_mode != 0:
         raise ValueError("offset is for quant_mode 0; expected None")
     if quant_mode == -1:
@@ -157,13 +161,13 @@ def _routed(
             y * wide_as(y, "scale", scale, 1) + wide_as(y, "offset", offset, 1), dtypes.int8
         )
     elif scale is None or not len(x):
-        x, scales = dynamically(of_kind("x", x), dtypes.int8)
+        x, scales = dynamically(of_kind("x", x), dtype)
     else:
         smoothing = wide_as(of_kind("x", x), "scale", scale, "E", x.shape[1])
         smoothing = smoothing if len(smoothing) == 1 else xp.take(smoothing, routes.experts, 0)
-        x, scales = dynamically(wide(xp.take(x, tokens, 0)) * smoothing, dtypes.int8)
+        x, scales = dynamically(wide(xp.take(x, tokens, 0)) * smoothing, dtype)
         tokens = xp.arange(tokens.size, device=x.device)
-    rows = xp.take(x, tokens, 0)
+    rows = xp.take(reinterpreted(x, dtypes.uint8) if dtype is INT4 else x, tokens, 0)
     scales = (
         nothing(x, shape=tokens.shape)
         if scales is None
@@ -184,7 +188,7 @@ def _numbered(counts: Tensor, start: int, length: int) -> Tensor:
     )
 
 
-@operator(unsupported="x_dtype")
+@operator()
 def npu_moe_init_routing_v2(
     x: Tensor,
     expert_idx: Tensor,
@@ -208,6 +212,7 @@ def npu_moe_init_routing_v2(
     Counts are ends (type 0), sizes (1), or pairs of an expert and its size (2). They are given
     whatever the flag says. `drop_pad_mode` 1 gives each expert `expert_capacity` rows. `quant_mode`
     0 quantises by `scale` and `offset`, and 1 row by row, after smoothing by the expert's `scale`.
+    Mode 13 is mode 1 in int4, with two numbers in each uint8.
     """
     x = shaped("x", x, "T", "H", kinds=_TOKENS)
     experts = indices_of("expert_idx", expert_idx, len(x), "k", beside=x)
@@ -235,9 +240,11 @@ def npu_moe_init_routing_v2(
     routes = _routes(
         experts.reshape(experts.size), start, stop, integer("active_num", active_num), capacity
     )
-    rows, scales = _routed(
-        x, routes, experts.shape[1], scale, offset, among("quant_mode", quant_mode, -1, 0, 1)
-    )
+    mode = among("quant_mode", quant_mode, -1, 0, 1, _INT4_MODE)
+    dtype_argument("x_dtype", x_dtype, INT4)
+    if x_dtype is not None and mode != _INT4_MODE:
+        raise ValueError(f"x_dtype is int4; expected None, or quant_mode={_INT4_MODE}")
+    rows, scales = _routed(x, routes, experts.shape[1], scale, offset, mode)
     index = routes.places
     if among("row_idx_type", row_idx_type, *range(2 - padded)):
         index = cast(
@@ -253,7 +260,7 @@ def npu_moe_init_routing_v2(
         else _numbered(counts, start, max(total, counts.size))
     )
     return (
-        rows.reshape(stop - start, capacity, x.shape[1]) if padded else rows,
+        rows.reshape(stop - start, capacity, rows.shape[1]) if padded else rows,
         index,
         counts,
         scales,
