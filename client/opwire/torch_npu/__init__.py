@@ -6,6 +6,7 @@ from opwire.torch_npu import methods as _methods
 from opwire.torch_npu.atb.attention import *
 from opwire.torch_npu.atb.layers import *
 from opwire.torch_npu.attention.caches import *
+from opwire.torch_npu.attention.flash import *
 from opwire.torch_npu.attention.inference import *
 from opwire.torch_npu.attention.latent import *
 from opwire.torch_npu.attention.linear import *
