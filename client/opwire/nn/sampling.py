@@ -3,7 +3,7 @@
 import math
 from functools import reduce
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import opwire.array_api as xp
 from opwire import prims
@@ -46,10 +46,30 @@ def _taps(grid: Tensor, extent: int, nearest: bool, padding: str, corners: bool)
     return [tap(below, 1 - fraction), tap(below + 1, fraction)]
 
 
-def sample_grid(x: Tensor, grid: Tensor, *, nearest: bool, padding: str, corners: bool) -> Tensor:
+def _interpolated(corners: list[Tensor], fractions: list[Any], spread: Any) -> Tensor:
+    """By Horner's rule, on the differences of a cell's corners along every set of axes."""
+    for _ in fractions:
+        corners = [*corners[::2], *map(xp.subtract, corners[1::2], corners[::2])]
+    for fraction in reversed(fractions):
+        pairs = zip(corners[::2], corners[1::2], strict=True)
+        corners = [value + slope * fraction[spread] for value, slope in pairs]
+    return corners[0]
+
+
+def sample_grid(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    nearest: bool,
+    padding: str,
+    corners: bool,
+    by_differences: bool = False,
+) -> Tensor:
     """(N, C, spatial...) at the (x, y[, z]) points of `grid`, where ±1 are the edges.
 
     `padding` is "zeros", "border" or "reflection". With `corners`, the edges are pixels' centres.
+    `by_differences` subtracts neighbours before it weights them. The grid's gradient is then a sum
+    of differences, and more exact than a difference of sums, but an infinite pixel gives NaN.
     """
     (batch, channels), extents = x.shape[:2], x.shape[2:]
     require_dtype("input", x.layout.spec, dtypes.FLOATING)
@@ -70,8 +90,10 @@ def sample_grid(x: Tensor, grid: Tensor, *, nearest: bool, padding: str, corners
     for corner in product(*by_axis):
         places, insides, weights = zip(*corner, strict=True)
         inside = reduce(xp.logical_and, insides)[spread]
-        weight = None if nearest else reduce(xp.multiply, weights)[spread]
+        weight = None if nearest or by_differences else reduce(xp.multiply, weights)[spread]
         values = bind(prims.gather, image, samples, *places, axis=int(not in_rows))
         values = xp.where(inside, cast(values, wide), 0)
         terms.append(values if weight is None else values * weight)
+    if by_differences:
+        terms = [_interpolated(terms, [taps[1].weight for taps in by_axis], spread)]
     return cast(xp.moveaxis(reduce(xp.add, terms), -1 if in_rows else 0, 1), x.dtype)

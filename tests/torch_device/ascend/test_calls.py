@@ -174,3 +174,63 @@ def test_a_float32_lstm_cell_takes_a_16_bit_input(dtype):
     cell, x = torch.nn.LSTMCell(4, 3), normal(2, 4).to(dtype)
     expected = [y.to(dtype) for y in cell(x.float())]
     assert_close([y.cpu() for y in cell.npu()(x.npu())], expected)
+
+
+def test_addmv_of_booleans_is_logical_until_it_is_scaled():
+    rows = [[True, True], [False, True], [False, False], [False, False]]
+    operands = [torch.tensor(x).npu() for x in ([True, False, True, False], rows, [True, True])]
+    assert torch.addmv(*operands).tolist() == [True, True, True, False]
+    assert torch.addmv(*operands, beta=3, alpha=2).tolist() == [5, 2, 3, 0]
+
+
+def test_renorm_with_p_zero_counts_elements():
+    x = torch.tensor([[4.0, 0, -8], [0, 3, 0]])
+    assert_close(x.npu().renorm(0, 0, 1).cpu(), x / torch.tensor([[2], [1]]))
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_float32_lstm_takes_a_half_input_through_the_function(is_packed):
+    lstm, x, state = torch.nn.LSTM(2, 3), normal(3, 2, 2).half(), normal(1, 2, 3).half()
+
+    def run(x, state, weights):
+        tokens = (x.flatten(0, 1)[:5], torch.tensor([2, 2, 1])) if is_packed else (x,)
+        return torch.lstm(
+            *tokens, (state, state), weights, True, 1, 0.0, False, False, *[False][is_packed:]
+        )
+
+    expected = run(x.float(), state.float(), list(lstm.parameters()))
+    found = run(x.npu(), state.npu(), [w.npu() for w in lstm.parameters()])
+    assert_close([y.cpu() for y in found], [y.half() for y in expected])
+
+
+def test_the_gradient_of_a_half_logistic_loss_is_rounded_once():
+    x, target = (normal(64) * 4).half(), (normal(64) > 0).half()
+
+    def loss(x):
+        return F.binary_cross_entropy_with_logits(x, target.to(x))
+
+    found, exact = (
+        with_gradients(loss, [x], "npu", x.dtype),
+        with_gradients(loss, [x], "cpu", torch.float64),
+    )
+    assert_close(found[1], exact[1].half(), rtol=1e-3, atol=1e-7)
+
+
+def test_a_grids_gradient_does_not_see_an_images_mean():
+    image, grid = normal(1, 8, 4, 4) + 1000, normal(1, 3, 3, 2).tanh() / 2
+
+    def sampled(grid):
+        return F.grid_sample(image.to(grid), grid, align_corners=True)
+
+    found, exact = (
+        with_gradients(sampled, [grid], *x) for x in (("npu", grid.dtype), ("cpu", torch.float64))
+    )
+    assert_close(found[1], exact[1].float(), rtol=1e-5, atol=1e-5)
+
+
+def test_a_half_matrix_may_meet_a_float32_one():
+    x, y = normal(2, 3).bfloat16(), normal(3, 4)
+    assert_close((x.npu() @ y.npu()).cpu(), (x.float() @ y).bfloat16())
+    assert_close((y.T.npu() @ x.T.npu()).cpu(), y.T @ x.T.float())
+    with pytest.raises(RuntimeError, match="dtype"):
+        x.npu() @ y.half().npu()

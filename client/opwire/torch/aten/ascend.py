@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import is_autocast_enabled
+from torch._decomp import decomposition_table
 
-from opwire.torch.aten.table import aten, composite
+from opwire.torch.aten.table import Operator, aten, composite, kernel
 from opwire.torch.device import NAME
 
 
@@ -27,6 +28,32 @@ def _lstm_cell(x: torch.Tensor, state: list[torch.Tensor], *parameters: Any) -> 
     if x.itemsize != 2 or parameters[0].dtype is not torch.float32 or is_autocast_enabled(NAME):
         return step(x, state, *parameters)
     return tuple(y.to(x.dtype) for y in step(x.float(), [y.float() for y in state], *parameters))
+
+
+def _lstm(op: Operator, x: torch.Tensor, *args: Any) -> Any:
+    """As `_lstm_cell`, for whole layers. Packed sequences have their sizes before the state."""
+    run = partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+    place = int(op is aten.lstm.data)
+    state, parameters = args[place : place + 2]
+    if x.itemsize != 2 or parameters[0].dtype is not torch.float32 or is_autocast_enabled(NAME):
+        return run(x, *args)
+    results = run(x.float(), *args[:place], [y.float() for y in state], *args[place + 1 :])
+    return tuple(y.to(x.dtype) for y in results)
+
+
+composite("lstm.input")(partial(_lstm, aten.lstm.input))
+composite("lstm.data")(partial(_lstm, aten.lstm.data))
+
+
+@kernel("renorm")
+def _renorm(x: torch.Tensor, p: float, dim: int, maxnorm: float) -> Any:
+    """With `p` 0, a slice's norm counts the elements that are not 0."""
+    usual = decomposition_table[aten.renorm.default]
+    if p != 0:
+        return usual(x, p, dim, maxnorm)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    # A count is the 1-norm of the flags, and these come back as the slice's factor.
+    return (x * usual((x != 0).to(wide), 1, dim, maxnorm)).to(x.dtype)
 
 
 @composite("kl_div")

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from opwire import prims
 from opwire.array_api.dispatch import bind
 from opwire.torch.aten.indexing import MEAN
-from opwire.torch.aten.table import KERNELS, aten, composite, kernel, operators
+from opwire.torch.aten.table import KERNELS, LAYERED, aten, composite, kernel, operators
 from opwire.torch.tensors import from_opwire, to_opwire
 
 # PyTorch decomposes it, but not its backward operator.
@@ -74,6 +74,21 @@ def _with_logits(x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
     operands = [t.to(wide) if torch.is_tensor(t) else t for t in (x, target, *rest)]
     usual = decomposition_table[aten.binary_cross_entropy_with_logits.default]
     return usual(*operands).to(target.dtype)
+
+
+def _with_logits_above_autograd(x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
+    """PyTorch's formula for the gradient would round each of its steps to 16 bits."""
+    loss = aten.binary_cross_entropy_with_logits.default
+    if x.dtype is target.dtype and x.dtype in (torch.float16, torch.bfloat16):
+        return loss(*[t.float() if torch.is_tensor(t) else t for t in (x, target, *rest)]).to(
+            x.dtype
+        )
+    return loss._op_dk(torch._C.DispatchKey.Autograd, x, target, *rest)
+
+
+LAYERED[aten.binary_cross_entropy_with_logits.default, "AutogradPrivateUse1"] = (
+    _with_logits_above_autograd
+)
 
 
 @composite("multilabel_margin_loss_forward")

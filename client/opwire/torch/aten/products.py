@@ -32,7 +32,14 @@ def _product(x: Tensor, y: Tensor, rank: int) -> Tensor:
     return bind(prims.matmul, x, y)
 
 
-lowering("mm", direct=True)(partial(_product, rank=2))
+@lowering("mm", direct=True)
+def _mm(x: Tensor, y: Tensor) -> Tensor:
+    """As on Ascend, a 16-bit matrix may meet a float32 one. The result has the first's dtype."""
+    if x.dtype is not y.dtype and {x.dtype, y.dtype} - dtypes.HALF == {dtypes.float32}:
+        return number(_product(widened(x), widened(y), 2), x.dtype)
+    return _product(x, y, 2)
+
+
 lowering("bmm", direct=True)(partial(_product, rank=3))
 
 
@@ -60,8 +67,17 @@ def _addbmm(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
     return scaled_sum(total, addend, **_scales(x.dtype, scales))
 
 
-@lowering("addmv")
+@lowering("addmv", direct=True)
 def _addmv(addend: Tensor, x: Tensor, y: Tensor, **scales: Any) -> Tensor:
+    require_rank("input", addend.layout.spec, 0, 1)
+    require_rank("vec", y.layout.spec, 1, 1)
+    require_same_dtype(input=addend.layout.spec, mat=x.layout.spec, vec=y.layout.spec)
+    if x.dtype is dtypes.bool_:  # as on Ascend: a logical product, and int64 once it is scaled
+        found = _product(number(x, dtypes.float32), number(y[:, None], dtypes.float32), 2)[:, 0] > 0
+        if all(scale == 1 for scale in scales.values()):
+            return xp.broadcast_to(addend, found.shape) | found
+        found, addend = number(found, dtypes.int64), number(addend, dtypes.int64)
+        return scaled_sum(found, addend, **_scales(dtypes.int64, scales))
     return _addmm(2, addend[..., None], x, y[:, None], **scales)[:, 0]
 
 

@@ -53,7 +53,14 @@ def _grid_sample(x: Any, grid: Any, mode: int, padding: int, corners: bool) -> A
             grid = _held_on_the_edges(grid, x.shape[2:], padding == 2, corners)
         return decomposition_table[aten.grid_sampler_2d.default](x, grid, mode, padding, corners)
     sample = partial(sample_grid, nearest=bool(mode), padding=_PADDINGS[padding], corners=corners)
-    return differentiated(sample, x, grid).contiguous()
+    gradients = None
+    if mode == 0 and grid.requires_grad:
+        gradients = partial(_gradients, partial(sample, by_differences=True))
+    return differentiated(sample, x, grid, gradients=gradients).contiguous()
+
+
+def _gradients(function: Function, grad: Tensor, *inputs: Tensor) -> Any:
+    return tuple(pulled_back(function, grad, *inputs))
 
 
 def _sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
