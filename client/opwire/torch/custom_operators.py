@@ -35,6 +35,7 @@ from opwire.torch.tensors import (
     layout_of,
     to_opwire,
 )
+from opwire.torch_npu.products import collective
 from opwire.torch_npu.signatures import OPERATORS, TRAITS, Traits
 from opwire.torch_npu.type_codes import QUANTIZED_CODES
 from opwire.transforms.compiling.shapes import without_values
@@ -53,8 +54,14 @@ _WITHOUT_DERIVATIVES = (
 )
 
 
-# Their results are not tensors' values alone, so they end a compiled graph.
-_OUTSIDE_GRAPHS = (*_WITHOUT_DERIVATIVES, "empty_with_format", "from_storage", "to_storage")
+# Their results are not tensors' values alone, or come from other ranks, so they end a graph.
+_OUTSIDE_GRAPHS = (
+    *_WITHOUT_DERIVATIVES,
+    *collective.__all__,
+    "empty_with_format",
+    "from_storage",
+    "to_storage",
+)
 # The vendor reads these arguments on the host, so programs pass them as CPU tensors.
 _ON_THE_HOST = re.compile("len|^seed$|^offset$")
 # diffusers calls this whenever it can import torch_npu, whatever device the model is on.

@@ -40,6 +40,7 @@ from opwire.torch.device import NAME
 from opwire.torch.frames import never_compiled
 from opwire.torch.npu import compatibility
 from opwire.torch.releases import wants_cuda
+from opwire.torch_npu.products import collective
 from opwire.torch_npu.signatures import OPERATORS
 
 _FACTORIES = """
@@ -154,9 +155,11 @@ def apply() -> None:
 
 def _patch_distributed() -> None:
     # These are built on classes that PyTorch can be built without.
-    from opwire.torch.distributed import backend, dtensors, work  # noqa: PLC0415
+    from opwire.torch.distributed import backend, dtensors, named_groups, work  # noqa: PLC0415
 
     backend.register()
+    collective.FINDERS.append(named_groups.NamedGroup)
+    _patch(torch._C._distributed_c10d.Backend, get_hccl_comm_name=named_groups.get_hccl_comm_name)
     _patch(torch.distributed, is_hccl_available=distributed.is_hccl_available)
     _patch(torch.distributed.Work, is_completed=work.is_completed)
     _wrap(torch.distributed.ProcessGroup, "_register_backend", backend.as_default)

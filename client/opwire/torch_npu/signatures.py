@@ -124,7 +124,9 @@ def store(name: str, destination: Any, result: Tensor) -> Tensor:
             f"{name} has dtype {destination.dtype} and shape {destination.shape}; "
             f"expected {result.dtype} and {result.shape}"
         )
-    copy_into([destination], [result])
+    # A cache that is both an operand and its own `out` holds the result already.
+    if any(getattr(destination, x) != getattr(result, x) for x in ("buffer", "offset", "layout")):
+        copy_into([destination], [result])
     return destination  # type: ignore[no-any-return]
 
 

@@ -12,6 +12,7 @@ from torch.distributed import _functional_collectives as functional
 
 import opwire
 import opwire.torch
+from opwire import torch_npu
 from opwire.array_api import reading
 
 RANKS = range(3)
@@ -210,6 +211,33 @@ def a_dead_rank_is_an_error(rank):
     assert (x + 1).item() == 1
 
 
+def products_with_a_collective(rank):
+    hcom = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(rank)
+    xs, ws = ([data(r + n, *shape) for r in RANKS] for n, shape in ((0, (3, 4)), (3, (4, 2))))
+    x, w, bias = xs[rank].half().npu(), ws[rank].half().npu(), data(9, 2)
+    total = sum(x @ w for x, w in zip(xs, ws, strict=True))
+    y = torch_npu.npu_mm_all_reduce_base(x[None], w, hcom, bias=bias.npu(), x3=blank(1, 3, 2) + 1)
+    same(y[0], (total + 3 * (bias + 1)).half())
+    scale = bias.half().npu()
+    y = torch_npu.npu_mm_all_reduce_base(x, w.char(), hcom, antiquant_scale=scale)
+    same(y, (total * bias).half())
+    y = torch_npu.npu_mm_all_reduce_base(x.char(), w.char(), hcom, dequant_scale=bias.npu())
+    same(y, (total * bias).half())
+    same(torch_npu.npu_mm_reduce_scatter_base(x, w, hcom, 3), total[rank : rank + 1].half())
+    scales = {"x1_scale": blank(3, 1) + rank, "x2_scale": bias[None].npu()}
+    y, rows = torch_npu.npu_all_gather_base_mm(x.char(), w.char(), hcom, 3, **scales)
+    same(rows, torch.cat(xs).char())
+    same(y, (torch.cat([xs[r] * r for r in RANKS]) @ ws[rank] * bias).bfloat16())
+    y = torch_npu.npu_mm_all_reduce_base(x, w.requires_grad_(), hcom)
+    same(y.detach(), total.half())
+    with pytest.raises(RuntimeError, match="no derivative"):
+        y.sum().backward()
+    with pytest.raises(ValueError, match="world_size is 2"):
+        torch_npu.npu_mm_reduce_scatter_base(x, w, hcom, 2)
+    with pytest.raises(ValueError, match="hcom is 'other'"):
+        torch_npu.npu_mm_all_reduce_base(x, w, "other")
+
+
 def main(rank, store):
     dist.init_process_group(None, f"file://{store}", timedelta(seconds=60), 3, rank)
     torch.npu.set_device(rank)
@@ -219,6 +247,7 @@ def main(rank, store):
         opwire.connect(url, token)
         if url == first:
             nothing_passes_through_the_client(rank)
+            products_with_a_collective(rank)
         reductions(rank)
         movements(rank)
         views_and_narrow_types(rank)

@@ -13,12 +13,14 @@ from opwire.torch_npu.layers.rotary import npu_mrope
 from opwire.torch_npu.operands import indices_of, of_kind, shaped, spread_over, target
 from opwire.torch_npu.products.scaling import product
 from opwire.torch_npu.quantization.formats import quantized
+from opwire.torch_npu.quantization.fused import npu_rms_norm_quant
 from opwire.torch_npu.signatures import ATB, operator, store
 from opwire.torch_npu.tensors.formats import Format, get_npu_format
 
 __all__ = [
     "_npu_group_topk",
     "_npu_matmul_add_fp32",
+    "_npu_quant_rms_norm",
     "_npu_quantize_per_tensor",
     "_npu_reshape_and_cache",
     "_npu_reshape_and_cache_siso",
@@ -144,3 +146,17 @@ def _npu_group_topk(self: Tensor, k: int = 0, group_num: int = 1, n: int = 1) ->
                 0,
             )
         )
+
+
+@operator(writes="output")
+def _npu_quant_rms_norm(
+    self: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    output: Tensor,
+    eps: float = 1e-05,
+) -> None:
+    """`npu_rms_norm_quant`, written into `output`."""
+    store("output", output, npu_rms_norm_quant(self, gamma, beta, scale, offset, eps))

@@ -57,7 +57,7 @@ def npu_prompt_flash_attention(
     return call.run(query, Stored("key", key), Stored("value", value))[0]
 
 
-@operator(unsupported="padding_mask kv_padding_size")
+@operator(unsupported="padding_mask")
 def npu_incre_flash_attention(
     query: Tensor,
     key: Tensor,
@@ -101,5 +101,6 @@ def npu_incre_flash_attention(
         block_table,
         block_size,
         int8_scales=(dequant_scale1, quant_scale1, dequant_scale2),
+        paddings=(None, kv_padding_size),
     )
     return call.run(query, *jointly(key, value, antiquant_scale, antiquant_offset, PER_CHANNEL))[0]

@@ -12,12 +12,7 @@ from opwire.torch_npu.signatures import operator
 __all__ = ["npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"]
 
 
-@operator(
-    out="attention_out softmax_lse",
-    workspace=True,
-    unsupported="query_padding_size kv_padding_size key_shared_prefix "
-    "value_shared_prefix actual_shared_prefix_len",
-)
+@operator(out="attention_out softmax_lse", workspace=True)
 def npu_fused_infer_attention_score(
     query: Tensor,
     key: Tensor,
@@ -68,6 +63,9 @@ def npu_fused_infer_attention_score(
     `npu_fusion_attention`. In mode 0 with a mask, query i also sees only keys i - `pre_tokens` to
     i + `next_tokens`. A single query obeys its mask, whatever the mode.
 
+    With a padding size, each sample's queries or keys end that far from its end. A shared prefix
+    is one sample of keys and values, which come before those of every sample.
+
     The antiquant scales turn int8 or int4 keys and values into floats. `quant_scale2` makes the
     result int8. Sums are float32 whatever `inner_precise` is.
 
@@ -106,6 +104,8 @@ def npu_fused_infer_attention_score(
         key_rope,
         softmax_lse_flag,
         int8_scales=(dequant_scale1, quant_scale1, dequant_scale2),
+        paddings=(query_padding_size, kv_padding_size),
+        prefix=(key_shared_prefix, value_shared_prefix, actual_shared_prefix_len),
     )
     return call.run(query, *stored)
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import opwire.array_api as xp
 from opwire.array_api.arguments import at_least, integer, integers, real, require_choice
 from opwire.array_api.promotion import cast, tensor, wide
 from opwire.array_api.tensor import Tensor
@@ -22,7 +23,7 @@ from opwire.torch_npu.attention.scoring import (
     with_rope,
 )
 from opwire.torch_npu.attention.stored import Stored
-from opwire.torch_npu.operands import nothing, of_kind, real_operand, spread_over
+from opwire.torch_npu.operands import nothing, of_kind, real_operand, shaped, spread_over
 from opwire.torch_npu.quantization.formats import converted, quantized, unpack_scale
 from opwire.torch_npu.type_codes import dtype_argument
 
@@ -74,6 +75,10 @@ class InferenceCall(NamedTuple):
     out_dtype: Any = None
     # For an int8 query: the scales of the scores, of the weights and of the weighted values.
     int8_scales: tuple[Tensor | None, ...] = (None, None, None)
+    # How far the last query and the last key lie from the end, if samples are padded on the left.
+    paddings: tuple[Tensor | None, Tensor | None] = (None, None)
+    # The keys and the values that come before every sample's own, and how many of them count.
+    prefix: tuple[Tensor | None, Tensor | None, Lengths] = (None, None, None)
 
     def _as_floats(
         self, query: Tensor, key: Stored, value: Stored
@@ -116,6 +121,13 @@ class InferenceCall(NamedTuple):
                 "query_rope", query, by_heads("query_rope", self.query_rope, layout, self.num_heads)
             )
         heads = at_least(0, "num_key_value_heads", self.num_key_value_heads) or self.num_heads
+        has_prefix = any(x is not None for x in self.prefix)
+        has_padding = any(x is not None for x in self.paddings)
+        if has_prefix + has_padding + ("T" in layout or self.block_table is not None) > 1:
+            raise ValueError(
+                "got more than one of a shared prefix, padding sizes, and packed or paged keys; "
+                "expected at most one"
+            )
         found = (self._contiguous if self.block_table is None else self._paged)(
             query, key, value, layout, heads
         )
@@ -177,7 +189,31 @@ class InferenceCall(NamedTuple):
             None if given[1] is None else _sizes(*given, query, x.shape[2])
             for given, x in ((self.queries, query), (self.keys, keys))
         )
+        if any(x is not None for x in self.prefix):
+            before = [
+                self._shared(*pair, layout, keys)
+                for pair in zip((key, value), self.prefix[:2], strict=True)
+            ]
+            keys, values = (xp.concat(pair, 2) for pair in zip(before, (keys, values), strict=True))
+            if lengths is not None:
+                lengths = Sizes(lengths.values + before[0].shape[2], keys.shape[2], None)
+        if query.shape[2] > 1:
+            counts = _left_padded("query_padding_size", self.paddings[0], counts, query)
+        lengths = _left_padded("kv_padding_size", self.paddings[1], lengths, keys)
         return scoring.padded(query, keys, values, counts, lengths)
+
+    def _shared(self, stored: Stored, x: Tensor | None, layout: str, like: Tensor) -> Tensor:
+        """The prefix's keys or values, for each sample of `like`."""
+        name, is_per_token = f"{stored.name}_shared_prefix", stored.mode % 2
+        if x is None or self.key_rope is not None or (stored.scale is not None and is_per_token):
+            raise ValueError(f"expected {name}, and no rope parts or scales for each token")
+        x = by_heads(name, x, layout, like.shape[1], STORED)
+        x = stored.restored(shaped(name, x, 1, "N", "S", "D", kinds=STORED), like.dtype)
+        name, lengths = "actual_shared_prefix_len", self.prefix[2]
+        count = Sizes.of(
+            name, None if lengths is None else integers(name, lengths), 1, x.shape[2], x
+        )
+        return xp.broadcast_to(x, (len(like), *x.shape[1:]))[:, :, : count.longest]
 
     def _paged(
         self, query: Tensor, key: Stored, value: Stored, layout: str, heads: int
@@ -223,6 +259,16 @@ def _sizes(name: str, lengths: Lengths, query: Tensor, most: int) -> Sizes:
     if isinstance(lengths, list | tuple) or getattr(lengths, "ndim", None):
         lengths = lengths[: len(query)]  # type: ignore[index]
     return Sizes.of(name, lengths, len(query), most, query)
+
+
+def _left_padded(name: str, padding: Tensor | None, sizes: Sizes | None, x: Tensor) -> Sizes | None:
+    """The sizes of sequences that end `padding` places before their samples in `x` do."""
+    if padding is None:
+        return sizes
+    if sizes is None:
+        raise ValueError(f"got {name} without the lengths; expected both")
+    spare = xp.maximum(real_operand(name, padding, dtypes.int64), 0)
+    return sizes._replace(starts=x.shape[2] - spare - sizes.values)
 
 
 def _padded_mask(mask: Tensor, mode: int, query: Tensor) -> tuple[Tensor, int]:

@@ -96,9 +96,11 @@ class _Prolog(NamedTuple):
             as_rows(shaped(name, getattr(self, name), *leading, "R"))[:, None]
             for name in ("rope_cos", "rope_sin")
         )
+        # Ascend stores the queries' products in the dtype of floating-point tokens.
+        between = x.dtype if x.dtype in dtypes.HALF else dtypes.float32
         latent = (
             over_gamma(
-                self._linear(x, "dq", self.dequant_scale_x),
+                wide(cast(self._linear(x, "dq", self.dequant_scale_x), between)),
                 self.rmsnorm_gamma_cq,
                 None,
                 self.rmsnorm_epsilon_cq,
@@ -116,7 +118,7 @@ class _Prolog(NamedTuple):
             )
         else:
             latent = cast(latent, dtype)
-        both = self._linear(latent, "uq_qr", latent_scale).reshape(
+        both = cast(self._linear(latent, "uq_qr", latent_scale), between).reshape(
             len(x), heads, depth + cos.shape[-1]
         )
         query = xp.swapaxes(xp.swapaxes(cast(both[..., :depth], dtype), 0, 1) @ absorbed, 0, 1)

@@ -58,6 +58,8 @@ class Sizes(NamedTuple):
     longest: int
     # The lengths, if the caller gave them on the host.
     known: Shape | None
+    # Where each starts in its sample, if the samples are padded on the left.
+    starts: Tensor | None = None
 
     @classmethod
     def of(cls, name: str, lengths: Lengths, samples: int | None, most: int, like: Tensor) -> Self:

@@ -11,12 +11,13 @@ from opwire.array_api.tensor import Tensor
 from opwire.nn.attending import attend, attention_weights, by_shared_heads, within_limits
 from opwire.prims import dtypes
 from opwire.prims.layout import Shape
-from opwire.torch_npu.attention.layouts import Packing, Sizes
+from opwire.torch_npu.attention.layouts import Packing, Sizes, laid_out
 from opwire.torch_npu.operands import of_kind, shaped, wide_as
 from opwire.transforms import vjp
 
 # The vendor's sparse modes.
 BAND_FROM_FIRST, MASK_ALONE, CAUSAL_FROM_FIRST, CAUSAL_FROM_LAST, BAND_FROM_LAST = range(5)
+_STATISTIC_COPIES = 8
 _WIDEST_BAND = 2**62
 NO_BAND = (_WIDEST_BAND, _WIDEST_BAND)
 _MASKS = dtypes.BOOLEAN | {dtypes.uint8, dtypes.int8}
@@ -34,6 +35,14 @@ class Attended(NamedTuple):
         return xp.where(
             self.total == 0, -math.inf, self.largest + xp.log(xp.maximum(self.total, 1))
         )[..., None]
+
+    def statistics(self, layout: str) -> tuple[Tensor, Tensor]:
+        """The two as training saves them, each repeated along a last axis."""
+        largest, total = (
+            laid_out(xp.broadcast_to(x[..., None], (*x.shape, _STATISTIC_COPIES)), layout)
+            for x in (self.largest, self.total)
+        )
+        return largest, total
 
 
 class Dropout(NamedTuple):
@@ -67,6 +76,8 @@ class Scoring(NamedTuple):
     # For each head, the score of a key whose value is zero.
     sinks: Tensor | None = None
     dropout: Dropout | None = None
+    # For each sequence, how many of its first keys a causal mode shows to every query.
+    prefix: Tensor | None = None
 
     def padded(
         self,
@@ -129,7 +140,7 @@ class Scoring(NamedTuple):
         counts, lengths, starts = (
             xp.take(x, owners) for x in (queries.sizes.values, keys.sizes.values, keys.starts)
         )
-        first, end = self._within(self.mode, rows, counts, lengths)
+        first, end = self._within(self.mode, rows, counts, lengths, owners)
         first, end = (
             starts if first is None else starts + xp.maximum(first, 0),
             xp.where(rows < counts, starts + end, 0),
@@ -141,6 +152,8 @@ class Scoring(NamedTuple):
     ) -> tuple[Tensor | None, Tensor | None]:
         """The first key that each query sees, and the one after the last. None is no limit."""
         mode, count = self.mode, query.shape[2]
+        if any(x is not None and x.starts is not None for x in (queries, keys)):
+            return self._left_padded_limits(query, room, queries, keys)
         if mode == BAND_FROM_FIRST and self.band[0] >= count and self.band[1] >= room:
             mode = MASK_ALONE  # the band hides nothing
         if queries is not None and queries.known is not None and set(queries.known) == {count}:
@@ -157,14 +170,36 @@ class Scoring(NamedTuple):
         first, end = self._within(mode, rows, counts, lengths)
         return first, end if queries is None else xp.where(rows < counts, end, 0)
 
+    def _left_padded_limits(
+        self, query: Tensor, room: int, queries: Sizes | None, keys: Sizes | None
+    ) -> tuple[Tensor, Tensor]:
+        """A sequence that would start before its sample does sees nothing."""
+        zero = scalar(0, dtypes.int64)
+        (counts, skipped), (lengths, starts) = (
+            (scalar(most, dtypes.int64), zero)
+            if x is None
+            else (x.values[:, None], zero if x.starts is None else x.starts[:, None])
+            for x, most in ((queries, query.shape[2]), (keys, room))
+        )
+        rows = xp.arange(query.shape[2], device=query.device) - skipped
+        first, end = self._within(self.mode, rows, counts, lengths)
+        is_real = (rows >= 0) & (rows < counts) & (xp.minimum(starts, skipped) >= 0)
+        first = starts if first is None else starts + xp.maximum(first, 0)
+        return first, xp.where(is_real, starts + end, 0)
+
     def _within(
-        self, mode: int, rows: Tensor, queries: Tensor, keys: Tensor
+        self, mode: int, rows: Tensor, queries: Tensor, keys: Tensor, owners: Tensor | None = None
     ) -> tuple[Tensor | None, Tensor]:
         if mode == MASK_ALONE:
             return None, keys
         own = rows if mode in (BAND_FROM_FIRST, CAUSAL_FROM_FIRST) else rows + (keys - queries)
         if mode in (CAUSAL_FROM_FIRST, CAUSAL_FROM_LAST):
-            return None, xp.minimum(own + 1, keys)
+            end = own + 1
+            if self.prefix is not None:
+                end = xp.maximum(
+                    end, self.prefix[:, None] if owners is None else self.prefix[owners]
+                )
+            return None, xp.minimum(end, keys)
         before, after = (max(min(n, _WIDEST_BAND), -_WIDEST_BAND) for n in self.band)
         return own - before, xp.minimum(own + (after + 1), keys)
 

@@ -11,8 +11,9 @@ from opwire.array_api.promotion import cast, tensor, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.random import keys
-from opwire.torch_npu.attention.layouts import Lengths, Packing, by_heads, laid_out
+from opwire.torch_npu.attention.layouts import Lengths, Packing, Sizes, by_heads, laid_out
 from opwire.torch_npu.attention.scoring import (
+    CAUSAL_FROM_LAST,
     MASK_ALONE,
     NO_BAND,
     Attended,
@@ -25,7 +26,7 @@ from opwire.torch_npu.attention.scoring import (
 from opwire.torch_npu.layers.dropout import kept_by, key_of
 from opwire.torch_npu.operands import among, nothing, of_kind, probability, shaped, zero_or_one
 from opwire.torch_npu.signatures import operator
-from opwire.torch_npu.tensors.bits import unpacked
+from opwire.torch_npu.tensors.bits import flags_of
 
 __all__ = [
     "npu_fusion_attention",
@@ -36,7 +37,8 @@ __all__ = [
     "npu_fusion_attention_v3",
 ]
 
-_STATISTIC_COPIES = 8
+# The sparse modes that are causal from the last key, after a prefix that every query sees.
+_PREFIX_MODES = (5, 6)
 _NO_LIMIT = 2147483647
 # The offset that a compiled call reports, whose draws differ from one replay to the next.
 _UNKNOWN = -1
@@ -56,6 +58,7 @@ class _Call(NamedTuple):
     actual_seq_kvlen: Lengths
     sparse_mode: int
     softmax_layout: str
+    prefix: Lengths
     pse_type: int = 1
 
     @property
@@ -65,12 +68,9 @@ class _Call(NamedTuple):
     def run(
         self, kept: Callable[[int], Tensor], *operands: Any
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        result, *statistics = self._attended(kept, *operands)
-        largest, total = (
-            laid_out(xp.broadcast_to(x[..., None], (*x.shape, _STATISTIC_COPIES)), self._statistics)
-            for x in statistics
-        )
-        return laid_out(result, self.input_layout), largest, total, nothing(result, result.dtype)
+        found = self._attended(kept, *operands)
+        result = laid_out(found.result, self.input_layout)
+        return result, *found.statistics(self._statistics), nothing(result, result.dtype)
 
     def _attended(
         self,
@@ -100,7 +100,7 @@ class _Call(NamedTuple):
         scoring = self._scoring(kept, pse, sink)
         if layout == "TND":
             queries = Packing.by_ends("actual_seq_qlen", self.actual_seq_qlen, query)
-            return scoring.packed(
+            return self._with_prefix(scoring, len(queries), key).packed(
                 query,
                 key,
                 value,
@@ -110,15 +110,25 @@ class _Call(NamedTuple):
         for name in ("actual_seq_qlen", "actual_seq_kvlen"):
             if getattr(self, name) is not None:
                 raise ValueError(f"{name} is not supported in layout {layout}; expected None")
-        return scoring.padded(query, key, value)
+        return self._with_prefix(scoring, len(query), key).padded(query, key, value)
+
+    def _with_prefix(self, scoring: Scoring, sequences: int, key: Tensor) -> Scoring:
+        is_given = self.prefix is not None and len(self.prefix) > 0
+        if is_given != (self.sparse_mode in _PREFIX_MODES):
+            raise ValueError(f"sparse_mode is {self.sparse_mode}; expected prefix with 5 or 6 only")
+        if not is_given:
+            return scoring
+        lengths = Sizes.of("prefix", self.prefix, sequences, key.shape[2], key)
+        return scoring._replace(mode=CAUSAL_FROM_LAST, prefix=lengths.values)
 
     def _scoring(
         self, kept: Callable[[int], Tensor], pse: Tensor | None, sink: Tensor | None
     ) -> Scoring:
-        scale, (hidden, mode) = (
-            real("scale", self.scale),
-            masked_by(self.atten_mask, self.sparse_mode),
+        mode = among("sparse_mode", self.sparse_mode, *range(5), *_PREFIX_MODES)
+        hidden, mode = masked_by(
+            self.atten_mask, CAUSAL_FROM_LAST if mode in _PREFIX_MODES else mode
         )
+        scale = real("scale", self.scale)
         before_scaling = zero_or_one("pse_type", self.pse_type)
         bias = (
             None
@@ -159,12 +169,7 @@ class _Call(NamedTuple):
                     else keys.next_key(None, query.device)
                 )
                 return kept_by(key, count, self.dropout_p)
-            bits = shaped(
-                "dropout_mask", dropout_mask, "n", kinds=frozenset({dtypes.uint8}), beside=query
-            )
-            if 8 * bits.size < count:
-                raise ValueError(f"dropout_mask has {bits.size} bytes; expected {count} bits")
-            return unpacked(bits)[:count]
+            return flags_of("dropout_mask", tensor(dropout_mask, query), count)
 
         is_seeded = bool(seed or offset)
         if dropout_mask is None and self.dropout_p and not is_seeded:
@@ -209,7 +214,7 @@ class _Call(NamedTuple):
         return [found[n] if n in found else nothing(like, like.dtype) for n in range(len(operands))]
 
 
-@operator(unsupported="padding_mask prefix")
+@operator(unsupported="padding_mask")
 def npu_fusion_attention(
     query: Tensor,
     key: Tensor,
@@ -239,7 +244,8 @@ def npu_fusion_attention(
     """softmax(scale · (query · keyᵀ + pse)) · value, in layout BSH, SBH, BSND, BNSD or TND.
 
     `atten_mask` is true where a key is hidden. Given one, `sparse_mode` 2 and 3 are causal from
-    the first and the last key, and 4 is a band; these do not read it. After the result come each
+    the first and the last key, and 4 is a band; these do not read it. Modes 5 and 6 are mode 3,
+    with each sequence's first `prefix` keys seen by all its queries. After the result come each
     row's largest score and sum of weights, an empty tensor, and dropout's seed, offset and length.
     """
     call = _Call(
@@ -254,11 +260,12 @@ def npu_fusion_attention(
         actual_seq_kvlen,
         sparse_mode,
         softmax_layout,
+        prefix,
     )
     return call.numbered(dropout_mask, seed, offset, query, key, value, pse, None, None, sink)
 
 
-@operator(unsupported="padding_mask prefix q_start_idx kv_start_idx")
+@operator(unsupported="padding_mask q_start_idx kv_start_idx")
 def npu_fusion_attention_v2(
     query: Tensor,
     key: Tensor,
@@ -304,6 +311,7 @@ def npu_fusion_attention_v2(
         actual_seq_kvlen,
         sparse_mode,
         softmax_layout,
+        prefix,
         pse_type,
     )
     return call.numbered(
@@ -312,7 +320,7 @@ def npu_fusion_attention_v2(
 
 
 @operator(
-    unsupported="padding_mask prefix",
+    unsupported="padding_mask",
     out="attention_score softmax_max softmax_sum softmax_out seed offset",
     workspace=True,
 )
@@ -352,6 +360,7 @@ def npu_fusion_attention_v3(
         actual_seq_kvlen,
         sparse_mode,
         softmax_layout,
+        prefix,
     )
     query = tensor(query)
     drawn = (
@@ -376,7 +385,7 @@ def _given_key(seed: int, offset: int, like: Tensor) -> Tensor:
     return key_of(seed, offset, tensor(like))
 
 
-@operator(unsupported="padding_mask prefix")
+@operator(unsupported="padding_mask")
 def npu_fusion_attention_grad(
     query: Tensor,
     key: Tensor,
@@ -426,6 +435,7 @@ def npu_fusion_attention_grad(
         actual_seq_kvlen,
         sparse_mode,
         softmax_layout,
+        prefix,
     )
     found = call.gradients(
         partial(_given_key, seed, offset, dy),
@@ -442,7 +452,7 @@ def npu_fusion_attention_grad(
     return (*found[:4], found[6])
 
 
-@operator(unsupported="padding_mask prefix q_start_idx kv_start_idx")
+@operator(unsupported="padding_mask q_start_idx kv_start_idx")
 def npu_fusion_attention_grad_v2(
     query: Tensor,
     key: Tensor,
@@ -493,6 +503,7 @@ def npu_fusion_attention_grad_v2(
         actual_seq_kvlen,
         sparse_mode,
         softmax_layout,
+        prefix,
         pse_type,
     )
     return tuple(
@@ -511,7 +522,7 @@ def npu_fusion_attention_grad_v2(
     )
 
 
-@operator(unsupported="padding_mask prefix", out="dq dk dv dpse dsink", workspace=True)
+@operator(unsupported="padding_mask", out="dq dk dv dpse dsink", workspace=True)
 def npu_fusion_attention_grad_v3(
     query: Tensor,
     key: Tensor,
@@ -566,6 +577,7 @@ def npu_fusion_attention_grad_v3(
         actual_seq_kvlen,
         sparse_mode,
         softmax_layout,
+        prefix,
     )
     found = call.gradients(
         drawn,

@@ -18,7 +18,7 @@ from opwire.random import keys
 from opwire.runtime.context import Context
 from opwire.torch_npu.operands import of_kind, probability, target
 from opwire.torch_npu.signatures import operator
-from opwire.torch_npu.tensors.bits import packed
+from opwire.torch_npu.tensors.bits import flags_of, packed
 
 __all__ = [
     "_npu_dropout",
@@ -26,6 +26,7 @@ __all__ = [
     "_npu_dropout_inplace",
     "dropout_with_byte_mask",
     "npu_dropoutV2",
+    "npu_dropout_do_mask",
     "npu_dropout_with_add_softmax",
     "npu_random_choice_with_mask",
 ]
@@ -45,6 +46,13 @@ def _npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
     self, p = of_kind("self", self), probability("p", p)
     kept = random.bernoulli(1 - p, self.shape, device=self.device)
     return _dropped(self, kept, p), packed(kept, _MASK_BYTES_MULTIPLE)
+
+
+@operator()
+def npu_dropout_do_mask(self: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """`_npu_dropout` by the bits of an earlier call, and those."""
+    self, p = of_kind("self", self), probability("p", p)
+    return _dropped(self, flags_of("mask", mask, self.size).reshape(self.shape), p), tensor(mask)
 
 
 @operator()

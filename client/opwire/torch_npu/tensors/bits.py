@@ -63,3 +63,11 @@ def sign_bits_unpack(x: Tensor, dtype: int, size: int) -> Tensor:
 def unpacked(bits: Tensor) -> Tensor:
     """Undoes `packed`, into one row."""
     return ((bits[:, None] & constant(_BITS, None)) != 0).reshape(8 * bits.size)
+
+
+def flags_of(name: str, bits: Tensor, count: int) -> Tensor:
+    """The first `count` booleans of an argument that `packed` made."""
+    bits = shaped(name, bits, "n", kinds=frozenset({dtypes.uint8}))
+    if 8 * bits.size < count:
+        raise ValueError(f"{name} has {bits.size} bytes; expected {count} bits")
+    return unpacked(bits)[:count]

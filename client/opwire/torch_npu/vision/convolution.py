@@ -7,11 +7,13 @@ from opwire.array_api.arguments import at_least
 from opwire.array_api.promotion import cast
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_rank
-from opwire.torch_npu.operands import of_kind
+from opwire.torch_npu.gradients import pulled_back
+from opwire.torch_npu.operands import nothing, of_kind
 from opwire.torch_npu.signatures import operator
 
 __all__ = [
     "npu_conv2d",
+    "npu_conv2d_backward",
     "npu_conv3d",
     "npu_conv_transpose2d",
     "npu_convolution",
@@ -37,6 +39,8 @@ def npu_convolution(
 ) -> Tensor:
     """A 2-D or 3-D convolution, by the rank of `input`."""
     x, groups = _input(input, 4, 5), at_least(1, "groups", groups)
+    if isinstance(padding, Sequence) and len(padding) == x.ndim == 4 and len(set(padding)) == 1:
+        padding = padding[:2]  # one for each side
     convolve = nn.conv2d if x.ndim == 4 else nn.conv3d
     return cast(convolve(x, weight, bias, stride, padding, dilation, groups), x.dtype)
 
@@ -53,6 +57,36 @@ def npu_conv2d(
 ) -> Tensor:
     """Convolve (N, C, H, W) with an (O, C / groups, kh, kw) weight."""
     return npu_convolution(_input(input, 4, 4), weight, bias, stride, padding, dilation, groups)
+
+
+@operator()
+def npu_conv2d_backward(
+    input: Tensor,
+    grad_output: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    output_mask: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `npu_conv2d` in the input, weight and bias. Those not wanted are empty."""
+    x, weight = _input(input, 4, 4), of_kind("weight", weight)
+    if len(output_mask) != 3:
+        raise ValueError(f"output_mask is {output_mask}; expected three booleans")
+    found = pulled_back(
+        lambda x, weight, bias: npu_convolution(x, weight, bias, stride, padding, dilation, groups),
+        "grad_output",
+        grad_output,
+        x,
+        weight,
+        nothing(x, weight.dtype, weight.shape[:1]),
+    )
+    of_x, of_weight, of_bias = (
+        y if is_wanted else nothing(x, y.dtype)
+        for y, is_wanted in zip(found, output_mask, strict=True)
+    )
+    return of_x, of_weight, of_bias
 
 
 @operator(out="out")

@@ -223,7 +223,18 @@ CASES = [
         inference(float64),
         *INFERENCE,
         dtypes=(float64, float32),
-        refuses=[("kv_padding_size is not", Sample(*BNSD, kv_padding_size=X))],
+        refuses=[
+            (
+                "kv_padding_size without",
+                Sample(
+                    *BNSD,
+                    input_layout="BNSD",
+                    num_heads=4,
+                    num_key_value_heads=2,
+                    kv_padding_size=X,
+                ),
+            )
+        ],
     ),
     case(
         "npu_fused_infer_attention_score",
