@@ -10,12 +10,24 @@ from benchmarks.rows.npu_operators import (
     experts,
     layers,
     logits,
+    native_sparse,
     products,
     quantizers,
+    sparse,
 )
 
 
 def rows() -> Rows:
-    for subject in (layers, logits, quantizers, products, experts, caches, attention):
+    for subject in (
+        layers,
+        logits,
+        quantizers,
+        products,
+        experts,
+        caches,
+        attention,
+        sparse,
+        native_sparse,
+    ):
         for name, pair in subject.PAIRS.items():
             yield Row("torch_npu", name, pair.contenders, pair.tolerance)

@@ -1,4 +1,4 @@
-"""Attention: to prompts, to paged caches, to chosen keys, and by the delta rule."""
+"""Attention: to prompts, to paged caches, and by the delta rule."""
 
 from functools import partial
 from typing import Any
@@ -23,7 +23,6 @@ from benchmarks.rows.npu_operators.pairs import (
     TOKENS,
     Backward,
     Pair,
-    distinct,
     levels,
     normals,
     positive,
@@ -34,8 +33,6 @@ from opwire import torch_npu as npu
 CUTS, SIZES, PROMPT = [100, 500, 620, TOKENS], [100, 400, 120, TOKENS - 620], 512
 # The tokens of each sequence in a step that reads a prompt piece by piece.
 PIECE = 32
-# The keys among which an indexer chooses, how many it takes, and its heads.
-ROOM, TAKEN, INDEXERS = 4096, 1024, 64
 LENGTHS = [CONTEXT] * BATCH
 ATTENDED = {"num_heads": HEADS, "num_key_value_heads": SHARED}
 
@@ -78,24 +75,6 @@ def fused_gradients(grad: Any, *operands: Any) -> Any:
     return npu.npu_fusion_attention_grad(
         *operands[:3], grad, HEADS, "BNSD", scale_value=SCALE, sparse_mode=2, **saved
     )[:3]
-
-
-def blocks() -> np.ndarray:
-    """Each block of queries sees its own block of keys, and the first."""
-    seen = np.eye(PROMPT // BLOCK, dtype=bool)
-    seen[:, 0] = True
-    return seen[None, None]
-
-
-def block_sparse(*operands: Any) -> Any:
-    layouts = {"q_input_layout": "BNSD", "kv_input_layout": "BNSD"}
-    return npu.npu_block_sparse_attention(
-        *operands, [BLOCK] * 2, num_key_value_heads=SHARED, scale_value=SCALE, **layouts
-    )
-
-
-def within_blocks(query: Any, key: Any, value: Any, seen: Any) -> Any:
-    return attend(query, key, value, seen.repeat_interleave(BLOCK, 2).repeat_interleave(BLOCK, 3))
 
 
 def pages(queries: int = 1) -> list[np.ndarray]:
@@ -171,36 +150,6 @@ def ring_merge(first: Any, before: Any, earlier: Any, second: Any, now: Any, lat
     return first.lerp(second, (later / total)[..., :1]), largest, total
 
 
-def index(query: Any, key: Any, weights: Any, key_scale: Any = None) -> Any:
-    scores = (weights @ (query[:, 0] @ key[:, :, 0].mT).relu_())[:, 0]
-    return (scores if key_scale is None else scores * key_scale[..., 0]).topk(TAKEN)
-
-
-def named_keys() -> np.ndarray:
-    return distinct(ROOM, BATCH, 1, 1, TAKEN).astype(np.int32)
-
-
-def own_rows(cache: Any, named: Any) -> Any:
-    places = named.view(BATCH, TAKEN) + torch.arange(BATCH)[:, None] * ROOM
-    return cache.flatten(0, 2).index_select(0, places.flatten()).view(BATCH, 1, TAKEN, -1)
-
-
-def int8_latents() -> np.ndarray:
-    """Each row has a latent, and the bytes of its rope and of a scale for each 128 features."""
-    parts = (
-        levels(BATCH, ROOM, 1, LATENT),
-        normal(BATCH, ROOM, 1, ROPE),
-        positive(BATCH, ROOM, 1, 4),
-    )
-    return np.concat([x.view(np.int8) for x in parts], -1)
-
-
-def sparse_int8(query: Any, cache: Any, named: Any) -> Any:
-    tiles, ropes, scales = own_rows(cache, named).split([LATENT, 4 * ROPE, 16], -1)
-    latents = (tiles.unflatten(-1, (4, -1)) * scales.view(torch.float32)[..., None]).flatten(-2)
-    return latent_attention(*query.split([LATENT, ROPE], -1), latents, ropes.view(torch.float32))
-
-
 def delta_tokens(count: int) -> list[np.ndarray]:
     features = [x * np.float32(SCALE) for x in normals(3, count, HEADS, DEPTH)]
     return [*features, positive(count, HEADS) * 30, -positive(count, HEADS)]
@@ -230,6 +179,17 @@ def delta_rule(*operands: Any) -> Any:
         results.append((q * log.exp()) @ state + (q @ k.mT * decay) @ new)
         state = state * log[:, -1:].exp() + (k * (log[:, -1:] - log).exp()).mT @ new
     return torch.cat(results, 1).transpose(0, 1)
+
+
+def encoder_layer(x: Any, weights: Any, biases: Any, mask: Any) -> Any:
+    heads = (
+        F.linear(x, weights[n], biases[n]).view(1, PROMPT, 12, 64).transpose(1, 2) for n in range(3)
+    )
+    return F.linear(encoder_attention(*heads, mask), weights[3], biases[3])
+
+
+def encoder_attention(*operands: Any) -> Any:
+    return F.scaled_dot_product_attention(*operands).transpose(1, 2).reshape(PROMPT, -1)
 
 
 PAIRS = {
@@ -397,64 +357,6 @@ PAIRS = {
     "ring_attention_update": Pair(
         ring_parts, partial(npu.npu_ring_attention_update, input_layout="TND"), ring_merge
     ),
-    "block_sparse_attention": Pair(
-        lambda: [*prompt(), blocks()], lambda *xs: block_sparse(*xs)[0], within_blocks
-    ),
-    "block_sparse_attention_backward": Pair(
-        lambda: [
-            normal(1, HEADS, PROMPT, DEPTH),
-            *prompt(),
-            *block_sparse(*prompt(), blocks()),
-            blocks(),
-        ],
-        lambda *xs: npu.npu_block_sparse_attention_backward(
-            *xs, [BLOCK] * 2, None, None, "BNSD", "BNSD", SHARED, SCALE
-        ),
-        Backward(lambda *xs: within_blocks(*xs, torch.tensor(blocks())), 3),
-    ),
-    "lightning_indexer": Pair(
-        lambda: [
-            normal(BATCH, 1, INDEXERS, DEPTH),
-            normal(BATCH, ROOM, 1, DEPTH),
-            normal(BATCH, 1, INDEXERS),
-        ],
-        lambda *xs: npu.npu_lightning_indexer(*xs, sparse_count=TAKEN, return_value=True)[1][
-            :, 0, 0
-        ],
-        lambda *xs: index(*xs)[0],
-    ),
-    # Keys with nearly equal scores may change places, so their numbers are summed.
-    "quant_lightning_indexer": Pair(
-        lambda: [
-            levels(BATCH, 1, INDEXERS, DEPTH),
-            levels(BATCH, ROOM, 1, DEPTH),
-            normal(BATCH, 1, INDEXERS),
-            positive(BATCH, 1, INDEXERS),
-            positive(BATCH, ROOM, 1),
-        ],
-        lambda *xs: npu.npu_quant_lightning_indexer(*xs, 0, 0, sparse_count=TAKEN).sum((1, 2, 3)),
-        lambda query, key, weights, *scales: index(
-            query.float(), key.float(), weights * scales[0], scales[1]
-        )[1].sum(1),
-    ),
-    "sparse_flash_attention": Pair(
-        lambda: [
-            *[normal(BATCH, 1, HEADS, n) for n in (LATENT, ROPE)],
-            *[normal(BATCH, ROOM, 1, n) for n in (LATENT, ROPE)],
-            named_keys(),
-        ],
-        lambda query, rope, latents, ropes, named: npu.npu_sparse_flash_attention(
-            query, latents, latents, named, SCALE, query_rope=rope, key_rope=ropes
-        )[0],
-        lambda *xs: latent_attention(*xs[:2], *[own_rows(x, xs[4]) for x in xs[2:4]]),
-    ),
-    "kv_quant_sparse_flash_attention": Pair(
-        lambda: [normal(BATCH, 1, HEADS, LATENT + ROPE), int8_latents(), named_keys()],
-        lambda query, cache, named: npu.npu_kv_quant_sparse_flash_attention(
-            query, cache, cache, named, SCALE, 2, 2
-        ),
-        sparse_int8,
-    ),
     "chunk_gated_delta_rule": Pair(
         partial(delta_tokens, 256),
         lambda *xs: npu.npu_chunk_gated_delta_rule(*xs[:3], beta=xs[3], g=xs[4])[0],
@@ -466,5 +368,22 @@ PAIRS = {
             *xs[:3], state, beta=xs[3], g=xs[4], actual_seq_lengths=[1] * BATCH
         ),
         delta_step,
+    ),
+    "fused_attention_score": Pair(
+        lambda: [*normals(3, 1, 12, PROMPT, 64), normal(1, 1, PROMPT, PROMPT)],
+        lambda *xs: npu.npu_fused_attention_score(*xs, 64**-0.5, 1),
+        encoder_attention,
+    ),
+    "multi_head_attention": Pair(
+        lambda: [
+            normal(PROMPT, 768),
+            normal(4, 768, 768) / 32,
+            normal(4, 768),
+            normal(1, 1, PROMPT, PROMPT),
+        ],
+        lambda x, weights, biases, mask: npu.npu_multi_head_attention(
+            x, x, x, *weights[:3], mask, weights[3], *biases, None, 12, 64, PROMPT, PROMPT, 0, True
+        )[0],
+        encoder_layer,
     ),
 }

@@ -21,12 +21,15 @@ from benchmarks.rows.npu_operators.pairs import (
     Pair,
     angles,
     distinct,
+    int8_product,
     integers,
     interleave_rope,
     levels,
     normals,
     positive,
+    quantize,
     rms_norm,
+    rope,
     to_int8,
     written,
 )
@@ -104,6 +107,37 @@ def prolog(x: Any, down: Any, up: Any, absorbed: Any, joint: Any, *rest: Any) ->
     return query, turned, *store_latents(x @ joint, key_gamma, cos, sin, *places)
 
 
+def int8_prolog_operands() -> list[np.ndarray]:
+    layers = (HIDDEN, LATENT + ROPE + QUERY_LATENT), (QUERY_LATENT, HEADS * (DEPTH + ROPE))
+    weights = [x for k, n in layers for x in (*normals(2, k), levels(n, k), positive(n))]
+    return [
+        normal(STEP, HIDDEN),
+        *weights,
+        normal(LATENT),
+        *angles(STEP, ROPE),
+        normal(HEADS, DEPTH, LATENT),
+        *latent_caches(),
+        distinct(BLOCKS * BLOCK, STEP),
+    ]
+
+
+def int8_projection(x: Any, gamma: Any, beta: Any, weight: Any, columns: Any) -> Any:
+    x, rows = quantize(rms_norm(x, gamma, 1e-5) + beta)
+    return int8_product(x, weight.T) * columns * rows[:, None]
+
+
+def int8_prolog(x: Any, *rest: Any) -> Any:
+    gamma, cos, sin, absorbed, latents, ropes, slots = rest[8:]
+    key, key_rope, query = int8_projection(x, *rest[:4]).split([LATENT, ROPE, QUERY_LATENT], 1)
+    both = int8_projection(query, *rest[4:8]).view(len(x), HEADS, -1)
+    return (
+        (both[..., :DEPTH].transpose(0, 1) @ absorbed).transpose(0, 1),
+        store(latents, slots, rms_norm(key, gamma, 1e-5)),
+        rope(both[..., DEPTH:], cos[:, None], sin[:, None]),
+        store(ropes, slots, rope(key_rope, cos, sin)),
+    )
+
+
 PAIRS = {
     "scatter_pa_kv_cache, _reshape_and_cache": Pair(
         lambda: slotted(2),
@@ -168,5 +202,8 @@ PAIRS = {
     ),
     "mla_prolog, mla_prolog_v2, mla_prolog_v3, mla_prolog_v3_functional": Pair(
         prolog_operands, npu.npu_mla_prolog, prolog
+    ),
+    "atb.mla_preprocess": Pair(
+        int8_prolog_operands, npu.atb.npu_mla_preprocess, int8_prolog, ONE_LEVEL
     ),
 }

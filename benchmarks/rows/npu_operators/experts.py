@@ -166,4 +166,9 @@ PAIRS = {
         ),
         lambda x, places, marks, probs: combine(x, probs[marks].view(TOKENS, CHOICES), places),
     ),
+    "moe_update_expert": Pair(
+        lambda: [integers(SCORED, ROUTED, TAKEN), integers(5, SCORED, 5, low=1)],
+        lambda *xs: npu.npu_moe_update_expert(*xs, balance_mode=1)[0],
+        lambda ids, table: table[ids, torch.arange(ROUTED)[:, None] % table[ids, 0] + 1],
+    ),
 }

@@ -10,6 +10,7 @@ from torch.optim.adamw import adamw
 
 from benchmarks.harness import normal
 from benchmarks.rows.npu_operators.pairs import (
+    BATCH,
     DEPTH,
     HEADS,
     ONE_LEVEL,
@@ -109,6 +110,38 @@ def deformable_convolution(x: Any, weight: Any, offset: Any, bias: Any) -> Any:
     samples = F.grid_sample(x, grid.flatten(1, 2) * (2 / (SIDE - 1)) - 1, align_corners=True)
     samples = samples.unflatten(2, (9, SIDE)) * masks[:, None]
     return F.conv2d(samples.flatten(1, 2), weight.view(CHANNELS, -1, 1, 1), bias)
+
+
+def continued_convolution(x: Any, taps: Any, states: Any) -> Any:
+    joined = torch.cat([states, x], 1)
+    states.copy_(joined[:, x.shape[1] :])
+    y = x * taps[-1]
+    for start, tap in enumerate(taps[:-1]):
+        y.addcmul_(joined[:, start : start + x.shape[1]], tap)
+    return y
+
+
+def stream_readers() -> list[np.ndarray]:
+    count = STREAMS * (STREAMS + 2)
+    return [streams()[0], normal(count, STREAMS * WIDTH) / 128, normal(3), normal(count)]
+
+
+def read_streams(x: Any, phi: Any, alpha: Any, bias: Any) -> Any:
+    rows, sizes = x.flatten(1), [STREAMS, STREAMS, STREAMS**2]
+    mixed = rows @ phi.T * (rows.square().mean(-1, True) + 1e-6).rsqrt()
+    before, after, mixing = (mixed * alpha.repeat_interleave(torch.tensor(sizes)) + bias).split(
+        sizes, 1
+    )
+    return (
+        ((before.sigmoid() + 1e-6)[:, None] @ x)[:, 0],
+        2 * after.sigmoid(),
+        mixing.unflatten(1, (STREAMS, STREAMS)),
+    )
+
+
+def streams_read() -> list[Any]:
+    *results, reciprocal, mixed, before = npu.npu_mhc_pre(*(inputs := stream_readers()))
+    return [*[normal(*x.shape) for x in results], *inputs, reciprocal, mixed, before, results[1]]
 
 
 PAIRS = {
@@ -248,5 +281,16 @@ PAIRS = {
             x, grad, x, weight, offset, [3, 3], [1] * 4, [1] * 4
         ),
         Backward(deformable_convolution, 4),
+    ),
+    "fused_causal_conv1d, fused_causal_conv1d_v2": Pair(
+        lambda: [normal(BATCH, TOKENS // BATCH, WIDTH), normal(3, WIDTH), normal(BATCH, 2, WIDTH)],
+        npu.npu_fused_causal_conv1d,
+        continued_convolution,
+    ),
+    "mhc_pre": Pair(stream_readers, lambda *xs: npu.npu_mhc_pre(*xs)[:3], read_streams),
+    "mhc_pre_backward": Pair(
+        streams_read,
+        lambda *xs: npu.npu_mhc_pre_backward(*xs[3:6], *xs[:3], *xs[7:])[:4],
+        Backward(read_streams, 4, results=3),
     ),
 }

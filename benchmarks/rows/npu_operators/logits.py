@@ -85,6 +85,13 @@ def advance(ids: Any, sampled: Any, places: Any, lengths: Any, slots: Any, table
     slots.copy_(table.gather(1, places[:, None] // BLOCK)[:, 0] * BLOCK + places % BLOCK)
 
 
+def sample(logits: Any, k: Any, p: Any, noise: Any) -> Any:
+    best, ids = logits.topk(most := int(k.max()))
+    chances = best.masked_fill_(torch.arange(most) >= k[:, None], -torch.inf).softmax(-1)
+    chances *= chances.cumsum(-1) - chances < p[:, None]
+    return ids.gather(1, (chances / (noise[:, :most].abs() + 1e-8)).argmax(-1, True))[:, 0]
+
+
 PAIRS = {
     "scaled_masked_softmax": Pair(
         lambda: [normal(*SCORES), normal(1, 1, 512, 512) > 1],
@@ -174,5 +181,16 @@ PAIRS = {
             lambda *xs: npu.npu_advance_step_flashattn(*xs, SEQUENCES, SEQUENCES, BLOCK), 0, 2, 3, 4
         ),
         written(advance, 0, 2, 3, 4),
+    ),
+    "top_k_top_p_sample": Pair(
+        lambda: [
+            normal(BATCH, VOCABULARY),
+            np.full(BATCH, 50),
+            np.full(BATCH, 0.9, np.float32),
+            normal(BATCH, VOCABULARY, seed=1),
+        ],
+        lambda *xs: npu.npu_top_k_top_p_sample(*xs)[0],
+        sample,
+        0,
     ),
 }

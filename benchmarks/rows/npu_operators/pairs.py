@@ -27,16 +27,18 @@ ONE_LEVEL = 1e-2
 class Backward(NamedTuple):
     """Autograd's pass back through `forward`, which is itself not timed.
 
-    The operands are the result's gradient, `count` inputs, and any that only the operator takes.
+    The operands are each result's gradient, `count` inputs, and any that only the operator takes.
     """
 
     forward: Callable[..., Any]
     count: int = 1
+    results: int = 1
 
-    def contender(self, grad: np.ndarray, *arrays: Any) -> Callable[[], Any]:
-        inputs = [torch.tensor(x, requires_grad=True) for x in arrays[: self.count]]
+    def contender(self, *arrays: Any) -> Callable[[], Any]:
+        grads, rest = [torch.tensor(x) for x in arrays[: self.results]], arrays[self.results :]
+        inputs = [torch.tensor(x, requires_grad=True) for x in rest[: self.count]]
         result = self.forward(*inputs)
-        return partial(torch.autograd.grad, result, inputs, torch.tensor(grad), retain_graph=True)
+        return partial(torch.autograd.grad, result, inputs, grads, retain_graph=True)
 
 
 class Pair(NamedTuple):

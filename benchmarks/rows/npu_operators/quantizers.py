@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 from benchmarks.harness import normal
 from benchmarks.rows.npu_operators.pairs import (
@@ -101,7 +102,7 @@ PAIRS = {
         lambda scale: scale.view(torch.int32).long() & 0xFFFFE000 | 1 << 46,
         0,
     ),
-    "rms_norm_quant": Pair(
+    "rms_norm_quant, rms_norm_quant_v2": Pair(
         lambda: [*tokens(), *normals(2, WIDTH), positive(1), levels(1)],
         npu.npu_rms_norm_quant,
         lambda x, gamma, beta, scale, offset: to_int8(
@@ -134,5 +135,20 @@ PAIRS = {
         ),
         lambda x, columns, rows: quantize(swiglu(x * columns * rows[:, None])),
         ONE_LEVEL,
+    ),
+    "gelu_quant": Pair(tokens, npu.npu_gelu_quant, lambda x: quantize(F.gelu(x)), ONE_LEVEL),
+    "rotate_quant": Pair(
+        lambda: [*tokens(), normal(64, 64)],
+        npu.npu_rotate_quant,
+        lambda x, rotation: quantize((x.view(-1, 64) @ rotation).view(x.shape)),
+        ONE_LEVEL,
+    ),
+    "quant_max": Pair(
+        lambda: [*tokens(), 1 / positive(1)],
+        npu.npu_quant_max,
+        lambda x, scale: (
+            (x * scale).clamp_(-57344, 57344).to(torch.float8_e5m2),
+            x.abs().max()[None],
+        ),
     ),
 }
