@@ -269,6 +269,17 @@ PAIRS = {
         ),
         first_adamw_step,
     ),
+    "conv2d_backward": Pair(
+        lambda: [
+            *normals(2, 8, CHANNELS, SIDE, SIDE),
+            normal(CHANNELS, CHANNELS, 3, 3),
+            normal(CHANNELS),
+        ],
+        lambda grad, x, weight, _: npu.npu_conv2d_backward(
+            x, grad, weight, [1, 1], [1, 1], [1, 1], 1, [True] * 3
+        ),
+        Backward(partial(F.conv2d, padding=1), 3),
+    ),
     "deformable_conv2dbk": Pair(
         lambda: [
             *normals(2, 2, CHANNELS, SIDE, SIDE),

@@ -144,6 +144,15 @@ PAIRS = {
         lambda x: mean_square(F.dropout(x, 0.1)),
         SAMPLED,
     ),
+    "dropout_do_mask": Pair(
+        lambda: [
+            *tokens(),
+            np.packbits(kept := normal(TOKENS, WIDTH, seed=1) < 1.28, bitorder="little"),
+            kept,
+        ],
+        lambda x, bits, _: npu.npu_dropout_do_mask(x, bits, 0.1)[0],
+        lambda x, _, kept: (x * kept).div_(0.9),
+    ),
     "_dropout_gen_mask": Pair(
         lambda: [normal(1)],
         lambda x: npu._npu_dropout_gen_mask(x, [TOKENS, WIDTH], 0.1, 1, 0)[:4096].mean() / 255,

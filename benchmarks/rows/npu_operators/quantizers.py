@@ -102,7 +102,7 @@ PAIRS = {
         lambda scale: scale.view(torch.int32).long() & 0xFFFFE000 | 1 << 46,
         0,
     ),
-    "rms_norm_quant, rms_norm_quant_v2": Pair(
+    "rms_norm_quant, rms_norm_quant_v2, _quant_rms_norm": Pair(
         lambda: [*tokens(), *normals(2, WIDTH), positive(1), levels(1)],
         npu.npu_rms_norm_quant,
         lambda x, gamma, beta, scale, offset: to_int8(
