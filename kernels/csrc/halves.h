@@ -9,9 +9,16 @@ INLINE halves load_halves(const uint16_t *from, int64_t count) {
 #if defined(__AVX512F__)
     return (halves)_mm256_maskz_loadu_epi16((1u << count) - 1, from);
 #else
-    halves h = {0};
-    memcpy(&h, from, 2 * count);
-    return h;
+    halves whole, part = {0};
+    if (count == LANES) return memcpy(&whole, from, sizeof whole), whole;
+#if defined(__AVX2__)
+    const halves lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+    part = (halves)_mm_maskload_epi32((const int *)from, (__m128i)(lanes < (uint16_t)(count & ~1)));
+    if (count & 1) part |= (halves)(lanes == (uint16_t)(count - 1)) & from[count - 1];
+#else
+    copy_few(&part, from, count, 2);
+#endif
+    return part;
 #endif
 }
 
@@ -19,7 +26,11 @@ INLINE void store_halves(uint16_t *to, halves h, int64_t count) {
 #if defined(__AVX512F__)
     _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)h);
 #else
-    memcpy(to, &h, 2 * count);
+    if (count == LANES) memcpy(to, &h, sizeof h);
+    else {
+        const halves spilled = h;
+        copy_few(to, &spilled, count, 2);
+    }
 #endif
 }
 
@@ -34,12 +45,20 @@ INLINE halves to_bfloat16(floats x) {
     return (halves)_mm512_cvtepi32_epi16((__m512i)((words)kept >> 16));
 }
 #else
-INLINE floats from_bfloat16(halves h) { return (floats)(__builtin_convertvector(h, words) << 16); }
+INLINE floats from_bfloat16(halves h) {
+#if defined(__AVX2__)
+    return (floats)((words)_mm256_cvtepu16_epi32((__m128i)h) << 16);
+#endif
+    return (floats)(__builtin_convertvector(h, words) << 16);
+}
 
 INLINE halves to_bfloat16(floats x) {
     words bits = (words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
-    words kept = (words)choose(x != x, (floats)(bits | 0x400000), (floats)rounded);
-    return __builtin_convertvector(kept >> 16, halves);
+    words kept = (words)choose(x != x, (floats)(bits | 0x400000), (floats)rounded) >> 16;
+#if defined(__AVX2__)
+    return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)kept), _mm256_extracti128_si256((__m256i)kept, 1));
+#endif
+    return __builtin_convertvector(kept, halves);
 }
 #endif
 

@@ -65,6 +65,7 @@ INLINE floats load_first(const real *from, int64_t count) {
 #if defined(__AVX512F__)
     return PACKED(_mm512_maskz_loadu)((1u << count) - 1, from);
 #elif defined(__AVX2__)
+    if (__builtin_constant_p(count) && count == LANES) return load(from);
     return PACKED(_mm256_maskload)(from, (__m256i)(lane_numbers() < (int32_t)count));
 #else
     if (count == LANES) return load(from);
@@ -74,12 +75,22 @@ INLINE floats load_first(const real *from, int64_t count) {
 #endif
 }
 
+/* Fewer than LANES elements. AVX2's masked store is slower than this on AMD's CPUs. */
+INLINE void copy_few(void *to, const void *from, int64_t count, const size_t size) {
+    size_t at = 0;
+    UNROLL for (int piece = LANES / 2; piece; piece /= 2)
+        if (count & piece) memcpy((char *)to + at, (const char *)from + at, piece * size), at += piece * size;
+}
+
 INLINE void store_first(real *to, floats v, int64_t count) {
 #if defined(__AVX512F__)
     PACKED(_mm512_mask_storeu)(to, (1u << count) - 1, v);
 #else
-    if (count == LANES) store(to, v);
-    else for (int lane = 0; lane < count; lane++) to[lane] = v[lane];
+    if (count >= LANES) store(to, v);
+    else {
+        const floats spilled = v; /* so that `v` itself stays in a register */
+        copy_few(to, &spilled, count, sizeof(real));
+    }
 #endif
 }
 

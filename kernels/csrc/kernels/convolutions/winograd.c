@@ -17,7 +17,7 @@ static void store_pixels(const winograd_plan *p, const floats *pixels, int64_t a
     } else if (y->type == FLOAT32 && lanes == LANES) {
         pixels_to_planes(to, (const float *)pixels, y->channel_step, LANES, count);
     } else {
-        pixels_to_planes(planes[0], (const float *)pixels, SEGMENT_COLUMNS, LANES, count);
+        pixels_to_planes((float *)planes, (const float *)pixels, SEGMENT_COLUMNS, LANES, count);
         for (int64_t c = 0; c < lanes; c++)
             scatter_floats(planes[c], p->out, y->type, at + c * y->channel_step, 1, count);
     }
