@@ -93,7 +93,7 @@ INLINE value loaded(const fused_ops *f, int64_t operand, const rectangle *r, rea
 /* The last step, which has a function, writes the whole block. */
 INLINE void finish(const fused_ops *f, const rectangle *r, const fused_step *step, op_call *call) {
     int64_t last = f->table->operand_count - 1;
-    call->rows = r->rows, call->length = r->length;
+    call->rows = r->rows, call->length = r->length, call->has_room = 0;
     if (r->tile) {
         call->to = r->tile, call->pitch = r->tile_pitch;
         return step->function(call);
@@ -121,7 +121,7 @@ static void run_block(const fused_ops *f, const rectangle *r) {
     const fused_table *t = f->table;
     const fused_step *step = (const void *)((const fused_operand *)t->operands_then_steps +
                                               t->operand_count);
-    op_call call = {0};
+    op_call call = {.has_room = 1};
     for (const fused_step *last = step + t->step_count - 1;; step++) {
         /* The gap keeps registers from sharing the cache's sets. */
         call.to = memory + step->target * (t->block + 16);

@@ -23,7 +23,8 @@ typedef struct {
     real parameter;
     /* For the values of which an op has no accurate form of its own. */
     const borrowed_loop *borrowed;
-    int past_cache;
+    /* Whether `to` bypasses the cache, and whether its rows have room for whole vectors. */
+    int past_cache, has_room;
 } op_call;
 
 typedef void (*op_function)(const op_call *);
@@ -68,7 +69,7 @@ INLINE floats op_operand(int type, value x, int64_t row, int64_t i, int64_t n) {
                 OP_OPERAND(type, d, 3);                                                     \
                 floats result = (expression);                                                 \
                 if (type == REAL && t.past_cache) store_past_cache(t.to + at + i, result, n); \
-                else store_data(type, t.to, at + i, result, n);                               \
+                else store_data(type, t.to, at + i, result, t.has_room ? LANES : n);          \
             });                                                                               \
         }                                                                                     \
     } while (0)

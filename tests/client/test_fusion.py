@@ -202,6 +202,46 @@ def test_a_chain_is_one_step_however_large(remote, function, expected, dtype):
     assert names(function, x)[1] == [expected]
 
 
+@pytest.mark.parametrize("dtype", [opwire.float32, opwire.bfloat16])
+@pytest.mark.parametrize(
+    ("image", "weight"),
+    [
+        ((2, 8, 37, 41), (70, 8, 1, 1)),
+        ((3, 200, 7, 7), (200, 1, 3, 3)),
+        ((1, 9, 30, 99), (9, 1, 3, 3)),
+    ],
+)
+def test_an_epilogue_that_is_put_off_reaches_each_result_once(
+    embedded, monkeypatch, image, weight, dtype
+):
+    rng = np.random.default_rng(0)
+    shapes = image, weight, (weight[0], 1, 1)
+    operands = [opwire.asarray(rng.standard_normal(x)).astype(dtype) for x in shapes]
+
+    def layer(x, filters, scale):
+        groups, padding = x.shape[1] // filters.shape[1], filters.shape[2] // 2
+        return opwire.clip(nn.conv2d(x, filters, padding=padding, groups=groups) * scale + 1, 0, 3)
+
+    fused, steps = names(layer, *operands)
+    assert steps == ["conv+multiply+add+maximum+minimum"]
+    unfused(monkeypatch)
+    assert bits(fused) == bits(layer(*operands))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [(opwire.float32, ["copy_into", "matmul+relu"]), (opwire.float64, ["matmul", "relu"])],
+)
+def test_ops_between_a_product_and_a_slice_join_one_of_them(embedded, dtype, expected):
+    def write(target, x):
+        target[1:-1, 1:-1] = nn.relu(x @ x)
+        return target
+
+    result, steps = names(write, opwire.zeros((258, 258), dtype), opwire.ones((256, 256), dtype))
+    assert sorted(steps) == expected
+    assert float(result.sum()) == 256**3
+
+
 def test_a_value_that_is_kept_or_spread_is_worked_out_once(embedded):
     x = opwire.ones((2, 40000), opwire.float32)
     assert sorted(names(lambda: opwire.exp(x[0]) * x + 1)[1]) == ["exp", "multiply+add"]

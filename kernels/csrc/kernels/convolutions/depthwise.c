@@ -159,7 +159,8 @@ static void across_channels(const depthwise_plan *p, strip s, tiles *t, float *w
         store_results(&p->epilogue, to, sums + r * p->sums_pitch, p->channel_block);
 }
 
-static void across_pixels(const depthwise_plan *p, strip s, tiles *t, float *weights, result_runs to) {
+static void across_pixels(const depthwise_plan *p, strip s, tiles *t, float *weights, result_runs to,
+                          result_runs *waiting) {
     const int64_t step = p->columns.step, each = p->staged_floats / step;
     if (step > 1) {
         float *parted = (float *)t->x + p->staged_floats;
@@ -175,12 +176,14 @@ static void across_pixels(const depthwise_plan *p, strip s, tiles *t, float *wei
     t->count = ceil_div(s.columns, LANES), t->x_step = t->sums_step = LANES;
     slides[0][p->rows.taps][p->rows.step](t);
     to.pitch = p->out_row, to.count = s.rows, to.length = s.columns;
-    store_results(&p->epilogue, to, t->sums, p->sums_pitch);
+    store_results(NULL, to, t->sums, p->sums_pitch);
+    apply_later(&p->epilogue, waiting, to);
 }
 
 KERNEL(depthwise, depthwise_plan) {
     float *sums = p->scratch + thread * p->thread_scratch, *weights = sums + HEIGHT * p->sums_pitch;
     float *staged = weights + p->rows.taps * p->columns.taps * LANES;
+    result_runs waiting = {0};
     FOR_SHARE(number, p->chunk, p->strips) {
         const strip s = strip_at(p, number);
         stage(p, s, staged);
@@ -188,6 +191,7 @@ KERNEL(depthwise, depthwise_plan) {
         const int64_t at = s.sample * p->out_sample + s.channel * p->out_channel + s.row * p->out_row;
         const result_runs to = {p->out, p->type, at + s.column * p->out_column};
         if (p->channels_last) across_channels(p, s, &t, weights, to);
-        else across_pixels(p, s, &t, weights, to);
+        else across_pixels(p, s, &t, weights, to, &waiting);
     }
+    apply_to_results(&p->epilogue, waiting);
 }

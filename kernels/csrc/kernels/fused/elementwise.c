@@ -138,6 +138,11 @@ OP(greater_equal, truth(a >= b))
 
 OP(where, choose(a != 0, b, c))
 
+/* Two ops in one pass, with the same bits. The first one's value is the second's first operand. */
+OP(minimum_of_maximum, minimum(maximum(a, b), c))
+OP(relu_of_add, above(splat(0), a + b))
+OP(add_of_multiply, a * b + c)
+
 /* `standardize` is in parts, since its factor c is seldom needed for every element. */
 OP(inverse_deviation, 1 / square_root(a + t.parameter))
 OP(standardize, multiply_add(a - b, c, d))

@@ -146,10 +146,11 @@ static void apply_epilogue(const contraction_plan *p, block to) {
     }
 }
 
-/* Adds the last run of terms, and stores the results. */
-static void finish(const contraction_plan *p, product *t, const block whole) {
+/* Adds the last run of terms, and stores the results. Their epilogue may be left `waiting`. */
+static void finish(const contraction_plan *p, product *t, const block whole, result_runs *waiting) {
     const int64_t row_step = p->out_rows->strides[0][OUT], column_step = p->columns->strides[0][OUT];
     const int even = column_step == 1 && p->out_rows->rank == 1, direct = even && p->columns->types[OUT] == FLOAT32;
+    const int waits = direct && p->panel_block > 1;
     _Alignas(64) float sums[2 * STRIP * PANEL];
     block to = whole;
     for (int64_t left = whole.rows; left; left -= to.rows, to.row += to.rows) {
@@ -159,9 +160,11 @@ static void finish(const contraction_plan *p, product *t, const block whole) {
         if (even) multiply_for_rows(p, t, to);
         else if (row_step == 1) multiply_for_columns(p, t, to);
         else FOR_TILES(height, to.rows) multiply_tile(t, height);
-        if (direct) apply_epilogue(p, to);
-        else store_strip(p, sums, to);
+        if (!direct) store_strip(p, sums, to);
+        else if (!waits) apply_epilogue(p, to);
     }
+    const result_runs stored = {p->out, FLOAT32, whole.at + whole.row * row_step, row_step, whole.rows, whole.columns};
+    if (waits) apply_later(&p->epilogue, waiting, stored);
     if (!direct && !leaves_by_rows(p)) apply_epilogue(p, whole);
 }
 
@@ -198,6 +201,7 @@ KERNEL(contract, contraction_plan) {
     const span first_run = first_span(p->terms, part * p->part, p->part, p->piece);
     float *totals = p->scratch + thread * p->thread_scratch, *loose = totals + p->row_block * PANEL;
     _Alignas(64) float shared_bias[PANEL];
+    result_runs waiting = {0};
     int64_t row_at[MOST_ROWS], *next = row_at, number = task / across / down / parts * p->batch_block;
     FOR_SPANS(s, p->rows, row, rows, rows)
         for (int64_t r = 0; r < s.length; r++) *next++ = s.at[A] + r * p->rows->strides[0][A];
@@ -225,7 +229,7 @@ KERNEL(contract, contraction_plan) {
                 if (is_stretch) t.ahead = (const char *)next_stretch;
                 packed += t.terms * p->width, next_stretch += t.terms * p->width;
                 if (run.length == run.left) {
-                    finish(p, &t, to);
+                    finish(p, &t, to, &waiting);
                     break;
                 }
                 t.out = totals, t.out_pitch = PANEL;
@@ -234,4 +238,5 @@ KERNEL(contract, contraction_plan) {
             }
         }
     }
+    apply_to_results(&p->epilogue, waiting);
 }

@@ -1,6 +1,7 @@
 """Compiles a fusion's ops into the table that csrc/fused_ops.c runs."""
 
 import struct
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -63,7 +64,7 @@ def compile_ops(fusion: Fusion) -> FusedOps | None:
     if not has_producer and not _shares_deviations(fusion, loops):
         loops, patterns = folded(loops, operands)
     along = tuple(1 if number in patterns else step for number, step in enumerate(loops[0][1]))
-    steps = _steps(fusion)
+    steps = _paired(_steps(fusion))
     registers = _registers(steps)
     count = max(registers) + 1
     if len(loops) > NEST_RANK or len(operands) > _C.FUSED_ARRAYS or count > _C.MOST_REGISTERS:
@@ -168,6 +169,21 @@ def _steps(fusion: Fusion) -> list[_Step]:
     if made[last] != len(steps) - 1 or steps[-1].function == _LOAD:
         emit("copy", made[last])
     return steps
+
+
+def _paired(steps: list[_Step]) -> list[_Step]:
+    """With one step for each two that the C has a function for, such as `relu_of_add`."""
+    reads = Counter(x for step in steps if step.function != _LOAD for x in step.sources)
+    kept = dict(enumerate(steps))
+    for number, (function, (first, *others), _) in enumerate(steps):
+        inner = kept[first] if function != _LOAD and reads[first] == 1 else None
+        if inner and (name := f"{function}_of_{inner.function}") in OPS:
+            kept[number] = _Step(name, (*kept.pop(first).sources, *others))
+    places = {number: place for place, number in enumerate(kept)}
+    return [
+        x if x.function == _LOAD else x._replace(sources=tuple(map(places.__getitem__, x.sources)))
+        for x in kept.values()
+    ]
 
 
 def _registers(steps: list[_Step]) -> list[int]:

@@ -26,11 +26,15 @@ _MOST_MEMBERS = 60
 
 def fuse(root: Node, flow: Dataflow, plans: Plans) -> tuple[Fused, list[Node]] | None:
     """The step for the largest group that the device takes, and that group's members."""
-    most, with_producer = _MOST_MEMBERS, True
+    most, with_producer, frame = _MOST_MEMBERS, True, _frame(root)
     while len(members := _grow(root, flow, most, with_producer)) > 1:
         if step := _Assembly(members).step(plans):
             return step, members
-        if with_producer and any(node.role is Role.PRODUCER for node in members):
+        if producer := next((node for node in members if node.role is Role.PRODUCER), None):
+            # The ops are better off with the product, and a plain copy with the target's gaps.
+            has_gaps = root.role is Role.WRITE and not lie_alike(producer.value.layout, frame)
+            if has_gaps and (rest := fuse(members[-2], flow, plans)) and producer in rest[1]:
+                break
             with_producer = False
         elif root.role is Role.REDUCTION:
             break
