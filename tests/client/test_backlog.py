@@ -47,6 +47,20 @@ def test_a_batch_that_failed_early_says_nothing_of_its_pace():
     assert room_for(backlog, COST) == 4
 
 
+def test_only_an_idle_server_is_sent_a_batch_early():
+    backlog, long = Backlog(), cost_of(2**45, "conv")
+    assert not backlog.keeps_server_waiting(100)
+    backlog.add(long)
+    assert backlog.keeps_server_waiting(100)
+    assert not backlog.keeps_server_waiting(2)
+    send(backlog)
+    backlog.add(long)
+    assert not backlog.keeps_server_waiting(100)
+    backlog.note_sent(Ticket(1, 1, b"", urgent=True))
+    backlog.add(long)
+    assert backlog.keeps_server_waiting(100)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_loop_stays_close_to_the_server(remote, compiled):
     x = opwire.ones((1200, 1200), "float64")

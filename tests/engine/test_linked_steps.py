@@ -8,6 +8,7 @@ import pytest
 
 import opwire
 from opwire import nn
+from opwire.runtime.backlog import Backlog
 from opwire.runtime.batcher import Batcher
 from opwire_kernels.cpu.device import Cpu
 from opwire_kernels.cpu.tapes import Routine
@@ -233,7 +234,8 @@ def test_a_stretch_takes_little_more_memory_than_its_steps(monkeypatch):
     assert linked[2] <= with_scratch + 4 * MIB
 
 
-def test_a_fused_group_is_planned_once_wherever_its_batch_ends(embedded, seen):
+def test_a_fused_group_is_planned_once_wherever_its_batch_ends(embedded, seen, monkeypatch):
+    monkeypatch.setattr(Backlog, "keeps_server_waiting", lambda *_: False)  # only `cut` ends one
     x, weight = (opwire.ones(shape, opwire.float32) for shape in [(4096, 64), (64, 64)])
 
     def layers(cut):

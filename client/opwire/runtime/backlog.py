@@ -1,10 +1,12 @@
 """Estimates how long a stream's queued work will take, so that a program cannot run far ahead.
 
-Queued work cannot be taken back, and after Ctrl-C the program would wait for all of it.
+Queued work cannot be taken back, and after Ctrl-C the program would wait for all of it. The same
+estimates tell when the server has nothing to do.
 """
 
 from collections import deque
 from collections.abc import Hashable
+from time import perf_counter
 from typing import NamedTuple
 
 from opwire.runtime.transport import Ticket
@@ -17,6 +19,9 @@ _LEAST_WORK = 2**17
 _FIRST_RATE = 2.5e-10
 # A batch this brief that is waited for builds no backlog, and is not worth learning from.
 _BRIEF_SECONDS = 0.005
+# An idle server is sent this much work without waiting for the batch to fill. Fewer calls take the
+# program too little time to be worth overlapping.
+_WORTH_SENDING_SECONDS, _FEWEST_CALLS = 0.003, 16
 
 
 class Cost(NamedTuple):
@@ -40,6 +45,8 @@ class Backlog:
         # What `_stream` can still take without another count.
         self._stream = 0
         self._spare_seconds = 0.0
+        # When the server should be through with what it has been sent.
+        self._busy_until = 0.0
 
     def add(self, cost: Cost) -> float:
         """Note an instruction of the open batch, and return its seconds."""
@@ -61,6 +68,11 @@ class Backlog:
         self._stream, self._spare_seconds = stream, MOST_SECONDS - sum(queued) + longest
         return min(seconds, longest) <= self._spare_seconds
 
+    def keeps_server_waiting(self, calls: int) -> bool:
+        """Whether the server could be running these queued calls while the program goes on."""
+        is_worth_sending = self._unsent_seconds > _WORTH_SENDING_SECONDS and calls >= _FEWEST_CALLS
+        return is_worth_sending and perf_counter() > self._busy_until
+
     @property
     def is_guessing(self) -> bool:
         """Whether the open batch has a kind of call that has not been timed."""
@@ -72,6 +84,8 @@ class Backlog:
     def note_sent(self, ticket: Ticket) -> None:
         """The open batch has become `ticket`."""
         costs, seconds = self._unsent, self._unsent_seconds
+        # After a wait, nothing is left.
+        self._busy_until = 0.0 if ticket.urgent else max(self._busy_until, perf_counter()) + seconds
         if costs:
             self._unsent, self._unsent_seconds = [], 0.0
             if seconds > _BRIEF_SECONDS or not ticket.urgent:

@@ -128,8 +128,15 @@ class Batcher:
                     or self._backlog.has_room(stream, cost)
                     or not (earlier := self._in_the_way(signature, inputs, outputs))
                 ):
-                    is_full = self._weight + weight > _FULL
-                    if is_full and not self._can_wait_for(signature, inputs, outputs):
+                    if self._weight + weight > _FULL:
+                        if not self._can_wait_for(signature, inputs, outputs):
+                            self._start_batch(stream)
+                    elif (
+                        cost
+                        and self._backlog.keeps_server_waiting(len(self._instructions))
+                        and outputs
+                        and not is_link(signature, inputs)
+                    ):
                         self._start_batch(stream)
                     try:
                         number = self._signature_numbers[signature]
