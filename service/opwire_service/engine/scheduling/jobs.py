@@ -182,8 +182,8 @@ class Job:
         if not (finish_write and step is not None and step.targets):
             self._flag.set()
 
-    def abandon(self, patience: float, dismiss: Callable[[int, Flag], None]) -> bool:
-        """Go on without a step that has ignored its cancellation for `patience` seconds.
+    def abandon(self, timeout: float, dismiss: Callable[[int, Flag], None]) -> bool:
+        """Go on without a step that has ignored its cancellation for `timeout` seconds.
 
         `dismiss` is given its thread, which raises Abandoned once the step ends.
         """
@@ -191,7 +191,7 @@ class Job:
             began, now = self._began, perf_counter()
             if began is None or not self._flag.is_set():
                 return False
-            if now - (self.cancelled_at or now) < patience:
+            if now - (self.cancelled_at or now) < timeout:
                 return False
             # The thread keeps the step, and so the memory that the kernel is still using.
             stuck, self.steps = self.steps, deque()
@@ -297,7 +297,7 @@ class Job:
 
     def _inherits_failure(self, step: Step) -> bool:
         if isinstance(step, LinkedStep):
-            step.has_troubled_input = True
+            step.has_failed_input = True
             return False
         for source in step.inputs:
             if isinstance(source.error_state, Failure):

@@ -49,7 +49,7 @@ class LinkedStep:
     pace: Pace
     site = 0
     # Set by its job if an input has failed, or bears an error that its reader has to report.
-    has_troubled_input = False
+    has_failed_input = False
     # Its job's steps, at whose head it stays until its last turn.
     queue: deque[Step]
     # The ops that have run, and all of them.
@@ -74,7 +74,7 @@ class LinkedStep:
         return sum(block_size(x.layout.nbytes) for x in (self._arena, *self.outputs))
 
     def run(self, account: Account) -> None:
-        if not self._position and (self.has_troubled_input or not self._begin()):
+        if not self._position and (self.has_failed_input or not self._begin()):
             self._unfold(account)
             return
         seconds = _ARRIVAL_SECONDS if current_flag.get() is None else _WORKER_SECONDS

@@ -26,7 +26,7 @@ _MOST_WORKERS = 16
 _ALONE_SECONDS = 0.1
 _SHARED_SECONDS = 2.0
 # A cancelled step that is still running after this long is abandoned.
-_PATIENCE_SECONDS = 0.4
+_ABANDON_SECONDS = 0.4
 # While a tenant has this many abandoned workers still running, it gets no more in their place.
 _MOST_ABANDONED = 16
 
@@ -99,7 +99,7 @@ class Scheduler:
     def replace_stuck_workers(self) -> None:
         """Abandon the steps that have not stopped when cancelled. One thread calls this, often."""
         for job in list(self.unfinished):
-            if self._can_abandon(job) and job.abandon(_PATIENCE_SECONDS, self._dismiss):
+            if self._can_abandon(job) and job.abandon(_ABANDON_SECONDS, self._dismiss):
                 self._ready.put(job.stream)  # for another worker
         self._abandoned = [thread for thread in self._abandoned if thread.is_alive()]
         if len(self._abandoned) < _MOST_ABANDONED:
@@ -114,7 +114,7 @@ class Scheduler:
 
     def join(self) -> None:
         """Wait for the workers after `stop`, but not for a kernel that cannot be stopped."""
-        deadline, workers = perf_counter() + _PATIENCE_SECONDS, list(self._workers.values())
+        deadline, workers = perf_counter() + _ABANDON_SECONDS, list(self._workers.values())
         for worker in workers:
             worker.join(max(deadline - perf_counter(), 0))
         if any(thread.is_alive() for thread in (*workers, *self._abandoned)):
