@@ -9,8 +9,9 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from opwire.torch import npu
 from opwire.torch.device import NAME
+from opwire.torch.frames import never_compiled
 from opwire.torch.npu.devices import DEVICE, require_device
-from opwire.torch.tensors import PLAIN_TYPES
+from opwire.torch.tensors import CPU_KEYS, PLAIN_TYPES
 
 _PlainGenerator: Any = torch.Generator
 _record_stream = torch.Tensor.record_stream
@@ -71,6 +72,13 @@ def pinning(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     stand_in = standing_in(factory, make)
     stand_in.__qualname__ = factory.__name__  # by which pickle finds it
     return stand_in
+
+
+@never_compiled
+def pinning_kernel(usual: Any, /, *args: Any, pin_memory: bool = False, **options: Any) -> Any:
+    """`pinning`, for one of the CPU's kernels."""
+    x = usual.call_boxed(CPU_KEYS, *args, **options)
+    return _pinned(x) if pin_memory else x
 
 
 def pinning_like(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -2,11 +2,11 @@
 
 The replacements are defined by subject in other modules, which assign nothing themselves.
 `apply_for_cuda` changes more, but only for a program that imports `transfer_to_npu`.
-`placement.use_several` and `pinning.allow_pinning` make their own, once a program needs them.
 """
 
 import importlib
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
 from typing import Any
@@ -26,6 +26,7 @@ from opwire.torch import (
     generation,
     generic_streams,
     npu,
+    placement,
     printing,
     profiler,
     saving,
@@ -147,6 +148,7 @@ def apply() -> None:
     if distributed.is_available():
         _patch_distributed()
     _allow_on_lazy_parameters(getattr(torch.Tensor, NAME))
+    placement.Several.patch = _follow_current_device
     composed = torch._C.DispatchKey.CompositeImplicitAutograd
     torch.ops.aten.linear_backward.default.py_impl(composed)(flops.linear_backward)
     # The transformer layers' shortcut for inference needs nested tensors, which the device lacks.
@@ -157,13 +159,37 @@ def _patch_distributed() -> None:
     # These are built on classes that PyTorch can be built without.
     from opwire.torch.distributed import backend, dtensors, named_groups, work  # noqa: PLC0415
 
-    backend.register()
     collective.FINDERS.append(named_groups.NamedGroup)
     _patch(torch._C._distributed_c10d.Backend, get_hccl_comm_name=named_groups.get_hccl_comm_name)
+    backend.register(_allow_pinning)
     _patch(torch.distributed, is_hccl_available=distributed.is_hccl_available)
     _patch(torch.distributed.Work, is_completed=work.is_completed)
     _wrap(torch.distributed.ProcessGroup, "_register_backend", backend.as_default)
     _wrap(torch.distributed.device_mesh.DeviceMesh, "__init__", dtensors.teaching_dtensor)
+
+
+@cache
+def _follow_current_device() -> torch.library.Library:
+    for name in ("new", "new_tensor"):
+        setattr(torch.Tensor, name, placement.on_own_device(getattr(torch.Tensor, name)))
+    # `x.to("npu")` and `torch.tensor(..., device="npu")` come to these.
+    aten: Any = torch.ops.aten
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    for key in ("CPU", "AutogradCPU", "PrivateUse1", "AutogradPrivateUse1"):
+        for op in (aten.to.device, aten.to.dtype_layout):
+            library.impl(op, partial(placement.to_numbered, op), key)
+    return library  # type: ignore[no-any-return]
+
+
+@cache
+def _allow_pinning() -> torch.library.Library:
+    """DDP's C++ asks for pinned memory. This slows the CPU's `empty_like`, so only ranks get it."""
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    usual = torch.library.get_kernel("aten::empty_strided", "CPU")
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        library.impl("empty_strided", partial(facilities.pinning_kernel, usual), "CPU")
+    library.impl("is_pinned", facilities.is_pinned, "CPU")
+    return library  # type: ignore[no-any-return]
 
 
 def apply_for_cuda() -> None:

@@ -5,7 +5,7 @@ A program that only uses device 0 runs none of this.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cache, partial, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ class Several:
     """Whether the program has named a device other than 0. Until then, nothing looks for one."""
 
     in_use = False
+    # Mends the calls in which C++ asks for the current device, or sets it.
+    patch: Callable[[], object]
 
 
 def require_index(device: torch.device | None) -> None:
@@ -77,22 +79,12 @@ def _devices_among(values: Iterable[Any], found: list[int]) -> list[int]:
     return found
 
 
-@cache
-def use_several() -> torch.library.Library:
-    """Mend the calls in which C++ asks for the current device, or sets it."""
+def use_several() -> None:
+    Several.patch()
     Several.in_use = True
-    for name in ("new", "new_tensor"):
-        setattr(torch.Tensor, name, _on_own_device(getattr(torch.Tensor, name)))
-    # `x.to("npu")` and `torch.tensor(..., device="npu")` come to these.
-    aten: Any = torch.ops.aten
-    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    for key in ("CPU", "AutogradCPU", "PrivateUse1", "AutogradPrivateUse1"):
-        for op in (aten.to.device, aten.to.dtype_layout):
-            library.impl(op, partial(_to, op), key)
-    return library  # type: ignore[no-any-return]
 
 
-def _on_own_device(method: Callable[..., Any]) -> Callable[..., Any]:
+def on_own_device(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def call(x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         with on_device(x.get_device() if x.device.type == NAME else current_device()):
@@ -102,7 +94,7 @@ def _on_own_device(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @never_compiled
-def _to(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def to_numbered(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     if "device" in kwargs:
         kwargs["device"] = _numbered(kwargs["device"])
     key = torch._C.DispatchKey.CompositeImplicitAutograd

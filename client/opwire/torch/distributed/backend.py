@@ -16,7 +16,6 @@ from opwire.runtime.devices import has_device
 from opwire.torch.device import NAME
 from opwire.torch.distributed.collectives import OPERATORS
 from opwire.torch.distributed.peers import Peers
-from opwire.torch.distributed.pinning import allow_pinning
 from opwire.torch.distributed.work import Lines, Work
 from opwire.torch.frames import never_compiled
 from opwire.torch.placement import mixed_devices
@@ -28,19 +27,23 @@ _REDUCTIONS = {x.value: name for name, x in dist.ReduceOp.RedOpType.__members__.
 
 
 class _Group:
+    patch: Callable[[], object]
+
     def __init__(self, group: Any) -> None:
         # The back end "gloo" is registered for the CPU only, whose own collectives use it too.
         self.shares_gloo = torch.device(NAME) not in group._device_types
         self.peers = Peers(group._get_backend(torch.device("cpu" if self.shares_gloo else NAME)))
         self.lines = Lines()
-        allow_pinning()
+        self.patch()
 
 
 _groups: WeakKeyDictionary[Any, _Group] = WeakKeyDictionary()
 
 
 @cache
-def register() -> torch.library.Library:
+def register(patch: Callable[[], object]) -> torch.library.Library:
+    """`patch` is called before each group's first collective."""
+    _Group.patch = staticmethod(patch)
     dist.Backend.register_backend(BACKEND, _open_gloo, devices=[NAME])
     library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
     # PyTorch's own kernels for this device would hand its tensors straight to Gloo.
