@@ -40,6 +40,7 @@ lint: dev
 bench: bytecode
 	$(BIN)/python -m benchmarks $(ROWS)
 ifndef ROWS
+	$(BIN)/python -m benchmarks.waits
 	$(BIN)/python -m benchmarks.delay
 	$(BIN)/python -m benchmarks.startup
 endif

@@ -36,9 +36,9 @@ class Workload:
     flops: int = 0
 
 
-def compiled(model: Any) -> Any:
+def compiled(model: Any, backend: Any = "opwire") -> Any:
     torch.compiler.reset()  # or the models of earlier rows would use up Dynamo's recompilations
-    return torch.compile(model, backend="opwire")
+    return torch.compile(model, backend=backend)
 
 
 def load(kind: str, name: str, device: str = "cpu", **options: Any) -> Any:

@@ -9,7 +9,7 @@ from benchmarks.harness import FLOOR, OPWIRE, Contenders, Row, Rows, SelfTimed
 from benchmarks.peers import llama_cpp
 from benchmarks.peers.local import PYTORCH
 from benchmarks.rows import language
-from benchmarks.torch_models import Run, built, load
+from benchmarks.torch_models import Run, Wrap, built, compiled, load
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, TOKENS = 16, 64
@@ -26,7 +26,7 @@ def _per_token(run: Run, clock=time.perf_counter) -> SelfTimed:
     return SelfTimed(lambda: (run(), ())[1], seconds)
 
 
-def _generating(model, **options) -> Run:
+def generating(model, **options) -> Run:
     ids = torch.arange(100, 100 + PROMPT)[None]
     options |= {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "pad_token_id": 0}
     return lambda: model.generate(ids.to(model.device), do_sample=False, **options).cpu()[0]
@@ -38,8 +38,8 @@ def _in_bfloat16(name: str, device: str):
 
 def _generate(make) -> Contenders:
     return {
-        OPWIRE: _per_token(_generating(make("npu"))),
-        PYTORCH: _per_token(_generating(make("cpu"))),
+        OPWIRE: _per_token(generating(make("npu"))),
+        PYTORCH: _per_token(generating(make("cpu"))),
     }
 
 
@@ -48,17 +48,23 @@ def _client_time() -> Contenders:
     narrow = language.CONFIG | {"hidden_size": 18, "intermediate_size": 8, "vocab_size": 200}
     tiny = built("LlamaForCausalLM", "cpu", **narrow)
     return {
-        OPWIRE: _per_token(_generating(_in_bfloat16(SMOL, "npu")), time.process_time),
-        "PyTorch, tiny widths": _per_token(_generating(tiny), time.thread_time),
+        OPWIRE: _per_token(generating(_in_bfloat16(SMOL, "npu")), time.process_time),
+        "PyTorch, tiny widths": _per_token(generating(tiny), time.thread_time),
     }
 
 
 def _static_cache() -> Run:
     torch.compiler.reset()
-    return _generating(_in_bfloat16(SMOL, "npu"), cache_implementation="static")
+    return generating(_in_bfloat16(SMOL, "npu"), cache_implementation="static")
 
 
-def _loop(captured: bool) -> Run:
+def _captured(step: Run) -> Run:
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        step()
+    return graph.replay
+
+
+def _loop(wrap: Wrap) -> Run:
     """Each token is read before the next is begun, as a chat that shows them does."""
     from transformers import StaticCache  # noqa: PLC0415
 
@@ -72,13 +78,7 @@ def _loop(captured: bool) -> Run:
         token.copy_(model(ids, cache=cache, logits_to_keep=1).logits.argmax(-1))
 
     advance(prompt)
-    if captured:
-        with torch.npu.graph(graph := torch.npu.NPUGraph()):
-            advance()
-        step = graph.replay
-    else:
-        torch.compiler.reset()
-        step = torch.compile(advance, backend="opwire")
+    step = wrap(advance)
 
     def run() -> torch.Tensor:
         cache.reset()
@@ -90,6 +90,34 @@ def _loop(captured: bool) -> Run:
         return torch.tensor(tokens)
 
     return run
+
+
+def _share_of_a_call() -> Contenders:
+    """The client's CPU time for a compiled step: inside opwire's back end, and round it."""
+    spent = {"inside": 0.0, "whole": 0.0}
+
+    def timed(part: str, function):
+        def call(*args):
+            start = time.thread_time()
+            result = function(*args)
+            spent[part] += time.thread_time() - start
+            return result
+
+        return call
+
+    def compile_step(advance) -> Run:
+        from opwire.torch.compiling import backend  # noqa: PLC0415
+
+        def timed_backend(*graph):
+            return timed("inside", backend.backend(*graph))
+
+        return timed("whole", compiled(advance, timed_backend))
+
+    run = _loop(compile_step)
+    return {
+        OPWIRE: _per_token(run, lambda: spent["inside"]),
+        "Dynamo's own": _per_token(run, lambda: spent["whole"] - spent["inside"]),
+    }
 
 
 def _beside_llama_cpp(prepare) -> Contenders:
@@ -153,8 +181,8 @@ GENERATORS = {
 }
 DECODERS = {
     "generate with a static cache": _static_cache,
-    "a compiled loop": partial(_loop, captured=False),
-    "a captured loop": partial(_loop, captured=True),
+    "a compiled loop": partial(_loop, compiled),
+    "a captured loop": partial(_loop, _captured),
 }
 OTHERS = {
     "MobileNetV2, 1×3×224×224": _mobilenet,
@@ -168,6 +196,7 @@ def rows() -> Rows:
     for name, make in GENERATORS.items():
         yield Row("model generate", f"{name}, {each}", partial(_generate, make))
     yield Row("model client's CPU time", f"SmolLM2-135M, {each}", _client_time)
+    yield Row("model client's CPU time", f"SmolLM2-135M, a compiled call, {each}", _share_of_a_call)
     for name, prepare in DECODERS.items() if llama_cpp.PROGRAM else ():
         problem = f"SmolLM2-135M, {name}, {each}"
         yield Row("model decoding", problem, partial(_beside_llama_cpp, prepare))
