@@ -191,6 +191,17 @@ def test_shapes_numbers_and_graph_breaks():
         assert_close(fast(*arguments), code(*arguments))
 
 
+def test_inputs_that_lie_as_the_last_ones_did_are_read_where_they_are():
+    function = torch.compile(lambda x, y: x * 2 - y, backend="opwire")
+    values = torch.arange(12.0).view(4, 3)
+    rows, wanted = list(values.npu()), list(values)
+    for a, b in [(0, 1), (2, 3), (3, 3), (3, 3), (1, 0), (0, 0)]:
+        assert function(rows[a], rows[b]).tolist() == (wanted[a] * 2 - wanted[b]).tolist()
+    apart = [x.clone() for x in rows]
+    assert function(*apart[:2]).tolist() == (wanted[0] * 2 - wanted[1]).tolist()
+    assert function(torch.empty(3, device="npu"), apart[1]).shape == (3,)
+
+
 def test_work_on_the_cpu_is_never_frozen():
     def code(x, count):
         count += 1

@@ -163,3 +163,17 @@ def test_generic_streams_and_events_are_the_devices():
         stream.synchronize()
     assert stream.query()
     assert start.elapsed_time(end) > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("length", [3, 70000])
+def test_a_read_fills_just_its_target_in_any_layout(dtype, length):
+    x = torch.randn(2, 5, length).to(dtype)
+    moved = x.npu().permute(2, 0, 1).cpu()
+    assert moved.stride() == (1, 5 * length, length)
+    assert torch.equal(moved, x.permute(2, 0, 1))
+    for view in (lambda t: t[1:3], lambda t: t[::2], lambda t: t.view(4, length, 5)[2:].mT):
+        got, expected = torch.zeros(2, 4, 5, length, dtype=dtype)
+        view(got).copy_(x.npu())
+        view(expected).copy_(x)
+        assert torch.equal(got, expected)

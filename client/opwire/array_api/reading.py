@@ -11,10 +11,13 @@ from opwire.wire.messages import Operand
 from opwire.wire.pieces import Array
 
 
-def to_numpy(tensors: Sequence[Tensor], *, as_array: bool = True) -> list[Array]:
+def to_numpy(
+    tensors: Sequence[Tensor], *, as_array: bool = True, out: Sequence[Array] = ()
+) -> list[Array]:
     """The values of tensors of one context, read in one wait.
 
     `as_array` is False where they are only looked at, which a gradient then allows.
+    `out` may have a row-major array of each one's shape and dtype.
     """
     plain = [
         x if x.buffer.traced is None else tracing.readable(x, as_array=as_array) for x in tensors
@@ -24,7 +27,7 @@ def to_numpy(tensors: Sequence[Tensor], *, as_array: bool = True) -> list[Array]
     for x in plain:
         if x.buffer.context not in (None, context):
             raise mixed_contexts(context, x.device)
-    return download(context, [(operand_of(x), x.layout) for x in plain])
+    return download(context, [(operand_of(x), x.layout) for x in plain], out)
 
 
 @tensor_method("numpy")

@@ -153,17 +153,28 @@ def _stream(
         copies.note_streamed(buffer.layout.nbytes, perf_counter() - start)
 
 
-def download(context: Context, views: Sequence[tuple[Operand, Layout]]) -> list[Array]:
-    """The views' values, as they stand after this thread's queued work, in one wait."""
+def download(
+    context: Context, views: Sequence[tuple[Operand, Layout]], out: Sequence[Array] = ()
+) -> list[Array]:
+    """The views' values, as they stand after this thread's queued work, in one wait.
+
+    `out` may have a row-major array for each.
+    """
+
+    def array_for(position: int) -> Array:
+        return (
+            out[position] if out else np.empty(views[position][1].shape, views[position][1].dtype)
+        )
+
     reads = []
     room = MAX_INLINE_BYTES
-    held: dict[int, Layout] = {}
-    for operand, layout in views:
+    held: dict[int, tuple[Layout, Callable[[], Array]]] = {}
+    for position, (operand, layout) in enumerate(views):
         if layout.nbytes <= room:
             room -= layout.nbytes
             reads.append(Read(_layout_message(layout), operand))
         else:
-            held[handle := context.next_number()] = layout
+            held[handle := context.next_number()] = layout, partial(array_for, position)
             reads.append(Read(_layout_message(layout), operand, handle))
     if held:
         data, fetched = _read_and_fetch(context, reads, held)
@@ -175,14 +186,15 @@ def download(context: Context, views: Sequence[tuple[Operand, Layout]]) -> list[
     arrays, inline = [], iter(data)
     for position, (_, layout) in enumerate(views):
         if (held_as := reads[position].download) is None:
-            arrays.append(np.ndarray(layout.shape, layout.dtype, next(inline)).copy())
+            arrays.append(array := array_for(position))
+            array[...] = np.ndarray(layout.shape, layout.dtype, next(inline))
         else:
             arrays.append(fetched[held_as])
     return arrays
 
 
 def _read_and_fetch(
-    context: Context, reads: list[Read], held: dict[int, Layout]
+    context: Context, reads: list[Read], held: dict[int, tuple[Layout, Callable[[], Array]]]
 ) -> tuple[list[bytes], dict[int, Array]]:
     """The downloads are asked for ahead of the batch, which saves a round trip."""
     batcher, transport = context.batcher, context.transport
@@ -191,16 +203,15 @@ def _read_and_fetch(
         cleanup.callback(context.freed.extend, held)
         fills = {
             handle: cleanup.enter_context(transport.download(handle, layout.nbytes))
-            for handle, layout in held.items()
+            for handle, (layout, _) in held.items()
         }
         data = batcher.wait(batcher.send(context.stream_number(), reads=reads)).data
-        return data, {handle: _fetch(fills[handle], held[handle]) for handle in held}
+        return data, {handle: _fetch(fills[handle], make()) for handle, (_, make) in held.items()}
 
 
-def _fetch(fill: Callable[[Landing], None], layout: Layout) -> Array:
-    array = np.empty(layout.shape, layout.dtype)
-    with transfer_progress("download", layout.nbytes) as advance:
+def _fetch(fill: Callable[[Landing], None], array: Array) -> Array:
+    with transfer_progress("download", array.nbytes) as advance:
         fill(landing := Landing(bytes_of(array), advance))
     if landing.room:
-        raise OpwireError(f"a download ended after {landing.filled} of its {layout.nbytes} bytes")
+        raise OpwireError(f"a download ended after {landing.filled} of its {array.nbytes} bytes")
     return array

@@ -5,9 +5,10 @@ A storage from `torch.empty` gets its buffer at first use, so that it can adopt 
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache
+from operator import is_
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -44,6 +45,7 @@ _set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispa
 _blank_tensor = torch._C._acc.create_empty_tensor
 _storage_at = torch._C._construct_storage_from_data_pointer
 _restrided: Any = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+_Guards: Any = torch._C._dynamo.guards.TensorGuards
 _DEVICE_TYPE = _blank_tensor((), torch.uint8).device.type
 _DEVICES = [torch.device(_DEVICE_TYPE, index) for index in range(MOST_DEVICES)]
 
@@ -266,8 +268,25 @@ def is_whole(x: Tensor) -> bool:
     )
 
 
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells in one call of C whether others have these types, dtypes, shapes, strides and flags."""
+    seen: dict[int, int] = {}
+    firsts = [seen.setdefault(id(x), place) for place, x in enumerate(tensors)]
+    distinct = list(seen.values())
+    examples = map(tensors.__getitem__, distinct)
+    guards = _Guards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
+
+    def check_distinct(*others: Any) -> bool:
+        """PyTorch's check fails whenever it gets one tensor twice, as in `x * x`."""
+        pick = others.__getitem__
+        return all(map(is_, others, map(pick, firsts))) and check(*map(pick, distinct))
+
+    return check if len(distinct) == len(tensors) else check_distinct
+
+
 def host_array(x: torch.Tensor) -> Array:
-    """The values of a CPU tensor, to be read at once.
+    """The values of a CPU tensor, to be used at once. Those of a plain one share its memory.
 
     `Tensor.numpy` would leave the storage unresizable for good, so that is used only on a copy.
     """
@@ -276,7 +295,7 @@ def host_array(x: torch.Tensor) -> Array:
         return host_array(bits).view(dtype)
     if type(x) not in PLAIN_TYPES or x.is_conj() or x.is_neg() or x._is_zerotensor():
         return x.detach().clone().numpy(force=True)
-    return np.from_dlpack(_Exported(torch._C._to_dlpack(x)))
+    return np.from_dlpack(_Exported(torch._C._to_dlpack_versioned(x)))
 
 
 def host_tensor(array: Array) -> torch.Tensor:

@@ -49,6 +49,11 @@ LOOKALIKES = {
         lambda x: (z := torch.complex(x, x.T + 1)).conj() @ z,
     ],
     "aliases": [lambda x: x.clone().add_(x.T), lambda x: (y := x.clone()).add_(y)],
+    "repeats": [lambda x: x * x, lambda x: x * (x + 1), lambda x: x.T * x.T, lambda x: x * x.T],
+    "borders": [
+        lambda x, a=a, v=v: F.pad(x, a, value=v)
+        for a, v in [((1, 0), 0), ((0, 1), 0), ((0, 1), 2), ((-1, 1, 2, 0), 0), ((0, 0), 0)]
+    ],
     "fresh targets": [
         lambda x: torch.empty_like(x).copy_(x),
         lambda x: torch.ones_like(x).copy_(x),

@@ -11,11 +11,12 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind, copy_into
 from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.reading import to_numpy
 from opwire.array_api.recording import thread
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.dtypes import DType
-from opwire.prims.layout import Layout, Shape, dense, memory_order, strided
+from opwire.prims.layout import Layout, Shape, axes_by_stride, dense, memory_order, strided
 from opwire.runtime.current import current_context, current_device
 from opwire.torch.aten.operands import Operand, converted, held, number
 from opwire.torch.aten.table import BORROWED, KERNELS, composite, kernel, lowering, operators
@@ -23,6 +24,8 @@ from opwire.torch.device import NAME
 from opwire.torch.placement import index_of, placed, require_index
 from opwire.torch.tensors import (
     CPU_KEYS,
+    PLAIN_TYPES,
+    TORCH_DTYPES,
     bytes_reached,
     dtype_of,
     from_opwire,
@@ -46,6 +49,10 @@ for _op in operators(
 ):
     KERNELS[_op] = partial(_op._handle.redispatch_boxed, CPU_KEYS)
     BORROWED.add(_op)
+
+# PyTorch composes these of an allocation, views and writes. As kernels, they are remembered whole.
+for _op in operators("constant_pad_nd select_backward slice_backward"):
+    KERNELS[_op] = partial(_op._handle.redispatch_boxed, CPU_KEYS)
 
 
 def _order(memory_format: Any, like: Layout | None = None) -> Shape | None:
@@ -163,12 +170,25 @@ def _read_at_each_replay(x: torch.Tensor) -> Tensor:
     return bind(prims.copy, fed)
 
 
+def _download(target: torch.Tensor, source: Tensor) -> torch.Tensor:
+    """Straight into the target if it can: after a copy, PyTorch's threads spin for milliseconds."""
+    is_plain = type(target) in PLAIN_TYPES and not (target.is_conj() or target.is_neg())
+    if is_plain and (target.dtype, target.shape) == (TORCH_DTYPES[source.dtype], source.shape):
+        order = axes_by_stride(layout_of(target.dtype, target.shape, target.stride()))
+        if (memory := host_array(target).transpose(order)).flags.c_contiguous:
+            to_numpy(
+                [Tensor(source.buffer, source.layout.permuted(order), source.offset)], out=[memory]
+            )
+            return target
+    return target.copy_(host_tensor(source.numpy()))
+
+
 @kernel("copy_")
 def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
         return fill_(target, source)
     if target.is_cpu:
-        return target.copy_(host_tensor(to_opwire(source).numpy()))
+        return _download(target, to_opwire(source))
     values = original = uploaded(source)
     if (dtype := dtype_of(target.dtype)) is not original.dtype:
         values = converted(original, dtype, memory_order(original.layout))

@@ -17,7 +17,7 @@ from opwire.torch.aten.table import Function
 from opwire.torch.aten.templates import Template
 from opwire.torch.device import NAME
 from opwire.torch.frames import never_compiled
-from opwire.torch.tensors import PLAIN_TYPES
+from opwire.torch.tensors import PLAIN_TYPES, layout_check
 
 # A context that has this many entries forgets them all.
 MOST_ENTRIES = 8192
@@ -28,8 +28,6 @@ _MOST_ITEMS = 32
 # Equal values of these types are interchangeable, and equal no value of another one.
 _OPTIONS = frozenset((type(None), str, torch.dtype, torch.layout, torch.memory_format))
 _INTEGERS = frozenset((int,))
-# Compares tensors' dtypes, shapes, strides and flags with its examples', in one call of C.
-_Guards: Any = torch._C._dynamo.guards.TensorGuards
 
 
 def remembering(function: Function, *, calls_torch: bool = True) -> Function:
@@ -128,6 +126,5 @@ def _find(
         except Exception:  # Nothing has run. A real error comes again when the call does.
             entries[whole_key] = None
             return None
-    guards = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    entries[key] = (guards.check, entry)
+    entries[key] = (layout_check(tensors), entry)
     return entry  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ import torch
 from opwire.torch.aten.fallback import NeedsCpuError
 from opwire.torch.aten.gradients import is_observed
 from opwire.torch.compiling.cutting import Cut, call_on_cpu
-from opwire.torch.compiling.operands import Operands, is_on_device, is_weight
+from opwire.torch.compiling.operands import Layouts, Operands, is_on_device, is_weight
 from opwire.torch.compiling.programs import Programs
 from opwire.torch.compiling.recordable import unknown_calls
 from opwire.torch.compiling.regions import make_eager
@@ -36,6 +36,7 @@ class _Graph:
         self._weights = [n for n in places if is_weight(examples[n]) and n not in state]
         self._others = sorted({*places} - {*self._weights})
         self._programs = Programs()
+        self._layouts: Layouts | None = None
         self._cut: Cut | None = None
 
     def __call__(self, *inputs: Any) -> Any:
@@ -45,7 +46,9 @@ class _Graph:
         if can_replay() and not is_observed() and not _saving_hooks(False):
             fetch = inputs.__getitem__
             try:
-                operands = Operands([*map(fetch, self._weights)], [*map(fetch, self._others)])
+                weights, others = [*map(fetch, self._weights)], [*map(fetch, self._others)]
+                operands = Operands(weights, others, self._layouts)
+                self._layouts = operands.layouts
                 forward = self._programs.find(self._run, operands)
             except Exception as error:  # Nothing has run yet. A real error comes again below.
                 if isinstance(error, NeedsCpuError) and (call := call_on_cpu(self._module, inputs)):

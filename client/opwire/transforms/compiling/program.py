@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import attrgetter, mod, mul, sub
 from typing import Any, NamedTuple
 
 from opwire.array_api import recording, tracing
@@ -27,7 +27,8 @@ _SLOT_WEIGHT = 32 * INLINE_BYTE_WEIGHT
 # A replay of more multiply-adds is sent at once, so that it runs while the program goes on.
 _WORTH_A_BATCH = 2**25
 
-_handle_of = attrgetter("handle")
+_handle_of, _buffer_of, _layout_of = map(attrgetter, ("handle", "buffer", "layout"))
+_context_of, _offset_of, _is_writable = map(attrgetter, ("context", "offset", "writable"))
 
 
 class _Argument(NamedTuple):
@@ -112,8 +113,12 @@ class Program:
             _Argument(numbers[x.handle], x.layout, x.start - windows[x.handle].start)
             for x in arguments
         ]
-        # For each window, the argument that shows where it is, and that argument's start in it.
-        self._leaders = [(group[0], self._arguments[group[0]].start) for group in groups.values()]
+        self._layouts = [x.layout for x in arguments]
+        # For each window, the argument that shows where it is, with its start in it and item size.
+        self._leaders = [group[0] for group in groups.values()]
+        self._leaders_starts = [self._arguments[position].start for position in self._leaders]
+        self._itemsizes = [arguments[position].layout.dtype.itemsize for position in self._leaders]
+        self._followers = [position for group in groups.values() for position in group[1:]]
         return windows
 
     def _find_outputs(
@@ -154,8 +159,8 @@ class Program:
         """The handles that it would write to under one name, and also use under another."""
         if not self._written and not self._captured_targets:
             return set()
-        handles = [tensors[position].buffer.handle for position, _ in self._leaders]
-        targets = {handles[number] for number in self._written}
+        handles = list(map(_handle_of, self._buffers(tensors)))
+        targets = set(map(handles.__getitem__, self._written))
         shared = (targets & self._captured_set) | (self._captured_targets.keys() & handles)
         if len(set(handles)) < len(handles):
             shared.update(x for x, count in Counter(handles).items() if count > 1 and x in targets)
@@ -165,19 +170,21 @@ class Program:
         """Whether these lie as the recorded arguments did, and may be replayed on."""
         if len(tensors) != len(self._arguments) or tracing.innermost(tensors) or self.is_stale:
             return False
-        starts = self._starts(tensors)
-        for x, (window, layout, start) in zip(tensors, self._arguments, strict=True):
-            buffer, ours = x.buffer, x.layout
-            if (
-                (ours is not layout and (ours.spec, ours.strides) != (layout.spec, layout.strides))
-                or buffer.context not in (self.context, None)
-                or buffer.handle != tensors[self._leaders[window][0]].buffer.handle
-                or x.offset * layout.dtype.itemsize != starts[window] + start
-                or starts[window] % self._alignments[window]
-            ):
+        layouts = list(map(_layout_of, tensors))
+        if layouts != self._layouts and not all(map(_lie_alike, layouts, self._layouts)):
+            return False
+        buffers, starts = self._buffers(tensors), self._starts(tensors)
+        for position in self._followers:
+            x, (window, _, start) = tensors[position], self._arguments[position]
+            place = (buffers[window].handle, starts[window] + start)
+            if (x.buffer.handle, x.offset * x.itemsize) != place:
                 return False
-        targets = (tensors[self._leaders[number][0]] for number in self._written)
-        return all(x.buffer.writable for x in targets) and not self.clashes(tensors)
+        return (
+            {self.context, None}.issuperset(map(_context_of, map(_buffer_of, tensors)))
+            and not any(map(mod, starts, self._alignments))
+            and all(map(_is_writable, map(buffers.__getitem__, self._written)))
+            and not self.clashes(tensors)
+        )
 
     def replay(self, tensors: Sequence[Tensor], numbers: Sequence[Any] = ()) -> list[Tensor]:
         """Queue the recorded calls on these arguments, and return the results."""
@@ -191,7 +198,7 @@ class Program:
     def send(self, tensors: Sequence[Tensor], numbers: Sequence[Any] = ()) -> list[Tensor]:
         """`replay`, for a caller that has compared the layouts and looked for clashes."""
         context, starts = self.context, self._starts(tensors)
-        buffers = [tensors[position].buffer for position, _ in self._leaders]
+        buffers = self._buffers(tensors)
         operands: list[Any] = list(map(_handle_of, buffers))
         weight = self._weight
         if not {int}.issuperset(map(type, operands)):
@@ -199,7 +206,7 @@ class Program:
                 raise recording.escaped()
             weight += INLINE_BYTE_WEIGHT * sum(len(x) for x in operands if type(x) is bytes)
         if any(starts):
-            if any(map(int.__mod__, starts, self._alignments)):
+            if any(map(mod, starts, self._alignments)):
                 raise ValueError("an argument is read as a wider dtype than its offset allows")
             operands = [
                 (x, start) if start else x for x, start in zip(operands, starts, strict=True)
@@ -240,10 +247,16 @@ class Program:
 
     def _starts(self, tensors: Sequence[Tensor]) -> list[int]:
         """Where each window begins in its buffer."""
-        return [
-            (x := tensors[position]).offset * x.layout.dtype.itemsize - start
-            for position, start in self._leaders
-        ]
+        offsets = map(_offset_of, map(tensors.__getitem__, self._leaders))
+        return list(map(sub, map(mul, offsets, self._itemsizes), self._leaders_starts))
+
+    def _buffers(self, tensors: Sequence[Tensor]) -> list[Buffer]:
+        """Each window's."""
+        return list(map(_buffer_of, map(tensors.__getitem__, self._leaders)))
+
+
+def _lie_alike(first: Layout, second: Layout) -> bool:
+    return (first.spec, first.strides) == (second.spec, second.strides)
 
 
 def can_replay() -> bool:
