@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -177,3 +178,16 @@ def test_a_read_fills_just_its_target_in_any_layout(dtype, length):
         view(got).copy_(x.npu())
         view(expected).copy_(x)
         assert torch.equal(got, expected)
+
+
+def test_a_read_needs_no_writable_array_from_dlpack(monkeypatch):
+    """NumPy 2.2.0 gives none."""
+    from_dlpack = np.from_dlpack
+
+    def read_only(x):
+        array = from_dlpack(x)
+        array.flags.writeable = False
+        return array
+
+    monkeypatch.setattr(np, "from_dlpack", read_only)
+    assert torch.arange(3, device="npu").cpu().tolist() == [0, 1, 2]

@@ -26,6 +26,7 @@ _HOOKS = (
     "_C._acc.create_empty_tensor",
     "_C._construct_storage_from_data_pointer",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "_C._to_dlpack_versioned",
     "UntypedStorage._swap_data_ptr_",
 )
 

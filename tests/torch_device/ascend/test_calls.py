@@ -186,6 +186,8 @@ def test_addmv_of_booleans_is_logical_until_it_is_scaled():
 def test_renorm_with_p_zero_counts_elements():
     x = torch.tensor([[4.0, 0, -8], [0, 3, 0]])
     assert_close(x.npu().renorm(0, 0, 1).cpu(), x / torch.tensor([[2], [1]]))
+    with pytest.raises(RuntimeError, match="expected floating-point"):
+        x.long().npu().renorm(0, 0, 1)
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

@@ -51,6 +51,8 @@ def _renorm(x: torch.Tensor, p: float, dim: int, maxnorm: float) -> Any:
     usual = decomposition_table[aten.renorm.default]
     if p != 0:
         return usual(x, p, dim, maxnorm)
+    if not (x.is_floating_point() or x.is_complex()):
+        raise TypeError(f"input has dtype {x.dtype}; expected floating-point or complex")
     wide = torch.promote_types(x.dtype, torch.float32)
     # A count is the 1-norm of the flags, and these come back as the slice's factor.
     return (x * usual((x != 0).to(wide), 1, dim, maxnorm)).to(x.dtype)

@@ -175,10 +175,11 @@ def _download(target: torch.Tensor, source: Tensor) -> torch.Tensor:
     is_plain = type(target) in PLAIN_TYPES and not (target.is_conj() or target.is_neg())
     if is_plain and (target.dtype, target.shape) == (TORCH_DTYPES[source.dtype], source.shape):
         order = axes_by_stride(layout_of(target.dtype, target.shape, target.stride()))
-        if (memory := host_array(target).transpose(order)).flags.c_contiguous:
-            to_numpy(
-                [Tensor(source.buffer, source.layout.permuted(order), source.offset)], out=[memory]
-            )
+        memory = host_array(target).transpose(order)
+        # The first releases of NumPy 2.2 make every array from DLPack read-only.
+        if memory.flags.c_contiguous and memory.flags.writeable:
+            permuted = Tensor(source.buffer, source.layout.permuted(order), source.offset)
+            to_numpy([permuted], out=[memory])
             return target
     return target.copy_(host_tensor(source.numpy()))
 
