@@ -31,6 +31,7 @@ ROWS, HIDDEN, WORDS = 128, 1024, 4000
 SEQUENCES = 256
 # Random results agree only in their moments.
 SAMPLED = 5e-2
+BITS = 1 << torch.arange(8, dtype=torch.uint8)
 
 
 def mean_square(x: Any) -> Any:
@@ -145,13 +146,9 @@ PAIRS = {
         SAMPLED,
     ),
     "dropout_do_mask": Pair(
-        lambda: [
-            *tokens(),
-            np.packbits(kept := normal(TOKENS, WIDTH, seed=1) < 1.28, bitorder="little"),
-            kept,
-        ],
-        lambda x, bits, _: npu.npu_dropout_do_mask(x, bits, 0.1)[0],
-        lambda x, _, kept: (x * kept).div_(0.9),
+        lambda: [*tokens(), np.packbits(normal(TOKENS, WIDTH, seed=1) < 1.28, bitorder="little")],
+        lambda x, bits: npu.npu_dropout_do_mask(x, bits, 0.1)[0],
+        lambda x, bits: (x * (bits[:, None] & BITS).bool().view_as(x)).div_(0.9),
     ),
     "_dropout_gen_mask": Pair(
         lambda: [normal(1)],

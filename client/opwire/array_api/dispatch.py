@@ -135,8 +135,7 @@ def writing(target: Tensor) -> AbstractContextManager[object]:
     return nullcontext() if context is None else context.batcher.write_lock
 
 
-def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Write each source, of its target's dtype and shape, into it: all of them or none."""
+def require_writable(targets: Sequence[Tensor]) -> None:
     if not all(target.buffer.writable for target in targets):
         raise ValueError(
             "the target is read-only, as a published tensor, z.real and z.imag are; "
@@ -144,6 +143,11 @@ def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         )
     if len(targets) > 1 and any(starmap(_overlap, combinations(targets, 2))):
         raise ValueError("two of the tensors to be written share elements; expected separate ones")
+
+
+def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Write each source, of its target's dtype and shape, into it: all of them or none."""
+    require_writable(targets)
     with writing(targets[0]):
         bind_all(prims.copy_into, [*targets, *sources], {})
         for target in targets:

@@ -36,7 +36,7 @@ def standardize(
     return x
 
 
-@primitive(work=one_pass)
+@primitive(work=one_pass, in_place=[(), (), ()])
 def normalize(
     x: Spec, weight: Spec, bias: Spec, *, axes: Shape, eps: float, center: bool
 ) -> tuple[Spec, Spec, Spec]:
@@ -50,7 +50,7 @@ def normalize(
     return x, statistic, statistic
 
 
-@primitive(work=one_pass)
+@primitive(work=one_pass, in_place=[{0}])
 def softmax(x: Spec, *, axis: int, log: bool) -> Spec:
     """exp(x) / sum(exp(x)) along `axis`, or its logarithm."""
     require_dtype("x", x, dtypes.FLOATING)
@@ -63,7 +63,7 @@ def _require_alike(x: Spec, t: Spec) -> None:
     require_shape("t", t, x.shape)
 
 
-@primitive(work=one_pass)
+@primitive(work=one_pass, in_place=[{0, 1}])
 def softmax_jacobian(t: Spec, y: Spec, *, axis: int, form: SoftmaxForm) -> Spec:
     """The Jacobian of `softmax` at its result `y`, times `t`. Sums run along `axis`.
 

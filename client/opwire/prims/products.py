@@ -121,3 +121,13 @@ def grouped_outer(x1: Spec, x2: Spec, ends: Spec, *, widens: bool) -> Spec:
     require_rank("x2", x2, 2, 2)
     require_shape("x2", x2, (x1.shape[0], x2.shape[1]))
     return Spec(dtype, (ends.size, x1.shape[1], x2.shape[1]))
+
+
+@primitive(work=lambda _, x1, x2, *__, out, **___: x1.size * x2.shape[1] + out.size, in_place=[{0}])
+def add_grouped_outer(base: Spec, x1: Spec, x2: Spec, ends: Spec, *, widens: bool) -> Spec:
+    """`base` plus `grouped_outer`, which is never held for more than one group at a time."""
+    (products,) = grouped_outer.infer([x1, x2, ends], {"widens": widens})
+    require_dtype("base", base, dtypes.FLOATING - dtypes.HALF)
+    require_same_dtype(base=base, products=products)
+    require_shape("base", base, products.shape)
+    return base

@@ -112,3 +112,11 @@ def grouped_matmul(x1: Array, x2: Array, ends: Array, *, out: Array, widens: boo
 def grouped_outer(x1: Array, x2: Array, ends: Array, *, out: Array, widens: bool) -> None:
     for rows, result in zip(group_slices(ends, len(x1)), out, strict=False):
         _product_into(result, x1[rows].T, x2[rows])
+
+
+@kernel(prims.add_grouped_outer, temporaries=_group_copies)
+def add_grouped_outer(
+    base: Array, x1: Array, x2: Array, ends: Array, *, out: Array, widens: bool
+) -> None:
+    for rows, start, result in zip(group_slices(ends, len(x1)), base, out, strict=False):
+        np.add(start, matrix_product(widened(x1[rows].T), widened(x2[rows])), out=result)

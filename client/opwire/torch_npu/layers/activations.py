@@ -8,8 +8,9 @@ from opwire.array_api.arguments import real, require_choice, wrap_axis
 from opwire.array_api.dispatch import writing
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
+from opwire.prims import dtypes
 from opwire.torch_npu.gradients import times_slope
-from opwire.torch_npu.operands import indices_of, of_kind, target, wide_as, zero_or_one
+from opwire.torch_npu.operands import indices_of, of_kind, shaped, target, wide_as, zero_or_one
 from opwire.torch_npu.signatures import operator
 
 __all__ = [
@@ -54,12 +55,16 @@ def npu_mish(self: Tensor) -> Tensor:
     return nn.mish(of_kind("self", self))
 
 
-def halves(name: str, x: Tensor, dim: int = -1) -> list[Tensor]:
+def _even_axis(name: str, x: Tensor, dim: int) -> int:
     axis = wrap_axis(dim, x.shape, name="dim")
     if x.shape[axis] % 2:
         raise ValueError(f"{name} has shape {x.shape}; expected an even length along dim {dim}")
+    return axis
+
+
+def halves(name: str, x: Tensor, dim: int = -1) -> list[Tensor]:
     # Each is widened on its own, so that the cast fuses with what follows.
-    return [wide(half) for half in xp.split(x, 2, axis)]
+    return [wide(half) for half in xp.split(x, 2, _even_axis(name, x, dim))]
 
 
 @operator()
@@ -109,10 +114,19 @@ def npu_gelu_backward(grad_output: Tensor, self: Tensor, *, approximate: str = "
 def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int = -1) -> Tensor:
     """The gradient of `npu_swiglu`."""
     x = of_kind("self", self)
-    gate, value = halves("self", x, dim)
-    grad = wide_as(x, "grad_output", grad_output, *gate.shape)
-    of_gate = cast(times_slope(prims.silu, grad * value, gate), x.dtype)
-    return xp.concat([of_gate, cast(grad * nn.silu(gate), x.dtype)], dim)
+    axis = _even_axis("self", x, dim)
+    parts = xp.split(x, 2, axis)
+    parts.append(shaped("grad_output", grad_output, *parts[0].shape, beside=x))
+    # Both halves come from one expression, which is one pass and leaves nothing to concatenate.
+    both = (*x.shape[:axis], 2, *parts[0].shape[axis:])
+    is_gate = (xp.arange(2, device=x.device) == 0).reshape(2, *[1] * (x.ndim - axis))
+    gate, value, grad = (
+        cast(xp.broadcast_to(xp.expand_dims(part, axis), both), dtypes.accumulator(x.dtype))
+        for part in parts
+    )
+    share = nn.sigmoid(gate)
+    slope = xp.where(is_gate, (gate * (1 - share) + 1) * value, gate) * share
+    return cast(slope * grad, x.dtype).reshape(x.shape)
 
 
 @operator()
@@ -132,10 +146,11 @@ def swiglu(name: str, x: Tensor, activate_left: bool) -> Tensor:
 def clipped_swiglu(
     x: Tensor, dim: int, interleaved: bool, alpha: float, limit: float, bias: float
 ) -> Tensor:
-    gate, value = halves("x", x, dim)
     if interleaved:
-        before = (slice(None),) * (dim % x.ndim)
+        before = (slice(None),) * _even_axis("x", x, dim)
         gate, value = (wide(x[(*before, slice(start, None, 2))]) for start in (0, 1))
+    else:
+        gate, value = halves("x", x, dim)
     gate = xp.minimum(gate, limit)
     return gate * nn.sigmoid(gate * alpha) * (xp.clip(value, -limit, limit) + bias)
 

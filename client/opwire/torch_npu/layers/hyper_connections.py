@@ -6,6 +6,7 @@ from opwire.array_api.arguments import real
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_rank
+from opwire.torch_npu.layers.mixing import mixed_streams
 from opwire.torch_npu.operands import as_rows, nothing, of_kind, wide_as, zero_or_one
 from opwire.torch_npu.signatures import operator
 
@@ -82,7 +83,7 @@ def npu_mhc_pre(
     before = nn.sigmoid(scores[..., :n]) + real("hc_eps", hc_eps)
     residual = scores[..., 2 * n :]
     return (
-        cast(xp.sum(before[..., None] * streams.x, -2), streams.dtype),
+        cast(mixed_streams(before[..., None, :], streams.x)[..., 0, :], streams.dtype),
         2 * nn.sigmoid(scores[..., n : 2 * n]),
         residual.reshape(*leading, n, n) if residual.shape[-1] else nothing(rows, rows.dtype),
         reciprocal,

@@ -1,5 +1,8 @@
 """Layers that mix neighbouring tokens, or the parallel streams of a hyper-connection."""
 
+from collections.abc import Iterable
+from functools import reduce
+
 import opwire.array_api as xp
 from opwire import nn
 from opwire.array_api.arguments import at_least, real
@@ -12,6 +15,23 @@ from opwire.torch_npu.signatures import operator
 
 __all__ = ["npu_masked_causal_conv1d", "npu_mhc_post", "npu_mhc_post_backward", "npu_mhc_sinkhorn"]
 
+# For a few streams, a sum is quicker than a product, if it is large enough to be fused.
+_FEW_STREAMS, _LEAST_FUSED = 8, 2**18
+
+
+def sum_of_products(pairs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+    """Σ x · weight in one pass, for wide weights. Each `x` is widened on the way."""
+    # With the product first, it and the sum are one op.
+    return reduce(lambda total, term: term + total, (wide(x) * weight for x, weight in pairs))
+
+
+def mixed_streams(weights: Tensor, x: Tensor) -> Tensor:
+    """(..., m, n) `weights` times the (..., n, D) streams `x`, both wide."""
+    count = x.shape[-2]
+    if count > _FEW_STREAMS or x.size < _LEAST_FUSED:
+        return weights @ x
+    return sum_of_products((x[..., n, None, :], weights[..., n, None]) for n in range(count))
+
 
 @operator()
 def npu_masked_causal_conv1d(
@@ -20,17 +40,21 @@ def npu_masked_causal_conv1d(
     """A causal depthwise convolution of (S, B, H) by (W, H), zero outside the (B, S) mask."""
     x = shaped("input", input, "S", "B", "H")
     taps = wide_as(x, "weight", weight, "W", x.shape[2])
-    padded = xp.pad(wide(x), [(len(taps) - 1, 0), (0, 0), (0, 0)])
-    y = padded[: len(x)] * taps[0]
-    for tap in range(1, len(taps)):
-        y = y + padded[tap : tap + len(x)] * taps[tap]
+    delay = at_least(1, "the length of weight", len(taps)) - 1
     if mask is not None:
-        y = xp.where(
-            shaped("mask", mask, x.shape[1], len(x), kinds=dtypes.BOOLEAN, beside=x).T[..., None],
-            y,
-            0,
-        )
-    return cast(y, x.dtype)
+        mask = shaped("mask", mask, x.shape[1], len(x), kinds=dtypes.BOOLEAN, beside=x).T[..., None]
+
+    def convolved(padded: Tensor, steps: slice) -> Tensor:
+        count = len(padded) - delay
+        y = sum_of_products((padded[n : n + count], tap) for n, tap in enumerate(taps))
+        return cast(y if mask is None else xp.where(mask[steps], y, 0), x.dtype)
+
+    # Only the first steps see the padding, so the rest of `x` is not copied.
+    result, first, rest = nothing(x, x.dtype, x.shape), slice(delay), slice(delay, None)
+    result[first] = convolved(xp.pad(x[first], [(delay, 0), (0, 0), (0, 0)]), first)
+    if len(x) > delay:
+        result[rest] = convolved(x, rest)
+    return result
 
 
 def _connections(
@@ -51,7 +75,8 @@ def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor)
     """h_resᵀ · x + h_post ⊗ h_out, for (..., n, D) streams `x`. With no `h_res`, the first is x."""
     x = of_kind("x", x)
     mixing, output, shares = _connections(x, h_res, h_out, h_post)
-    return cast((wide(x) if mixing is None else mixing.mT @ wide(x)) + shares * output, x.dtype)
+    mixed = wide(x) if mixing is None else mixed_streams(mixing.mT, wide(x))
+    return cast(shares * output + mixed, x.dtype)
 
 
 @operator(unsupported="out_flag")
@@ -77,8 +102,8 @@ def npu_mhc_post_backward(
     mixing, output, shares = _connections(x, h_res, h_out, h_post)
     grad = wide_as(x, "grad_y", grad_y, *x.shape)
     return (
-        xp.astype(grad, x.dtype) if mixing is None else cast(mixing @ grad, x.dtype),
+        xp.astype(grad, x.dtype) if mixing is None else cast(mixed_streams(mixing, grad), x.dtype),
         cast(wide(x) @ grad.mT, dtypes.float32 if h_res is None else tensor(h_res, x).dtype),
-        cast(xp.sum(grad * shares, -2), tensor(h_out, x).dtype),
+        cast(mixed_streams(shares.mT, grad)[..., 0, :], tensor(h_out, x).dtype),
         cast(xp.sum(grad * output, -1), tensor(h_post, x).dtype),
     )

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 import opwire.array_api as xp
 from opwire import nn, prims
 from opwire.array_api.arguments import at_least, real
-from opwire.array_api.dispatch import bind_all, copy_into, writing
+from opwire.array_api.dispatch import bind_all, copy_into, require_writable, writing
 from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.nn.standardizing import normalized
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
-from opwire.torch_npu.operands import of_kind, shaped, target, wide_as, zero_or_one
+from opwire.torch_npu.operands import nothing, of_kind, shaped, target, wide_as, zero_or_one
 from opwire.torch_npu.signatures import operator
 
 __all__ = [
@@ -141,10 +141,18 @@ def npu_add_rms_norm_v2_functional(
 @operator(writes="x1 x2")
 def npu_add_rms_norm_v2(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-06) -> Tensor:
     """`npu_add_rms_norm`, which writes the norm into `x1` and the sum into `x2`."""
-    with writing(target("x1", x1)):
-        y, reciprocal, x = npu_add_rms_norm(x1, target("x2", x2), gamma, epsilon)
-        copy_into([x1, x2], [y, x])
-    return reciprocal
+    require_writable([target("x1", x1), target("x2", x2)])
+    gamma, eps = _trailing("gamma", gamma, of_kind("x1", x1)), real("epsilon", epsilon)
+    gamma, kept = gamma.copy() if gamma.buffer is x2.buffer else gamma, x1.ndim - gamma.ndim
+    axes, reduced = tuple(range(kept, x1.ndim)), (*x1.shape[:kept], *[1] * gamma.ndim)
+    # A call writes directly only if each of its results has a target, and the write comes next.
+    mean, mean_square = (nothing(x1, gamma.dtype, reduced) for _ in range(2))
+    with writing(x1):
+        copy_into([x2], [residual_sum(x1, x2)])
+        copy_into(
+            [x1, mean, mean_square], normalized(x2, gamma, None, axes=axes, eps=eps, center=False)
+        )
+    return xp.rsqrt(mean_square + eps)
 
 
 @operator()
@@ -153,8 +161,12 @@ def npu_add_rms_norm_cast(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The norm of `npu_add_rms_norm` in float32, and then that operator's three results."""
     x = residual_sum(x1, x2)
-    y, reciprocal = npu_rms_norm(wide(x), gamma, epsilon)
-    return y, xp.astype(y, x.dtype), reciprocal, x
+    gamma, eps = _trailing("gamma", gamma, x), real("epsilon", epsilon)
+    axes = tuple(range(x.ndim - gamma.ndim, x.ndim))
+    y, *statistics = normalized(x, gamma, None, axes=axes, eps=eps, center=False)
+    # Scaling the narrow sum a second time moves fewer bytes than widening and narrowing it does.
+    unrounded = normalized(wide(x), gamma, None, statistics, eps=eps)[0]
+    return unrounded, y, xp.rsqrt(statistics[1] + eps), x
 
 
 @operator()

@@ -1,5 +1,6 @@
 """`npu_grouped_matmul`: each expert's tokens times its own weight."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
@@ -125,10 +126,9 @@ def _separate_layers(lists: dict[str, list[Tensor]], count: int) -> list[Layer]:
     return list(map(Layer, *columns))
 
 
-def _weight_gradients(
-    parts: list[Tensor], weights: list[Tensor], group_list: Any, kind: int, widens: bool
-) -> list[Tensor]:
-    """The products for `group_type` 2, in which the groups cut the axis that is summed over."""
+def _outer_operands(
+    parts: list[Tensor], weights: list[Tensor], group_list: Any, kind: int
+) -> tuple[Tensor, Tensor, Tensor]:
     if len(parts) > 1 or group_list is None:
         raise ValueError("group_type is 2; expected one tensor in x, and a group_list")
     x = shaped("x", parts[0], "M", "K")
@@ -139,8 +139,15 @@ def _weight_gradients(
         "N",
         kinds=frozenset({x.dtype}),
     )
-    ends = Groups.of("group_list", group_list, kind, y).ends
-    return [bind(prims.grouped_outer, x.T, y, ends, widens=widens and x.dtype in dtypes.HALF)]
+    return x.T, y, Groups.of("group_list", group_list, kind, y).ends
+
+
+def _weight_gradients(
+    parts: list[Tensor], weights: list[Tensor], group_list: Any, kind: int, widens: bool
+) -> list[Tensor]:
+    """The products for `group_type` 2, in which the groups cut the axis that is summed over."""
+    x, y, ends = _outer_operands(parts, weights, group_list, kind)
+    return [bind(prims.grouped_outer, x, y, ends, widens=widens and x.dtype in dtypes.HALF)]
 
 
 @operator(
@@ -271,14 +278,18 @@ def npu_grouped_matmul_add(
 ) -> Tensor:
     """`self` plus xᵀ · weight for each group of their rows: a step of accumulating gradients."""
     self, kind = of_kind("self", self), among("group_list_type", group_list_type, ENDS, SIZES)
-    (added,) = _weight_gradients(
-        [shaped("x", x, "K", "M").T], [tensor(weight, self)], group_list, kind, True
+    x, y, ends = _outer_operands(
+        [shaped("x", x, "K", "M").T], [tensor(weight, self)], group_list, kind
     )
-    if self.size != added.size:
-        raise ValueError(
-            f"self has shape {self.shape}; expected {added.shape}, or as many elements"
-        )
-    return cast(wide(self) + added.reshape(self.shape), self.dtype)
+    shape, widens = (ends.size, x.shape[1], y.shape[1]), x.dtype in dtypes.HALF
+    if self.size != math.prod(shape):
+        raise ValueError(f"self has shape {self.shape}; expected {shape}, or as many elements")
+    base = wide(self).reshape(shape)
+    if base.dtype is dtypes.accumulator(x.dtype):
+        sums = bind(prims.add_grouped_outer, base, x, y, ends, widens=widens)
+    else:
+        sums = base + bind(prims.grouped_outer, x, y, ends, widens=widens)
+    return cast(sums, self.dtype).reshape(self.shape)
 
 
 @operator(

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+import opwire.array_api as xp
 from opwire import nn
 from opwire.array_api.arguments import at_least
-from opwire.array_api.promotion import cast
+from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_rank
-from opwire.torch_npu.gradients import pulled_back
+from opwire.torch_npu.gradients import transposed
 from opwire.torch_npu.operands import nothing, of_kind
 from opwire.torch_npu.signatures import operator
 
@@ -74,19 +75,17 @@ def npu_conv2d_backward(
     x, weight = _input(input, 4, 4), of_kind("weight", weight)
     if len(output_mask) != 3:
         raise ValueError(f"output_mask is {output_mask}; expected three booleans")
-    found = pulled_back(
-        lambda x, weight, bias: npu_convolution(x, weight, bias, stride, padding, dilation, groups),
-        "grad_output",
-        grad_output,
-        x,
-        weight,
-        nothing(x, weight.dtype, weight.shape[:1]),
+
+    def convolve(x: Tensor, weight: Tensor) -> Tensor:
+        return npu_convolution(x, weight, None, stride, padding, dilation, groups)
+
+    grad, of_x = transposed(lambda x: convolve(x, weight), "grad_output", grad_output, x)
+    _, of_weight = transposed(lambda weight: convolve(x, weight), "grad_output", grad, weight)
+    return (
+        of_x() if output_mask[0] else nothing(x, x.dtype),
+        of_weight() if output_mask[1] else nothing(x, weight.dtype),
+        cast(xp.sum(wide(grad), (0, 2, 3)) if output_mask[2] else nothing(x), weight.dtype),
     )
-    of_x, of_weight, of_bias = (
-        y if is_wanted else nothing(x, y.dtype)
-        for y, is_wanted in zip(found, output_mask, strict=True)
-    )
-    return of_x, of_weight, of_bias
 
 
 @operator(out="out")

@@ -63,8 +63,11 @@ def _silu_slope(x: Tensor) -> Tensor:
 
 
 def _gelu_slope(x: Tensor) -> Tensor:
-    scaled = x * -math.sqrt(0.5)
-    return (xp.erfc(scaled) - scaled * _bell(scaled)) * 0.5
+    # Arranged so that a fused kernel has few ops: a product and the sum after it are one.
+    log_density = xp.square(x) * -0.5 + -0.5 * math.log(2 * math.pi)
+    unused = scalar(0, dtypes.accumulator(x.dtype))
+    times_density = bind(prims.activation_jacobian, x, log_density, unused, function="exp")
+    return xp.erfc(x * -math.sqrt(0.5)) * 0.5 + times_density
 
 
 def _gelu_tanh_slope(x: Tensor) -> Tensor:

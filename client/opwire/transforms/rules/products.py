@@ -155,3 +155,8 @@ def _grouped_matmul(x1: Tensor, x2: Tensor, ends: Tensor, *, widens: bool) -> Te
 @composite(prims.grouped_outer)
 def _grouped_outer(x1: Tensor, x2: Tensor, ends: Tensor, *, widens: bool) -> Tensor:
     return _in_own_group(_summable(x1), ends).mT @ _in_own_group(_summable(x2), ends)
+
+
+@composite(prims.add_grouped_outer)
+def _add_grouped_outer(base: Tensor, *operands: Tensor, widens: bool) -> Tensor:
+    return base + bind(prims.grouped_outer, *operands, widens=widens)

@@ -1,5 +1,6 @@
-from itertools import product
-from typing import Any, NamedTuple
+import math
+from functools import reduce
+from typing import Any
 
 import opwire.array_api as xp
 from opwire import prims
@@ -60,37 +61,24 @@ def _pool_backward_batch(batch: Batch, *inputs: Tensor, shape: Shape, **attrs: A
     return split(spread, batch.size, images)
 
 
-class _Neighbour(NamedTuple):
-    """The pixel on one side of each sample along one axis. Outside, its index is the extent."""
-
-    pixel: Tensor
-    weight: Tensor
-    slope: int
-
-
 def _parts(offsets: Tensor) -> tuple[Tensor, ...]:
-    """The moves and the factor, each (N, Ho, kh, Wo, kw, G, 1)."""
-    return xp.unstack(offsets.transpose(1, 0, 5, 3, 6, 4, 2)[..., None])
+    """The moves and the factor, each (N · G, kh · kw · Ho · Wo)."""
+    batch, parts, runs, *rest = offsets.shape
+    return xp.unstack(offsets.swapaxes(0, 1).reshape(parts, batch * runs, math.prod(rest)))
 
 
-def _neighbours(
-    moves: Tensor, axis: int, extent: int, step: int, before: int, gap: int
-) -> list[_Neighbour]:
-    """`moves` has the positions along `axis`, and the taps along the next."""
-    positions, taps = (xp.arange(n, device=moves.device) for n in moves.shape[axis : axis + 2])
-    unmoved = positions[:, None] * step + taps * gap - before
+def _neighbours(moves: Tensor, unmoved: Tensor, extent: int) -> tuple[Tensor, Tensor]:
+    """The pixels on both sides along one axis, and their weights. Outside, a pixel is `extent`."""
     moves = xp.where(xp.abs(moves) < 2**50, moves, -(2**50))
     whole = xp.floor(moves)
     fraction = moves - whole
-    first = cast(whole, xp.int64) + xp.expand_dims(unmoved, range(2, moves.ndim - axis))
-    return [
-        _Neighbour(xp.where((pixel >= 0) & (pixel < extent), pixel, extent), weight, slope)
-        for pixel, weight, slope in ((first, 1 - fraction, -1), (first + 1, fraction, 1))
-    ]
+    pixels = cast(whole, xp.int64) + unmoved + xp.arange(2, device=moves.device)[:, None, None]
+    inside = (pixels >= 0) & (pixels < extent)
+    return xp.where(inside, pixels, extent), xp.stack([1 - fraction, fraction])
 
 
 # The tangent is composed of gathers and products, so every higher derivative follows.
-def _samples_jvp(
+def _patches_jvp(
     dx: Tensor | None,
     doffsets: Tensor | None,
     x: Tensor,
@@ -99,43 +87,56 @@ def _samples_jvp(
     padding: Padding,
     dilation: Shape,
 ) -> Tensor | None:
-    (batch, channels, height, width), runs = x.shape, offsets.shape[2]
+    """The samples' tangent, as (N, Ho, Wo, kh, kw, C). All four corners are gathered at once."""
+    (batch, channels, height, width), (runs, *grid) = x.shape, offsets.shape[2:]
+    taps, positions, depth = math.prod(grid[:2]), math.prod(grid[2:]), channels // runs
+
+    def unmoved(axis: int) -> Tensor:
+        step, gap, before = stride[axis], dilation[axis], padding[axis][0]
+        firsts = xp.arange(-before, grid[axis + 2] * step - before, step, device=x.device)
+        places = xp.arange(0, grid[axis] * gap, gap, device=x.device)[:, None] + firsts
+        spread = xp.broadcast_to(xp.expand_dims(places, (1 - axis, 3 - axis)), tuple(grid))
+        return spread.reshape(taps * positions)
+
+    def by_samples(corners: Tensor) -> Tensor:
+        moved = corners.reshape(4, batch, runs, taps, positions).transpose(0, 1, 4, 3, 2)
+        return moved.reshape(4, batch * positions * taps * runs)
+
     across, down, *factor = _parts(offsets)
-    rows = _neighbours(down, 1, height, stride[0], padding[0][0], dilation[0])
-    columns = _neighbours(across, 3, width, stride[1], padding[1][0], dilation[1])
-    image = xp.arange(batch, device=x.device).reshape(batch, 1, 1, 1, 1, 1)
-    run = xp.arange(runs, device=x.device)
+    rows, row_weights = _neighbours(down, unmoved(0), height)
+    columns, column_weights = _neighbours(across, unmoved(1), width)
+    planes, area = batch * runs, (height + 1) * (width + 1)
+    starts = xp.arange(0, planes * area, area, device=x.device)[:, None]
+    index = by_samples((rows * (width + 1) + starts)[:, None] + columns)
 
-    def corners(images: Tensor) -> list[tuple[_Neighbour, _Neighbour, Tensor]]:
-        bordered = xp.pad(images.transpose(0, 2, 3, 1), [(0, 0), (0, 1), (0, 1), (0, 0)])
-        pixels = bordered.reshape(batch, height + 1, width + 1, runs, channels // runs)
-        return [
-            (r, c, bind(prims.gather, pixels, image, r.pixel[..., 0], c.pixel[..., 0], run, axis=0))
-            for r, c in product(rows, columns)
-        ]
+    def blended(images: Tensor, weights: Tensor) -> Tensor:
+        pixels = images.reshape(planes, depth, height, width).transpose(0, 2, 3, 1)
+        table = xp.pad(pixels, [(0, 0), (0, 1), (0, 1), (0, 0)]).reshape(planes * area, depth)
+        weights = by_samples(weights)[..., None]
+        return xp.sum(bind(prims.gather, table, index, axis=0) * weights, 0)
 
-    scale = factor[0] if factor else 1
-    terms = []
-    if dx is not None:
-        terms += [found * (r.weight * c.weight * scale) for r, c, found in corners(dx)]
+    def scaled(weights: Tensor) -> Tensor:
+        return weights * factor[0] if factor else weights
+
+    areas, of_offsets = row_weights[:, None] * column_weights, None
     if doffsets is not None:
-        dacross, ddown, *dfactor = _parts(doffsets)
-        for r, c, found in corners(x):
-            dweight = ddown * (r.slope * c.weight * scale) + dacross * (c.slope * r.weight * scale)
-            terms.append(
-                found * (dweight + dfactor[0] * (r.weight * c.weight) if factor else dweight)
-            )
-    tangent = total(*terms)
-    return None if tangent is None else tangent.reshape(*across.shape[:5], channels)
+        signs = xp.arange(-1, 2, 2, dtype=x.dtype, device=x.device)[:, None, None]
+        by_across = signs * scaled(row_weights)[:, None]
+        by_down = signs[:, None] * scaled(column_weights)
+        terms = map(xp.multiply, _parts(doffsets), (by_across, by_down, areas))
+        of_offsets = blended(x, reduce(xp.add, terms))
+    tangent = total(None if dx is None else blended(dx, scaled(areas)), of_offsets)
+    return None if tangent is None else tangent.reshape(batch, *grid[2:], *grid[:2], channels)
 
 
-def _weighted(samples: Tensor, weight: Tensor, groups: int) -> Tensor:
-    (batch, height, kh, width, kw, channels), filters = samples.shape, len(weight)
-    depth = channels // groups
-    patches = samples.reshape(*samples.shape[:5], groups, depth).transpose(0, 5, 1, 3, 2, 4, 6)
-    patches = patches.reshape(batch, groups, height * width, kh * kw * depth)
+def _weighted(patches: Tensor, weight: Tensor, groups: int) -> Tensor:
+    (batch, height, width, kh, kw, channels), filters = patches.shape, len(weight)
+    count, depth = batch * height * width, channels // groups
+    grouped = patches.reshape(count, kh * kw, groups, depth).transpose(2, 0, 1, 3)
     weights = weight.transpose(0, 2, 3, 1).reshape(groups, filters // groups, kh * kw * depth)
-    return (weights @ patches.mT).reshape(batch, filters, height, width)
+    products = grouped.reshape(groups, count, kh * kw * depth) @ weights.mT
+    by_images = products.reshape(groups, batch, height * width, filters // groups)
+    return by_images.transpose(1, 0, 3, 2).reshape(batch, filters, height, width)
 
 
 @jvp_rule(prims.deform_conv)
@@ -144,15 +145,15 @@ def _deform_jvp(
 ) -> Tangents:
     (x, offsets, weight, *_), (result, samples) = inputs, out
     dx, doffsets, dweight, dbias = (*tangents, None)[:4]
-    dsamples = None
+    dpatches = None
     if dx is not None or doffsets is not None:
-        dsamples = _samples_jvp(dx, doffsets, x, offsets, **geometry)
+        dpatches = _patches_jvp(dx, doffsets, x, offsets, **geometry)
     dresult = total(
-        None if dsamples is None else _weighted(dsamples, weight, groups),
-        None if dweight is None else _weighted(samples, dweight, groups),
+        None if dpatches is None else _weighted(dpatches, weight, groups),
+        None if dweight is None else _weighted(samples.swapaxes(2, 3), dweight, groups),
         None if dbias is None else xp.broadcast_to(dbias[:, None, None], result.shape),
     )
-    return [dresult, dsamples]
+    return [dresult, None if dpatches is None else dpatches.swapaxes(2, 3)]
 
 
 @batch_rule(prims.deform_conv)

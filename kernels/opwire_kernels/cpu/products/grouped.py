@@ -8,8 +8,9 @@ import numpy as np
 from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense, strided
-from opwire_kernels.arrays import Array
+from opwire_kernels.arrays import Array, array_over
 from opwire_kernels.cpu.products.blas import plan_blas
+from opwire_kernels.cpu.staging import aligned
 from opwire_kernels.memory import ALIGNMENT
 from opwire_kernels.reference.products import group_slices
 from opwire_kernels.table import Plan, plan_call, tuned
@@ -67,17 +68,45 @@ def _grouped_matmul(x1: Layout, x2: Layout, ends: Layout, *, out: Layout, widens
     return _lending(run, plan_for(1), plan_for(x1.shape[0]))
 
 
-@tuned(prims.grouped_outer)
-def _grouped_outer(x1: Layout, x2: Layout, ends: Layout, *, out: Layout, widens: bool) -> Plan:
+def _outer(x1: Layout, x2: Layout, out: Layout) -> Plan:
+    """The product for one group, which is given by its `rows`."""
+
     def plan_for(rows: int) -> Plan:
         return _product(_matrix(x1, rows).permuted((1, 0)), _matrix(x2, rows), result)
 
-    def run(x1: Array, x2: Array, ends: Array, *, out: Array, scratch: Array) -> None:
-        for rows, matrix in zip(group_slices(ends, len(x1)), out, strict=False):
-            if count := rows.stop - rows.start:
-                _run(plan_for(count), x1[rows].T, x2[rows], matrix, scratch)
-            else:
-                matrix[...] = 0
+    def run(x1: Array, x2: Array, rows: slice, *, out: Array, scratch: Array) -> None:
+        if count := rows.stop - rows.start:
+            _run(plan_for(count), x1[rows].T, x2[rows], out, scratch)
+        else:
+            out[...] = 0
 
     result = _matrix(out)
     return _lending(run, plan_for(1), plan_for(x1.shape[0]))
+
+
+@tuned(prims.grouped_outer)
+def _grouped_outer(x1: Layout, x2: Layout, ends: Layout, *, out: Layout, widens: bool) -> Plan:
+    outer = _outer(x1, x2, out)
+
+    def run(x1: Array, x2: Array, ends: Array, *, out: Array, scratch: Array) -> None:
+        for rows, matrix in zip(group_slices(ends, len(x1)), out, strict=False):
+            outer.run(x1, x2, rows, out=matrix, scratch=scratch)
+
+    return outer._replace(run=run)
+
+
+@tuned(prims.add_grouped_outer)
+def _add_grouped_outer(
+    base: Layout, x1: Layout, x2: Layout, ends: Layout, *, out: Layout, widens: bool
+) -> Plan:
+    term = dense(out.dtype, out.shape[1:])
+    outer, held = _outer(x1, x2, term), aligned(term.nbytes)
+    add = plan_call(prims.add, [_matrix(base), term], (_matrix(out),), {})
+
+    def run(base: Array, x1: Array, x2: Array, ends: Array, *, out: Array, scratch: Array) -> None:
+        product = array_over(scratch, term)
+        for rows, start, matrix in zip(group_slices(ends, len(x1)), base, out, strict=False):
+            outer.run(x1, x2, rows, out=product, scratch=scratch[held:])
+            _run(add, start, product, matrix, scratch[held:])
+
+    return Plan(run, held + outer.scratch, outer.temporaries)
