@@ -27,6 +27,8 @@ class Device:
     has_streams = False
     # The primitives that it leaves to the server's CPU, whatever their dtypes.
     on_cpu: Sequence[str] = ()
+    # The fused primitives that it runs better as their composite forms, so clients expand them.
+    prefers_composite: frozenset[Primitive] = frozenset()
     # If it can run a stretch of a batch's calls as one step.
     linker: Linker | None = None
 

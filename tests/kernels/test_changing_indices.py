@@ -31,6 +31,9 @@ IMAGES = ones(2, 16, 32, 32)
 # The primitive, its operands, the position of the one that changes, and its attributes.
 CASES = [
     (prims.gather, [ones(50, 64), np.zeros(4000, np.int64)], 1, {"axis": 0}),
+    (prims.gather_slots, [ones(5, 10, 64), np.zeros(4000, np.int64)], 1, {}),
+    (prims.scatter_slots, [ones(5, 10, 64), ones(4000, 64), np.zeros(4000, np.int64)], 2, {}),
+    (prims.embedding_bag, [ones(50, 70), ones(400, 4), np.zeros((400, 4), np.int64)], 2, {}),
     (prims.gather_along, [ones(50, 64), np.zeros((400, 64), np.int64)], 1, {"axis": 0}),
     (
         prims.scatter_along,

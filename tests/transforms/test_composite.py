@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import opwire
-from opwire.array_api.dispatch import COMPOSITES, bind_all
+from opwire import prims
+from opwire.array_api.dispatch import COMPOSITES, bind, bind_all
 from opwire.prims import dtypes
 from opwire.prims.core import PRIMITIVES, Kind, Primitive
 from opwire.prims.layout import Spec
@@ -77,3 +78,19 @@ def test_a_primitive_must_declare_its_work():
 
 def test_a_primitive_does_not_run_in_place_unless_it_says_so():
     assert not PRIMITIVES.pop(Primitive("plain", rule, kind=Kind.ELEMENTWISE).name).in_place
+
+
+@pytest.mark.parametrize("slots", [[5, -1, 0, 5], [-1] * 4])
+def test_the_slots_and_bags_of_a_device_without_their_kernels(embedded, slots):
+    cache = opwire.arange(12.0).reshape(2, 3, 2)
+    rows, slots = -opwire.arange(8.0).reshape(4, 2), opwire.asarray(slots, opwire.int64)
+    calls = {
+        prims.gather_slots: (cache, slots),
+        prims.scatter_slots: (cache, rows, slots),
+        prims.embedding_bag: (cache.reshape(6, 2), rows[2:], slots.reshape(2, 2)),
+    }
+    expected = [bind(primitive, *inputs).tolist() for primitive, inputs in calls.items()]
+    embedded.primitives -= {primitive.name for primitive in calls}
+    with opwire.profile() as profile:
+        assert [bind(primitive, *x).tolist() for primitive, x in calls.items()] == expected
+    assert "scatter" in profile.operators()

@@ -122,6 +122,12 @@ def decomposed(
     found = COMPOSITES[primitive](*inputs, **call.attrs)
     results = [found] if isinstance(found, Tensor) else found
     assert [x.shape for x in results] == [x.shape for x in call.outputs]
+    if context is not None and primitive.in_place and len(results) == 1:
+        # A copy would come between the form's last call and a write, which could not then merge.
+        (result,) = results
+        is_new = all(result.buffer is not x.buffer for x in inputs)
+        if is_new and result.layout is call.outputs[0] and not result.offset:
+            return [result]
     # The form may return a view or a wider dtype. A primitive's results have buffers of their own.
     return [
         bind(prims.cast, x, dtype=layout.dtype, order=None if place else call.order)

@@ -79,6 +79,50 @@ def scatter_along(x: Spec, updates: Spec, ids: Spec, *, axis: int, mode: Scatter
     return _scattered(x, updates, _shape_along(x, ids, axis), mode)
 
 
+def _slotted_shape(cache: Spec, slots: Spec) -> Shape:
+    require_rank("cache", cache, 2)
+    require_dtype("slots", slots, frozenset({dtypes.int64}))
+    require_rank("slots", slots, 1, 1)
+    if slots.shape[0] and 0 in cache.shape[:2]:
+        raise ValueError(f"cache has shape {cache.shape}; expected at least one slot")
+    return (*slots.shape, *cache.shape[2:])
+
+
+@primitive(work=one_pass, takes_float8=True, in_place=[()])
+def gather_slots(cache: Spec, slots: Spec) -> Spec:
+    """Rows of a (blocks, block size, ...) cache, numbered through the first two axes.
+
+    A negative slot gives zeros.
+    """
+    return Spec(cache.dtype, _slotted_shape(cache, slots))
+
+
+@primitive(work=one_pass, takes_float8=True, in_place=[{0}])
+def scatter_slots(cache: Spec, rows: Spec, slots: Spec) -> Spec:
+    """A copy of `cache` with `rows` where `gather_slots` reads. A negative slot is skipped.
+
+    Of rows with one slot, the last wins.
+    """
+    return _scattered(cache, rows, _slotted_shape(cache, slots), "set")
+
+
+@primitive(work=lambda table, weights, ids, *, out: ids.size * table.shape[1])
+def embedding_bag(table: Spec, weights: Spec, ids: Spec) -> Spec:
+    """For each row of `ids`, the weighted sum of the rows of `table` that it names.
+
+    A negative id is skipped. For a 16-bit table, the weights and the sums are float32.
+    """
+    require_dtype("table", table, dtypes.FLOATING)
+    require_rank("table", table, 2, 2)
+    require_dtype("weights", weights, frozenset({dtypes.accumulator(table.dtype)}))
+    require_dtype("ids", ids, frozenset({dtypes.int64}))
+    require_rank("ids", ids, 2, 2)
+    require_shape("weights", weights, ids.shape)
+    if not table.shape[0] and 0 not in ids.shape:
+        raise ValueError(f"table has shape {table.shape}; expected at least one row")
+    return Spec(weights.dtype, (ids.shape[0], table.shape[1]))
+
+
 @primitive(work=one_pass)
 def flat_nonzero(mask: Spec, *, count: int) -> Spec:
     """The row-major positions of the first `count` true elements, then zeros if there are fewer.

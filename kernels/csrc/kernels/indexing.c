@@ -11,8 +11,25 @@ PLAN(offsets_plan, const void *index; int64_t *offsets;
 
 /* The nest's operands are the offsets, the indexed `table`, and `picked`, which has an element for
  * each selected one. It has two loops or more, and a task is `chunk` turns of the one numbered `cut`.
- * An offset counts `stride`s. One above `last`, taken as unsigned, fails the kernel. */
-PLAN(move_plan, const int64_t *offsets; void *table, *picked; int64_t stride, last, cut, chunk; nest loops;);
+ * An offset counts `stride`s. One above `last`, taken as unsigned, fails the kernel.
+ * If there are several `owners`, each task takes every turn, and moves only the runs that it owns. */
+PLAN(move_plan, const int64_t *offsets; void *table, *picked; int64_t stride, last, cut, chunk, owners;
+     nest loops;);
+
+/* The offset of a run that a scatter skips, and for which a gather gives zeros. */
+#define ABSENT INT64_MIN
+
+/* Offsets for `count` slots of a cache with blocks of `size`. One from `capacity` on fails the kernel. */
+PLAN(slots_plan, const int64_t *slots; int64_t *offsets;
+     int64_t count, step, capacity, size, block_stride, slot_stride, chunk;);
+
+KERNEL(slot_offsets, slots_plan) {
+    FOR_SHARE(i, p->chunk, p->count) {
+        const int64_t slot = ((const volatile int64_t *)p->slots)[i * p->step];
+        if (slot >= p->capacity) return pool_fail();
+        p->offsets[i] = slot < 0 ? ABSENT : slot / p->size * p->block_stride + slot % p->size * p->slot_stride;
+    }
+}
 
 #define OFFSETS(name, type)                                                      \
     KERNEL(offsets_##name, offsets_plan) {                                       \
@@ -48,12 +65,12 @@ KERNEL(check_ids, ids_plan) {
 
 /* Where `rows` runs of `length` elements start in each operand. */
 typedef struct {
-    int64_t rows, length, at[3];
+    int64_t rows, length, task, at[3];
 } runs;
 
 static void move_runs(const move_plan *p, int64_t task, int (*move)(const move_plan *, runs)) {
     nest loops = p->loops, outer = {.rank = loops.rank - 1, .size = 1};
-    const int64_t skipped = task * p->chunk;
+    const int64_t skipped = p->owners > 1 ? 0 : task * p->chunk;
     loops.extents[p->cut] = least(p->chunk, loops.extents[p->cut] - skipped);
     for (int loop = 0; loop < outer.rank; loop++) outer.size *= outer.extents[loop] = loops.extents[loop + 1];
     memcpy(outer.strides, loops.strides + 1, outer.rank * sizeof *outer.strides);
@@ -61,7 +78,7 @@ static void move_runs(const move_plan *p, int64_t task, int (*move)(const move_p
     int64_t unpolled = 0;
     FOR_SPANS(s, &outer, 0, outer.size, longest)
         for (int64_t first = 0; first < length; first += POLL_PERIOD) {
-            runs next = {s.length, least(POLL_PERIOD, length - first)};
+            runs next = {s.length, least(POLL_PERIOD, length - first), task};
             for (int k = 0; k < 3; k++)
                 next.at[k] = s.at[k] + skipped * loops.strides[p->cut][k] + first * loops.strides[0][k];
             if (!move(p, next)) return pool_fail();
@@ -78,6 +95,13 @@ static void move_runs(const move_plan *p, int64_t task, int (*move)(const move_p
 /* What is checked is then what is used, whatever another thread writes. */
 #define READ_ONCE(x) (*(const volatile int64_t *)&(x))
 
+/* A task owns 16 KiB pieces of the table, by a hash. Runs with one offset so keep their order. */
+INLINE int owns(const move_plan *p, int64_t task, uint64_t offset, size_t width) {
+    if (p->owners < 2) return 1;
+    const uint32_t hash = (uint32_t)(offset * p->stride * width >> 14) * 2654435769u;
+    return (int64_t)((uint64_t)hash * p->owners >> 32) == task;
+}
+
 #define MOVE_EACH(type, statement, by_offset, by_cell, by_value)                                \
     for (int64_t i = 0; i < r.length; i++) {                                                    \
         const int64_t offset = READ_ONCE(offsets[i * by_offset]);                               \
@@ -86,8 +110,10 @@ static void move_runs(const move_plan *p, int64_t task, int (*move)(const move_p
         statement;                                                                              \
     }
 
-/* Runs `statement` on each `cell` of the table and its `value` in `picked`, in row-major order. */
-#define MOVE(name, type, statement)                                                             \
+/* Runs `statement` on each `cell` of the table and its `value` in `picked`, in row-major order.
+ * `if_absent` runs on each `value` of a run that has no cells. */
+#define MOVE(name, type, statement) MOVE_OR(name, type, statement, break)
+#define MOVE_OR(name, type, statement, if_absent)                                               \
     static int name##_runs(const move_plan *p, runs r) {                                        \
         const int64_t *inner = p->loops.strides[0], *outer = p->loops.strides[1], stride = p->stride; \
         const int64_t by_offset = inner[0], by_cell = inner[1], by_value = inner[2];            \
@@ -103,10 +129,17 @@ static void move_runs(const move_plan *p, int64_t task, int (*move)(const move_p
                 continue;                                                                       \
             }                                                                                   \
             const int64_t offset = READ_ONCE(*offsets), ahead = least(RUNS_AHEAD, r.rows);      \
-            const uint64_t later = (uint64_t)offsets[ahead * next_offset] * stride + ahead * next_cell; \
+            const uint64_t coming = offsets[ahead * next_offset], later = coming * stride + ahead * next_cell; \
             if ((uint64_t)offset > last) return 0;                                              \
-            for (int64_t at = 0; at < least(r.length * sizeof(type), BYTES_AHEAD); at += 64)    \
-                prefetch(cells, later * sizeof(type) + at);                                     \
+            if (owns(p, r.task, coming, sizeof(type)))                                          \
+                for (int64_t at = 0; at < least(r.length * sizeof(type), BYTES_AHEAD); at += 64) \
+                    prefetch(cells, later * sizeof(type) + at);                                 \
+            if (!owns(p, r.task, offset, sizeof(type))) continue;                               \
+            if (offset == ABSENT) {                                                             \
+                type *value = values;                                                           \
+                for (int64_t i = 0; i < r.length; i++, value += by_value) if_absent;            \
+                continue;                                                                       \
+            }                                                                                   \
             type *restrict cell = cells + offset * stride;                                      \
             if (r.length >= LONG_RUN && by_cell == 1 && by_value == 1) {                        \
                 type *restrict value = values;                                                  \
@@ -126,7 +159,7 @@ static void move_runs(const move_plan *p, int64_t task, int (*move)(const move_p
 /* Elements need not be aligned. */
 #define COPIES(bytes, type)                                         \
     typedef type item_##bytes __attribute__((aligned(1), may_alias)); \
-    MOVE(gather_##bytes, item_##bytes, *value = *cell)              \
+    MOVE_OR(gather_##bytes, item_##bytes, *value = *cell, *value = 0) \
     MOVE(scatter_set_##bytes, item_##bytes, *cell = *value)
 
 /* Sums and products are taken in `work`, so that integers wrap. The extremes pass NaN on. */

@@ -22,6 +22,8 @@ Launch = Callable[..., object]
 Move = Callable[[Array, Array, Sequence[Array], Array, Callable[[], object]], None]
 # Tasks write runs of at least this many bytes, so that they seldom share a cache line.
 _LEAST_PIECE = 256
+# Shorter pieces of scattered runs defeat the prefetchers, so tasks take whole runs instead.
+_LEAST_SCATTERED_PIECE = 4096
 
 
 def _offsets(index: Layout, picked: Shape, extent: int, **fields: int) -> Launch | None:
@@ -52,8 +54,12 @@ def _mover(kernel: str, loops: Nest, itemsize: int, stride: int = 1, last: int =
     cut, chunk = _cut(loops, itemsize, writes_table=kernel.startswith("scatter"))
     padded = [*loops.loops, (1, (0, 0, 0))] if len(loops.loops) == 1 else loops.loops
     packed = nest_of_loops(padded, [dtypes.int8] * 3).packed
-    fields = {"stride": stride, "last": last, "cut": cut, "chunk": chunk, "loops": packed}
-    return launch(kernel, ceil_div(padded[cut][0], chunk), loops.size, **fields)
+    (length, (by_offset, _, _)), tasks, owners = padded[0], ceil_div(padded[cut][0], chunk), 1
+    has_runs = cut == 0 and not by_offset and length * itemsize >= _LEAST_PIECE // 2
+    if has_runs and kernel.startswith("scatter_set") and chunk * itemsize < _LEAST_SCATTERED_PIECE:
+        chunk, tasks = length, (owners := min(share(loops.size, 2)[1], THREADS))
+    fields = {"stride": stride, "last": last, "cut": cut, "chunk": chunk, "owners": owners}
+    return launch(kernel, tasks, loops.size, loops=packed, **fields)
 
 
 def _plan_move(
@@ -91,14 +97,54 @@ def _plan_move(
     return move, 8 * math.prod(shape)
 
 
-@tuned(prims.gather)
-def _gather(x: Layout, *indices: Layout, out: Layout, axis: int) -> Plan | None:
-    if (planned := _plan_move(f"gather_{x.dtype.itemsize}", x, out, indices, axis)) is None:
+def _plan_move_slots(
+    kernel: str, table: Layout, picked: Layout, indices: Sequence[Layout], _axis: int
+) -> tuple[Move, int] | None:
+    (slots,), (blocks, size), rank = indices, table.shape[:2], picked.ndim
+    walks = (1, *[0] * (rank - 1)), (0, *table.strides[2:])
+    loops = nest(picked.shape, [*(strided(dtypes.int8, picked.shape, x) for x in walks), picked])
+    # Only a run of elements can be absent.
+    if kernel not in KERNELS or loops is None or picked.size == slots.size:
+        return None
+    mover, (chunk, tasks) = _mover(kernel, loops, table.dtype.itemsize), share(slots.size)
+    steps = {"block_stride": table.strides[0], "slot_stride": table.strides[1]}
+    sizes = {"count": slots.size, "capacity": blocks * size, "size": size, "chunk": chunk}
+    find = checked(
+        launch("slot_offsets", tasks, slots.size, step=slots.strides[0], **steps, **sizes),
+        lambda slots, _: indexing.check_unless_negative(slots, blocks * size),
+    )
+
+    def move(
+        table: Array,
+        picked: Array,
+        indices: Sequence[Array],
+        offsets: Array,
+        before_writing: Callable[[], object],
+    ) -> None:
+        find(*indices, offsets)
+        before_writing()
+        mover(offsets, table, picked)
+
+    return move, 8 * slots.size
+
+
+def _plan_gather(
+    plan_move: Callable[..., tuple[Move, int] | None],
+    x: Layout,
+    *indices: Layout,
+    out: Layout,
+    axis: int,
+) -> Plan | None:
+    if (planned := plan_move(f"gather_{x.dtype.itemsize}", x, out, indices, axis)) is None:
         return None
     move, size = planned
     return Plan(
         lambda x, *indices, out, scratch: move(x, out, indices, scratch, lambda: None), size
     )
+
+
+tuned(prims.gather)(partial(_plan_gather, _plan_move))
+tuned(prims.gather_slots)(partial(_plan_gather, _plan_move_slots, axis=0))
 
 
 def _mover_along(
@@ -174,6 +220,7 @@ def _plan_scatter(
 
 tuned(prims.scatter)(partial(_plan_scatter, _plan_move))
 tuned(prims.scatter_along)(partial(_plan_scatter, _plan_move_along))
+tuned(prims.scatter_slots)(partial(_plan_scatter, _plan_move_slots, axis=0, mode="set"))
 
 
 @tuned(prims.checked_ids)

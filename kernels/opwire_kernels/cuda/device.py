@@ -79,6 +79,7 @@ def on_host(
 class Cuda(Device):
     alignment = ALIGNMENT
     has_streams = True
+    prefers_composite = frozenset({prims.gather_slots, prims.scatter_slots, prims.embedding_bag})
 
     def __init__(self, index: int, cpu: Device) -> None:
         if index >= (cards := runtime.getDeviceCount()):
@@ -89,6 +90,7 @@ class Cuda(Device):
         self.instruction_set = runtime.getDeviceProperties(index)["name"].decode()
         self.memory = CudaMemory(self._streams)
         known = {prims.copy_into, *PLANNERS, *map(PRIMITIVES.__getitem__, PORTABLE)}
+        known |= self.prefers_composite
         self.on_cpu = sorted(
             name for name, x in PRIMITIVES.items() if is_served(x) and x not in known
         )

@@ -5,7 +5,7 @@ from opwire.prims import dtypes
 from opwire.prims.indexing import ScatterMode
 from opwire.prims.layout import Layout
 from opwire_kernels.arrays import Array, store, widened
-from opwire_kernels.errors import index_error
+from opwire_kernels.errors import id_error, index_error
 from opwire_kernels.reference.memory import check_ids
 from opwire_kernels.table import kernel
 
@@ -85,6 +85,43 @@ def scatter_along(
     x: Array, updates: Array, ids: Array, *, out: Array, axis: int, mode: ScatterMode
 ) -> None:
     scatter(x, updates, *_grid(x, ids, axis), out=out, axis=0, mode=mode)
+
+
+def check_unless_negative(ids: Array, count: int) -> None:
+    if (highest := int(ids.max(initial=-1))) >= count:
+        raise id_error(highest, count)
+
+
+def _real_slots(cache: Array, slots: Array) -> tuple[Array, tuple[Array, Array]]:
+    """Which slots are not negative, and the blocks and offsets of those."""
+    check_unless_negative(slots, cache.shape[0] * cache.shape[1])
+    return (is_real := slots >= 0), np.divmod(slots[is_real], cache.shape[1])
+
+
+@kernel(prims.gather_slots, temporaries=lambda _, slots, *, out: out.nbytes + 4 * slots.nbytes)
+def gather_slots(cache: Array, slots: Array, *, out: Array) -> None:
+    is_real, places = _real_slots(cache, slots)
+    out[is_real] = cache[places]
+    out[~is_real] = 0
+
+
+@kernel(prims.scatter_slots, temporaries=lambda _, rows, ids, *, out: rows.nbytes + 4 * ids.nbytes)
+def scatter_slots(cache: Array, rows: Array, slots: Array, *, out: Array) -> None:
+    is_real, places = _real_slots(cache, slots)
+    kept = rows[is_real]
+    out[...] = cache
+    out[places] = kept
+
+
+def _bag_bytes(_table: Layout, _weights: Layout, ids: Layout, *, out: Layout) -> int:
+    return 3 * ids.shape[1] * out.nbytes + 2 * ids.nbytes
+
+
+@kernel(prims.embedding_bag, temporaries=_bag_bytes)
+def embedding_bag(table: Array, weights: Array, ids: Array, *, out: Array) -> None:
+    check_unless_negative(ids, len(table))
+    terms = widened(table[np.maximum(ids, 0)]) * weights[..., None]
+    np.sum(terms, 1, where=ids[..., None] >= 0, out=out)
 
 
 @kernel(prims.flat_nonzero, temporaries=lambda mask, *, out, count: mask.nbytes + out.nbytes)

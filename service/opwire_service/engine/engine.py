@@ -63,7 +63,8 @@ class Engine:
         return not self.is_busy and all(time.monotonic() - at > _QUIET_SECONDS for at in heard)
 
     def describe(self, context: Context) -> ContextInfo:
-        primitives = frozenset(name for name, x in PRIMITIVES.items() if is_served(x))
+        offered = set(PRIMITIVES.values()) - self.device.prefers_composite
+        primitives = frozenset(x.name for x in offered if is_served(x))
         return ContextInfo(
             context.id, PROTOCOL_VERSION, self.device.name, context.lease, primitives
         )

@@ -93,3 +93,44 @@ def test_a_bad_id_along_an_axis(bad, width):
         run_tuned(prims.gather_along, x, ids, axis=0)
     with pytest.raises(IndexError, match=str(bad)):
         run_tuned(prims.scatter_along, x, x, ids, axis=0, mode="set")
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
+@pytest.mark.parametrize("row", [(3,), (2, 5), (160,)])
+def test_slots_skip_negatives_and_the_last_repeat_wins(dtype, row):
+    rng = np.random.default_rng(0)
+    cache, rows = (random_array(rng, (*n, *row), dtype) for n in [(40, 6), (2000,)])
+    slots = rng.integers(-40, 240, len(rows))
+    written, read = cache.reshape(240, *row).copy(), np.zeros_like(rows)
+    for place, slot in enumerate(slots):
+        if slot >= 0:
+            written[slot], read[place] = rows[place], cache[slot // 6, slot % 6]
+    np.testing.assert_array_equal(run_tuned(prims.gather_slots, cache, slots)[0], read)
+    (got,) = run_tuned(prims.scatter_slots, cache, rows, slots)
+    np.testing.assert_array_equal(got, written.reshape(cache.shape))
+    assert_agrees_with_reference(prims.gather_slots, cache, slots)
+    assert_agrees_with_reference(prims.scatter_slots, cache, rows, slots)
+
+
+@pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.float16, dtypes.bfloat16])
+@pytest.mark.parametrize("width", [3, 150])
+def test_a_bag_skips_negative_ids(dtype, width):
+    rng = np.random.default_rng(0)
+    table, weights = random_array(rng, (9, width), dtype), random_array(rng, (20, 3), np.float32)
+    ids = rng.integers(-2, 9, (20, 3))
+    weights[ids < 0] = np.inf
+    matrix = np.where(ids[..., None] == np.arange(9), weights[..., None], 0).sum(1)
+    (got,) = run_tuned(prims.embedding_bag, table, weights, ids)
+    np.testing.assert_allclose(got, matrix @ table.astype(np.float64), atol=1e-5)
+    assert_agrees_with_reference(prims.embedding_bag, table, weights, ids)
+
+
+def test_a_slot_or_an_id_past_the_end_is_refused():
+    x, ids = np.ones((2, 3, 4), np.float32), np.array([-1, 6])
+    for primitive, *arrays in [
+        (prims.gather_slots, x, ids),
+        (prims.scatter_slots, x, x[:, 0], ids),
+        (prims.embedding_bag, x.reshape(6, 4), x[0, :1, :2], ids[None]),
+    ]:
+        with pytest.raises(IndexError, match="6"):
+            run_tuned(primitive, *arrays)

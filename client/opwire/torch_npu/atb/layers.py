@@ -75,7 +75,7 @@ def npu_paged_cache_load(
         indices_of("context_lens", context_lens, "B", beside=tensor(key_cache)),
     )
     if key is None and value is None:
-        return loaded(
+        keys, values = loaded(
             key_cache,
             value_cache,
             block_table,
@@ -84,10 +84,11 @@ def npu_paged_cache_load(
             cumsum,
             int(lengths[1][-1] if cumsum else xp.sum(lengths[1])),
         )
-    keys, values = loaded(
+        return keys, values
+    tokens = loaded(
         key_cache, value_cache, block_table, lengths, seq_starts, cumsum, len(target("key", key))
     )
-    return store("key", key, keys), store("value", value, values)
+    return store("key", key, next(tokens)), store("value", value, next(tokens))
 
 
 @operator(writes="query key")

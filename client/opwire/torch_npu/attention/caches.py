@@ -1,5 +1,7 @@
 """Writing keys and values into paged caches, and reading them back."""
 
+from collections.abc import Iterator
+
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import require_choice
@@ -80,15 +82,15 @@ def loaded(
     starts: Tensor | None,
     are_ends: bool,
     rows: int,
-) -> tuple[Tensor, Tensor]:
+) -> Iterator[Tensor]:
+    """The keys, and then the values."""
     key_cache = shaped("key_cache", key_cache, "blocks", "size", "N", "D", kinds=STORED)
     listed, room = (
         indices_of(*lengths, "B", beside=key_cache),
         xp.broadcast_to(key_cache[:1, :1, :1, :1], (1, 1, rows, 1)),
     )
     sequences = Packing.by_sizes(lengths[0], xp.diff(listed) if are_ends else listed, room)
-    key, value = read_tokens(table, sequences, starts, key_cache=key_cache, value_cache=value_cache)
-    return key, value
+    return read_tokens(table, sequences, starts, key_cache=key_cache, value_cache=value_cache)
 
 
 @operator()
@@ -107,7 +109,7 @@ def npu_gather_pa_kv_cache_functional(
 
     Cumulative lengths start with 0. A sequence is read from the block that has its `seq_offset`.
     """
-    return loaded(
+    keys, values = loaded(
         key_cache,
         value_cache,
         block_tables,
@@ -116,6 +118,7 @@ def npu_gather_pa_kv_cache_functional(
         is_seq_lens_cumsum,
         len(tensor(key)),
     )
+    return keys, values
 
 
 @operator(writes="key value")
@@ -131,7 +134,7 @@ def npu_gather_pa_kv_cache(
     is_seq_lens_cumsum: bool = False,
 ) -> None:
     """`npu_gather_pa_kv_cache_functional`, written into `key` and `value`."""
-    keys, values = loaded(
+    tokens = loaded(
         key_cache,
         value_cache,
         block_tables,
@@ -140,8 +143,8 @@ def npu_gather_pa_kv_cache(
         is_seq_lens_cumsum,
         len(target("key", key)),
     )
-    store("key", key, keys)
-    store("value", value, values)
+    store("key", key, next(tokens))
+    store("value", value, next(tokens))
 
 
 def for_cache(

@@ -4,18 +4,19 @@ Here a cache is a view of shape (blocks, block size, ...), whatever its order in
 """
 
 import math
+from collections.abc import Iterator
 
 import opwire.array_api as xp
 from opwire import nn, prims
-from opwire.array_api.dispatch import bind, writing
+from opwire.array_api.dispatch import bind, copy_into, writing
 from opwire.array_api.promotion import cast, tensor
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
+from opwire.prims.layout import memory_order
 from opwire.torch_npu.attention.layouts import Packing, Sizes
 from opwire.torch_npu.attention.scoring import BAND_FROM_FIRST, BAND_FROM_LAST, MASK_ALONE, Scoring
 from opwire.torch_npu.operands import indices_of, shaped, target
-from opwire.torch_npu.quantization.formats import chosen
 
 STORED = dtypes.FLOATING | dtypes.FLOAT8 | {dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.int32}
 # With more queries than this in a sequence, gathering its keys costs little beside the products.
@@ -77,28 +78,20 @@ def attend_in_place(
     )
 
 
-class _Slots:
-    """Where tokens go in caches of so many blocks. A token with a negative slot goes nowhere."""
+def write_tokens(slots: tuple[str, Tensor], is_nz: bool, **caches: tuple[Tensor, Tensor]) -> None:
+    """Write each pair's tokens, its second member, into its cache. A negative slot is skipped.
 
-    def __init__(self, slots: Tensor, blocks: int, block_size: int) -> None:
-        # Such a token repeats the last write that is real, so that no shape depends on the values.
-        rows = xp.arange(slots.size, device=slots.device)
-        self._sources = (
-            xp.where(slots >= 0, rows, xp.max(xp.where(slots >= 0, rows, 0)))
-            if slots.size
-            else rows
-        )
-        slots = xp.take(slots, self._sources)
-        self._is_real, self._extents = slots >= 0, (blocks, block_size)
-        self._blocks, self._offsets = divmod(
-            bind(prims.checked_ids, xp.maximum(slots, 0), count=blocks * block_size), block_size
-        )
-
-    def check(self, name: str, cache: Tensor, tokens: Tensor, is_nz: bool) -> None:
-        view = xp.swapaxes(cache, 1, 2) if is_nz else cache
-        count = self._sources.size
+    A cache in the format FRACTAL_NZ is (blocks, pieces of a token, block size, a piece).
+    """
+    for name, (cache, _) in caches.items():
+        require_rank(name, target(name, cache).layout.spec, *((4, 4) if is_nz else (3, 5)))
+    first, tokens = next(iter(caches.values()))
+    count = len(tensor(tokens, first))
+    places, writes = indices_of(*slots, count, beside=first), []
+    for name, (cache, x) in caches.items():  # so that an error leaves every cache as it was
+        view, tokens = xp.swapaxes(cache, 1, 2) if is_nz else cache, tensor(x, cache)
         if (
-            view.shape[:2] != self._extents
+            view.shape[:2] != (len(first), first.shape[1 + is_nz])
             or tokens.size != count * math.prod(view.shape[2:])
             or tokens.dtype is not cache.dtype
         ):
@@ -106,46 +99,26 @@ class _Slots:
                 f"{name} has dtype {cache.dtype} and shape {cache.shape}; "
                 f"expected blocks for {count} {tokens.dtype} tokens of shape {tokens.shape[1:]}"
             )
-
-    def write(self, cache: Tensor, tokens: Tensor, is_nz: bool) -> None:
-        """A cache in the format FRACTAL_NZ is (blocks, pieces of a token, block size, a piece)."""
-        view, count = xp.swapaxes(cache, 1, 2) if is_nz else cache, self._sources.size
-        with writing(cache):
-            rows = xp.take(tokens.reshape(count, *view.shape[2:]), self._sources, 0)
-            rows = chosen(self._is_real.reshape(count, *[1] * (rows.ndim - 1)), rows, view[0, 0])
-            if is_nz:
-                pieces = xp.arange(cache.shape[1], device=cache.device)
-                cache[self._blocks[:, None], pieces, self._offsets[:, None]] = rows
-            else:
-                cache[self._blocks, self._offsets] = rows
-
-
-def write_tokens(slots: tuple[str, Tensor], is_nz: bool, **caches: tuple[Tensor, Tensor]) -> None:
-    """Write each pair's tokens, its second member, into its cache."""
-    for name, (cache, _) in caches.items():
-        require_rank(name, target(name, cache).layout.spec, *((4, 4) if is_nz else (3, 5)))
-    first, tokens = next(iter(caches.values()))
-    places = _Slots(
-        indices_of(*slots, len(tensor(tokens, first)), beside=first),
-        len(first),
-        first.shape[1 + is_nz],
-    )
-    pairs = {name: (cache, tensor(x, cache)) for name, (cache, x) in caches.items()}
-    for name, pair in pairs.items():  # so that an error leaves every cache as it was
-        places.check(name, *pair, is_nz)
-    for pair in pairs.values():
-        places.write(*pair, is_nz)
+        writes.append((view, tokens.reshape(count, *view.shape[2:])))
+    for view, rows in writes:
+        order = memory_order(view.layout)
+        with writing(view):
+            copy_into([view], [bind(prims.scatter_slots, view, rows, places, order=order)])
 
 
 def read_tokens(
     block_table: Tensor, sequences: Packing, starts: Tensor | None, **caches: Tensor
-) -> list[Tensor]:
-    """The sequences' tokens, end to end. Each is read from the block that has its start."""
+) -> Iterator[Tensor]:
+    """The sequences' tokens, end to end. Each is read from the block that has its start.
+
+    A cache is read when its turn comes, so a write that follows at once needs no copy.
+    """
     first = next(iter(caches.values()))
     table, size = table_of("block_table", block_table, len(sequences), first), first.shape[1]
     owners, steps = sequences.places()
     is_real = steps < xp.take(sequences.sizes.values, owners)
     columns = steps // size
+    offsets = steps - columns * size
     if starts is not None:
         columns = (
             columns
@@ -153,11 +126,6 @@ def read_tokens(
         )
     columns = bind(prims.checked_ids, xp.where(is_real, columns, 0), count=table.shape[1])
     blocks = bind(prims.checked_ids, xp.where(is_real, table[owners, columns], 0), count=len(first))
-    return [
-        chosen(
-            is_real[:, None, None],
-            shaped(name, x, len(first), size, "N", "D", kinds=STORED)[blocks, steps % size],
-            0,
-        )
-        for name, x in caches.items()
-    ]
+    slots = xp.where(is_real, blocks * size + offsets, -1)
+    sources = [shaped(name, x, len(first), size, "N", "D", kinds=STORED) for name, x in caches.items()]
+    return (bind(prims.gather_slots, x, slots) for x in sources)

@@ -5,7 +5,7 @@ import math
 import opwire.array_api as xp
 from opwire import nn
 from opwire.array_api.arguments import integer, real
-from opwire.array_api.promotion import cast, wide
+from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import require_rank
@@ -157,7 +157,9 @@ def npu_moe_gating_top_k_backward(
     if zero_or_one("norm_type", norm_type):
         total = xp.sum(chosen, -1, keepdims=True) + real("eps", eps)
         of_chosen = (of_chosen - xp.sum(of_chosen * chosen, -1, keepdims=True) / total) / total
-    spread = xp.scatter_along_axis(xp.zeros_like(scores), experts, of_chosen, mode="add")
-    if norm_type:
-        return cast(spread * scores * (1 - scores), grad.dtype)
-    return cast((spread - xp.sum(of_chosen * chosen, -1, keepdims=True)) * scores, grad.dtype)
+        own = of_chosen * chosen * (1 - chosen)
+        shared = xp.broadcast_to(scalar(0, scores.dtype), scores.shape)
+    else:
+        own = of_chosen * chosen
+        shared = -xp.sum(own, -1, keepdims=True) * scores
+    return cast(xp.scatter_along_axis(shared, experts, own, mode="add"), grad.dtype)

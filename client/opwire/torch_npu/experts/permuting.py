@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 
 import opwire.array_api as xp
+from opwire import prims
 from opwire.array_api.arguments import at_least, integer
+from opwire.array_api.dispatch import bind
 from opwire.array_api.promotion import cast, tensor, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
-from opwire.torch_npu.experts.routing import inverse, weighted_rows
-from opwire.torch_npu.operands import indices_of, integer_list, nothing, of_kind, shaped, wide_as
+from opwire.torch_npu.experts.routing import from_the_front, inverse, weighted_rows
+from opwire.torch_npu.operands import indices_of, integer_list, nothing, of_kind, shaped
 from opwire.torch_npu.signatures import operator
 
 __all__ = [
@@ -54,22 +56,18 @@ def npu_moe_token_unpermute(
     """
     x = shaped("permuted_tokens", permuted_tokens, "P", "H")
     places = shaped("sorted_indices", sorted_indices, "T·k", kinds=dtypes.INTEGRAL, beside=x)
-    is_cut = len(x) < places.size
+    if len(x) < places.size:
+        places = cast(places, dtypes.int64)
+        places = xp.where(places < len(x), places, -1)
+    else:
+        rows = from_the_front(places, x)
+        places = xp.where(places < 0, -1, rows)
     if probs is None:
-        return (
-            cast(weighted_rows(x, places[:, None], None, some_absent=True), x.dtype)
-            if is_cut
-            else xp.where(places[:, None] < 0, 0, xp.take(x, places, 0))
-        )
+        return bind(prims.gather_slots, x[None], places)
     probs = shaped("probs", probs, "T", "k", beside=x)
     if probs.size != places.size:
         raise ValueError(f"probs has shape {probs.shape}; expected {places.size} elements")
-    places = places.reshape(probs.shape)
-    if is_cut:
-        return cast(weighted_rows(x, places, probs, some_absent=True), x.dtype)
-    # A weight of 0 would not do, since the row that -1 picks may not be finite.
-    rows = xp.where(places[..., None] < 0, 0, xp.take(x, places, 0))
-    return cast(xp.sum(wide(rows) * wide_as(x, "probs", probs, "T", "k")[..., None], 1), x.dtype)
+    return cast(weighted_rows(x, places.reshape(probs.shape), probs), x.dtype)
 
 
 def _routing_map(routing_map: Tensor, tokens: int, like: Tensor) -> Tensor:
@@ -192,4 +190,4 @@ def _unpermuted(
         weights = xp.take_along_axis(
             weights, xp.argsort(~_routing_map(routing_map, tokens, x), -1)[:, : places.shape[1]]
         )
-    return cast(weighted_rows(x, places, weights, some_absent=False), x.dtype), weights
+    return cast(weighted_rows(x, from_the_front(places, x), weights), x.dtype), weights

@@ -7,7 +7,7 @@ import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import at_least, integer
 from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import cast, wide
+from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.nn.quantized import reinterpreted
 from opwire.prims import dtypes
@@ -45,19 +45,23 @@ _INT4_MODE = 13
 def inverse(order: Tensor) -> Tensor:
     """Where a permutation puts each element, as int32."""
     places = xp.arange(order.size, dtype=dtypes.int32, device=order.device)
-    return xp.scatter(xp.zeros_like(places), order, places)
+    return xp.scatter(xp.broadcast_to(scalar(0, dtypes.int32), places.shape), order, places)
 
 
-def weighted_rows(
-    x: Tensor, places: Tensor, weights: Tensor | None, *, some_absent: bool
-) -> Tensor:
-    """For (T, k) `places`, the weighted sum of each token's rows of `x`, unrounded."""
-    if some_absent:
-        present = (places >= 0) & (places < len(x))
-        rows = xp.where(present[..., None], wide(xp.take(x, xp.where(present, places, 0), 0)), 0)
-    else:
-        rows = wide(xp.take(x, places, 0))
-    return xp.sum(rows if weights is None else rows * cast(weights, rows.dtype)[..., None], 1)
+def weighted_rows(x: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
+    """For (T, k) `places`, the weighted sum of each token's rows of `x`, unrounded.
+
+    A negative place adds nothing.
+    """
+    dtype = dtypes.accumulator(x.dtype)
+    weights = scalar(1, dtype) if weights is None else cast(weights, dtype)
+    places = cast(places, dtypes.int64)
+    return bind(prims.embedding_bag, x, xp.broadcast_to(weights, places.shape), places)
+
+
+def from_the_front(places: Tensor, x: Tensor) -> Tensor:
+    """Checked indices of rows of `x`, of which none counts from the end."""
+    return xp.take(xp.arange(len(x), device=x.device), places)
 
 
 @operator()
@@ -343,16 +347,15 @@ def npu_moe_finalize_routing(
         if among("drop_pad_mode", drop_pad_mode, 0, 1, 2, 3) > 1
         else places.reshape(choices, tokens).T
     )
-    y = weighted_rows(x, places, weights, some_absent=True)
+    y = weighted_rows(x, places, weights)
     if bias is not None:
         if export_for_source_row is None:
             raise ValueError("got bias without export_for_source_row; expected each row's expert")
         experts = indices_of(
             "export_for_source_row", export_for_source_row, tokens, choices, beside=x
         )
-        y = y + weighted_rows(
-            shaped("bias", bias, "E", x.shape[1], beside=x), experts, weights, some_absent=False
-        )
+        bias = shaped("bias", bias, "E", x.shape[1], beside=x)
+        y = y + cast(weighted_rows(bias, from_the_front(experts, bias), weights), y.dtype)
     for name, skip in (("skip1", skip1), ("skip2", skip2)):
         y = y if skip is None else y + wide_as(x, name, skip, *y.shape)
     return cast(y, x.dtype)

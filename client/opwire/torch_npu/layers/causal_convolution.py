@@ -1,12 +1,13 @@
 """A causal convolution of packed sequences, whose earlier tokens are kept in a cache."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.arguments import at_least, integer, require_choice
 from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import cast, wide
+from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims.core import require_rank
 from opwire.torch_npu.attention.layouts import Packing
@@ -14,7 +15,6 @@ from opwire.torch_npu.attention.pages import write_tokens
 from opwire.torch_npu.operands import (
     as_rows,
     indices_of,
-    nothing,
     of_kind,
     shaped,
     target,
@@ -31,25 +31,22 @@ _NULLABLE = "activation pad_slot_id run_mode residual_connection max_query_len b
 class _History(NamedTuple):
     """Each sequence's tokens, after those that its cache holds."""
 
-    # The new tokens, then every sequence's cached ones, then a row of zeros.
-    rows: Tensor
-    # For each sequence: the row of its first new token, and the row after its last cached one.
+    new: Tensor
+    cache: Tensor
+    # For each sequence: the row of its first new token, and the slot after its last cached one.
+    # That is 0 if it starts from zeros, as a negative slot gives them.
     starts: Tensor
-    cached_ends: Tensor
-    is_fresh: Tensor
-
-    @classmethod
-    def of(cls, x: Tensor, starts: Tensor, cached: Tensor, held: Tensor, is_fresh: Tensor) -> Self:
-        rows = xp.concat([x, as_rows(cached), nothing(x, x.dtype, (1, x.shape[1]))])
-        ends = len(x) + xp.arange(len(cached), device=x.device) * cached.shape[1] + held
-        return cls(rows, starts, ends, is_fresh)
+    ends: Tensor
 
     def at(self, sequences: Tensor, places: Tensor) -> Tensor:
         """The tokens at `places`, which are negative for cached ones."""
-        starts, ends, is_fresh = (xp.take(x, sequences) for x in self[1:])
-        last = len(self.rows) - 1
-        rows = xp.where(places >= 0, starts + places, xp.where(is_fresh, last, ends + places))
-        return xp.take(self.rows, xp.clip(rows, 0, last), 0)
+        starts, slots = self.starts[sequences], self.ends[sequences] + xp.minimum(places, -1)
+        old = bind(prims.gather_slots, self.cache, slots.reshape(slots.size))
+        old = old.reshape(*slots.shape, old.shape[1])
+        if not len(self.new):
+            return old
+        new = xp.take(self.new, xp.clip(starts + places, 0, len(self.new) - 1), 0)
+        return xp.where(places[..., None] >= 0, new, old)
 
 
 class _Call(NamedTuple):
@@ -112,6 +109,41 @@ class _Call(NamedTuple):
         in_last = (computed + lengths - 1) % size + 1
         return lengths - in_last - (last - 1 - blocks) * size, (first <= blocks) & (blocks < last)
 
+    def _convolved(
+        self, history: _History, sequences: Packing, taps: Tensor, is_real: Tensor
+    ) -> Tensor:
+        x, reach, (owners, steps) = history.new, len(taps) - 1, sequences.places()
+        is_used = xp.take(is_real, owners) & (steps < xp.take(sequences.sizes.values, owners))
+        is_silent = None
+        if self.conv_mode == "pangu":
+            computed = xp.take(self._each("num_computed_tokens", sequences), owners)
+            is_silent = computed + steps < reach
+        is_residual = zero_or_one("residual_connection", self.residual_connection)
+
+        def results(rows: Tensor | slice, earlier: Sequence[Tensor]) -> Tensor:
+            """For `rows`, given the tokens that are one place before them, two, and so on."""
+            own = x[rows]
+            y = wide(own) * taps[reach]
+            for back, tokens in enumerate(earlier, 1):
+                y = y + wide(tokens) * taps[reach - back]
+            y = y if is_silent is None else xp.where(is_silent[rows][:, None], 0, y)
+            y = y + wide(own) if is_residual else y
+            return xp.where(is_used[rows][:, None], cast(y, x.dtype), own)
+
+        def from_history(rows: Tensor | slice) -> Tensor:
+            backs = xp.arange(1, len(taps), device=x.device)[:, None]
+            return results(rows, xp.unstack(history.at(owners[rows], steps[rows] - backs)))
+
+        if len(x) <= 2 * reach * len(sequences):
+            return from_history(slice(None))
+        # Only a sequence's first tokens look into its cache. The others follow theirs in `x`.
+        y = xp.empty_like(x)
+        y[reach:] = results(slice(reach, None), [x[reach - n : -n] for n in range(1, len(taps))])
+        firsts = sequences.starts[:, None] + xp.arange(reach, device=x.device)
+        firsts = xp.minimum(firsts, len(x) - 1).reshape(firsts.size)
+        y[firsts] = from_history(firsts)
+        return y
+
     def run(self) -> Tensor:
         require_choice("conv_mode", self.conv_mode, ("default", "pangu"))
         tokens = of_kind("x", self.x)
@@ -127,31 +159,23 @@ class _Call(NamedTuple):
         read, written, table = self._lines(sequences)
         is_real = read != integer("pad_slot_id", self.pad_slot_id)
         read = bind(prims.checked_ids, xp.where(is_real, read, 0), count=len(states))
-        held, is_fresh = xp.full_like(read, room), xp.zeros_like(is_real)
+        held, is_fresh = scalar(room, read.dtype), None
         if self.num_computed_tokens is not None:
             is_fresh = self._each("num_computed_tokens", sequences) == 0
         if self.num_accepted_tokens is not None:
             spare = self._each("num_accepted_tokens", sequences) - 1
-            spare = xp.where(is_real & ~is_fresh, spare, 0)
+            spare = xp.where(is_real if is_fresh is None else is_real & ~is_fresh, spare, 0)
             held = reach + bind(prims.checked_ids, spare, count=room - reach + 1)
-        held = xp.where(is_fresh, reach, held)
-        history = _History.of(x, sequences.starts, xp.take(states, read, 0), held, is_fresh)
-
-        owners, steps = sequences.places()
-        y = wide(x) * taps[reach]
-        for back in range(1, len(taps)):
-            y = y + wide(history.at(owners, steps - back)) * taps[reach - back]
-        if self.conv_mode == "pangu":
-            computed = xp.take(self._each("num_computed_tokens", sequences), owners)
-            y = xp.where((computed + steps < reach)[:, None], 0, y)
-        y = y + wide(x) if zero_or_one("residual_connection", self.residual_connection) else y
-        is_used = xp.take(is_real, owners) & (steps < xp.take(sequences.sizes.values, owners))
-        y = xp.where(is_used[:, None], cast(y, x.dtype), x)
+        cached_ends = read * room + held
+        if is_fresh is not None:
+            held, cached_ends = xp.where(is_fresh, reach, held), xp.where(is_fresh, 0, cached_ends)
+        history = _History(x, states, sequences.starts, cached_ends)
+        y = self._convolved(history, sequences, taps, is_real)
 
         # A line's slots end with the latest token, so they are counted back from there.
         behind = xp.arange(-room, 0, device=x.device)
         places = sequences.sizes.values[:, None] + behind
-        slots = xp.where(places >= -held[:, None], (written[:, None] + 1) * room + behind, -1)
+        slots = xp.where(places >= -held[..., None], (written[:, None] + 1) * room + behind, -1)
         if table is not None:
             ends, is_full = (z[..., None] for z in self._block_ends(sequences, table))
             full = xp.where(is_full, (table[..., None] + 1) * room + behind[-reach:], -1)

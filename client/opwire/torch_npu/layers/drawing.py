@@ -1,6 +1,7 @@
 """Filtering a distribution over tokens and drawing from it, in one call."""
 
 import math
+from functools import cache
 from typing import Any
 
 import opwire.array_api as xp
@@ -61,7 +62,10 @@ def npu_top_k_top_p_sample(
         share = wide_as(x, "min_ps", min_ps, len(x))[:, None]
         kept = kept & (share < 1) & (chances >= chances[:, :1] * share)
     kept = kept | (ranks == 0)
-    by_token = xp.scatter_along_axis(xp.zeros_like(kept), order, kept)
+
+    @cache
+    def by_token() -> Tensor:
+        return xp.scatter_along_axis(xp.zeros_like(kept), order, kept)
 
     if post_sample == "multiNomial":
         if q is not None:
@@ -69,7 +73,9 @@ def npu_top_k_top_p_sample(
         key, weights = next_key(generator, x.device), xp.where(kept, chances, 0)
         drawn = bind(prims.draw_indices, key, weights, count=1, replace=True)
     elif post_sample == "qSample" and q is not None:
-        in_own_order = xp.take_along_axis(xp.cumulative_sum(by_token, -1), order) - 1
+        in_own_order = order
+        if min_ps is not None:
+            in_own_order = xp.take_along_axis(xp.cumulative_sum(by_token(), -1), order) - 1
         columns = xp.where(has_no_k & (p >= 1) & kept, in_own_order, ranks)
         noise = xp.take_along_axis(wide_as(x, "q", q, *x.shape), columns)
         odds = xp.where(kept, chances / (abs(noise) + real("eps", eps)), -math.inf)
@@ -78,5 +84,5 @@ def npu_top_k_top_p_sample(
         drawn = nothing(x, dtypes.int64, (len(x), 1))
     return (
         xp.take_along_axis(order, drawn)[:, 0],
-        xp.where(by_token, x, absent) if is_need_logits else nothing(x),
+        xp.where(by_token(), x, absent) if is_need_logits else nothing(x),
     )

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 import opwire.array_api as xp
 from opwire import prims
 from opwire.array_api.dispatch import bind
-from opwire.array_api.promotion import cast, scalar
+from opwire.array_api.promotion import cast, scalar, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.prims.core import broadcast_shapes
 from opwire.prims.indexing import ScatterMode
-from opwire.prims.layout import Shape, Spec
+from opwire.prims.layout import Shape, Spec, memory_order
 from opwire.transforms.batching import Batch, batch_rule
 from opwire.transforms.forward import jvp_rule
 from opwire.transforms.reverse import transpose_rule
@@ -17,6 +17,7 @@ from opwire.transforms.rules.composite import composite
 from opwire.transforms.rules.families import (
     Tangents,
     aligned,
+    bilinear,
     linear_in,
     masked,
     no_batching,
@@ -26,6 +27,7 @@ from opwire.transforms.rules.families import (
 )
 
 linear_in(0, prims.gather)
+bilinear(prims.embedding_bag)
 no_batching(prims.flat_nonzero, "each element of the batch would have its own count")
 
 
@@ -170,3 +172,59 @@ def _scatter_along(
 ) -> Tensor:
     ids = bind(prims.checked_ids, ids, count=x.shape[axis])
     return xp.scatter_along_axis(x, ids, updates, axis, mode=mode)
+
+
+def _first_if_negative(ids: Tensor, count: int) -> Tensor:
+    return bind(prims.checked_ids, xp.maximum(ids, 0), count=count)
+
+
+def _blocks_and_offsets(cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    blocks, size = cache.shape[:2]
+    return divmod(_first_if_negative(slots, blocks * size), max(size, 1))
+
+
+def _unless_negative(slots: Tensor, rows: Tensor, otherwise: Tensor) -> Tensor:
+    is_real = (slots >= 0).reshape(*slots.shape, *[1] * (rows.ndim - slots.ndim))
+    dtype = dtypes.float32 if rows.dtype in dtypes.FLOAT8 else rows.dtype
+    return cast(xp.where(is_real, cast(rows, dtype), cast(otherwise, dtype)), rows.dtype)
+
+
+@composite(prims.gather_slots)
+def _gather_slots(cache: Tensor, slots: Tensor) -> Tensor:
+    rows = bind(prims.gather, cache, *_blocks_and_offsets(cache, slots), axis=0)
+    return _unless_negative(slots, rows, scalar(0, dtypes.float32))
+
+
+@composite(prims.scatter_slots)
+def _scatter_slots(cache: Tensor, rows: Tensor, slots: Tensor) -> Tensor:
+    if not slots.size:
+        return cache
+    # A skipped row repeats the last write that is real, so that no shape depends on the values.
+    own = xp.arange(slots.size, device=slots.device)
+    sources = xp.where(slots >= 0, own, xp.max(xp.where(slots >= 0, own, 0)))
+    slots = xp.take(slots, sources)
+    rows = _unless_negative(slots, xp.take(rows, sources, 0), cache[0, 0])
+    places, order = _blocks_and_offsets(cache, slots), memory_order(cache.layout)
+    return bind(prims.scatter, cache, rows, *places, axis=0, mode="set", order=order)
+
+
+def _bagged_rows(table: Tensor, ids: Tensor) -> Tensor:
+    return wide(xp.take(table, _first_if_negative(ids, len(table)), 0))
+
+
+@composite(prims.embedding_bag)
+def _embedding_bag(table: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    return xp.sum(xp.where(ids[..., None] < 0, 0, _bagged_rows(table, ids) * weights[..., None]), 1)
+
+
+@transpose_rule(prims.embedding_bag)
+def _embedding_bag_transpose(
+    cotangent: Tensor, table: Spec | Tensor, weights: Spec | Tensor, ids: Tensor
+) -> Tangents:
+    if isinstance(table, Tensor):
+        products = xp.sum(_bagged_rows(table, ids) * cotangent[:, None], -1)
+        return [None, masked(ids >= 0, products), None]
+    assert isinstance(weights, Tensor)
+    shares = xp.where(ids[..., None] < 0, 0, cotangent[:, None] * weights[..., None])
+    operands = zero(table), cast(shares, table.dtype), xp.maximum(ids, 0)
+    return [bind(prims.scatter, *operands, axis=0, mode="add"), None, None]

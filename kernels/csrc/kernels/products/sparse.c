@@ -1,9 +1,10 @@
-/* A matrix in compressed sparse rows times a dense one. Every operand is contiguous.
+/* Sparse matrices times dense ones. Every operand is contiguous.
  *
  * Pointers and indices are read once and bounded there, so whatever they hold, nothing outside the
- * operands is touched. Reporting bad ones is left to the caller. A task is `chunk` rows. */
+ * operands is touched. `csr_matmul` leaves reporting bad ones to the caller.
+ * A task is `chunk` rows. */
 #include "kernels/polling.h"
-#include "vector.h"
+#include "nest.h"
 
 PLAN(csr_plan, const float *values; const int32_t *indices, *pointers; const float *b; float *out;
      int64_t chunk, rows, columns, depth, entries;);
@@ -39,4 +40,38 @@ KERNEL(csr_matmul, csr_plan) {
             sum_strip(p, first, last, p->b + at, out + at, 2, LANES);
         FOR_VECTORS(i, n, p->columns - at, sum_strip(p, first, last, p->b + at + i, out + at + i, 1, n));
     }
+}
+
+/* Each row has `choices` ids. A negative one is skipped, and one from `depth` on fails the kernel. */
+PLAN(bag_plan, const void *table; const float *weights; const int64_t *ids; float *out;
+     int64_t chunk, rows, columns, depth, choices, type;);
+
+/* Sums `vectors` vectors of one row in registers, from column `at` on. Each has `count` lanes. */
+INLINE void sum_bag_strip(const int type, const bag_plan *p, int64_t row, int64_t at, const int vectors,
+                          int64_t count) {
+    if (cancelled_before(p->choices)) return;
+    floats sums[8] = {0};
+    for (int64_t entry = row * p->choices; entry < (row + 1) * p->choices; entry++) {
+        const int64_t id = ((const volatile int64_t *)p->ids)[entry];
+        if (id >= p->depth) return pool_fail();
+        if (id < 0) continue;
+        const floats weight = splat(p->weights[entry]);
+        UNROLL for (int v = 0; v < vectors; v++)
+            sums[v] = multiply_add(weight, load_data(type, p->table, id * p->columns + at + v * LANES, count), sums[v]);
+    }
+    UNROLL for (int v = 0; v < vectors; v++) store_first(p->out + row * p->columns + at + v * LANES, sums[v], count);
+}
+
+INLINE void sum_bags(const int type, const bag_plan *p, int64_t task) {
+    FOR_SHARE(row, p->chunk, p->rows) {
+        int64_t at = 0;
+        for (; at + 8 * LANES <= p->columns; at += 8 * LANES) sum_bag_strip(type, p, row, at, 8, LANES);
+        FOR_VECTORS(i, n, p->columns - at, sum_bag_strip(type, p, row, at + i, 1, n));
+    }
+}
+
+KERNEL(embedding_bag, bag_plan) {
+    if (p->type == BFLOAT16) sum_bags(BFLOAT16, p, task);
+    else if (p->type == FLOAT16) sum_bags(FLOAT16, p, task);
+    else sum_bags(FLOAT32, p, task);
 }
