@@ -320,3 +320,10 @@ def test_a_kernel_that_reads_after_it_writes_is_not_run_in_place(embedded, primi
     opwire.synchronize()
     x[...] = dispatch.bind(primitive, x, y)
     assert float(x[0]) == np.inf
+
+
+def test_an_axis_of_one_element_does_not_stop_a_direct_write(embedded):
+    x, rows = opwire.zeros((64, 1024)), opwire.asarray([3, 5])
+    _, steps = names(x[:, None].__setitem__, rows, 1)
+    assert steps == ["scatter"]
+    assert np.flatnonzero(x.numpy().sum(1) == 1024).tolist() == [3, 5]

@@ -127,5 +127,6 @@ def read_tokens(
     columns = bind(prims.checked_ids, xp.where(is_real, columns, 0), count=table.shape[1])
     blocks = bind(prims.checked_ids, xp.where(is_real, table[owners, columns], 0), count=len(first))
     slots = xp.where(is_real, blocks * size + offsets, -1)
-    sources = [shaped(name, x, len(first), size, "N", "D", kinds=STORED) for name, x in caches.items()]
+    pattern = len(first), size, "N", "D"
+    sources = [shaped(name, x, *pattern, kinds=STORED) for name, x in caches.items()]
     return (bind(prims.gather_slots, x, slots) for x in sources)

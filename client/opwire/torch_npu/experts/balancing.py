@@ -34,7 +34,7 @@ def npu_moe_update_expert(
     ids = shaped("expert_ids", expert_ids, "T", "k", kinds=dtypes.INTEGRAL)
     table = indices_of("eplb_table", eplb_table, "E", "F", beside=ids)
     experts = bind(prims.checked_ids, cast(ids, dtypes.int64), count=len(table))
-    counts = bind(prims.checked_ids, table[experts, 0] - 1, count=table.shape[1] - 1) + 1
+    counts = bind(prims.checked_ids, (table[:, 0] - 1)[experts], count=table.shape[1] - 1) + 1
     if zero_or_one("balance_mode", balance_mode):
         replicas = xp.arange(len(ids), device=ids.device)[:, None] % counts
     elif at_least(0, "local_rank_id", local_rank_id) < at_least(1, "world_size", world_size):
@@ -51,4 +51,4 @@ def npu_moe_update_expert(
     if active_mask is not None:
         active = shaped("active_mask", active_mask, len(ids), kinds=dtypes.BOOLEAN, beside=ids)
         kept = kept & active[:, None]
-    return cast(table[experts, replicas + 1], ids.dtype), kept
+    return cast(table[:, 1:][experts, replicas], ids.dtype), kept

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from opwire_service.engine.memory.buffers import Buffer, Source
-from opwire_service.engine.planning.dataflow import Dataflow, coincide, held, offset_of
+from opwire_service.engine.planning.dataflow import Dataflow, coincide, held, lie_alike, offset_of
 from opwire_service.engine.planning.groups import fuse
 from opwire_service.engine.planning.plans import Plans, Role
 from opwire_service.engine.scheduling.steps import (
@@ -145,7 +145,7 @@ def _can_write_into(compute: Compute, write: Write) -> bool:
     if not allowed or len({target.buffer for target in write.targets}) < len(write.targets):
         return False
     return all(
-        _place(target)[0] is result.layout
+        lie_alike(held(target).layout, result.layout)
         and all(
             position in positions and _place(source) == _place(target)
             for position, source in enumerate(compute.inputs)

@@ -171,6 +171,19 @@ CONVOLUTIONS = [
         initial_state_idx=ints([1, 0]),
         block_size=2,
     ),
+    # Long enough for most tokens to need no cache.
+    Sample(
+        normal(19, 2),
+        TAPS,
+        normal(4, 4, 2),
+        query_start_loc=ints([0, 1, 9, 12, 19]),
+        cache_indices=ints([2, 0, -1, 3]),
+        num_computed_tokens=ints([5, 0, 4, 1]),
+        num_accepted_tokens=ints([2, 1, 1, 3]),
+        residual_connection=1,
+        conv_mode="pangu",
+    ),
+    Sample(normal(2, 5, 2), TAPS, normal(2, 2, 2)),
 ]
 REPLICAS = ints([[0, 2], [1, 0], [2, 1]]), ints([[1, 5, 0, 0], [2, 3, 4, 0], [3, 0, 1, 2]])
 FILTERS = longs(3, 0, 99, 6, 0), values([1, 0.7, 1, 0, 1])
