@@ -182,10 +182,13 @@ def delta_rule(*operands: Any) -> Any:
 
 
 def encoder_layer(x: Any, weights: Any, biases: Any, mask: Any) -> Any:
-    heads = (
+    """The operator returns its softmax too, which a fused attention would never store."""
+    query, key, value = (
         F.linear(x, weights[n], biases[n]).view(1, PROMPT, 12, 64).transpose(1, 2) for n in range(3)
     )
-    return F.linear(encoder_attention(*heads, mask), weights[3], biases[3])
+    softmax = (query * 64**-0.5 @ key.mT).add_(mask).softmax(-1)
+    context = (softmax @ value).transpose(1, 2).reshape(PROMPT, -1)
+    return F.linear(context, weights[3], biases[3]), softmax
 
 
 def encoder_attention(*operands: Any) -> Any:
@@ -383,7 +386,7 @@ PAIRS = {
         ],
         lambda x, weights, biases, mask: npu.npu_multi_head_attention(
             x, x, x, *weights[:3], mask, weights[3], *biases, None, 12, 64, PROMPT, PROMPT, 0, True
-        )[0],
+        )[::5],
         encoder_layer,
     ),
 }

@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 
-import opwire.array_api as xp
-from opwire import nn
 from opwire.array_api.arguments import real, require_choice
 from opwire.array_api.promotion import cast, wide
 from opwire.array_api.tensor import Tensor
@@ -14,7 +12,7 @@ from opwire.prims import dtypes
 from opwire.torch_npu.atb.attention import Paged, by_tokens, cache_of
 from opwire.torch_npu.attention.layouts import Lengths, Packing, laid_out
 from opwire.torch_npu.attention.merging import merged
-from opwire.torch_npu.attention.pages import can_attend_in_place
+from opwire.torch_npu.attention.pages import attend_in_place, can_attend_in_place
 from opwire.torch_npu.attention.scoring import (
     CAUSAL_FROM_FIRST,
     CAUSAL_FROM_LAST,
@@ -29,20 +27,12 @@ from opwire.torch_npu.signatures import ATB, operator
 
 def _in_place(paged: Paged, width: int, scale: float) -> Tensor:
     """Attention that reads the latents where they lie. The ropes' scores are added as a mask."""
-    (latents, ropes), longest = paged.caches, paged.keys.longest
-    blocks = max(-(-longest // latents.shape[1]), 1)
-    scores = by_shared_heads(wide(paged.query[..., width:]) * scale, wide(paged.gathered(ropes)).mT)
-    result = nn.paged_attention(
-        xp.swapaxes(paged.query[..., :width], 1, 2),
-        latents,
-        latents,
-        paged.table[:, :blocks],
-        paged.keys.values,
-        xp.pad(scores, [*[(0, 0)] * 3, (0, blocks * latents.shape[1] - longest)]),
-        is_causal=False,
-        scale=scale,
+    (latents, ropes), query = paged.caches, paged.query
+    scores = by_shared_heads(wide(query[..., width:]) * scale, wide(paged.gathered(ropes)).mT)
+    scoring = Scoring(scale, bias=("k_rope", scores))
+    return attend_in_place(
+        scoring, query[..., :width], latents, latents, paged.table, None, paged.keys
     )
-    return xp.swapaxes(result, 1, 2)
 
 
 @operator(ATB, out="output lse", workspace=True)
@@ -195,7 +185,8 @@ def npu_ring_mla(
         if pre_out is None or prev_lse is None:
             raise ValueError("pre_out or prev_lse is None; expected both after the first ring")
         earlier = wide_as(query, "prev_lse", prev_lse, head_num, query.shape[2])[None, ..., None]
-        result, logs = merged([result, by_tokens("pre_out", pre_out, head_num)], [logs, earlier])
+        before = shaped("pre_out", by_tokens("pre_out", pre_out, head_num), *result.shape)
+        result, logs = merged([result, before], [logs, earlier])
     return laid_out(result, "TND"), logs[0, ..., 0]
 
 

@@ -12,7 +12,7 @@ from opwire.array_api.tensor import Tensor
 from opwire.nn.attending import by_shared_heads
 from opwire.prims import dtypes
 from opwire.torch_npu.attention.layouts import Lengths, Packing, by_heads
-from opwire.torch_npu.attention.scoring import CAUSAL_FROM_LAST, Scoring, with_rope
+from opwire.torch_npu.attention.scoring import CAUSAL_FROM_LAST, Scoring, softmax_parts, with_rope
 from opwire.torch_npu.operands import among, indices_of, of_kind, shaped
 from opwire.torch_npu.quantization.formats import divided
 from opwire.torch_npu.signatures import operator
@@ -108,14 +108,6 @@ class _Batch:
         return xp.mean(weights, 1, keepdims=True)
 
 
-def _statistics(scores: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's largest score and its sum of weights, which are 0 if it sees nothing."""
-    scores = xp.where(seen, scores, -math.inf)
-    largest = xp.max(scores, -1, keepdims=True)
-    largest = xp.where(largest == -math.inf, 0, largest)
-    return largest, xp.sum(xp.exp(scores - largest), -1, keepdims=True)
-
-
 def _divergence(
     scored: tuple[Tensor, Callable[..., Any]],
     statistics: tuple[Tensor, Tensor],
@@ -150,7 +142,7 @@ def npu_dense_lightning_indexer_softmax_lse(
     batch = _Batch(
         (query_index, key_index, weights), (actual_seq_qlen, actual_seq_klen), layout, sparse_mode
     )
-    largest, total = _statistics(batch.scores(*batch.operands), batch.seen)
+    largest, total = softmax_parts(batch.scores(*batch.operands), batch.seen)[1:]
     return batch.laid_out(largest), batch.laid_out(total)
 
 
@@ -236,4 +228,5 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
         (query, key), (query_rope, key_rope), softmax_max, softmax_sum, scale_value
     )
     scored = vjp(lambda *operands: named(batch.scores(*operands)), *batch.operands)
-    return _divergence(scored, _statistics(scored[0], seen), seen, xp.where(seen, named(target), 0))
+    statistics = softmax_parts(scored[0], seen)[1:]
+    return _divergence(scored, statistics, seen, xp.where(seen, named(target), 0))

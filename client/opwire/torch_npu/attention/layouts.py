@@ -97,6 +97,7 @@ class Packing:
         if sizes.known is None:
             self.ends = bind(prims.checked_ids, self.ends, count=total + 1)
         self.starts = self.ends - sizes.values
+        self._places: tuple[Tensor, Tensor] | None = None
 
     @classmethod
     def by_ends(cls, name: str, ends: Lengths, x: Tensor, count: int | None = None) -> Self:
@@ -135,9 +136,11 @@ class Packing:
 
     def places(self) -> tuple[Tensor, Tensor]:
         """Each row's sequence, and its place there. Spare rows lie past the end of the last."""
-        rows = xp.arange(self.total, device=self.ends.device)
-        owners = xp.searchsorted(self.ends[:-1], rows, side="right")
-        return owners, rows - xp.take(self.starts, owners)
+        if self._places is None:
+            rows = xp.arange(self.total, device=self.ends.device)
+            owners = xp.searchsorted(self.ends[:-1], rows, side="right")
+            self._places = owners, rows - xp.take(self.starts, owners)
+        return self._places
 
     def padded(self, x: Tensor) -> Tensor:
         """With a sample for each sequence. What lies past a sequence's length is not its own."""
@@ -151,13 +154,16 @@ class Packing:
 
     def packed(self, x: Tensor) -> Tensor:
         """Undoes `padded`, with zeros for spare rows."""
-        by_rows = xp.swapaxes(x, 1, 2).reshape(len(x) * x.shape[2], x.shape[1], *x.shape[3:])
-        if not self.is_even:
+        by_steps = xp.swapaxes(x, 1, 2)
+        if self.is_even:
+            rows = by_steps.reshape(self.total, *by_steps.shape[2:])
+        elif sum(self.sizes.known or ()) == self.total:
+            rows = by_steps[self.places()]
+        elif not x.shape[2]:
+            rows = xp.zeros((self.total, *by_steps.shape[2:]), x.dtype, device=x.device)
+        else:
             owners, steps = self.places()
-            rows = xp.where(
-                steps < xp.take(self.sizes.values, owners),
-                owners * x.shape[2] + steps,
-                len(by_rows),
-            )
-            by_rows = xp.take(xp.pad(by_rows, [(0, 1), *[(0, 0)] * (x.ndim - 2)]), rows, 0)
-        return xp.swapaxes(by_rows, 0, 1)[None]
+            is_real = steps < xp.take(self.sizes.values, owners)
+            rows = by_steps[owners, xp.where(is_real, steps, 0)]
+            rows = xp.where(is_real.reshape(self.total, *[1] * (x.ndim - 2)), rows, 0)
+        return xp.swapaxes(rows, 0, 1)[None]

@@ -70,17 +70,17 @@ def npu_ring_attention_update(
     earlier, now, later = (
         shaped(name, by_heads(name, x, layout), *before.shape) for name, x in named.items()
     )
-    largest = xp.maximum(before, now)
-    earlier, later = earlier * xp.exp(before - largest), later * xp.exp(now - largest)
+    first = by_heads("prev_attn_out", prev_attn_out, input_layout, before.shape[1])
+    first = shaped("prev_attn_out", first, *before.shape[:3], "D")
+    second = by_heads("cur_attn_out", cur_attn_out, input_layout, before.shape[1])
+    second = shaped("cur_attn_out", second, *first.shape)
+    # A part that saw no key has no largest score, and its 0 could make the other's sum vanish.
+    largest = xp.where(earlier == 0, now, xp.where(later == 0, before, xp.maximum(before, now)))
+    earlier = earlier * xp.exp(xp.minimum(before - largest, 0))
+    later = later * xp.exp(xp.minimum(now - largest, 0))
     total = earlier + later
-    first, second = (
-        shaped(name, by_heads(name, x, input_layout, before.shape[1]), *before.shape[:3], "D")
-        for name, x in (("prev_attn_out", prev_attn_out), ("cur_attn_out", cur_attn_out))
-    )
-    result = (
-        wide(first) * divided(earlier, total)[..., :1]
-        + wide(second) * divided(later, total)[..., :1]
-    )
+    shares = [divided(x[..., :1], total[..., :1]) for x in (earlier, later)]
+    result = wide(first) * shares[0] + wide(second) * shares[1]
     return (
         laid_out(cast(result, first.dtype), input_layout),
         laid_out(largest, layout),

@@ -20,7 +20,7 @@ from opwire.torch_npu.operands import indices_of, shaped, target
 
 STORED = dtypes.FLOATING | dtypes.FLOAT8 | {dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.int32}
 # With more queries than this in a sequence, gathering its keys costs little beside the products.
-_MOST_IN_PLACE = 16
+_MOST_IN_PLACE = 64
 
 
 def table_of(name: str, block_table: Tensor, samples: int | str, like: Tensor) -> Tensor:
@@ -39,12 +39,7 @@ def gathered(cache: Tensor, table: Tensor, keys: Sizes, heads: int) -> Tensor:
 
 
 def can_attend_in_place(scoring: Scoring, query: Tensor, *caches: Tensor) -> bool:
-    is_plain = (
-        scoring.hidden is None
-        and scoring.bias is None
-        and scoring.sinks is None
-        and scoring.mode not in (BAND_FROM_FIRST, BAND_FROM_LAST)
-    )
+    is_plain = scoring.sinks is None and scoring.mode not in (BAND_FROM_FIRST, BAND_FROM_LAST)
     return (
         is_plain
         and query.shape[2] <= _MOST_IN_PLACE
@@ -69,9 +64,14 @@ def attend_in_place(
         if end.shape[1] == 1 and queries is None and scoring.mode == MASK_ALONE
         else xp.maximum(end, 0)
     )
+    mask, size = scoring.mask(query, keys.longest), max(key_cache.shape[1], 1)
+    table = table[:, : max(-(-keys.longest // size), 1)]
+    spare = table.shape[1] * size - keys.longest
+    if spare and mask is not None and mask.shape[-1:] == (keys.longest,):
+        mask = xp.pad(mask, [*[(0, 0)] * (mask.ndim - 1), (0, spare)])
     return xp.swapaxes(
         nn.paged_attention(
-            xp.swapaxes(query, 1, 2), key_cache, value_cache, table, seen, scale=scoring.scale
+            xp.swapaxes(query, 1, 2), key_cache, value_cache, table, seen, mask, scale=scoring.scale
         ),
         1,
         2,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import opwire.array_api as xp
 from opwire.array_api.arguments import integer
@@ -13,7 +13,6 @@ from opwire.prims import dtypes
 from opwire.prims.layout import Shape
 from opwire.torch_npu.attention.layouts import Packing, Sizes, laid_out
 from opwire.torch_npu.operands import of_kind, shaped, wide_as
-from opwire.transforms import vjp
 
 # The vendor's sparse modes.
 BAND_FROM_FIRST, MASK_ALONE, CAUSAL_FROM_FIRST, CAUSAL_FROM_LAST, BAND_FROM_LAST = range(5)
@@ -89,12 +88,7 @@ class Scoring(NamedTuple):
     ) -> Attended:
         """Attention of (B, N, S, D) tensors, of whose samples so many queries and keys count."""
         first, end = self.limits(query, key.shape[2], queries, keys)
-        shape, mask = (*query.shape[:3], key.shape[2]), None
-        if self.hidden is not None:
-            mask = self._fitted("atten_mask", self.hidden, shape) == 0
-        if self.bias is not None:
-            added = cast(self._fitted(*self.bias, shape), dtypes.accumulator(query.dtype))
-            mask = added if mask is None else xp.where(mask, added, -math.inf)
+        shape, mask = (*query.shape[:3], key.shape[2]), self.mask(query, key.shape[2])
         if self.dropout is None:
             return self._with_sinks(
                 *attend(query, key, value, scale=self.scale, first=first, end=end, mask=mask)
@@ -123,12 +117,7 @@ class Scoring(NamedTuple):
         self, query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing
     ) -> Attended:
         """Attention of sequences that lie end to end."""
-        if (
-            self.hidden is not None
-            or self.bias
-            or self.dropout
-            or (queries.is_even and keys.is_even)
-        ):
+        if self.needs_padding(queries, keys):
             operands = queries.padded(query), keys.padded(key), keys.padded(value)
             return Attended(
                 *map(
@@ -136,16 +125,36 @@ class Scoring(NamedTuple):
                     self._replace(cuts=True).padded(*operands, queries.sizes, keys.sizes),
                 )
             )
+        first, end = self.packed_limits(queries, keys)
+        return self._with_sinks(*attend(query, key, value, scale=self.scale, first=first, end=end))
+
+    def mask(self, query: Tensor, room: int) -> Tensor | None:
+        """As the primitive takes it: added to the scores, or true where a key is seen."""
+        shape, mask = (*query.shape[:3], room), None
+        if self.hidden is not None:
+            hidden = self._fitted("atten_mask", self.hidden, shape)
+            mask = ~hidden if hidden.dtype is dtypes.bool_ else hidden == 0
+        if self.bias is not None:
+            added = cast(self._fitted(*self.bias, shape), dtypes.accumulator(query.dtype))
+            mask = added if mask is None else xp.where(mask, added, -math.inf)
+        return mask
+
+    def needs_padding(self, queries: Packing, keys: Packing) -> bool:
+        """Masks and dropout go by sequence. Even sequences are a padded batch as they lie."""
+        is_by_sequence = self.hidden is not None or self.bias or self.dropout
+        return bool(is_by_sequence) or (queries.is_even and keys.is_even)
+
+    def packed_limits(self, queries: Packing, keys: Packing) -> tuple[Tensor, Tensor]:
+        """`limits`, among the keys of all the sequences."""
         owners, rows = queries.places()
         counts, lengths, starts = (
             xp.take(x, owners) for x in (queries.sizes.values, keys.sizes.values, keys.starts)
         )
         first, end = self._within(self.mode, rows, counts, lengths, owners)
-        first, end = (
+        return (
             starts if first is None else starts + xp.maximum(first, 0),
             xp.where(rows < counts, starts + end, 0),
         )
-        return self._with_sinks(*attend(query, key, value, scale=self.scale, first=first, end=end))
 
     def limits(
         self, query: Tensor, room: int, queries: Sizes | None, keys: Sizes | None
@@ -255,21 +264,17 @@ def with_rope(name: str, x: Tensor, rope: Tensor | None) -> Tensor:
     return xp.concat([x, shaped(name, rope, *x.shape[:-1], "D", kinds=frozenset({x.dtype}))], -1)
 
 
-def share_of_gradients(
-    attended: Callable[..., Attended], whole: Attended, grad: Tensor, *inputs: Tensor
-) -> Any:
-    """The gradients of `inputs`, whose attention is a part of `whole`, given `grad` of that.
+def softmax_parts(scores: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """exp(score - largest), each row's largest score, and its sum. All are 0 if it sees nothing."""
+    scores = xp.where(seen, scores, -math.inf)
+    largest = (xp.max if scores.shape[-1] else xp.sum)(scores, -1, keepdims=True)
+    largest = xp.where(largest == -math.inf, 0, largest)
+    weights = xp.exp(scores - largest)
+    return weights, largest, xp.sum(weights, -1, keepdims=True)
 
-    The part's result counts by its share of the weights, and that share moves with its scores.
-    """
 
-    def part(*values: Tensor) -> tuple[Tensor, Tensor]:
-        found = attended(*values)
-        return found.result, found.log_sum_exp()
-
-    (result, own), pullback = vjp(part, *inputs)
-    for name, x in (("the forward result", whole.result), ("its gradient", grad)):
-        shaped(name, x, *result.shape)
-    share = xp.where(own == -math.inf, 0, xp.exp(own - whole.log_sum_exp()))
-    moved = xp.sum((wide(result) - wide(whole.result)) * wide(grad), -1, keepdims=True)
-    return pullback((cast(wide(grad) * share, result.dtype), cast(moved * share, own.dtype)))
+def by_element(blocks: Tensor, axis: int, size: int, extent: int) -> Tensor:
+    """A mask of `extent` elements along `axis`, from one of blocks of `size`."""
+    before = (slice(None),) * axis
+    used = blocks[(*before, slice(-(-extent // size)))]
+    return xp.repeat(used, min(size, extent), axis=axis)[(*before, slice(extent))]

@@ -12,14 +12,14 @@ from opwire.array_api.promotion import cast, tensor, wide
 from opwire.array_api.tensor import Tensor
 from opwire.nn.quantized import reinterpreted
 from opwire.prims import dtypes
+from opwire.torch_npu.attention.backward import Problem, share_of_gradients
 from opwire.torch_npu.attention.layouts import Lengths, Packing, Sizes, by_heads, laid_out
-from opwire.torch_npu.attention.pages import STORED, table_of
+from opwire.torch_npu.attention.pages import STORED, attend_in_place, table_of
 from opwire.torch_npu.attention.scoring import (
     CAUSAL_FROM_LAST,
     Attended,
     Scoring,
-    share_of_gradients,
-    with_rope,
+    by_element,
 )
 from opwire.torch_npu.groups import Groups
 from opwire.torch_npu.operands import (
@@ -58,7 +58,7 @@ class _Blocks(NamedTuple):
     queries: Lengths
     keys: Lengths
 
-    def attended(self, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    def posed(self, query: Tensor, key: Tensor, value: Tensor) -> Problem:
         layout = self.layouts[0]
         require_choice("q_input_layout", layout, ("TND", "BNSD", "BSND"))
         require_choice("kv_input_layout", self.layouts[1], (layout,))
@@ -73,13 +73,11 @@ class _Blocks(NamedTuple):
         )
         if layout == "TND":
             queries, keys = (Packing.by_sizes(*each) for each in named)
-            return self._scoring(query, queries.sizes.longest, keys.sizes.longest).packed(
-                query, key, value, queries, keys
-            )
+            scoring = self._scoring(query, queries.sizes.longest, keys.sizes.longest)
+            return Problem(scoring, (query, key, value), (queries, keys))
         counts, lengths = (Sizes.of(name, given, len(x), x.shape[2], x) for name, given, x in named)
-        return self._scoring(query, query.shape[2], key.shape[2]).padded(
-            query, key, value, counts, lengths
-        )
+        scoring = self._scoring(query, query.shape[2], key.shape[2])
+        return Problem(scoring, (query, key, value), None, (counts, lengths))
 
     def _scoring(self, query: Tensor, *extents: int) -> Scoring:
         hidden = (
@@ -106,7 +104,7 @@ class _Blocks(NamedTuple):
                     f"block_sparse_mask has {hidden.shape[axis]} blocks of {size}; "
                     f"expected enough for {extent}"
                 )
-            hidden = xp.take(hidden, xp.arange(extent, device=query.device) // size, axis)
+            hidden = by_element(hidden, axis, size, extent)
         return Scoring(real("scale_value", self.scale), hidden)
 
     @property
@@ -145,7 +143,7 @@ def npu_block_sparse_attention(
         actual_seq_lengths,
         actual_seq_lengths_kv,
     )
-    found = blocks.attended(query, key, value)
+    found = blocks.posed(query, key, value).attended()
     return laid_out(found.result, q_input_layout), laid_out(found.log_sum_exp(), blocks.lse_layout)
 
 
@@ -183,9 +181,7 @@ def npu_block_sparse_attention_backward(
     )
     inputs = (tensor(x, logs) for x in (query, key, value))
     return tuple(
-        share_of_gradients(
-            blocks.attended, whole, by_heads("d_out", d_out, q_input_layout), *inputs
-        )
+        share_of_gradients(blocks.posed, whole, by_heads("d_out", d_out, q_input_layout), *inputs)
     )
 
 
@@ -210,17 +206,22 @@ class _Tokens:
             )
         query = by_heads("query", query, layouts[0], kinds=STORED)
         key = by_heads("key", key, layouts[1].removeprefix("PA_"), 1, STORED)
+        if layouts[1] == "BSND" and len(key) != len(query):
+            raise ValueError(f"key has {len(key)} samples; expected {len(query)}, as query has")
+        name, self._layouts, self._size = "actual_seq_lengths_query", layouts, key.shape[2]
+        is_causal = among("sparse_mode", sparse_mode, 0, CAUSAL_FROM_LAST)
+        # Each token's place in its sequence and that one's count, unless each is a sequence.
+        placed, self.samples = None, len(query)
         if layouts[0] == "TND":
-            packing = Packing.by_ends("actual_seq_lengths_query", query_lengths, query)
-            (self.owners, steps), counts = packing.places(), packing.sizes.values
+            packing = Packing.by_ends(name, query_lengths, query)
+            (self.owners, steps), self.samples = packing.places(), len(packing)
+            placed = steps, xp.take(packing.sizes.values, self.owners)
         else:
-            self.owners, steps = divmod(
-                xp.arange(len(query) * query.shape[2], device=query.device), max(query.shape[2], 1)
-            )
-            counts = Sizes.of(
-                "actual_seq_lengths_query", query_lengths, len(query), query.shape[2], query
-            ).values
-        self.samples, self._size = counts.size, key.shape[2]
+            self.owners = xp.arange(len(query) * query.shape[2], device=query.device)
+            if query.shape[2] != 1 or query_lengths is not None:
+                self.owners, steps = divmod(self.owners, max(query.shape[2], 1))
+                sizes = Sizes.of(name, query_lengths, len(query), query.shape[2], query)
+                placed = steps, xp.take(sizes.values, self.owners)
         self._table = (
             None
             if block_table is None
@@ -231,53 +232,99 @@ class _Tokens:
             keys = Packing.by_ends("the keys' lengths", key_lengths, key, self.samples)
             self._starts, self.lengths = keys.starts, keys.sizes.values
         else:
-            self._starts = xp.arange(self.samples, device=query.device) * self._size
             self.lengths = Sizes.of(
                 "the keys' lengths", key_lengths, self.samples, self.room, query
             ).values
-        seen, counts = xp.take(self.lengths, self.owners), xp.take(counts, self.owners)
-        seen = (
-            seen - (counts - 1 - steps)
-            if among("sparse_mode", sparse_mode, 0, CAUSAL_FROM_LAST)
-            else seen
-        )
+        seen = self.lengths
+        if placed is not None:
+            (steps, counts), seen = placed, xp.take(seen, self.owners)
+            seen = xp.where(steps < counts, seen - (counts - 1 - steps) if is_causal else seen, 0)
         # How many keys each token sees.
-        self.seen = xp.where(steps < counts, seen, 0)[:, None]
+        self.seen = seen[:, None]
 
     def named(
         self, sparse_indices: Tensor, block_size: int, query: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The places of the keys in each token's blocks, and which of them it sees."""
+        """The rows of the keys in each token's blocks, and which of them it sees."""
         size = at_least(1, "sparse_block_size", block_size)
-        blocks = as_rows(
+        places = as_rows(
             indices_of("sparse_indices", sparse_indices, *query.shape[:-2], 1, "n", beside=query)
         )
-        places = (blocks[..., None] * size + xp.arange(size, device=query.device)).reshape(
-            len(blocks), blocks.shape[1] * size
-        )
-        return places, (places >= 0) & (places < self.seen)
+        if size > 1:
+            places = (places[..., None] * size + xp.arange(size, device=query.device)).reshape(
+                len(places), places.shape[1] * size
+            )
+        is_real = (places >= 0) & (places < self.seen)
+        return self._rows(self.owners[:, None], places, is_real), is_real
 
-    def rows(self, samples: Tensor, places: Tensor, is_real: Tensor, cache: Tensor) -> Tensor:
-        """The keys at `places` of `samples`. Where they are not real, some other key is given."""
-        places, flat = xp.where(is_real, places, 0), as_rows(cache)
-        if self._table is None:
+    def by_samples(self, *caches: Tensor) -> list[Tensor]:
+        """Each as (samples, room, D). Past a sample's length lie keys that are not its own."""
+        if self._layouts[1] == "BSND":
+            return [x[:, :, 0] for x in caches]
+        samples, places = (xp.arange(n, device=self.seen.device) for n in (self.samples, self.room))
+        rows = self._rows(samples[:, None], places, places < self.lengths[:, None])
+        return [_taken(x, rows) for x in caches]
+
+    def products(self, query: Tensor, keys: Tensor) -> Tensor:
+        """Each head's products with its sample's keys."""
+        rows, heads = as_rows(query), query.shape[-2]
+        if self._layouts[0] == "BSND":
+            rows = rows.reshape(self.samples, query.shape[1] * heads, query.shape[3])
+            return product(rows, keys.mT, None)
+        samples = xp.arange(self.samples, device=query.device)
+        ends = xp.searchsorted(self.owners, samples, side="right") * heads
+        return product(rows, keys.mT, Groups(ends, len(rows)))
+
+    def _rows(self, samples: Tensor, places: Tensor, is_real: Tensor) -> Tensor:
+        """The cache's rows for `places` of `samples`, or 0 where they are not real."""
+        if self._table is not None:
+            blocks, steps = divmod(xp.where(is_real, places, 0), self._size)
+            rows = cast(self._table[samples, blocks], dtypes.int64) * self._size + steps
+        elif self._layouts[1] == "TND":
             rows = xp.take(self._starts, samples) + places
         else:
-            rows = self._table[samples, places // self._size] * self._size + places % self._size
-        return xp.take(
-            flat, bind(prims.checked_ids, xp.where(is_real, rows, 0), count=len(flat)), 0
-        )
+            rows = samples * self._size + places
+        return xp.where(is_real, rows, 0)
 
 
-def _to_own_keys(
-    query: Tensor, keys: Tensor, values: Tensor, is_real: Tensor, scale: float, sinks: Tensor | None
-) -> list[Tensor]:
-    """Attention in which each token is a sample, shaped as the query is."""
-    scoring = Scoring(real("scale_value", scale), ~is_real[:, None, None], sinks=sinks)
-    found = scoring.padded(
-        query.reshape(len(keys), query.shape[-2], 1, query.shape[-1]), keys, values
-    )
+def _taken(cache: Tensor, rows: Tensor) -> Tensor:
+    flat = as_rows(cache)
+    return xp.take(flat, bind(prims.checked_ids, rows, count=len(flat)), 0)
+
+
+def _by_tokens(query: Tensor) -> Tensor:
+    """As (tokens, N, 1, D), so that each token is a sample."""
+    return query.reshape(math.prod(query.shape[:-2]), query.shape[-2], 1, query.shape[-1])
+
+
+def _own_scoring(
+    scale: float, is_real: Tensor, ropes: tuple[Tensor, Tensor] | None, sinks: Tensor | None
+) -> Scoring:
+    """For each token's own keys. Adding the ropes' scores spares a copy of the keys with ropes."""
+    scale, bias = real("scale_value", scale), None
+    if ropes is not None:
+        scores = wide(_by_tokens(ropes[0]))[:, :, 0] @ wide(ropes[1]).mT * scale
+        bias = "key_rope", scores[:, :, None]
+    return Scoring(scale, ~is_real[:, None, None], bias=bias, sinks=sinks)
+
+
+def _to_own_keys(scoring: Scoring, query: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
+    """Attention to (tokens, n, D) keys and values, shaped as the query is."""
+    found = scoring.padded(_by_tokens(query), keys[:, None], values[:, None])
     return [x.reshape(*query.shape[:-1], *x.shape[3:]) for x in found]
+
+
+def _to_own_rows(
+    scoring: Scoring, query: Tensor, rows: Tensor, is_real: Tensor, *caches: Tensor
+) -> Tensor:
+    """The result of `_to_own_keys`, with each row of the caches read in place as a block."""
+    count = rows.shape[1]
+    ends = xp.max(xp.where(is_real, xp.arange(1, count + 1, device=rows.device), 0), -1)
+    keys, values = (as_rows(x)[:, None, None] for x in caches)
+    result = attend_in_place(
+        scoring, _by_tokens(query), keys, values, rows, None, Sizes(ends, count, None)
+    )
+    return result.reshape(*query.shape[:-1], values.shape[3])
 
 
 def _indexed(
@@ -289,33 +336,22 @@ def _indexed(
     sparse_count: int,
 ) -> tuple[Tensor, Tensor]:
     *leading, heads, _ = query.shape
-    places, samples = (
-        xp.arange(tokens.room, device=query.device),
-        xp.arange(tokens.samples, device=query.device)[:, None],
-    )
-    is_real = places < tokens.lengths[:, None]
-    keys = tokens.rows(samples, places, is_real, key)
-    count = math.prod(leading)
-    groups = Groups(
-        xp.searchsorted(tokens.owners, samples[:, 0], side="right") * heads, count * heads
-    )
-    scores = nn.relu(cast(product(as_rows(query), keys.mT, groups), dtypes.float32)).reshape(
+    count, places = math.prod(leading), xp.arange(tokens.room, device=query.device)
+    keys, *scales = tokens.by_samples(key, *([] if key_scale is None else [key_scale[..., None]]))
+    scores = nn.relu(cast(tokens.products(query, keys), dtypes.float32)).reshape(
         count, heads, tokens.room
     )
     scores = (cast(weights, dtypes.float32).reshape(count, 1, heads) @ scores)[:, 0]
-    if key_scale is not None:
-        scores = scores * xp.take(
-            tokens.rows(samples, places, is_real, key_scale[..., None])[..., 0], tokens.owners, 0
-        )
+    if scales:
+        scores = scores * xp.take(scales[0][..., 0], tokens.owners, 0)
     kept = min(at_least(1, "sparse_count", sparse_count), tokens.room)
     values, best = xp.top_k(xp.where(places < tokens.seen, scores, -math.inf), kept)
-    padding = [(0, 0), (0, sparse_count - kept)]
-    best = xp.pad(
-        cast(xp.where(best < tokens.seen, best, -1), dtypes.int32), padding, constant_values=-1
-    )
-    return best.reshape(*leading, 1, sparse_count), xp.pad(
-        values, padding, constant_values=-math.inf
-    ).reshape(*leading, 1, sparse_count)
+    best = cast(xp.where(best < tokens.seen, best, -1), dtypes.int32)
+    if kept < sparse_count:
+        padding = [(0, 0), (0, sparse_count - kept)]
+        best = xp.pad(best, padding, constant_values=-1)
+        values = xp.pad(values, padding, constant_values=-math.inf)
+    return best.reshape(*leading, 1, sparse_count), values.reshape(*leading, 1, sparse_count)
 
 
 @operator(unsupported="pre_tokens next_tokens")
@@ -443,23 +479,22 @@ def npu_sparse_flash_attention(
         block_table,
         sparse_mode,
     )
-    places, is_real = tokens.named(sparse_indices, sparse_block_size, query)
-
-    def rows(name: str, cache: Tensor) -> Tensor:
-        cache = shaped(name, cache, *key.shape[:-1], "D")
-        return tokens.rows(tokens.owners[:, None], places, is_real, cache)[:, None]
-
-    keys = with_rope(
-        "key_rope", rows("key", key), None if key_rope is None else rows("key_rope", key_rope)
-    )
-    result, *statistics = _to_own_keys(
-        with_rope("query_rope", query, query_rope),
-        keys,
-        rows("value", value),
-        is_real,
-        scale_value,
-        sinks,
-    )
+    if (query_rope is None) != (key_rope is None):
+        raise ValueError("got only one of query_rope and key_rope; expected both or neither")
+    rows, is_real = tokens.named(sparse_indices, sparse_block_size, query)
+    kinds, ropes = frozenset({query.dtype}), None
+    caches = [
+        shaped(name, x, *key.shape[:-1], width, kinds=kinds)
+        for name, x, width in (("key", key, query.shape[-1]), ("value", value, value.shape[-1]))
+    ]
+    if query_rope is not None and key_rope is not None:
+        query_rope = shaped("query_rope", query_rope, *query.shape[:-1], "D", kinds=kinds)
+        key_rope = shaped("key_rope", key_rope, *key.shape[:-1], query_rope.shape[-1], kinds=kinds)
+        ropes = query_rope, _taken(key_rope, rows)
+    scoring = _own_scoring(scale_value, is_real, ropes, sinks)
+    if sinks is None and not return_softmax_lse and rows.size:
+        return _to_own_rows(scoring, query, rows, is_real, *caches), nothing(query), nothing(query)
+    result, *statistics = _to_own_keys(scoring, query, *[_taken(x, rows) for x in caches])
     largest, total = (
         xp.expand_dims(x, -3) if return_softmax_lse else nothing(query) for x in statistics
     )
@@ -523,11 +558,12 @@ def npu_kv_quant_sparse_flash_attention(
             f"key has shape {key.shape}; "
             f"expected whole tiles, and rows of {scaled + 4 * tiles} bytes"
         )
-    places, is_real = tokens.named(sparse_indices, sparse_block_size, query)
-    rows = tokens.rows(tokens.owners[:, None], places, is_real, key)[:, None]
-    tiled = converted(rows[..., :width]).reshape(*rows.shape[:3], tiles, tile_size)
-    values = cast(
-        tiled * reinterpreted(rows[..., scaled:], dtypes.float32)[..., None], query.dtype
-    ).reshape(*rows.shape[:3], width)
-    keys = with_rope("key", values, reinterpreted(rows[..., width:scaled], query.dtype))
-    return _to_own_keys(query, keys, values, is_real, scale_value, sinks)[0]
+    rows, is_real = tokens.named(sparse_indices, sparse_block_size, query)
+    stored = _taken(key, rows)
+    ropes = query[..., width:], reinterpreted(stored[..., width:scaled], query.dtype)
+    scoring = _own_scoring(scale_value, is_real, ropes if rope_head_dim else None, sinks)
+    # The scales come first, so that the conversion and the product are one pass.
+    scales = reinterpreted(stored[..., scaled:], dtypes.float32)[..., None]
+    tiled = stored[..., :width].reshape(*rows.shape, tiles, tile_size)
+    latents = cast(converted(tiled) * scales, query.dtype).reshape(*rows.shape, width)
+    return _to_own_keys(scoring, query[..., :width], latents, latents)[0]

@@ -11,6 +11,7 @@ from opwire.array_api.promotion import cast, tensor, wide
 from opwire.array_api.tensor import Tensor
 from opwire.prims import dtypes
 from opwire.random import keys
+from opwire.torch_npu.attention.backward import Problem, share_of_gradients
 from opwire.torch_npu.attention.layouts import Lengths, Packing, Sizes, by_heads, laid_out
 from opwire.torch_npu.attention.scoring import (
     CAUSAL_FROM_LAST,
@@ -20,7 +21,6 @@ from opwire.torch_npu.attention.scoring import (
     Dropout,
     Scoring,
     masked_by,
-    share_of_gradients,
     with_rope,
 )
 from opwire.torch_npu.layers.dropout import kept_by, key_of
@@ -68,11 +68,11 @@ class _Call(NamedTuple):
     def run(
         self, kept: Callable[[int], Tensor], *operands: Any
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        found = self._attended(kept, *operands)
+        found = self._posed(kept, *operands).attended()
         result = laid_out(found.result, self.input_layout)
         return result, *found.statistics(self._statistics), nothing(result, result.dtype)
 
-    def _attended(
+    def _posed(
         self,
         kept: Callable[[int], Tensor],
         query: Tensor,
@@ -82,7 +82,7 @@ class _Call(NamedTuple):
         query_rope: Tensor | None = None,
         key_rope: Tensor | None = None,
         sink: Tensor | None = None,
-    ) -> Attended:
+    ) -> Problem:
         layout = self.input_layout
         require_choice("input_layout", layout, ("BSH", "SBH", "BSND", "BNSD", "TND"))
         require_choice("softmax_layout", self.softmax_layout, ("", "TND")[: 1 + (layout == "TND")])
@@ -100,17 +100,13 @@ class _Call(NamedTuple):
         scoring = self._scoring(kept, pse, sink)
         if layout == "TND":
             queries = Packing.by_ends("actual_seq_qlen", self.actual_seq_qlen, query)
-            return self._with_prefix(scoring, len(queries), key).packed(
-                query,
-                key,
-                value,
-                queries,
-                Packing.by_ends("actual_seq_kvlen", self.actual_seq_kvlen, key, len(queries)),
-            )
+            keys = Packing.by_ends("actual_seq_kvlen", self.actual_seq_kvlen, key, len(queries))
+            scoring = self._with_prefix(scoring, len(queries), key)
+            return Problem(scoring, (query, key, value), (queries, keys))
         for name in ("actual_seq_qlen", "actual_seq_kvlen"):
             if getattr(self, name) is not None:
                 raise ValueError(f"{name} is not supported in layout {layout}; expected None")
-        return self._with_prefix(scoring, len(query), key).padded(query, key, value)
+        return Problem(self._with_prefix(scoring, len(query), key), (query, key, value))
 
     def _with_prefix(self, scoring: Scoring, sequences: int, key: Tensor) -> Scoring:
         is_given = self.prefix is not None and len(self.prefix) > 0
@@ -194,10 +190,10 @@ class _Call(NamedTuple):
             if x is None:
                 raise ValueError(f"{name} is None; expected the forward call's")
 
-        def attended(*values: Tensor) -> Attended:
+        def posed(*values: Tensor) -> Problem:
             moving = dict(zip(given, values, strict=True))
             inputs: Any = map(moving.get, range(len(operands)))
-            return self._attended(lambda count: kept_by(key(), count, self.dropout_p), *inputs)
+            return self._posed(lambda count: kept_by(key(), count, self.dropout_p), *inputs)
 
         result, grad = (
             by_heads(name, x, self.input_layout, self.head_num)  # type: ignore[arg-type]
@@ -209,7 +205,7 @@ class _Call(NamedTuple):
         )
         whole = Attended(result, largest, total)
         found = dict(
-            zip(given, share_of_gradients(attended, whole, grad, *given.values()), strict=True)
+            zip(given, share_of_gradients(posed, whole, grad, *given.values()), strict=True)
         )
         return [found[n] if n in found else nothing(like, like.dtype) for n in range(len(operands))]
 

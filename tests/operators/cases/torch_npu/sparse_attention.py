@@ -225,6 +225,7 @@ CASES = [
         "npu_nsa_compress",
         compress,
         Sample(*WINDOWS, actual_seq_len=[1, 6, 9]),
+        Sample(normal(13, 2, 2), normal(4, 2), 4, 2, actual_seq_len=[2, 6, 13]),
         refuses=[("actual_seq_len is", Sample(*WINDOWS, actual_seq_len=[10]))],
     ),
     single(

@@ -25,6 +25,16 @@ def _compressed(windows: Tensor, weight: Tensor) -> Tensor:
     return cast(xp.sum(wide(windows) * weight[..., None], 1), windows.dtype)
 
 
+def _by_strides(x: Tensor, weight: Tensor, firsts: np.ndarray, stride: int) -> Tensor:
+    """For windows of whole strides. Each stride is read once, in place, for all that hold it."""
+    (tokens, heads, depth), parts = x.shape, len(weight) // stride
+    strides = xp.swapaxes(wide(x).reshape(tokens // stride, stride, heads, depth), 1, 2)
+    sums = weight.reshape(parts, stride, heads).transpose(2, 0, 1) @ strides
+    places = xp.arange(parts, device=x.device)[:, None]
+    held = xp.swapaxes(sums, 1, 2)[xp.asarray(firsts, device=x.device) + places, places]
+    return cast(xp.sum(held, 0), x.dtype)
+
+
 @operator()
 def npu_nsa_compress(
     input: Tensor,
@@ -42,8 +52,13 @@ def npu_nsa_compress(
     size = at_least(1, "compress_block_size", compress_block_size)
     stride = at_least(1, "compress_stride", compress_stride)
     ends = host_ends("actual_seq_len", actual_seq_len, ENDS, len(x))
-    starts = [np.arange(start, end - size + 1, stride) for start, end in pairwise([0, *ends])]
-    rows = xp.asarray(np.concatenate(starts), device=x.device)[:, None]
+    starts = np.concatenate(
+        [np.arange(start, end - size + 1, stride) for start, end in pairwise([0, *ends])]
+    )
+    if starts.size and not size % stride and not (starts % stride).any():
+        weight = wide_as(x, "weight", weight, size, x.shape[1])
+        return _by_strides(x[: int(starts[-1]) + size], weight, starts // stride, stride)
+    rows = xp.asarray(starts, device=x.device)[:, None]
     return _compressed(xp.take(x, rows + xp.arange(size, device=x.device), 0), weight)
 
 

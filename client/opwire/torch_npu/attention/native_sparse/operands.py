@@ -50,11 +50,13 @@ def packed_operands(
 ) -> tuple[Tensor, Tensor, Tensor, Packing, Packing]:
     """The arguments of `Scoring.packed`."""
     query = by_heads("query", operands[0], "TND", at_least(1, "head_num", heads))
-    key = by_heads("key", operands[1], "TND")
+    kinds = frozenset({query.dtype})
+    key = shaped("key", operands[1], "T", "N", query.shape[3], kinds=kinds)
+    value = shaped("value", operands[2], *key.shape[:2], "D", kinds=kinds)
+    key, value = by_heads("key", key, "TND"), by_heads("value", value, "TND")
     if not key.shape[1] or heads % key.shape[1]:
         raise ValueError(f"key has {key.shape[1]} heads; expected a divisor of {heads}")
     queries = Packing.by_ends("actual_seq_qlen", ends, query)
-    value = by_heads("value", operands[2], "TND", key.shape[1])
     return query, key, value, queries, Packing.by_ends(*keys, key, len(queries))
 
 

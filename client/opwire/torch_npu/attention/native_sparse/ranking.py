@@ -25,9 +25,11 @@ from opwire.torch_npu.attention.scoring import (
     Attended,
     Scoring,
     masked_by,
+    softmax_parts,
 )
 from opwire.torch_npu.groups import ENDS, host_ends
 from opwire.torch_npu.operands import shaped
+from opwire.torch_npu.quantization.formats import divided
 from opwire.torch_npu.signatures import operator
 
 __all__ = ["npu_nsa_compress_attention", "npu_nsa_compress_attention_infer"]
@@ -79,14 +81,17 @@ class _Selection(NamedTuple):
         )
 
 
-def _weights(scoring: Scoring, query: Tensor, key: Tensor, found: Attended, keys: Sizes) -> Tensor:
-    """The softmax that gave `found`."""
+def _softmax(
+    scoring: Scoring, query: Tensor, key: Tensor, keys: Sizes
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights of `Scoring.padded`, and its statistics with a last axis of 1."""
     seen = xp.arange(key.shape[2], device=key.device) < keys.values[:, None, None, None]
-    if scoring.hidden is not None:
-        seen = seen & (scoring.hidden[..., : query.shape[2], : key.shape[2]] == 0)
-    scores = by_shared_heads(wide(query), wide(key).mT) * scoring.scale
-    weights = xp.exp(xp.where(seen, scores - found.largest[..., None], -math.inf))
-    return weights / xp.maximum(found.total, 1)[..., None]
+    if (mask := scoring.mask(query, key.shape[2])) is not None:
+        seen = seen & mask
+    weights, largest, total = softmax_parts(
+        by_shared_heads(wide(query), wide(key).mT) * scoring.scale, seen
+    )
+    return divided(weights, total), largest, total
 
 
 @operator()
@@ -125,17 +130,17 @@ def npu_nsa_compress_attention(
     scoring = Scoring(
         real("scale_value", scale_value), *masked_by(atten_mask, MASK_ALONE), cuts=True
     )
-    found = scoring.padded(query, key, value, queries.sizes, keys.sizes)
+    weights, largest, total = _softmax(scoring, query, key, keys.sizes)
+    result = cast(by_shared_heads(weights, wide(value)), query.dtype)
     counts = np.diff(host_ends("actual_sel_seq_kvlen", actual_sel_seq_kvlen, ENDS, keys.total))
     blocks = Sizes.of("actual_sel_seq_kvlen", counts.tolist(), len(queries), keys.total, query)
-    weights = _weights(scoring, query, key, found, keys.sizes)
     importances = selection.importances(weights, key.shape[1], blocks.longest)
     if topk_mask is not None:
         marks = shaped("topk_mask", topk_mask, "S", "blocks", kinds=_MASKS, beside=query)
         topk_mask = marks[: query.shape[2], : blocks.longest] != 0
         shaped("topk_mask", topk_mask, *importances.shape[2:], kinds=_MASKS)
     best = queries.packed(selection.best(importances, topk_mask, blocks.values))
-    found = Attended(*map(queries.packed, found))
+    found = Attended(*map(queries.packed, (result, largest[..., 0], total[..., 0])))
     return laid_out(found.result, "TND"), laid_out(best, "TND"), *found.statistics("TND")
 
 
@@ -185,6 +190,6 @@ def npu_nsa_compress_attention_infer(
     counts = (pages.lengths.values * compress_stride + tail) // select_block_size
     blocks = xp.arange(most, device=query.device)
     is_forced = (blocks == 0) | (blocks >= counts[:, None, None, None] - 2)
-    weights = _weights(scoring, query, key, found, pages.lengths)
+    weights = _softmax(scoring, query, key, pages.lengths)[0]
     best = selection.best(selection.importances(weights, heads, most), is_forced, counts)
     return step_laid_out(found.result, layout), step_laid_out(best, layout.replace("H", "ND"))

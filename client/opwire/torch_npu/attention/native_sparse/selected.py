@@ -7,6 +7,7 @@ import opwire.array_api as xp
 from opwire.array_api.arguments import at_least, real
 from opwire.array_api.promotion import tensor
 from opwire.array_api.tensor import Tensor
+from opwire.torch_npu.attention.backward import Problem, share_of_gradients
 from opwire.torch_npu.attention.layouts import Lengths, by_heads, laid_out
 from opwire.torch_npu.attention.native_sparse.operands import (
     Pages,
@@ -17,7 +18,7 @@ from opwire.torch_npu.attention.native_sparse.operands import (
 from opwire.torch_npu.attention.scoring import (
     Attended,
     Scoring,
-    share_of_gradients,
+    by_element,
 )
 from opwire.torch_npu.operands import indices_of
 from opwire.torch_npu.signatures import operator
@@ -45,7 +46,7 @@ class _Selected(NamedTuple):
     ends: Lengths
     key_ends: Lengths
 
-    def attended(self, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    def posed(self, query: Tensor, key: Tensor, value: Tensor) -> Problem:
         query, key, value, queries, keys = packed_operands(
             (query, key, value), self.heads, self.ends, ("actual_seq_kvlen", self.key_ends)
         )
@@ -55,9 +56,8 @@ class _Selected(NamedTuple):
         size, longest = at_least(1, "select_block_size", self.block_size), keys.sizes.longest
         blocks = xp.arange(-(-longest // size), device=query.device)
         unnamed = _for_each_head(xp.all(named[..., None] != blocks, -2), self.heads)
-        hidden = xp.take(unnamed, xp.arange(longest, device=query.device) // size, 3)
-        scoring = Scoring(real("scale_value", self.scale), hidden)
-        return scoring.packed(query, key, value, queries, keys)
+        scoring = Scoring(real("scale_value", self.scale), by_element(unnamed, 3, size, longest))
+        return Problem(scoring, (query, key, value), (queries, keys))
 
 
 @operator(unsupported="atten_mask")
@@ -76,15 +76,19 @@ def npu_nsa_select_attention(
     actual_seq_kvlen: Lengths = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Packed attention to the blocks that each token names, and its statistics."""
-    found = _Selected(
-        topk_indices,
-        scale_value,
-        head_num,
-        select_block_size,
-        select_block_count,
-        actual_seq_qlen,
-        actual_seq_kvlen,
-    ).attended(query, key, value)
+    found = (
+        _Selected(
+            topk_indices,
+            scale_value,
+            head_num,
+            select_block_size,
+            select_block_count,
+            actual_seq_qlen,
+            actual_seq_kvlen,
+        )
+        .posed(query, key, value)
+        .attended()
+    )
     return laid_out(found.result, "TND"), *found.statistics("TND")
 
 
@@ -126,7 +130,7 @@ def npu_nsa_select_attention_grad(
         by_heads("softmax_sum", softmax_sum, "TND")[..., 0],
     )
     inputs = (tensor(x, grad) for x in (query, key, value))
-    return tuple(share_of_gradients(selected.attended, whole, grad, *inputs))
+    return tuple(share_of_gradients(selected.posed, whole, grad, *inputs))
 
 
 @operator(unsupported="atten_mask")
