@@ -15,6 +15,7 @@ from opwire.prims.core import require_same_dtype
 from opwire.torch_npu.attention.layouts import Packing, Sizes
 from opwire.torch_npu.attention.scoring import Attended, Scoring
 from opwire.torch_npu.operands import shaped
+from opwire.torch_npu.quantization.formats import divided
 from opwire.transforms import vjp
 
 
@@ -95,6 +96,7 @@ def _through_scores(
         return found.result, found.log_sum_exp()
 
     (result, own), pullback = vjp(part, *inputs)
-    share = xp.where(own == -math.inf, 0, xp.exp(own - whole.log_sum_exp()))
+    weight = xp.where(own == -math.inf, 0, xp.exp(own - whole.largest[..., None]))
+    share = divided(weight, whole.total[..., None])
     moved = xp.sum((wide(result) - wide(whole.result)) * wide(grad), -1, keepdims=True)
     return pullback((cast(wide(grad) * share, result.dtype), cast(moved * share, own.dtype)))
