@@ -1,9 +1,10 @@
 """A WebSocket that is read in the calling thread, since a hand-off costs more than the trip."""
 
 import os
-import selectors
+import select
 import socket
 import ssl
+import sys
 from collections.abc import Callable
 from time import perf_counter
 
@@ -17,12 +18,20 @@ from opwire.runtime.network.rest import CONNECT_SECONDS
 from opwire.wire.frames import Bypass, frame_of
 from opwire.wire.messages import MAX_MESSAGE_BYTES
 
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 # More than a TLS record, so that no decrypted bytes stay behind where polling misses them.
 _READ_BYTES = 256 * 1024
 # Being put to sleep and woken costs a good part of a wait this short, so such waits are spun.
 _SPIN_SECONDS = 0.00011
 _yield_core = getattr(os, "sched_yield", lambda: None)
+
+
+def _poller(connection: socket.socket) -> Callable[[float], object]:
+    """Waits up to so many milliseconds for bytes. `selectors` would take twice as long to poll."""
+    if sys.platform == "win32":
+        return lambda milliseconds: select.select([connection], [], [], milliseconds / 1000)[0]
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return poller.poll
 
 
 class WebSocket:
@@ -47,8 +56,7 @@ class WebSocket:
             self._socket.close()
             raise
         self._socket.settimeout(stall_seconds)
-        self._selector = _Selector()
-        self._selector.register(self._socket, selectors.EVENT_READ)
+        self._poll = _poller(self._socket)
 
     def __del__(self) -> None:
         # Not in `close`: another thread may be polling the descriptor, whose number gets reused.
@@ -74,10 +82,10 @@ class WebSocket:
         start = perf_counter()
         if self._answers_quickly and timeout:
             while perf_counter() - start < _SPIN_SECONDS:
-                if self._selector.select(0):
+                if self._poll(0):
                     return True
                 _yield_core()
-        ready = bool(self._selector.select(timeout))
+        ready = bool(self._poll(1000 * timeout))
         self._answers_quickly = perf_counter() - start < _SPIN_SECONDS
         return ready
 

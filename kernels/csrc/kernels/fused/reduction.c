@@ -92,8 +92,11 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
                         totals[i] = combined(totals[i], partial[at + i], combine);
             } else if (columns) {
                 const real *from = elements(p, &p->kept, &kept, &p->reduced, &s, &input);
+                /* The CPU does not foresee the jump to the next row of a strip. */
+                const int64_t next = sizeof(real) * p->reduced.strides[0][X];
                 FOR_VECTORS(i, n, kept.length, {
                     floats v = load_first(from + i, n);
+                    prefetch(from + i, next);
                     store(partial + i, rows ? combine(load(partial + i), v) : v);
                 });
                 if ((++rows < ROWS && s.left > 1) || is_brief) continue;

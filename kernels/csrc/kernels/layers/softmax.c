@@ -9,7 +9,7 @@
 
 /* How many terms a partial sum takes before it moves to the total. */
 #define TERMS 256
-/* The most weights that are kept until their sum is known. Others are worked out again. */
+/* The most weights that are kept on the stack until their sum is known. */
 #define KEPT BY_PRECISION(8192, 4096)
 
 /* For small cells of (length, inner). */
@@ -37,11 +37,13 @@ KERNEL(softmax_cells, softmax_cells_plan) {
     }
 }
 
-/* For inner == 1, and a length of up to KEPT. A task is `chunk` rows. */
+/* For inner == 1. Weights of rows longer than KEPT wait in `out`, which must then be of reals, unless
+ * the logarithm is wanted. A task is `chunk` rows. */
 PLAN(softmax_rows_plan, const void *x; void *out; int64_t type, outer, length, chunk, log;);
 
 INLINE void softmax_row(int type, const void *x, void *out, int64_t at, int64_t length, int is_log) {
-    _Alignas(64) real weights[KEPT];
+    _Alignas(64) real kept[KEPT];
+    real *const weights = length <= KEPT ? kept : (real *)out + at;
     floats tops = splat(-INFINITY), others = tops; /* two in turn hide the latency */
     FOR_VECTORS(i, n, length, {
         floats next = above(padded(load_data(type, x, at + i, n), n, -INFINITY), others);
@@ -55,14 +57,14 @@ INLINE void softmax_row(int type, const void *x, void *out, int64_t at, int64_t 
         FOR_VECTORS(i, n, least(length - start, TERMS * LANES), {
             prefetch(x, size_of(type) * (at + length + start + i)); /* the next row */
             floats weight = exponential(padded(load_data(type, x, at + start + i, n) - top, n, 0));
-            store(weights + start + i, weight);
+            if (!is_log) store_first(weights + start + i, weight, length <= KEPT ? LANES : n);
             sum += padded(weight, n, 0);
         });
         total += fold_lanes(sum, plus);
     }
     const real shift = is_log ? LIBRARY(log)((real)total) : 0, scale = (real)(1 / total);
     if (is_log) FOR_VECTORS(i, n, length, store_data(type, out, at + i, load_data(type, x, at + i, n) - top - shift, n));
-    else FOR_VECTORS(i, n, length, store_data(type, out, at + i, load(weights + i) * scale, n));
+    else FOR_VECTORS(i, n, length, store_data(type, out, at + i, load_first(weights + i, n) * scale, n));
 }
 
 KERNEL(softmax_rows, softmax_rows_plan) {

@@ -147,7 +147,9 @@ def _by_loops(
     multiple = width if fold > 1 else _LEAST_COLUMNS if columns else 1
     chunk, tasks = share(kept.size, reduced.size, multiple)
     strips = ceil_div(kept.size, multiple)
-    parts = min(_PIECES // strips, x.size // (4 * GRAIN * strips), reduced.size // 16)
+    # Each part of a wide strip costs a pass over its totals, and another to add the parts.
+    shortest = 128 if columns and width >= _LEAST_COLUMNS else 16
+    parts = min(_PIECES // strips, x.size // (4 * GRAIN * strips), reduced.size // shortest)
     inner = kept if columns else reduced
     run_length, (run_step, *_) = inner.loops[0]
     ahead = _AHEAD if run_length < _SHORT_RUN else 0

@@ -100,7 +100,8 @@ def _passes(matrices: list[Matrix], x: Layout, out: Layout) -> Plan:
     # A pass along the last axis takes a row in each lane.
     rows = next(outer for outer, *_, inner, _ in reversed(passes) if inner == 1)
     group = min(chunk, max(ceil_div(_GROUP_FLOATS, between or _GROUP_FLOATS), lanes // rows))
-    columns = x.shape[-1] if x.shape[-1] <= _MOST_COLUMNS else 0
+    # Transposing a row pays only if much of it is read.
+    columns = x.shape[-1] if x.shape[-1] <= min(_MOST_COLUMNS, 2 * matrices[-1].nnz) else 0
     half = ceil_div(group * between, lanes) * lanes
     run = launch(
         in_precision("separable", x.dtype),

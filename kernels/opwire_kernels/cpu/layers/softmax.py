@@ -17,6 +17,8 @@ _C = Constants("softmax")
 _COST = 4
 # Long lines are cut until there are this many pieces of work. No result depends on the threads.
 _PIECES = 16
+# Unless they are this many, and fit the second-level cache.
+_MANY_ROWS, _CACHED_ROW = 8, 2**16
 
 
 def _sizes(out: Layout, axis: int) -> tuple[int, int, int]:
@@ -30,10 +32,11 @@ def _sizes(out: Layout, axis: int) -> tuple[int, int, int]:
 def _softmax(x: Layout, *, out: Layout, axis: int, log: bool) -> Plan:
     outer, length, inner = _sizes(out, axis)
     lanes, fields = lanes_of(x.dtype), {"log": log, "type": ALL_ELEMENT_TYPES[x.dtype]}
+    stays_whole = outer >= _MANY_ROWS and length <= _CACHED_ROW and (log or x.dtype.itemsize > 2)
     if inner < 2 * lanes and length * inner <= (3 * lanes if inner == 1 else LARGEST_CELL):
         fields |= {"length": length, "inner": inner}
         plan = plan_cells("softmax_cells", x.dtype, x.size, length * inner, _COST, **fields)
-    elif inner == 1 and length <= _C.KEPT * lanes // LANES:
+    elif inner == 1 and (stays_whole or length <= _C.KEPT * lanes // LANES):
         chunk, tasks = share(outer, _COST * length)
         fields |= {"outer": outer, "length": length, "chunk": chunk}
         plan = Plan(launch(in_precision("softmax_rows", x.dtype), tasks, _COST * x.size, **fields))
