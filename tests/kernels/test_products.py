@@ -99,7 +99,9 @@ def test_a_product_has_the_same_bits_whatever_the_strides_and_the_other_rows():
 
 
 @pytest.mark.parametrize("dtype", sorted(dtypes.INTEGRAL, key=str))
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(7, 800, 70), (50, 37, 21), (2, 2200, 4)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(7, 800, 70), (50, 37, 21), (2, 2200, 4), (50, 38, 21)]
+)
 def test_integer_products_wrap(dtype, rows, depth, columns):
     rng, limits = np.random.default_rng(0), np.iinfo(dtype)
     a = rng.integers(limits.min, limits.max, (2, rows, depth), dtype, endpoint=True)
@@ -111,7 +113,7 @@ def test_integer_products_wrap(dtype, rows, depth, columns):
             np.testing.assert_array_equal(run_tuned(prims.int8_matmul, x1, x2)[0], expected)
 
 
-@pytest.mark.parametrize("depth", [3000, 3001])
+@pytest.mark.parametrize("depth", [3000, 3001, 3002])
 def test_int8_sums_stay_exact_past_what_float32_holds(depth):
     a, b = np.full((2, depth), -127, np.int8), np.full((depth, 5), 127, np.int8)
     assert (run_tuned(prims.int8_matmul, a, b)[0] == -127 * 127 * depth).all()

@@ -13,6 +13,9 @@ INLINE words narrow_elements(const void *base, const int size, int64_t at, int64
     if (step == 1 && size == 1)
         return (words)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1u << count) - 1, bytes));
     if (step == 1) return (words)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1u << count) - 1, shorts));
+#elif defined(__AVX2__)
+    if (step == 1 && size == 1 && count == LANES)
+        return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)bytes));
 #endif
     if (step == 1 && count == LANES)
         for (int i = 0; i < LANES; i++) elements[i] = size == 1 ? bytes[i] : shorts[i];
@@ -25,6 +28,22 @@ enum making { COPIED, WIDENED, JOINED };
 
 INLINE int64_t item_bytes(const unpacked *x) { return x->type == FLOAT32 ? 4 : x->type == INT8 ? 1 : 2; }
 
+INLINE int64_t joined_items(const unpacked *x) { return x->arithmetic == QUADS ? 4 : 2; }
+
+typedef int16_t int16s __attribute__((vector_size(sizeof(words))));
+
+/* Words of two int8s, each widened to 16 bits. */
+INLINE floats load_shorts(const unpacked *x, int64_t at, int64_t step, int64_t count) {
+    if (x->gap == 1 && step == 2 && count == LANES) {
+        int8_t __attribute__((vector_size(2 * LANES))) adjacent;
+        memcpy(&adjacent, (const int8_t *)x->base + at, sizeof adjacent);
+        return (floats)__builtin_convertvector(adjacent, int16s);
+    }
+    const words high_bytes = narrow_elements(x->base, 1, at, step, count) << 8 |
+                             narrow_elements(x->base, 1, at + x->gap, step, count) << 24;
+    return (floats)((int16s)high_bytes >> 8);
+}
+
 /* `count` words that start `step` elements apart. */
 INLINE floats load_words(const unpacked *x, int64_t at, int64_t step, int64_t count, const int making) {
     if (making == COPIED) return load_every((const float *)x->base + at, step, count);
@@ -36,6 +55,7 @@ INLINE floats load_words(const unpacked *x, int64_t at, int64_t step, int64_t co
         if (x->type == BFLOAT16) return (floats)(bits << 16);
         return from_float16(__builtin_convertvector(bits, halves));
     }
+    if (x->arithmetic == SHORTS) return load_shorts(x, at, step, count);
     const uint32_t raised = x->arithmetic == QUADS ? 0x80808080 : 0;
     if (x->gap == 1 && step * item_bytes(x) == 4) {
         words v = {0};
@@ -72,7 +92,7 @@ INLINE void pack(float *panel, int64_t width, const unpacked x, int64_t first, c
             const char *later =
                 (const char *)x.base + (first + term_at[least(k + TERMS_AHEAD, terms - 1)]) * bytes;
             /* A joined word has an element from each of several rows. */
-            for (int64_t row = 0; row < (making == JOINED ? 4 / bytes : 1); row++)
+            for (int64_t row = 0; row < (making == JOINED ? joined_items(&x) : 1); row++)
                 for (int64_t at = 0; at < columns * bytes; at += 64) prefetch(later, row * x.gap * bytes + at);
             for (int64_t c = 0; c < columns; c += LANES)
                 store(panel + c,
@@ -81,7 +101,7 @@ INLINE void pack(float *panel, int64_t width, const unpacked x, int64_t first, c
         return;
     }
     /* Terms that lie side by side are read together, and transposed. */
-    const int64_t adjacent = making == JOINED && x.gap == 1 ? 4 / bytes : 1;
+    const int64_t adjacent = making == JOINED && x.gap == 1 ? joined_items(&x) : 1;
     uint8_t runs[MOST_TERMS];
     for (int64_t k = terms - 1, run = 0; k >= 0; k--)
         runs[k] = run = run && term_at[k + 1] == term_at[k] + adjacent ? least(run + 1, LANES) : 1;

@@ -14,7 +14,7 @@ INLINE floats spread(const float *scalar, const int arithmetic) {
     uint64_t wide;
     uint32_t word;
     if (arithmetic == LONGS) return memcpy(&wide, scalar, sizeof wide), (floats)(wide + (longs){0});
-    if (arithmetic >= PAIRS) return memcpy(&word, scalar, sizeof word), (floats)(word + (words){0});
+    if (arithmetic >= SHORTS) return memcpy(&word, scalar, sizeof word), (floats)(word + (words){0});
     return splat(*scalar);
 }
 
@@ -22,6 +22,15 @@ INLINE floats add_product(floats scalar, floats vector, floats sum, const int ar
 #if defined(__AVX512F__)
     if (arithmetic == PAIRS) return add_pair_products(scalar, vector, sum);
     if (arithmetic == QUADS) return add_quad_products(vector, scalar, sum);
+#endif
+#if defined(__AVX2__)
+    if (arithmetic == SHORTS) {
+        /* Else the compiler makes all the products first, and runs out of registers. */
+        floats term;
+        __asm__ volatile("vpmaddwd %2, %1, %0" : "=v"(term) : "v"(scalar), "v"(vector));
+        __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term));
+        return sum;
+    }
 #endif
     if (arithmetic == LONGS) {
         floats term = (floats)((longs)scalar * (longs)vector);
@@ -43,7 +52,8 @@ INLINE floats add_product(floats scalar, floats vector, floats sum, const int ar
 INLINE floats add_sums(floats a, floats b, const int arithmetic) {
     if (arithmetic == LONGS) return (floats)((longs)a + (longs)b);
     if (arithmetic == BYTES) a = (floats)__builtin_convertvector(a, ints);
-    return arithmetic == BYTES || arithmetic == QUADS ? (floats)((words)a + (words)b) : a + b;
+    const int is_whole = arithmetic == BYTES || arithmetic == SHORTS || arithmetic == QUADS;
+    return is_whole ? (floats)((words)a + (words)b) : a + b;
 }
 
 INLINE floats half_of(words pairs, const int half) {
@@ -94,6 +104,13 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
             }
         }
     } while (++place < end);
+    /* SHORTS leave no register free. Unless their sums go to memory here, GCC spills them in the loop. */
+    floats spilled[TILE_ROWS][PANEL_VECTORS];
+    if (arithmetic == SHORTS) {
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < vectors; v++) spilled[r][v] = sums[r][v];
+        __asm__("" : "+m"(spilled));
+    }
     const float *addend = t->addend;
     float *out = t->out;
     const int64_t addend_pitch = t->addend_pitch, out_pitch = t->out_pitch;
@@ -101,8 +118,8 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
     UNROLL for (int r = 0; r < rows; r++, addend += addend_pitch, out += out_pitch)
         UNROLL for (int v = 0; v < vectors; v++) {
             int64_t n = v + 1 < vectors ? LANES : last;
-            store_first(out + v * LANES,
-                        add_sums(sums[r][v], load_first(addend + v * LANES, n), arithmetic), n);
+            const floats sum = arithmetic == SHORTS ? spilled[r][v] : sums[r][v];
+            store_first(out + v * LANES, add_sums(sum, load_first(addend + v * LANES, n), arithmetic), n);
         }
 }
 
@@ -119,7 +136,9 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
     EACH_SHAPE(X, FLOATS) EACH_SHAPE(X, LANEWISE) EACH_SHAPE(X, BYTES) EACH_SHAPE(X, LONGS) \
     EACH_SHAPE(X, SPLIT)
 #if defined(__AVX512F__)
-#define EACH_TILE(X) EACH_PORTABLE(X) EACH_SHAPE(X, PAIRS) EACH_SHAPE(X, QUADS)
+#define EACH_TILE(X) EACH_PORTABLE(X) EACH_SHAPE(X, SHORTS) EACH_SHAPE(X, PAIRS) EACH_SHAPE(X, QUADS)
+#elif defined(__AVX2__)
+#define EACH_TILE(X) EACH_PORTABLE(X) EACH_SHAPE(X, SHORTS)
 #else
 #define EACH_TILE EACH_PORTABLE
 #endif
@@ -130,9 +149,10 @@ INLINE void tile(const product *t, const int rows, const int vectors, const int 
 EACH_TILE(DEFINE)
 static void (*const tiles[][TILE_ROWS][PANEL_VECTORS])(const product *) = {EACH_TILE(LIST)};
 /* Whether this instruction set has tiles for those kinds. The CPU may still lack the instruction. */
-enum { HAS_PAIRS = sizeof tiles / sizeof *tiles > PAIRS, HAS_QUADS = sizeof tiles / sizeof *tiles > QUADS };
-EXPORT(tile, TILE_ROWS, PANEL, MOST_TERMS, FLOATS, LANEWISE, BYTES, LONGS, SPLIT, PAIRS, QUADS,
-       HAS_PAIRS, HAS_QUADS)
+#define HAS_TILES(kind) (sizeof tiles / sizeof *tiles > kind)
+enum { HAS_SHORTS = HAS_TILES(SHORTS), HAS_PAIRS = HAS_TILES(PAIRS), HAS_QUADS = HAS_TILES(QUADS) };
+EXPORT(tile, TILE_ROWS, PANEL, MOST_TERMS, FLOATS, LANEWISE, BYTES, LONGS, SPLIT, SHORTS, PAIRS, QUADS,
+       HAS_SHORTS, HAS_PAIRS, HAS_QUADS)
 
 void multiply_tile(product *t, int64_t rows) {
     tiles[t->arithmetic][rows - 1][(uint64_t)(t->columns - 1) / LANES](t);

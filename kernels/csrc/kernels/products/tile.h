@@ -19,6 +19,7 @@ enum arithmetic {
     BYTES,    /* Floats that hold int8s, so that MOST_TERMS sum exactly. The results are int32s. */
     LONGS,    /* Two words are one 64-bit integer, and sums wrap. */
     SPLIT,    /* Two bfloat16s in the panel, for two adjacent floats. It is half as much to read. */
+    SHORTS,   /* Two int16s that hold int8s, summed as int32s. */
     PAIRS,    /* Two bfloat16s, summed as floats. */
     QUADS,    /* Four int8s, summed as int32s. Those of a panel are raised by 128. */
 };

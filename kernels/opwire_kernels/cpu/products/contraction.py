@@ -60,6 +60,7 @@ class Arithmetic(IntEnum):
     BYTES = TILE.BYTES
     LONGS = TILE.LONGS
     SPLIT = TILE.SPLIT
+    SHORTS = TILE.SHORTS
     PAIRS = TILE.PAIRS
     QUADS = TILE.QUADS
 

@@ -8,7 +8,7 @@ from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.layout import Layout, dense, strided
 from opwire_kernels.arrays import Array, array_over
-from opwire_kernels.cpu.native import MULTIPLIES_QUADS
+from opwire_kernels.cpu.native import MULTIPLIES_QUADS, TILE
 from opwire_kernels.cpu.products.contraction import Arithmetic
 from opwire_kernels.cpu.products.matrices import plan_matrices
 from opwire_kernels.cpu.staging import aligned, staged, wrapped
@@ -47,6 +47,10 @@ def _plan_bytes(x1: Layout, x2: Layout, *, out: Layout) -> Plan | None:
     if MULTIPLIES_QUADS and x1.shape[-1] % 4 == 0:
         a = x1 if x1.contiguous else dense(x1.dtype, x1.shape)
         plan = _by_quads(a, b, sums)
+    elif TILE.HAS_SHORTS and x1.shape[-1] % 2 == 0:
+        a = dense(dtypes.int16, x1.shape)
+        words = dense(dtypes.float32, (*x1.shape[:-1], x1.shape[-1] // 2))
+        plan = plan_matrices(words, b, sums, arithmetic=Arithmetic.SHORTS)
     else:
         a = dense(dtypes.float32, x1.shape)
         plan = plan_matrices(a, b, sums, arithmetic=Arithmetic.BYTES)
