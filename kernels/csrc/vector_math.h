@@ -125,10 +125,13 @@ INLINE floats tail_distance(floats x, const double variance) {
     return below(splat(BY_PRECISION(15, 39) * sqrt(variance)), magnitude(x));
 }
 
-/* `factor` times the chance that a normal variable exceeds `size`, which is a `tail_distance`.
- * Its `variance` is 1 or ½. Far out the relative error grows to 1e-5 for float. */
-INLINE floats normal_tail(floats size, const double variance, floats factor) {
-    /* With z the standard score, the fits are to Φ(-z)·exp(z²/2) / t. */
+/* For a standard score z, exp(-z²/2) is power·2^n, and Φ(-z) is that times t·fit. */
+typedef struct {
+    floats power, t, fit;
+    ints n;
+} tail_factors;
+
+INLINE tail_factors factor_tail(floats size, const double variance) {
     const real knee = 4 * sqrt(variance), rate = -0.5 / variance;
 #if defined(DOUBLE_PRECISION)
     floats t = 1 / (knee + size);
@@ -156,7 +159,14 @@ INLINE floats normal_tail(floats size, const double variance, floats factor) {
     floats power = POLYNOMIAL(multiply_add(square, binary_rate, ROUNDER - shifted), 0.00132669706f,
                               0.00967545994f, 0.0555074252f, 0.240221217f, 0.693146944f, 1.00000012f);
 #endif
-    return times_power_of_two(power * (factor * t) * fit, n);
+    return (tail_factors){power, t, fit, n};
+}
+
+/* `factor` times the chance that a normal variable exceeds `size`, which is a `tail_distance`.
+ * Its `variance` is 1 or ½. Far out the relative error grows to 1e-5 for float. */
+INLINE floats normal_tail(floats size, const double variance, floats factor) {
+    const tail_factors f = factor_tail(size, variance);
+    return times_power_of_two(f.power * (factor * f.t) * f.fit, f.n);
 }
 
 /* erfc |x|. */

@@ -15,7 +15,9 @@ from opwire.prims.core import (
 )
 from opwire.prims.layout import Spec
 
-Activation: TypeAlias = Literal["abs", "exp", "log", "sqrt", "tanh", "sigmoid", "leaky_relu", "elu"]
+Activation: TypeAlias = Literal[
+    "abs", "exp", "log", "sqrt", "tanh", "sigmoid", "gelu", "leaky_relu", "elu"
+]
 
 
 def _activated(x: Spec, alpha: Spec) -> Spec:

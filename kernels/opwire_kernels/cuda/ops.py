@@ -81,6 +81,7 @@ _SLOPES = {
     "sqrt": "{real}(0.5) / sqrt({1})",
     "tanh": "1 / (cosh({1}) * cosh({1}))",
     "sigmoid": "logistic({1}) * logistic(-{1})",
+    "gelu": "normcdf({1}) + {1} * exp({real}(-0.5) * {1} * {1}) * {real}(0.3989422804014327)",
     "leaky_relu": "{1} > 0 ? 1 : {2}",
     "elu": "{1} > 0 ? 1 : {2} * exp({1})",
 }

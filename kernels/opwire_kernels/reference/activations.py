@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -15,6 +16,7 @@ _SLOPES: dict[Activation, Callable[[Array, Array], Array]] = {
     "sqrt": lambda x, _: 0.5 / np.sqrt(x),
     "tanh": lambda x, _: 1 / np.square(np.cosh(x)),
     "sigmoid": lambda x, _: special.expit(x) * special.expit(-x),
+    "gelu": lambda x, _: special.ndtr(x) + x * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi),
     "leaky_relu": lambda x, alpha: np.where(x > 0, 1, alpha),
     "elu": lambda x, alpha: np.where(x > 0, 1, alpha * np.exp(x)),
 }

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable
 
 import opwire.array_api as xp
@@ -13,6 +14,11 @@ def _negative_part(x: Tensor) -> Tensor:
     return xp.where(x > 0, 0, x)
 
 
+def _gelu_slope(x: Tensor, _: Tensor) -> Tensor:
+    density = xp.exp(xp.square(x) * -0.5) / math.sqrt(2 * math.pi)
+    return xp.erfc(x * -math.sqrt(0.5)) * 0.5 + x * density
+
+
 _SLOPES: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {
     "abs": lambda x, _: xp.sign(x),
     "exp": lambda x, _: xp.exp(x),
@@ -20,6 +26,7 @@ _SLOPES: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {
     "sqrt": lambda x, _: 0.5 * xp.rsqrt(x),
     "tanh": lambda x, _: 4 * nn.sigmoid(2 * x) * nn.sigmoid(-2 * x),
     "sigmoid": lambda x, _: nn.sigmoid(x) * nn.sigmoid(-x),
+    "gelu": _gelu_slope,
     "leaky_relu": lambda x, alpha: xp.where(x > 0, 1, alpha),
     "elu": lambda x, alpha: xp.where(x > 0, 1, alpha * xp.exp(_negative_part(x))),
 }

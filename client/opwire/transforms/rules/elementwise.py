@@ -63,11 +63,9 @@ def _silu_slope(x: Tensor) -> Tensor:
 
 
 def _gelu_slope(x: Tensor) -> Tensor:
-    # Arranged so that a fused kernel has few ops: a product and the sum after it are one.
-    log_density = xp.square(x) * -0.5 + -0.5 * math.log(2 * math.pi)
-    unused = scalar(0, dtypes.accumulator(x.dtype))
-    times_density = bind(prims.activation_jacobian, x, log_density, unused, function="exp")
-    return xp.erfc(x * -math.sqrt(0.5)) * 0.5 + times_density
+    # The tangent stays outside, in a product, which has a transpose.
+    one, unused = scalar(1, x.dtype), scalar(0, dtypes.accumulator(x.dtype))
+    return bind(prims.activation_jacobian, one, x, unused, function="gelu")
 
 
 def _gelu_tanh_slope(x: Tensor) -> Tensor:

@@ -93,6 +93,15 @@ INLINE floats twice_gelu_angle(floats x) {
     return x * multiply_add(x * x, splat(0.044715 * scale), splat(scale));
 }
 
+/* Φ(x) + x·φ(x), whose terms share an exponential. As in that formula, an infinity gives NaN. */
+INLINE floats gelu_slope_at(floats x) {
+    const floats size = tail_distance(x, 1);
+    const tail_factors f = factor_tail(size, 1);
+    const floats both = multiply_add(f.t, f.fit, size * (real)(-M_2_SQRTPI * M_SQRT1_2 / 2));
+    const floats on_the_left = times_power_of_two(f.power * both, f.n);
+    return choose(x < 0, on_the_left, 1 - on_the_left) + (x - x);
+}
+
 OP(copy, a)
 OP(round, nearest_whole(a))
 OP(floor, whole_below(a))
@@ -156,5 +165,6 @@ JACOBIAN(log, 1 / b)
 JACOBIAN(sqrt, 0.5f / square_root(b))
 JACOBIAN(tanh, 4 * sigmoid_slope_at(2 * b))
 JACOBIAN(sigmoid, sigmoid_slope_at(b))
+JACOBIAN(gelu, gelu_slope_at(b))
 CHEAP_OP(leaky_relu_slope, a * choose(b > 0, splat(1), c))
 JACOBIAN(elu, choose(b > 0, splat(1), c * exponential(b)))
