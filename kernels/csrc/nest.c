@@ -30,7 +30,8 @@ static void scatter_truths(const real *restrict from, uint8_t *restrict to, int6
 }
 
 #if !defined(DOUBLE_PRECISION)
-/* Saturates, and rounds to even. NaN gives 0. `count` is at most BLOCK. */
+/* Saturates, and rounds to even. NaN gives 0. `count` is at most BLOCK.
+ * A narrow integer is the low bits of its sum with 1.5·ALL_WHOLE. */
 static void scatter_integers(
     const real *from, void *base, int64_t type, int64_t start, int64_t stride, int64_t count) {
     _Alignas(64) int32_t whole[BLOCK];
@@ -39,7 +40,8 @@ static void scatter_integers(
         FOR_VECTORS(i, n, count, {                                                       \
             floats v = load_first(from + i, n);                                          \
             v = below(splat(high), above(splat(low), choose(v == v, v, splat(0))));      \
-            ints rounded = __builtin_convertvector(nearest_whole(v), ints);              \
+            ints rounded = name == INT32 ? __builtin_convertvector(nearest_whole(v), ints) \
+                                         : (ints)(v + 1.5f * ALL_WHOLE);                 \
             memcpy(whole + i, &rounded, sizeof rounded);                                 \
         });                                                                              \
         FOR_STRIDED(i, at, count, stride, ((integer *)base)[start + at] = whole[i]);     \

@@ -202,6 +202,34 @@ def test_a_chain_is_one_step_however_large(remote, function, expected, dtype):
     assert names(function, x)[1] == [expected]
 
 
+def saturated(x, dtype=opwire.int8):
+    return dispatch.bind(prims.saturate, x * 90, dtype=dtype)
+
+
+def in_8_bits(x):
+    return (x * 90).astype(prims.dtypes.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (saturated, ["multiply+saturate"]),
+        (lambda x: saturated(x, opwire.int32), ["multiply+saturate"]),
+        (lambda x: saturated(x).astype(x.dtype) / 90, ["multiply+saturate+cast+divide"]),
+        (lambda x: saturated(x).max(0), ["multiply+saturate", "reduce_max"]),
+        (in_8_bits, ["multiply+cast"]),
+        (lambda x: in_8_bits(x).astype(x.dtype) / 90, ["multiply+cast+cast+divide"]),
+    ],
+)
+@pytest.mark.parametrize("dtype", [opwire.float32, opwire.float16], ids=str)
+def test_quantisers_fuse(embedded, monkeypatch, function, expected, dtype):
+    x = opwire.asarray(np.random.default_rng(0).standard_normal((301, 131))).astype(dtype)
+    fused, steps = names(function, x)
+    assert sorted(steps) == expected
+    unfused(monkeypatch)
+    assert bits(fused) == bits(function(x))
+
+
 @pytest.mark.parametrize("dtype", [opwire.float32, opwire.bfloat16])
 @pytest.mark.parametrize(
     ("image", "weight"),

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import special
 
 from opwire import prims
 from opwire.prims import dtypes
@@ -159,3 +160,47 @@ def test_a_sum_counts_booleans_exactly_whatever_their_bytes(shape, axes):
     np.testing.assert_array_equal(
         run_fusion(plan, reduction.out, [x.view(bool)]), expected, strict=True
     )
+
+
+@pytest.mark.parametrize("whole", [dtypes.int8, dtypes.uint8, dtypes.int32], ids=str)
+@pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.bfloat16], ids=str)
+@np.errstate(all="ignore")
+def test_saturation_at_the_end_of_a_chain_and_inside_one(dtype, whole):
+    values = np.concatenate([VALUES, np.arange(-300, 300, dtype="f") / 2]).astype(dtype)
+    ops = (FusedOp(prims.multiply, (0, 1), dtype), FusedOp(prims.saturate, (2,), whole))
+    back, limits = FusedOp(prims.cast, (3,), dtypes.float32), np.iinfo(whole)
+    for x in (values, values[::-3]):
+        arrays = [x, np.array(3, dtype)]
+        product = np.nan_to_num(np.multiply(*arrays).astype(float))
+        exact = np.rint(product.clip(limits.min, min(limits.max, 2**31 - 128))).astype(whole)
+        for each in (ops, (*ops, back)):
+            result = dense(each[-1].dtype, x.shape)
+            plan = open_device("cpu").plan_fusion(Fusion((*map(layout_of, arrays),), each, result))
+            assert (
+                run_fusion(plan, result, arrays).tobytes() == exact.astype(result.dtype).tobytes()
+            )
+
+
+@pytest.mark.parametrize("small", sorted(dtypes.FLOAT8, key=str), ids=str)
+@np.errstate(all="ignore")
+def test_casts_of_8_bit_floats_have_the_bits_of_ml_dtypes(small):
+    patterns = np.arange(2**16, dtype=np.uint32)
+    # Each tie, and the floats on either side of it.
+    floats = np.concatenate([patterns << 16, (patterns << 16) + 1, (patterns << 16) - 1]).view("f")
+    for wide in (floats, *(patterns.astype(np.uint16).view(half) for half in dtypes.HALF)):
+        for values, dtype in ((wide, small), (patterns.astype(np.uint8).view(small), wide.dtype)):
+            rows = values.reshape(-1, 256)
+            for x in (values[1:], values[::-3], rows.T, rows[:, 125:128]):
+                (got,) = run_tuned(prims.cast, x, dtype=dtype)
+                assert got.tobytes() == x.astype(dtype).tobytes()
+
+
+@pytest.mark.parametrize(("dtype", "rtol", "atol"), [("f", 2e-5, 3e-7), ("d", 1e-12, 1e-15)])
+@np.errstate(all="ignore")
+def test_the_slope_of_gelu(dtype, rtol, atol):
+    x, one = VALUES.astype(float), np.ones((), dtype)
+    exact = special.ndtr(x) + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+    (got,) = run_tuned(prims.activation_jacobian, one, x.astype(dtype), one, function="gelu")
+    np.testing.assert_allclose(got, exact, rtol=0, atol=atol)
+    tail = (x > -12) & (x < -1)
+    np.testing.assert_allclose(got[tail], exact[tail], rtol=rtol)

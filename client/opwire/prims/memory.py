@@ -26,7 +26,7 @@ def cast(x: Spec, *, dtype: DType) -> Spec:
     return Spec(dtype, x.shape)
 
 
-@primitive(kind=Kind.ELEMENTWISE)
+@primitive(kind=Kind.ELEMENTWISE, fuses=True)
 def saturate(x: Spec, *, dtype: DType) -> Spec:
     """`x` as float32, clamped to the float32s in the range of `dtype`, then rounded to even.
 

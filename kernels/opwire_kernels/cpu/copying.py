@@ -8,9 +8,11 @@ from opwire.prims.dtypes import DType
 from opwire.prims.layout import Layout, axes_by_stride, dense, strided
 from opwire_kernels.arrays import Array, constant_zero
 from opwire_kernels.cpu.fused.borrowed import one_by_one
+from opwire_kernels.cpu.fused.elementwise import plan_map
 from opwire_kernels.cpu.native import GRAIN, Constants, ceil_div, launch, share
 from opwire_kernels.cpu.nests import ELEMENT_TYPES, NEST_DTYPES, SHORT, Nest, nest, nest_of_loops
 from opwire_kernels.cpu.patterns import plan_join, plan_pattern_copy
+from opwire_kernels.fusion import FusedOp, Fusion
 from opwire_kernels.table import WHEN_RECORDED, Plan, plan_call, tuned
 
 _C = Constants("copying")
@@ -87,6 +89,8 @@ def _cast(x: Layout, *, out: Layout, dtype: DType) -> Plan | None:
         zero = constant_zero(x.dtype)
         plan = plan_call(prims.not_equal, [x, dense(x.dtype, ())], (out,), {})
         return plan._replace(run=lambda x, *, out: plan.run(x, zero, out=out))
+    if (kinds := {x.dtype, dtype}) & dtypes.FLOAT8 and kinds & {*NEST_DTYPES}:
+        return plan_map(Fusion((x,), (FusedOp(prims.cast, (0,), dtype),), out))
     return _conversion(x, out) if x.dtype in ELEMENT_TYPES and dtype in NEST_DTYPES else None
 
 

@@ -26,7 +26,10 @@ _STREAMING_BLOCK_BYTES, _PREFETCH_BYTES = 2048, 4096
 # The rows of blocks that gain by being tall.
 _NARROW = 64
 
-_ROUNDINGS = {dtypes.float16: "as_float16", dtypes.bfloat16: "as_bfloat16"}
+# Only `saturate` gives these integers.
+_ROUNDINGS = {x: f"as_{x.name}" for x in (*dtypes.HALF, dtypes.int8, dtypes.uint8, dtypes.int32)}
+# An 8-bit float is loaded, held and stored as its byte.
+_STORED_TYPES = ALL_ELEMENT_TYPES | dict.fromkeys(dtypes.FLOAT8, ALL_ELEMENT_TYPES[dtypes.uint8])
 # These give an operand's value, or zero, so there is nothing to round.
 _EXACT = frozenset({prims.relu, prims.maximum, prims.minimum, *CONVERSIONS})
 _LOAD = "load"
@@ -71,7 +74,7 @@ def compile_ops(fusion: Fusion) -> FusedOps | None:
         return None
 
     # A reduction's fused kernel stores nothing, and its result may have any type.
-    types = [ALL_ELEMENT_TYPES.get(x.dtype, 0) for x in operands]
+    types = [_STORED_TYPES.get(x.dtype, 0) for x in operands]
     if name := _converting_op(fusion, steps, along):
         steps[-1] = steps[-1]._replace(function=name)
         types = [_C.AS_STORED if step else own for own, step in zip(types, along, strict=True)]
@@ -154,7 +157,11 @@ def _steps(fusion: Fusion) -> list[_Step]:
                 made[operand] = emit(_LOAD, operand - has_producer)
         sources, attrs = [made[operand] for operand in op.operands], dict(op.attrs)
         if op.primitive in CONVERSIONS:
-            step = sources[0]
+            step, source = sources[0], types[op.operands[0]]
+            if source in dtypes.FLOAT8:
+                step = emit(f"from_{source.name}", step)
+            if op.dtype in dtypes.FLOAT8:
+                step = emit(f"to_{op.dtype.name}", step)
         elif op.primitive is prims.activation_jacobian:
             step = emit(f"{attrs['function']}_slope", *sources)
         else:

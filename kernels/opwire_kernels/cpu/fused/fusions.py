@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from opwire import prims
 from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire_kernels.arrays import Array
@@ -49,6 +50,8 @@ def _plan(fusion: Fusion) -> Plan | None:
 def _plan_reduction(fusion: Fusion, reduction: Stage) -> Plan | None:
     """The loops are those of the reduction alone, so its sums associate as they do there."""
     x, planner = fusion.result, REDUCTIONS.get(reduction.primitive)
+    if fusion.ops[-1].primitive is prims.saturate:
+        return None
     has_no_gaps = (x.lowest, x.highest) == (0, x.size - 1)
     if planner is None or not has_no_gaps or (ops := compile_ops(fusion)) is None:
         return None

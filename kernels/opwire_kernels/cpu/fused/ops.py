@@ -7,7 +7,7 @@ from opwire.prims import dtypes
 from opwire.prims.core import Primitive
 from opwire.prims.layout import Layout, axes_by_stride
 from opwire_kernels.cpu.native import NEST_RANK, OPS
-from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, ELEMENT_TYPES, in_precision
+from opwire_kernels.cpu.nests import ALL_ELEMENT_TYPES, ELEMENT_TYPES, NEST_DTYPES, in_precision
 
 # Fused kernels carry these out for every dtype that they take.
 LAYER_OPS = frozenset({prims.leaky_relu, prims.elu, prims.activation_jacobian, prims.standardize})
@@ -16,10 +16,11 @@ MAPPED = frozenset(
     {primitive for primitive in prims.ELEMENTWISE if primitive.name in OPS}
     | {prims.where, *LAYER_OPS}
 )
-# These only round. Alone, they have kernels of their own.
-CONVERSIONS = frozenset({prims.copy, prims.cast})
+# These only round. Alone, most have kernels of their own.
+CONVERSIONS = frozenset({prims.copy, prims.cast, prims.saturate})
 # What a fused kernel can convert to each dtype.
-_SOURCES = dict.fromkeys(dtypes.FLOATING, frozenset(ELEMENT_TYPES))
+_SOURCES = dict.fromkeys(dtypes.FLOATING, frozenset(ELEMENT_TYPES) | dtypes.FLOAT8)
+_SOURCES |= dict.fromkeys(dtypes.FLOAT8, frozenset(NEST_DTYPES))
 _SOURCES[dtypes.float64] = frozenset(ALL_ELEMENT_TYPES) - dtypes.HALF
 # Only on their way into a sum, which counts them.
 _SOURCES[dtypes.int64] = dtypes.BOOLEAN
@@ -57,4 +58,5 @@ def is_op(primitive: Primitive, inputs: Sequence[Layout], out: Layout) -> bool:
     (x,) = inputs
     # The kernels for copies are better at reordering.
     inner = [x.strides[axis] for axis in axes_by_stride(out) if out.shape[axis] > 1][-1:]
-    return x.dtype in _SOURCES.get(out.dtype, ()) and set(inner) <= {0, 1}
+    sources = NEST_DTYPES if primitive is prims.saturate else _SOURCES.get(out.dtype, ())
+    return x.dtype in sources and set(inner) <= {0, 1}
