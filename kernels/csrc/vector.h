@@ -227,7 +227,25 @@ INLINE real fold_lanes(floats v, floats (*combine)(floats, floats)) {
 
 INLINE void transpose_square(floats v[LANES]) {
     floats next[LANES];
-#if defined(__clang__)
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    /* Shuffles that cross the middle of a vector are slow, so only the last round has them. */
+    UNROLL for (int i = 0; i < LANES; i += 2) {
+        next[i] = PACKED(_mm256_unpacklo)(v[i], v[i + 1]);
+        next[i + 1] = PACKED(_mm256_unpackhi)(v[i], v[i + 1]);
+    }
+#if !defined(DOUBLE_PRECISION)
+    UNROLL for (int i = 0; i < LANES; i += 2) {
+        const int first = i / 4 * 4 + i / 2 % 2;
+        v[i] = _mm256_shuffle_ps(next[first], next[first + 2], 0x44);
+        v[i + 1] = _mm256_shuffle_ps(next[first], next[first + 2], 0xee);
+    }
+    UNROLL for (int i = 0; i < LANES; i++) next[i] = v[i];
+#endif
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+        v[i] = PACKED(_mm256_permute2f128)(next[i], next[LANES / 2 + i], 0x20);
+        v[LANES / 2 + i] = PACKED(_mm256_permute2f128)(next[i], next[LANES / 2 + i], 0x31);
+    }
+#elif defined(__clang__)
     for (int i = 0; i < LANES; i++)
         for (int lane = 0; lane < LANES; lane++) next[i][lane] = v[lane][i];
     memcpy(v, next, sizeof next);

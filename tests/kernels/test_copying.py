@@ -10,7 +10,7 @@ from opwire import bfloat16, float16, float32, int8, int32, prims, uint8
 from opwire.prims.activations import Activation
 from tests.kernels.guarded import assert_agrees_with_reference, random_array, run_tuned
 
-SHAPES = [(2, 70, 131), (3, 3, 2500), (130, 9, 16), (1, 1, 5)]
+SHAPES = [(2, 70, 131), (3, 3, 2500), (130, 9, 16), (1, 1, 5), (1, 67, 301)]
 
 
 @pytest.mark.parametrize("dtype", [int8, float16, bfloat16, float32, int32])

@@ -34,32 +34,53 @@ INLINE void prefetch_line(const void *base, int64_t type, int64_t at, int64_t co
     for (int64_t byte = 0; byte < count * size; byte += 64) prefetch(base, at * size + byte);
 }
 
+/* Two rows of 16-bit elements as one of words. In that form they are transposed with half the work. */
+static void pair_rows(float *to, const uint16_t *first, const uint16_t *second, int64_t count) {
+    FOR_VECTORS(i, n, count, store(to + i, (floats)((words)load_data(BFLOAT16, first, i, n) >> 16 |
+                                                    (words)load_data(BFLOAT16, second, i, n))));
+}
+
+/* With up to this many rows, tiles go down before they go across, so that the output is written in order. */
+#define FEW_ROWS (4 * TILE)
+
 KERNEL(transpose, transpose_plan) {
     _Alignas(64) float input[TILE * TILE], output[TILE * TILE];
-    const int64_t across = ceil_div(p->columns, TILE), tiles = across * ceil_div(p->rows, TILE);
+    const int64_t across = ceil_div(p->columns, TILE), down = ceil_div(p->rows, TILE), tiles = across * down;
     const int64_t x_type = p->outer.types[X], out_type = p->outer.types[OUT];
+    const int in_pairs = x_type == UINT16 && out_type == UINT16;
+    /* Short rows that lie close together are one stretch of memory, which needs no copy. */
+    const int in_place = x_type == FLOAT32 && p->x_pitch > 0 && p->x_pitch <= TILE;
     FOR_SHARE(tile, p->chunk, tiles * p->outer.size) {
         span s = first_span(&p->outer, tile / tiles, 1, 1);
-        int64_t row = tile % tiles / across * TILE, column = tile % across * TILE;
+        int64_t row = TILE * (p->rows <= FEW_ROWS ? tile % down : tile % tiles / across);
+        int64_t column = TILE * (p->rows <= FEW_ROWS ? tile % tiles / down : tile % across);
         int64_t rows = least(TILE, p->rows - row), columns = least(TILE, p->columns - column);
         int64_t from = s.at[X] + row * p->x_pitch + column;
         int64_t to = s.at[OUT] + column * p->out_pitch + row;
         int64_t to_next = column + TILE < p->columns ? TILE : TILE * p->x_pitch - column;
         /* Reading whole lines first keeps pitches that are powers of two from sharing cache sets. */
-        for (int64_t r = 0; r < most(rows, columns); r++) {
+        for (int64_t r = 0; r < most(in_place ? 0 : rows, columns); r++) {
             /* The lines are too many and too short for the processor to see where they lead. */
             if (r < columns) prefetch_line(p->out, out_type, to + r * p->out_pitch, rows);
-            if (r >= rows) continue;
-            prefetch_line(p->x, x_type, from + r * p->x_pitch + to_next, TILE);
-            gather_floats(input + r * TILE, p->x, x_type, from + r * p->x_pitch, 1, columns);
+            if (r >= rows || in_place) continue;
+            const int64_t line = from + r * p->x_pitch;
+            prefetch_line(p->x, x_type, line + to_next, least(TILE, p->columns));
+            if (!in_pairs) gather_floats(input + r * TILE, p->x, x_type, line, 1, columns);
+            else if (r % 2 == 0) {
+                const uint16_t *first = (const uint16_t *)p->x + line;
+                pair_rows(input + r / 2 * TILE, first, r + 1 < rows ? first + p->x_pitch : first, columns);
+            }
         }
+        const float *source = in_place ? (const float *)p->x + from : input;
+        const int64_t pitch = in_place ? p->x_pitch : TILE;
         if (out_type == FLOAT32) {
-            transpose_floats((float *)p->out + to, p->out_pitch, input, TILE, rows, columns);
+            transpose_floats((float *)p->out + to, p->out_pitch, source, pitch, rows, columns);
             continue;
         }
-        transpose_floats(output, TILE, input, TILE, rows, columns);
-        for (int64_t c = 0; c < columns; c++)
-            scatter_floats(output + c * TILE, p->out, out_type, to + c * p->out_pitch, 1, rows);
+        transpose_floats(output, TILE, source, pitch, in_pairs ? ceil_div(rows, 2) : rows, columns);
+        for (int64_t c = 0; c < columns; c++, to += p->out_pitch)
+            if (in_pairs) memcpy((uint16_t *)p->out + to, output + c * TILE, 2 * rows);
+            else scatter_floats(output + c * TILE, p->out, out_type, to, 1, rows);
     }
 }
 
