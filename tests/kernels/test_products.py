@@ -58,6 +58,14 @@ def check_all_directions(x, weight, y, attrs, order, looseness):
     assert_agrees_with_reference(prims.conv_weight_gradient, x, y, window=weight.shape[2:], **attrs)
 
 
+@pytest.mark.parametrize("terms", [1, 3, 12])
+def test_large_products_of_few_terms(terms):
+    rng = np.random.default_rng(0)
+    a, b = (whole_numbers(rng, shape, float32) for shape in ((3, 67, terms), (2, 1, terms, 301)))
+    for left, right in ((a, b), (a[0, ::-1], b[1, 0]), (a.mT.copy().mT, b.mT.copy().mT)):
+        np.testing.assert_array_equal(run_tuned(prims.matmul, left, right)[0], left @ right)
+
+
 @pytest.mark.parametrize("dtype", [float32, float16, bfloat16])
 def test_every_shape_of_tile(dtype):
     rng = np.random.default_rng(0)

@@ -94,6 +94,8 @@ INLINE void pack(float *panel, int64_t width, const unpacked x, int64_t first, c
             /* A joined word has an element from each of several rows. */
             for (int64_t row = 0; row < (making == JOINED ? joined_items(&x) : 1); row++)
                 for (int64_t at = 0; at < columns * bytes; at += 64) prefetch(later, row * x.gap * bytes + at);
+            /* A narrow panel takes too little of each row for the CPU to fetch what follows. */
+            if (PANEL <= 16) prefetch(x.base, (first + term_at[k] + 2 * PANEL) * bytes);
             for (int64_t c = 0; c < columns; c += LANES)
                 store(panel + c,
                       load_words(&x, first + term_at[k] + c, 1, least(LANES, columns - c), making));

@@ -15,6 +15,7 @@ from opwire_kernels.cpu.products.contraction import PANEL, Arithmetic
 from opwire_kernels.cpu.products.integer_matmul import plan_integers
 from opwire_kernels.cpu.products.matrices import plan_matrices
 from opwire_kernels.cpu.products.pairs import can_pair, paired, words_in_place
+from opwire_kernels.cpu.products.shallow import plan_shallow
 from opwire_kernels.cpu.staging import plain, staged
 from opwire_kernels.table import Plan
 
@@ -68,7 +69,7 @@ def _matmul(x1: Layout, x2: Layout, *, out: Layout, epilogue: FusedOps = NO_OPS)
     by_vector &= out.dtype is dtypes.float32 or rows * columns < LANES
     if out.dtype is dtypes.float64 or by_vector:
         return plan_blas(x1, x2, out) if epilogue is NO_OPS else None
-    return _plan_tiles(x1, x2, out, epilogue=epilogue)
+    return plan_shallow(x1, x2, out, epilogue) or _plan_tiles(x1, x2, out, epilogue=epilogue)
 
 
 @with_epilogue(prims.biased_matmul)
