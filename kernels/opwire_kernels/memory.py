@@ -11,6 +11,13 @@ from opwire_kernels.arrays import Array, array_over
 from opwire_kernels.host import usable_memory
 
 ALIGNMENT = 64
+# NumPy copies rows of up to this many bytes faster as single elements, if the array is this large.
+_SHORT_ROW_BYTES, _LARGE_BYTES = 64, 2**15
+
+
+def _has_short_rows(array: Array) -> bool:
+    is_adjacent = array.strides[-1] == array.itemsize
+    return is_adjacent and array.shape[-1] * array.itemsize <= _SHORT_ROW_BYTES
 
 
 class Memory:
@@ -39,7 +46,11 @@ class Memory:
     def assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
         """Copy each source to its target, which has its dtype and shape. None of them overlap."""
         for target, source in zip(targets, sources, strict=True):
-            target[...] = source
+            if target.nbytes >= _LARGE_BYTES and all(map(_has_short_rows, (target, source))):
+                row = f"V{target.shape[-1] * target.itemsize}"
+                target.view(row)[...] = source.view(row)
+            else:
+                target[...] = source
 
     def copy(self, array: Array) -> Array:
         """A row-major copy, for which the caller has reserved room."""

@@ -13,6 +13,12 @@ typedef struct {
     real flat[MOST_RUN * LANES];
 } cell_block;
 
+/* The CPU does not foresee where a transposition leads. So the square at `i` fetches its share of the next block. */
+INLINE void prefetch_next_block(const real *block, int64_t run, int64_t i) {
+    UNROLL for (size_t byte = 0; byte < LANES * sizeof(floats); byte += 64)
+        prefetch(block, (run + i) * sizeof(floats) + byte);
+}
+
 /* Takes `count` reals, which may be the block's own flat ones. Any that are missing are zero. */
 static inline void spread_cells(cell_block *b, const real *from, int64_t run, int64_t count) {
     if (count < run * LANES) {
@@ -20,7 +26,10 @@ static inline void spread_cells(cell_block *b, const real *from, int64_t run, in
         fill_floats(b->flat + count, 0, run * LANES - count);
         from = b->flat;
     }
-    FOR_VECTORS(i, n, run, transpose_block((real *)(b->vectors + i), LANES, LANES, from + i, run, LANES, n));
+    FOR_VECTORS(i, n, run, {
+        prefetch_next_block(from, run, i);
+        transpose_block((real *)(b->vectors + i), LANES, LANES, from + i, run, LANES, n);
+    });
 }
 
 static inline void load_cells(cell_block *b, const void *x, int64_t type, int64_t at, int64_t run,
@@ -31,7 +40,10 @@ static inline void load_cells(cell_block *b, const void *x, int64_t type, int64_
 
 static inline void store_cells(cell_block *b, void *out, int64_t type, int64_t at, int64_t run, int64_t count) {
     real *to = type == REAL && count == run * LANES ? (real *)out + at : b->flat;
-    FOR_VECTORS(i, n, run, transpose_block(to + i, run, n, (const real *)(b->vectors + i), LANES, n, LANES));
+    FOR_VECTORS(i, n, run, {
+        prefetch_next_block(to, run, i);
+        transpose_block(to + i, run, n, (const real *)(b->vectors + i), LANES, n, LANES);
+    });
     if (to == b->flat) scatter_floats(to, out, type, at, 1, count);
 }
 

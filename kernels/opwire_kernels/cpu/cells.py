@@ -13,7 +13,9 @@ LARGEST_CELL = Constants("cells").MOST_RUN
 def plan_cells(kernel: str, real: DType, size: int, cell: int, cost: int, **fields: Any) -> Plan:
     """For `size` elements in cells of `cell`, which each cost as much as `cost` moves."""
     lanes = lanes_of(real)
-    run = cell * min(LARGEST_CELL // cell, ceil_div(size, cell * lanes))
+    most = LARGEST_CELL // cell
+    # Runs of whole vectors are transposed with no masks.
+    run = cell * min(most // lanes * lanes or most, ceil_div(size, cell * lanes))
     chunk, tasks = share(ceil_div(size, run * lanes), cost * run * lanes)
     name = in_precision(kernel, real)
     return Plan(launch(name, tasks, cost * size, size=size, run=run, chunk=chunk, **fields))

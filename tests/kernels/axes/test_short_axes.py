@@ -53,6 +53,16 @@ def test_concatenation_of_short_rows(dtype, width):
     np.testing.assert_array_equal(joined, np.concatenate(parts, 1))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("width", [1, 2, 7])
+def test_padding_of_short_rows(dtype, width):
+    x = np.random.default_rng(2).integers(1, 100, (7001, 5, width)).astype(dtype)
+    widths = [(0, 0), (1, 2), (2, 1)]
+    with opwire.connect("embedded"):
+        padded = opwire.pad(opwire.asarray(x)[::-1], widths).numpy()
+    assert padded.tobytes() == np.pad(x[::-1], widths).tobytes()
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_reductions(dtype):
     rng = np.random.default_rng(3)
@@ -81,8 +91,17 @@ def test_fused_reductions_have_the_bits_of_unfused_ones(dtype):
             assert fused.numpy().tobytes() == opwire.sum(kept, axes).numpy().tobytes()
 
 
+@pytest.mark.parametrize("length", [67, 128, 300])
+def test_fused_reductions_of_many_rows(length):
+    x = np.random.default_rng(8).integers(-99, 99, (1100, length)).astype(np.float32)
+    with opwire.connect("embedded"):
+        there = opwire.asarray(x)
+        np.testing.assert_array_equal(opwire.sum(abs(there), 1).numpy(), abs(x).sum(1))
+        np.testing.assert_array_equal(opwire.max(there[::-1, 1:], 1).numpy(), x[::-1, 1:].max(1))
+
+
 LINES = [(900, 3, 1), (70, 47, 1), (70, 5, 7), (9, 333, 1), (3, 9001, 1), (1, 70_001, 1)]
-LINES += [(8, 8195, 1)]
+LINES += [(8, 8195, 1), (21, 102, 1)]
 LINES += [(5, 67, 2), (2, 30_011, 3), (3, 5, 301), (2, 77, 45), (1, 401, 270), (2, 3, 50)]
 
 

@@ -64,6 +64,16 @@ INLINE const real *elements(const reduce_plan *p, const nest *loops, const span 
     return w->values + (at - w->begin);
 }
 
+INLINE real reduce_run(const real *from, int64_t length, combiner combine, real identity) {
+    floats result = splat(identity), other = result; /* two in turn hide the latency */
+    FOR_VECTORS(i, n, length, {
+        floats next = combine(other, padded(load_first(from + i, n), n, identity));
+        other = result;
+        result = next;
+    });
+    return fold_lanes(combine(result, other), combine);
+}
+
 /* With `columns`, neighbouring results share a vector; else the elements of one result do. */
 INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real identity, int columns) {
     lookahead input;
@@ -73,8 +83,10 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
     int64_t chunks = ceil_div(p->kept.size, p->chunk), part = task / chunks;
     /* Then the partial results are the whole, and need no totals. */
     const int is_brief = columns && p->fold == 1 && p->reduced.size <= ROWS && !p->counts;
-    FOR_SPANS(kept, &p->kept, task % chunks * p->chunk, p->chunk, columns ? BLOCK : 1) {
-        for (int64_t i = 0; !is_brief && i < (columns ? kept.length : 1); i++) totals[i] = (total){identity};
+    /* Rows of one span each are taken many at a time, and share the cost of starting and finishing. */
+    const int has_short_rows = p->reduced.rank == 1 && p->reduced.size <= BLOCK;
+    FOR_SPANS(kept, &p->kept, task % chunks * p->chunk, p->chunk, columns || has_short_rows ? BLOCK : 1) {
+        for (int64_t i = 0; !is_brief && i < kept.length; i++) totals[i] = (total){identity};
         int64_t rows = 0;
         FOR_SPANS(s, &p->reduced, part * p->part, p->part, columns ? p->fold : BLOCK) {
             if (cancelled_among(s.left, s.length)) return;
@@ -103,14 +115,11 @@ INLINE void reduce(const reduce_plan *p, int64_t task, combiner combine, real id
                 for (int64_t i = rows = 0; i < kept.length; i++)
                     totals[i] = combined(totals[i], partial[i], combine);
             } else {
-                const real *from = elements(p, &p->reduced, &s, &p->kept, &kept, &input);
-                floats result = splat(identity), other = result; /* two in turn hide the latency */
-                FOR_VECTORS(i, n, s.length, {
-                    floats next = combine(other, padded(load_first(from + i, n), n, identity));
-                    other = result;
-                    result = next;
-                });
-                totals[0] = combined(totals[0], fold_lanes(combine(result, other), combine), combine);
+                span row = {.at[X] = kept.at[X]};
+                for (int64_t i = 0; i < kept.length; i++, row.at[X] += p->kept.strides[0][X]) {
+                    const real *from = elements(p, &p->reduced, &s, &p->kept, &row, &input);
+                    totals[i] = combined(totals[i], reduce_run(from, s.length, combine, identity), combine);
+                }
             }
         }
         void *out = p->ops.arrays[p->out];

@@ -54,6 +54,18 @@ static void mix_transposed(const separable_plan *p, pass a, const real *x, real 
     });
 }
 
+/* A line of at least a vector, from a constant number of `terms`. Its last vector overlaps the one before. */
+INLINE void mix_few_lines(const real *x, real *out, int64_t inner, const int64_t *sources, const real *weights,
+                          const int terms) {
+    const real *first = x + sources[0] * inner, *last = x + sources[terms - 1] * inner;
+    const floats first_weight = splat(weights[0]), last_weight = splat(weights[terms - 1]);
+    for (int64_t next = 0; next < inner; next += LANES) {
+        const int64_t i = least(next, inner - LANES);
+        const floats term = first_weight * load(first + i);
+        store(out + i, terms == 1 ? term : multiply_add(last_weight, load(last + i), term));
+    }
+}
+
 INLINE void mix_lines(const separable_plan *p, pass a, const real *x, real *out) {
     const int64_t *starts = p->starts + a.first, *sources = p->sources;
     const real *weights = p->weights;
@@ -61,7 +73,10 @@ INLINE void mix_lines(const separable_plan *p, pass a, const real *x, real *out)
         const int64_t begin = starts[o], end = starts[o + 1];
         if (cancelled_before(end - begin)) return;
         const floats empty = splat(empty_sum(starts + o));
-        FOR_VECTORS(i, n, a.inner, {
+        const int64_t terms = a.inner < LANES ? 0 : end - begin;
+        if (terms == 1) mix_few_lines(x, out + o * a.inner, a.inner, sources + begin, weights + begin, 1);
+        else if (terms == 2) mix_few_lines(x, out + o * a.inner, a.inner, sources + begin, weights + begin, 2);
+        else FOR_VECTORS(i, n, a.inner, {
             floats sum = empty;
             for (int64_t k = begin; k < end; k++)
                 sum = multiply_add(splat(weights[k]), load_first(x + sources[k] * a.inner + i, n), sum);

@@ -41,35 +41,52 @@ KERNEL(softmax_cells, softmax_cells_plan) {
  * the logarithm is wanted. A task is `chunk` rows. */
 PLAN(softmax_rows_plan, const void *x; void *out; int64_t type, outer, length, chunk, log;);
 
-INLINE void softmax_row(int type, const void *x, void *out, int64_t at, int64_t length, int is_log) {
-    _Alignas(64) real kept[KEPT];
-    real *const weights = length <= KEPT ? kept : (real *)out + at;
+/* Short rows take each step together, up to this many, so that none waits for its own last step. */
+#define GANG 8
+
+INLINE real row_top(int type, const void *x, int64_t at, int64_t length) {
     floats tops = splat(-INFINITY), others = tops; /* two in turn hide the latency */
     FOR_VECTORS(i, n, length, {
         floats next = above(padded(load_data(type, x, at + i, n), n, -INFINITY), others);
         others = tops;
         tops = next;
     });
-    const real top = fold_lanes(above(tops, others), above);
-    double total = 0;
-    for (int64_t start = 0; start < length; start += TERMS * LANES) {
-        floats sum = {0};
-        FOR_VECTORS(i, n, least(length - start, TERMS * LANES), {
-            prefetch(x, size_of(type) * (at + length + start + i)); /* the next row */
-            floats weight = exponential(padded(load_data(type, x, at + start + i, n) - top, n, 0));
-            if (!is_log) store_first(weights + start + i, weight, length <= KEPT ? LANES : n);
-            sum += padded(weight, n, 0);
-        });
-        total += fold_lanes(sum, plus);
+    return fold_lanes(above(tops, others), above);
+}
+
+INLINE void softmax_gang(int type, const void *x, void *out, int64_t first, int64_t rows, int64_t length,
+                         int is_log) {
+    _Alignas(64) real kept[KEPT];
+    const int64_t pitch = ceil_div(length, LANES) * LANES, end = first + rows * length;
+    real *const weights = length <= KEPT ? kept : (real *)out + first;
+    real tops[GANG];
+    double totals[GANG] = {0};
+    for (int64_t r = 0; r < rows; r++) tops[r] = row_top(type, x, first + r * length, length);
+    for (int64_t r = 0, at = first; r < rows; r++, at += length)
+        for (int64_t start = 0; start < length; start += TERMS * LANES) {
+            const real top = tops[r];
+            floats sum = {0};
+            FOR_VECTORS(i, n, least(length - start, TERMS * LANES), {
+                prefetch(x, size_of(type) * (end + r * length + start + i)); /* the next gang */
+                if (rows > 1) prefetch(out, size_of(type) * (at + start + i));
+                floats weight = exponential(padded(load_data(type, x, at + start + i, n) - top, n, 0));
+                if (!is_log) store_first(weights + r * pitch + start + i, weight, length <= KEPT ? LANES : n);
+                sum += padded(weight, n, 0);
+            });
+            totals[r] += fold_lanes(sum, plus);
+        }
+    for (int64_t r = 0; r < rows; r++) totals[r] = is_log ? LIBRARY(log)((real)totals[r]) : 1 / totals[r];
+    for (int64_t r = 0, at = first; r < rows; r++, at += length) {
+        const real top = tops[r], shift = totals[r], scale = totals[r], *row = weights + r * pitch;
+        if (is_log) FOR_VECTORS(i, n, length, store_data(type, out, at + i, load_data(type, x, at + i, n) - top - shift, n));
+        else FOR_VECTORS(i, n, length, store_data(type, out, at + i, load_first(row + i, n) * scale, n));
     }
-    const real shift = is_log ? LIBRARY(log)((real)total) : 0, scale = (real)(1 / total);
-    if (is_log) FOR_VECTORS(i, n, length, store_data(type, out, at + i, load_data(type, x, at + i, n) - top - shift, n));
-    else FOR_VECTORS(i, n, length, store_data(type, out, at + i, load_first(weights + i, n) * scale, n));
 }
 
 KERNEL(softmax_rows, softmax_rows_plan) {
-    WITH_TYPE(type, p->type, FOR_SHARE(row, p->chunk, p->outer)
-        softmax_row(type, p->x, p->out, row * p->length, p->length, p->log))
+    const int64_t end = least((task + 1) * p->chunk, p->outer), gang = least(most(BLOCK / p->length, 1), GANG);
+    WITH_TYPE(type, p->type, for (int64_t row = task * p->chunk; row < end; row += gang)
+        softmax_gang(type, p->x, p->out, row * p->length, least(gang, end - row), p->length, p->log))
 }
 
 /* The vectors in one strip of columns, and the rows of it that are read twice from the cache. */

@@ -153,6 +153,8 @@ def _by_loops(
     inner = kept if columns else reduced
     run_length, (run_step, *_) = inner.loops[0]
     ahead = _AHEAD if run_length < _SHORT_RUN else 0
+    if not columns and len(reduced.loops) == 1 and kept_step == length <= _AHEAD // 2:
+        ahead = _AHEAD // length * length
     if follow and len(reduced.loops) > 1 and length * width < _AHEAD:
         ahead = 0
     if ops is not _PLAIN and (run_step != 1 or (ahead and len(inner.loops) > 1 and not follow)):
