@@ -15,8 +15,8 @@ SMALL = "Rows that the peer finishes in under 0.2 ms"
 _PAGE = """\
 # Benchmark rows
 
-`python -m benchmarks --page` writes this page, so do not edit it. [Performance](../performance.md) has
-the summary and the method. A speed-up is the peer's time over opwire's, so under 1 is a loss.
+`python -m benchmarks --page` writes this page, so do not edit it. [Performance](../performance.md)
+has the summary and the method. A speed-up is the peer's time over opwire's, so under 1 is a loss.
 
 - Machine: {machine}
 - Peers: {peers}
