@@ -315,19 +315,17 @@ class Batcher:
         self._instructions, self._new_signatures = [], []
         self._first_new_signature = table_length
         self._weight = 0
+        for _ in free:
+            self.freed.popleft()
+        for _ in acknowledge:
+            ledger.to_acknowledge.popleft()
+        self.last_sent = time.monotonic()
         self._backlog.note_sent(ticket)
         if self.recorded is not None:
             self.recorded.append(ticket)
         if self.traffic is not None:
             self.traffic.bytes_sent += len(ticket.encoded)
-        self.last_sent = time.monotonic()
-        try:
-            self.transport.send(ticket)
-        finally:  # while the server is at work
-            for _ in free:
-                self.freed.popleft()
-            for _ in acknowledge:
-                ledger.to_acknowledge.popleft()
+        self.transport.send(ticket)
         return ticket
 
 
