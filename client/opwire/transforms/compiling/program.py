@@ -33,7 +33,6 @@ _context_of, _offset_of, _is_writable = map(attrgetter, ("context", "offset", "w
 
 class _Argument(NamedTuple):
     window: int
-    layout: Layout
     # From the start of the window, in bytes.
     start: int
 
@@ -110,8 +109,7 @@ class Program:
         windows = {x: Window([arguments[n] for n in group]) for x, group in groups.items()}
         numbers = {handle: number for number, handle in enumerate(windows)}
         self._arguments = [
-            _Argument(numbers[x.handle], x.layout, x.start - windows[x.handle].start)
-            for x in arguments
+            _Argument(numbers[x.handle], x.start - windows[x.handle].start) for x in arguments
         ]
         self._layouts = [x.layout for x in arguments]
         # For each window, the argument that shows where it is, with its start in it and item size.
@@ -175,7 +173,7 @@ class Program:
             return False
         buffers, starts = self._buffers(tensors), self._starts(tensors)
         for position in self._followers:
-            x, (window, _, start) = tensors[position], self._arguments[position]
+            x, (window, start) = tensors[position], self._arguments[position]
             place = (buffers[window].handle, starts[window] + start)
             if (x.buffer.handle, x.offset * x.itemsize) != place:
                 return False
